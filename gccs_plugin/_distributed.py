@@ -1,0 +1,28 @@
+"""Pooling a batch over the ranks of a process group."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def pool_rows(rows: Tensor) -> Tensor:
+    """Every rank's rows, in rank order; ranks may hold different numbers of them.
+
+    The local rows keep their gradient, times the number of ranks: DistributedDataParallel
+    averages the ranks' gradients, where the joint loss needs their sum.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return rows
+    ranks = dist.get_world_size()
+    sizes = torch.zeros(ranks, dtype=torch.long, device=rows.device)
+    sizes[dist.get_rank()] = len(rows)
+    dist.all_reduce(sizes)
+
+    fixed = rows.detach()
+    padded = fixed.new_zeros(int(sizes.max()), *rows.shape[1:])
+    padded[: len(rows)] = fixed
+    parts = [torch.empty_like(padded) for _ in range(ranks)]
+    dist.all_gather(parts, padded)
+    parts = [part[:size] for part, size in zip(parts, sizes.tolist(), strict=True)]
+    parts[dist.get_rank()] = fixed + ranks * (rows - fixed)
+    return torch.cat(parts)

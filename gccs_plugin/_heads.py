@@ -1,0 +1,155 @@
+"""Finding the layers that produce a network's logits."""
+
+import copy
+
+from torch import fx, nn
+
+from ._checks import suggest
+
+Layer = nn.Linear | nn.Conv2d
+
+_SOFTMAXES = (nn.Softmax, nn.LogSoftmax)
+_RESHAPING_MODULES = (nn.Identity, nn.Flatten, nn.Dropout, nn.AdaptiveAvgPool2d)
+_RESHAPING_CALLS = {"flatten", "view", "reshape", "squeeze", "contiguous", "float", "mean"}
+
+
+def is_timm(module: nn.Module) -> bool:
+    return hasattr(module, "get_classifier") and hasattr(module, "reset_classifier")
+
+
+def is_torchvision(module: nn.Module, *class_names: str) -> bool:
+    """Whether this is one of torchvision's models (of these classes), without importing it."""
+    return any(
+        kind.__module__.startswith("torchvision.models.")
+        and (not class_names or kind.__name__ in class_names)
+        for kind in type(module).__mro__
+    )
+
+
+def remove_extra_outputs(network: nn.Module) -> None:
+    """Drop auxiliary heads, so that there is one output and no parameter without a gradient."""
+    for part in list(network.modules()):
+        if not (is_timm(part) or is_torchvision(part)):
+            continue
+        if hasattr(part, "set_distilled_training"):
+            part.set_distilled_training(False)  # type: ignore[operator]
+        if hasattr(part, "aux_logits"):
+            part.aux_logits = False  # type: ignore[assignment]
+            for name in ("AuxLogits", "aux1", "aux2"):
+                if hasattr(part, name):
+                    setattr(part, name, None)
+
+
+def find_head(network: nn.Module, name: str | None) -> list[Layer]:
+    """The head's layers: several for paired heads, none for a timm model without a head.
+
+    An activation module after the head is removed from `network`.
+    """
+    layers = _output_layers(network)
+    if name is not None:
+        return _named_layers(network, name)
+    if layers is None:
+        raise ValueError(
+            f"Cannot tell which layer of this {type(network).__name__} is the head. Pass "
+            "head='<name>' to replace one, or feature_width=<n> if the network returns (N, n) "
+            f"features and has no head. {_candidates(network)}"
+        )
+    return layers
+
+
+def _named_layers(network: nn.Module, name: str) -> list[Layer]:
+    parts = dict(network.named_modules())
+    if name not in parts:
+        raise ValueError(f"head={name!r} is not a submodule. {suggest(name, _layer_names(network))}")
+    layers = _output_layers(parts[name], allow_convolution=True)
+    if not layers:
+        raise ValueError(
+            f"head={name!r} is a {type(parts[name]).__name__}, which does not end in a Linear or "
+            f"Conv2d layer. Name one, or pass feature_width= to add a head. {_candidates(network)}"
+        )
+    return layers
+
+
+def _layer_names(network: nn.Module, kind: type | tuple[type, ...] = Layer.__args__) -> list[str]:
+    return [name for name, part in network.named_modules() if isinstance(part, kind)]
+
+
+def _candidates(network: nn.Module) -> str:
+    names = _layer_names(network, nn.Linear) or _layer_names(network)
+    if not names:
+        return "It has no Linear or Conv2d layer."
+    shown = ", ".join(map(repr, names[-12:]))
+    return f"Candidates{' (the last 12)' if len(names) > 12 else ''}: {shown}."
+
+
+def _output_layers(module: nn.Module, allow_convolution: bool = False) -> list[Layer] | None:
+    """The layers whose output `module` returns, or None if that is not certain."""
+    if isinstance(module, nn.Linear):
+        return [module]
+    if isinstance(module, nn.Conv2d):
+        # In a network of unknown origin, a last convolution may as well produce features.
+        return [module] if allow_convolution else None
+    if is_timm(module):
+        return _timm_layers(module)
+    if is_torchvision(module, "SqueezeNet"):
+        _replace_with_identity(module, "classifier.2")  # A ReLU, which would clip the logits.
+        return _output_layers(module.get_submodule("classifier"), allow_convolution=True)
+    if is_torchvision(module, "GoogLeNet", "Inception3"):
+        return _output_layers(module.get_submodule("fc"))
+    if not any(module.children()):
+        return None
+    return _traced_layers(module, allow_convolution)
+
+
+def _timm_layers(model: nn.Module) -> list[Layer] | None:
+    declared = model.get_classifier()  # type: ignore[operator]
+    layers: list[Layer] = []
+    for head in declared if isinstance(declared, tuple | list | nn.ModuleList) else [declared]:
+        if head is None or isinstance(head, nn.Identity):
+            continue
+        found = _output_layers(head, allow_convolution=True)
+        if found is None:
+            return None
+        layers += found
+    return layers
+
+
+class _ShallowTracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
+
+
+def _traced_layers(module: nn.Module, allow_convolution: bool) -> list[Layer] | None:
+    """Follow the output back through `forward`: the order of attributes proves nothing."""
+    # Tracing runs forward, which may store things on the module.
+    scratch = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+    try:
+        nodes = list(_ShallowTracer().trace(scratch).nodes)
+    except Exception:  # Anything that a user's forward raises when it is given a proxy.
+        layers = [part for part in module.modules() if isinstance(part, nn.Linear)]
+        return [layers[0]] if len(layers) == 1 else None
+
+    node = nodes[-1].args[0]
+    while isinstance(node, fx.Node):
+        operation = str(getattr(node.target, "__name__", node.target))
+        if node.op == "call_module":
+            part = module.get_submodule(operation)
+            if sum(other.target == node.target for other in nodes) > 1:
+                return None
+            if isinstance(part, _SOFTMAXES):
+                _replace_with_identity(module, operation)
+            elif not isinstance(part, _RESHAPING_MODULES):
+                return _output_layers(part, allow_convolution)
+        elif operation in ("softmax", "log_softmax"):
+            raise ValueError(
+                f"{type(module).__name__}.forward ends in {operation}, so its outputs can never "
+                "reach the GCCS centres. Make it return the logits."
+            )
+        elif operation not in _RESHAPING_CALLS:
+            return None
+        node = node.args[0] if node.args else None
+    return None
+
+
+def _replace_with_identity(module: nn.Module, name: str) -> None:
+    module.set_submodule(name, nn.Identity().train(module.get_submodule(name).training))

@@ -1,0 +1,55 @@
+"""Hard, smoothed and soft labels, checked and brought to one form."""
+
+import torch
+from torch import Tensor
+
+from ._checks import check_class_indices, describe
+
+# Wide enough for probabilities that were rounded to bfloat16.
+_SUM_TOLERANCE = 0.02
+
+
+def check_batch(z: Tensor, labels: Tensor, ignore_index: int) -> None:
+    if not isinstance(z, Tensor) or z.ndim != 2 or not z.is_floating_point():
+        raise ValueError(
+            f"GCCSLoss takes one float (N, D) tensor of outputs; got {describe(z)}. Its statistics "
+            "are per class over a batch, so reshape per-pixel outputs to one row for each pixel."
+        )
+    size, classes = z.shape
+    if size == 0:
+        raise ValueError("The batch is empty: GCCSLoss needs at least one sample.")
+    if classes < 2:
+        raise ValueError(f"GCCSLoss needs at least 2 classes, one output each; got {classes}.")
+    if not isinstance(labels, Tensor) or labels.shape not in ((size,), (size, classes)):
+        raise ValueError(
+            f"Labels must be a tensor of {size} class indices or of {size}×{classes} "
+            f"probabilities; got {describe(labels)}."
+        )
+    if labels.ndim == 1 and (labels.is_floating_point() or labels.dtype == torch.bool):
+        raise ValueError(f"Labels must be integer class indices; got {labels.dtype}.")
+    if torch.compiler.is_compiling():
+        return  # Branching on values would break the graph; `to_probabilities` covers this.
+    if labels.ndim == 1:
+        check_class_indices(labels[labels.long() != ignore_index], classes)
+    elif not _are_probabilities(labels).all():
+        raise ValueError(
+            "Each row of soft labels must be non-negative and sum to 1. A sample has one centre, "
+            "so multi-label targets have no meaning for GCCSLoss."
+        )
+
+
+def to_probabilities(z: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """One row like `z`'s for each label: zeros if it is ignored, NaN if it is invalid."""
+    if labels.ndim == 1:
+        column = labels.long()[:, None]
+        ignored = column == ignore_index
+        rows = (column == torch.arange(z.shape[1], device=z.device)) & ~ignored
+        valid = ignored | ((column >= 0) & (column < z.shape[1]))
+    else:
+        rows, valid = labels, _are_probabilities(labels)[:, None]
+    return rows.to(z.dtype) + torch.where(valid, 0.0, torch.nan)
+
+
+def _are_probabilities(rows: Tensor) -> Tensor:
+    total = rows.sum(dim=1, dtype=torch.float32)
+    return (rows.amin(dim=1) >= 0) & ((total - 1).abs() <= _SUM_TOLERANCE)

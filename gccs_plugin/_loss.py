@@ -1,0 +1,187 @@
+"""The GCCS loss. docs/method.md has the equations."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from ._checks import check_choice, check_number
+from ._distributed import pool_rows
+from ._labels import check_batch, to_probabilities
+from ._simplex import DEFAULT_MEAN, DEFAULT_STD
+from ._statistics import VARIANCE_FLOOR, ClassGroups
+
+MAX_FULL_COVARIANCE_CLASSES = 128
+MANY_CLASSES = 50
+RECOMMENDED_CROSS_ENTROPY = 3.0
+
+_SAMPLES_FOR_VARIANCE = 2
+_SAMPLES_FOR_KURTOSIS = 4  # That of 2 or 3 samples is a constant.
+
+
+class GCCSLoss(nn.Module):
+    """Pulls each class's outputs to its target Gaussian; stands where CrossEntropyLoss stood.
+
+    Args:
+        target_mean: A centre's distance from the origin.
+        target_std: The standard deviation of each target.
+        kurtosis_weight: Weight of the kurtosis term.
+        kurtosis: "signed" is the published K - 3; "absolute" is |K - 3|.
+        covariance: "diagonal", or "full" for up to 128 classes.
+        cross_entropy: Weight of an added cross-entropy term, which is not in the paper.
+        reduction: "mean" or "sum", over the classes in the batch.
+        rescale: Give the gradient the size of cross-entropy's. With `reduction="sum"`,
+            False is the published formula.
+        weight: One weight for each class.
+        ignore_index: A label whose samples take no part.
+        label_smoothing: Moves each sample's centre towards the middle of the simplex.
+        pool_ranks: Take the statistics over the batches of all distributed ranks.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        target_mean: float = DEFAULT_MEAN,
+        target_std: float = DEFAULT_STD,
+        kurtosis_weight: float = 0.2,
+        kurtosis: str = "signed",
+        covariance: str = "diagonal",
+        cross_entropy: float = 0.0,
+        reduction: str = "mean",
+        rescale: bool = True,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        pool_ranks: bool = False,
+    ) -> None:
+        super().__init__()
+        check_choice("kurtosis", kurtosis, ("signed", "absolute"))
+        check_choice("covariance", covariance, ("diagonal", "full"))
+        _check_reduction(reduction)
+        self.target_mean = check_number("target_mean", target_mean)
+        self.target_std = check_number("target_std", target_std)
+        self.kurtosis_weight = check_number("kurtosis_weight", kurtosis_weight, allow_zero=True)
+        self.cross_entropy = check_number("cross_entropy", cross_entropy, allow_zero=True)
+        self.label_smoothing = check_number("label_smoothing", label_smoothing, allow_zero=True)
+        if self.label_smoothing >= 1:
+            raise ValueError(
+                f"label_smoothing must be below 1, where all centres merge; got {label_smoothing}."
+            )
+        self.kurtosis = kurtosis
+        self.covariance = covariance
+        self.reduction = reduction
+        self.rescale = rescale
+        self.ignore_index = ignore_index
+        self.pool_ranks = pool_ranks
+        self.register_buffer("weight", _checked_weight(weight))
+        self._advised = False
+
+    def forward(self, z: Tensor, labels: Tensor) -> Tensor:
+        """The loss of (N, D) outputs, for N class indices or (N, D) probabilities."""
+        check_batch(z, labels, self.ignore_index)
+        _check_reduction(self.reduction)  # Toolkits assign to it.
+        self._check_num_classes(z.shape[1])
+        with torch.autocast(z.device.type, enabled=False):
+            z = z.to(torch.promote_types(z.dtype, torch.float32))
+            targets = to_probabilities(z, labels, self.ignore_index)
+            if self.pool_ranks:
+                z, targets = pool_rows(z), pool_rows(targets)
+            return self._loss(z, targets, hard_labels=labels.ndim == 1)
+
+    def _loss(self, z: Tensor, targets: Tensor, hard_labels: bool) -> Tensor:
+        num_classes = z.shape[1]
+        heaviest, classes = targets.max(dim=1)
+        counted = (heaviest != 0).to(z.dtype)
+        if self.label_smoothing:
+            uniform = counted[:, None] / num_classes
+            targets = targets + self.label_smoothing * (uniform - targets)
+        weight = z.new_ones(num_classes) if self.weight is None else self.weight.to(z)
+
+        groups = ClassGroups(classes, counted, num_classes)
+        offsets = z.sub(targets, alpha=self.target_mean) / self.target_std
+        slot_weights = weight[groups.classes] * (groups.counts > 0)
+        loss = self._reduce(self._class_losses(offsets, groups) * slot_weights, slot_weights)
+        if self.rescale:
+            loss = loss * (self.target_std**2 / self.target_mean)
+
+        if self.cross_entropy:
+            entropies = nn.functional.cross_entropy(z, targets, weight, reduction="none")
+            # PyTorch divides by the labels' weights for class indices, and by N for soft labels.
+            shares = counted * weight[classes] if hard_labels else counted
+            loss = loss + self.cross_entropy * self._reduce(entropies, shares)
+        return loss
+
+    def _class_losses(self, offsets: Tensor, groups: ClassGroups) -> Tensor:
+        """KL + kurtosis term for each slot. In units of target_std, the target is N(0, I)."""
+        squared_distances = offsets.square().sum(dim=1, keepdim=True)
+        if self.rescale:
+            squared_distances = _huber(squared_distances, self.target_mean / self.target_std)
+        trace_and_mean = groups.mean(squared_distances).squeeze(1)
+
+        centred = groups.centred(offsets)
+        squares = centred.square()
+        variances = groups.mean(squares).clamp_min(VARIANCE_FLOOR)
+        spectrum = variances
+        if self.covariance == "full":
+            spectrum = groups.covariance_eigenvalues(centred).clamp_min(VARIANCE_FLOOR)
+        spread = -spectrum.log().sum(dim=1) - offsets.shape[1]
+        divergence = (trace_and_mean + spread * (groups.counts >= _SAMPLES_FOR_VARIANCE)) / 2
+
+        standardised = squares / variances.index_select(0, groups.slots)
+        excess = groups.mean(standardised.square().mean(dim=1, keepdim=True)).squeeze(1) - 3
+        if self.kurtosis == "absolute":
+            excess = excess.abs()
+        return divergence + self.kurtosis_weight * excess * (groups.counts >= _SAMPLES_FOR_KURTOSIS)
+
+    def _reduce(self, weighted: Tensor, weights: Tensor) -> Tensor:
+        if self.reduction == "sum":
+            return weighted.sum()
+        total = weights.sum()
+        return weighted.sum() / torch.where(total > 0, total, 1.0)
+
+    def _check_num_classes(self, num_classes: int) -> None:
+        if self.weight is not None and len(self.weight) != num_classes:
+            raise ValueError(f"weight has {len(self.weight)} entries for {num_classes} classes.")
+        if self.covariance == "full" and num_classes > MAX_FULL_COVARIANCE_CLASSES:
+            raise ValueError(
+                f"covariance='full' takes at most {MAX_FULL_COVARIANCE_CLASSES} classes, since it "
+                f"decomposes a D×D matrix for each; got {num_classes}. Use covariance='diagonal'."
+            )
+        if torch.compiler.is_compiling() or self._advised:
+            return
+        if num_classes >= MANY_CLASSES and not self.cross_entropy:
+            self._advised = True
+            warnings.warn(
+                f"With {num_classes} classes the published GCCS loss is likely to be less accurate "
+                f"than cross-entropy. Set cross_entropy={RECOMMENDED_CROSS_ENTROPY:g}.",
+                stacklevel=3,
+            )
+
+
+def _huber(squared: Tensor, radius: float) -> Tensor:
+    """d² up to the radius and linear in d beyond it, which bounds one sample's pull."""
+    # The clamp keeps the unused branch's gradient finite at d = 0.
+    linear = 2 * radius * squared.clamp_min(radius**2).sqrt() - radius**2
+    return torch.where(squared > radius**2, linear, squared)
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction == "none":
+        raise ValueError(
+            "reduction='none' has no meaning for GCCSLoss: its statistics belong to a class, not "
+            "to a sample. For a per-sample score use VoronoiHead.distances or cross-entropy."
+        )
+    check_choice("reduction", reduction, ("mean", "sum"))
+
+
+def _checked_weight(weight: Tensor | None) -> Tensor | None:
+    if weight is None:
+        return None
+    weight = torch.as_tensor(weight).detach().clone()
+    if weight.ndim != 1 or not (weight.isfinite().all() and (weight >= 0).all() and weight.any()):
+        raise ValueError(
+            "weight must hold one finite, non-negative number for each class, not all zero."
+        )
+    return weight

@@ -1,0 +1,35 @@
+"""Looking at and running a module without changing it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+
+
+def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """The device and dtype in which `module` takes its input."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        if tensor.is_floating_point():
+            return tensor.device, tensor.dtype
+    return torch.device("cpu"), torch.float32
+
+
+@contextmanager
+def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Switch to train or eval mode, then give each submodule its own mode back."""
+    modes = [(part, part.training) for part in module.modules()]
+    if any(mode != training for _, mode in modes):
+        module.train(training)
+    try:
+        yield
+    finally:
+        # Through train(), parents first: some layers clear their eval-mode caches there.
+        for part, mode in modes:
+            if part.training != mode:
+                part.train(mode)
+
+
+def first_convolution(module: nn.Module) -> nn.Conv2d | None:
+    return next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)

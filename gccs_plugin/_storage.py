@@ -1,0 +1,67 @@
+"""Files: atomic writes, and safetensors with a versioned JSON config."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+FORMAT_VERSION = 1
+_CONFIG_KEY = "gccs_plugin"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whatever goes wrong, `path` holds its old content or all of the new."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_checkpoint(path: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    # safetensors refuses tied and channels-last tensors.
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    metadata = {_CONFIG_KEY: json.dumps({"format_version": FORMAT_VERSION, **config})}
+    write_atomically(path, safetensors.torch.save(plain, metadata))
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            config = _parse_config(path, file.metadata() or {})
+            # Cloned, so that the model does not depend on a mapped file staying as it is.
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, config  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated or is not a safetensors file ({error}). Files from torch.save "
+            "are never opened, because unpickling can run code."
+        ) from error
+
+
+def _parse_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+    if _CONFIG_KEY not in metadata:
+        raise ValueError(f"{path} is a safetensors file, but gccs_plugin.save did not write it.")
+    try:
+        config = json.loads(metadata[_CONFIG_KEY])
+        newer = config["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} has a damaged config ({error!r}).") from error
+    if newer:
+        raise ValueError(
+            f"{path} has format version {config['format_version']}, newer than this release's "
+            f"{FORMAT_VERSION}. Upgrade gccs-plugin."
+        )
+    return config

@@ -1,0 +1,171 @@
+"""Turning any classifier into a GCCS classifier."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ._checks import check_count, describe
+from ._classifier import GCCSClassifier
+from ._heads import Layer, find_head, is_timm, is_torchvision, remove_extra_outputs
+from ._inputs import NormalizeOption, declared_statistics, likely_shape, warn_if_pixels_ignored
+from ._modules import in_mode, placement
+from ._simplex import DEFAULT_MEAN, DEFAULT_STD, Simplex
+
+# Outputs that start small reach their centres sooner than outputs that start as noise.
+_HEAD_INITIAL_SCALE = 0.1
+
+
+def wrap(
+    backbone: nn.Module,
+    num_classes: int,
+    *,
+    target_mean: float = DEFAULT_MEAN,
+    target_std: float = DEFAULT_STD,
+    normalize: NormalizeOption = None,
+    keep_head: bool = False,
+    head: str | None = None,
+    feature_width: int | None = None,
+    input_shape: Sequence[int] | None = None,
+) -> GCCSClassifier:
+    """Return a copy of `backbone` with a head for GCCS. The original is not changed.
+
+    Args:
+        backbone: A timm or torchvision classifier, or a network of one's own.
+        num_classes: The number of classes, and so of outputs.
+        target_mean: A centre's distance from the origin.
+        target_std: The standard deviation of each class's target.
+        normalize: `(mean, std)` or False. By default, what the backbone declares, if anything.
+        keep_head: Keep a trained head of the right size. Needs an explicit `normalize`.
+        head: The name of the layer to replace, where it cannot be found.
+        feature_width: For a network with no head: the width of the features that it returns.
+        input_shape: (C, H, W) of one image, to try the model out at once.
+    """
+    if not isinstance(backbone, nn.Module):
+        raise TypeError(
+            f"wrap takes a torch.nn.Module, such as timm.create_model(...); got {backbone!r}."
+        )
+    if isinstance(backbone, GCCSClassifier):
+        raise ValueError("This model is wrapped already. To wrap it anew, pass model.backbone.")
+    simplex = Simplex(num_classes, target_mean=target_mean, target_std=target_std)
+    if keep_head and normalize is None:
+        raise ValueError(
+            "keep_head=True needs normalize=(mean, std) or normalize=False: only you know how the "
+            "images were scaled when that head was trained."
+        )
+    if feature_width is not None:
+        feature_width = check_count("feature_width", feature_width)
+        if head is not None:
+            raise ValueError("Pass head= to replace a layer or feature_width= to add one, not both.")
+    statistics = declared_statistics(backbone) if normalize is None else normalize
+    shape = None if input_shape is None else tuple(int(side) for side in input_shape)
+
+    network = with_head(
+        backbone, simplex.num_classes, keep_head=keep_head, head=head, feature_width=feature_width
+    )
+    model = GCCSClassifier(network, simplex, normalize=statistics)
+    model._surgery = {"head": head, "feature_width": feature_width}
+    if shape is not None or is_timm(backbone) or is_torchvision(backbone):
+        _try_out(model, shape or likely_shape(backbone), must_run=shape is not None)
+    return model
+
+
+def with_head(
+    backbone: nn.Module,
+    num_classes: int,
+    *,
+    keep_head: bool = False,
+    head: str | None = None,
+    feature_width: int | None = None,
+) -> nn.Module:
+    """A copy of `backbone` that returns one tensor of `num_classes` logits."""
+    # The outer module lets a bare Linear be replaced like any other layer.
+    holder = nn.Sequential(copy.deepcopy(backbone))
+    network = holder[0]
+    remove_extra_outputs(network)
+    layers = [] if feature_width else find_head(network, head)
+    if keep_head:
+        widths = sorted({layer.weight.shape[0] for layer in layers})
+        if widths != [num_classes]:
+            found = f"one with {widths[0]}" if widths else "none"
+            raise ValueError(
+                f"keep_head=True needs a head with {num_classes} outputs; the backbone has {found}."
+            )
+        return network
+    if not layers:
+        return _with_added_head(network, feature_width or _timm_width(network), num_classes)
+
+    replacements: dict[nn.Module, Layer] = {layer: _resized(layer, num_classes) for layer in layers}
+    for name, part in list(holder.named_modules(remove_duplicate=False)):
+        if part in replacements:
+            holder.set_submodule(name, replacements[part])
+    if is_timm(network):
+        network.num_classes = num_classes  # type: ignore[assignment]
+    return holder[0]
+
+
+def _resized(old: Layer, num_classes: int) -> Layer:
+    device, dtype = placement(old)
+    if isinstance(old, nn.modules.lazy.LazyModuleMixin):
+        raise ValueError("The head is a lazy layer. Run one batch through the network first.")
+    bias = old.bias is not None
+    new: Layer
+    if isinstance(old, nn.Linear):
+        new = nn.Linear(old.in_features, num_classes, bias)
+    else:
+        geometry = (old.kernel_size, old.stride, old.padding, old.dilation)
+        new = nn.Conv2d(old.in_channels, num_classes, *geometry, bias=bias)  # type: ignore[arg-type]
+    return _made_small(new).to(device, dtype).train(old.training)
+
+
+def _with_added_head(network: nn.Module, width: int, num_classes: int) -> nn.Module:
+    layer = _made_small(nn.Linear(width, num_classes)).to(*placement(network))
+    joined = nn.Sequential(OrderedDict(features=network, head=layer.train(network.training)))
+    joined.training = network.training
+    return joined
+
+
+@torch.no_grad()
+def _made_small(layer: Layer) -> Layer:
+    layer.weight.mul_(_HEAD_INITIAL_SCALE)
+    if layer.bias is not None:
+        layer.bias.zero_()
+    return layer
+
+
+def _timm_width(network: nn.Module) -> int:
+    """Measured, because num_features is not always the width that a headless model returns."""
+    advice = "Pass feature_width=, the width of its pooled features."
+    shape = likely_shape(network)
+    try:
+        features = _run_blank(network, shape)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"The model has no head and fails on a {shape} image. {advice}") from error
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        raise ValueError(
+            f"The model has no head and returns {describe(features)}, not (N, width) features. "
+            "Build it with pooling: global_pool must not be ''."
+        )
+    return features.shape[1]
+
+
+def _try_out(model: GCCSClassifier, shape: tuple[int, ...], must_run: bool) -> None:
+    """Report a wrong output or ignored pixels now, not in the middle of training."""
+    try:
+        output = _run_blank(nn.Sequential(model.normalize, model.backbone), shape)
+    except (RuntimeError, AssertionError) as error:
+        if must_run:
+            raise ValueError(f"The wrapped model fails on input_shape={shape}: {error}") from error
+        return  # The shape was only a guess. The first batch gets the same checks.
+    model.head(output)
+    model._input_shape = shape
+    if len(shape) == 3:
+        warn_if_pixels_ignored(model.backbone, shape[1:])
+
+
+def _run_blank(network: nn.Module, shape: tuple[int, ...]) -> object:
+    device, dtype = placement(network)
+    with torch.no_grad(), in_mode(network, training=False):
+        return network(torch.zeros(1, *shape, device=device, dtype=dtype))
