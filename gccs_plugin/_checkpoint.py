@@ -25,7 +25,10 @@ _SPATIAL_LAYERS = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a wrapped model to a safetensors file, atomically."""
-    model = _unwrapped(model)
+    write_checkpoint(Path(path), *contents(_unwrapped(model)))
+
+
+def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors = dict(model.state_dict())
     config: dict[str, Any] = {
         "simplex": asdict(model.simplex),
@@ -42,7 +45,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if output is not None:
             tensors[_PROBE_OUTPUT], config["input_shape"] = output, shape
             config["recipe"] = _verified_recipe(model, tensors, config)
-    write_checkpoint(Path(path), tensors, config)
+    return tensors, config
 
 
 def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> GCCSClassifier:
@@ -52,12 +55,21 @@ def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> 
     was passed to `wrap`.
     """
     tensors, config = read_checkpoint(Path(path))
+    if config.get("baseline"):
+        raise ValueError(f"{path} holds a baseline, not a GCCS model. Use gccs_bench.load.")
+    return rebuild(Path(path), tensors, config, backbone)
+
+
+def rebuild(
+    path: Path, tensors: dict[str, Tensor], config: dict[str, Any], backbone: nn.Module | None
+) -> GCCSClassifier:
     try:
         with torch.random.fork_rng(devices=[]):
             if backbone is None and config["recipe"] is None:
                 raise ValueError(
                     "Its backbone is not a stock timm or torchvision model. Build the network as "
-                    "you did for wrap, and call load(path, backbone=network)."
+                    "you did for wrap, and call load(path, backbone=network). gccs_bench.load "
+                    "knows the built-in networks of `gccs train`."
                 )
             network = _recipes.build(config["recipe"]) if backbone is None else backbone
             return _restore(network, tensors, config)

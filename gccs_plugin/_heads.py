@@ -60,7 +60,9 @@ def find_head(network: nn.Module, name: str | None) -> list[Layer]:
 def _named_layers(network: nn.Module, name: str) -> list[Layer]:
     parts = dict(network.named_modules())
     if name not in parts:
-        raise ValueError(f"head={name!r} is not a submodule. {suggest(name, _layer_names(network))}")
+        raise ValueError(
+            f"head={name!r} is not a submodule. {suggest(name, _layer_names(network))}"
+        )
     layers = _output_layers(parts[name], allow_convolution=True)
     if not layers:
         raise ValueError(

@@ -58,7 +58,9 @@ def wrap(
     if feature_width is not None:
         feature_width = check_count("feature_width", feature_width)
         if head is not None:
-            raise ValueError("Pass head= to replace a layer or feature_width= to add one, not both.")
+            raise ValueError(
+                "Pass head= to replace a layer or feature_width= to add one, not both."
+            )
     statistics = declared_statistics(backbone) if normalize is None else normalize
     shape = None if input_shape is None else tuple(int(side) for side in input_shape)
 

@@ -1,0 +1,69 @@
+"""ART's PyTorch estimator, with one loss for training and another for attacks."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor, nn
+
+
+class TrainingLoss(nn.CrossEntropyLoss):
+    """Any loss, under the one type for which ART passes class indices and TRADES runs."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, z: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(z, labels)
+
+
+class Estimator(PyTorchClassifier):
+    _loss: nn.Module
+
+    def loss_gradient(self, x: Any, y: Any, training_mode: bool = False, **options: Any) -> Any:
+        with self._attack_loss():
+            return super().loss_gradient(x, y, training_mode, **options)
+
+    def compute_loss(self, x: Any, y: Any, reduction: str = "none", **options: Any) -> Any:
+        with self._attack_loss():
+            return super().compute_loss(x, y, reduction, **options)
+
+    def reduce_labels(self, y: Any) -> Any:
+        # ART takes the argmax of class indices too, or casts them to float.
+        if y.ndim == 1:
+            return y.long() if isinstance(y, Tensor) else y.astype(np.int64)
+        return super().reduce_labels(y)
+
+    def clone_for_refitting(self) -> "Estimator":
+        if self._optimizer is None:
+            raise ValueError("clone_for_refitting needs to_art(..., optimizer=).")
+        model, kind = copy.deepcopy(self.model), type(self._optimizer)
+        # AdamW's defaults hold an option that its constructor does not take.
+        accepted = inspect.signature(kind).parameters
+        options = {key: value for key, value in self._optimizer.defaults.items() if key in accepted}
+        settings = self.get_params() | {
+            "model": model,
+            "optimizer": kind(model.parameters(), **options),
+        }
+        clone = Estimator(nb_classes=self.nb_classes, **settings)
+        clone.reset()
+        return clone
+
+    def _make_model_wrapper(self, model: nn.Module) -> nn.Module:
+        wrapper = super()._make_model_wrapper(model)
+        wrapper.zero_grad = model.zero_grad  # ART's own would clear the caller's gradients.
+        return wrapper
+
+    @contextmanager
+    def _attack_loss(self) -> Iterator[None]:
+        """Summed, so that an image's gradient does not depend on the size of its batch."""
+        training_loss, self._loss = self._loss, nn.CrossEntropyLoss(reduction="sum")
+        try:
+            yield
+        finally:
+            self._loss = training_loss

@@ -1,0 +1,5 @@
+"""`python -m gccs_bench`, which is the form that torchrun takes."""
+
+from .cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,115 @@
+"""Labelled images, in memory or on disk, behind one interface."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+_STATISTICS_SAMPLE = 2000
+_LEAST_STD = 1e-3
+
+
+class Images(Protocol):
+    def read(self, positions: Tensor) -> Tensor:
+        """Float32 N×C×H×W images in [0, 1]."""
+
+    def digest(self) -> str:
+        """A text that changes when any image does."""
+
+
+class ImagesInMemory:
+    def __init__(self, pixels: Tensor) -> None:
+        """`pixels` is N×C×H×W: uint8, or float32 in [0, 1]."""
+        self.pixels = pixels.contiguous()
+
+    def read(self, positions: Tensor) -> Tensor:
+        chosen = self.pixels.index_select(0, positions)
+        return chosen / 255 if chosen.dtype == torch.uint8 else chosen
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.pixels.numpy().data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Split:
+    images: Images
+    positions: Tensor
+    labels: Tensor
+
+    @classmethod
+    def whole(cls, images: Images, labels: Tensor) -> "Split":
+        return cls(images, torch.arange(len(labels)), labels.long())
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Split":
+        return Split(self.images, self.positions[rows], self.labels[rows])
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.images.read(self.positions), self.labels
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(self), size):
+            yield self[start : start + size].tensors()
+
+    def sample(self, count: int | None) -> "Split":
+        """A fixed random choice, since files are often sorted by class. Smaller ones nest."""
+        return self[self._shuffled()[:count]]
+
+    def hold_out(self, share: float) -> tuple["Split", "Split"]:
+        """The rest, and a fixed share of each class. Each class keeps an image in the rest."""
+        order = self._shuffled()
+        by_class = order[self.labels[order].argsort(stable=True)]
+        held = torch.zeros(len(self), dtype=torch.bool)
+        for rows in by_class.split(self.labels.bincount().tolist()):
+            held[rows[: min(max(round(share * len(rows)), 1), len(rows) - 1)]] = True
+        if not held.any():
+            raise ValueError("Cannot hold out any image: each class has only one.")
+        return self[~held], self[held]
+
+    def _shuffled(self) -> Tensor:
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.class_names) < 2:
+            raise ValueError(
+                f"{self.name} has one class, {self.class_names[0]!r}; a classifier needs two."
+            )
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        _, channels, height, width = self.train[:1].tensors()[0].shape
+        return channels, height, width
+
+    @cached_property
+    def statistics(self) -> tuple[list[float], list[float]]:
+        """Each channel's mean and standard deviation, from a sample of the training images."""
+        sample = self.train.sample(_STATISTICS_SAMPLE)
+        moments = torch.zeros(2, self.shape[0], dtype=torch.float64)
+        for x, _ in sample.batches(100):
+            powers = torch.stack([x.double(), x.double().square()])
+            moments += powers.mean(dim=(3, 4)).sum(dim=1) / len(sample)
+        std = (moments[1] - moments[0].square()).clamp_min(_LEAST_STD**2).sqrt()
+        return moments[0].round(decimals=4).tolist(), std.round(decimals=4).tolist()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.shape, self.class_names]).encode())
+        for split in (self.train, self.test):
+            digest.update(split.images.digest().encode())
+            digest.update(torch.stack([split.positions, split.labels]).numpy().data)
+        return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Training and attacking every row of a robustness table. docs/table.md has the protocol."""

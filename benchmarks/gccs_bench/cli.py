@@ -1,0 +1,60 @@
+"""The `gccs` command."""
+
+import argparse
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import torch
+
+from ._commands import audit, report, table, train
+from ._progress import note, showing_progress
+
+__all__ = ["main"]
+
+_COMMANDS = {"table": table, "train": train, "audit": audit, "report": report}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    options = _parser().parse_args(arguments)
+    options.command_line = shlex.join(["gccs", *arguments])
+    try:
+        with showing_progress(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            # The commands give this advice themselves, with the flag's name.
+            warnings.filterwarnings("ignore", "With .* classes the published")
+            text = _COMMANDS[options.command].run(options)
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
+        return _INTERRUPTED
+    except (ValueError, OSError, ModuleNotFoundError, torch.OutOfMemoryError) as error:
+        if options.traceback:
+            raise
+        print(f"gccs {options.command}: error: {error}", file=sys.stderr)
+        return 2
+    if text:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: a new flag would break a script that relied on one.
+    parser = argparse.ArgumentParser(prog="gccs", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=version("gccs-plugin"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            usage="%(prog)s [options]" + {"audit": " MODEL", "report": " results"}.get(name, ""),
+            allow_abbrev=False,
+        )
+        module.add_options(command)
+        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return parser
