@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=_records.RESULTS / "backbones.jsonl")
     out = parser.parse_args().out
     warnings.simplefilter("ignore")
+    cases: list[tuple[str, str, dict[str, int]]]
     cases = [("timm", name, {}) for name in smallest_of_each_family()]
     cases += [("timm", name, {"num_classes": 0}) for _, name, _ in cases]
     cases += [("torchvision", name, {}) for name in models.list_models(models)]

@@ -13,7 +13,7 @@ from ._statistics import VARIANCE_FLOOR, ClassGroups
 
 MAX_FULL_COVARIANCE_CLASSES = 128
 MANY_CLASSES = 50
-RECOMMENDED_CROSS_ENTROPY = 3.0
+RECOMMENDED_CROSS_ENTROPY = 30.0
 
 _SAMPLES_FOR_VARIANCE = 2
 _SAMPLES_FOR_KURTOSIS = 4  # That of 2 or 3 samples is a constant.
@@ -155,7 +155,8 @@ class GCCSLoss(nn.Module):
             self._advised = True
             warnings.warn(
                 f"With {num_classes} classes the published GCCS loss is likely to be less accurate "
-                f"than cross-entropy. Set cross_entropy={RECOMMENDED_CROSS_ENTROPY:g}.",
+                f"than cross-entropy. Set cross_entropy={RECOMMENDED_CROSS_ENTROPY:g}. Under SGD, "
+                "also divide the loss by that number.",
                 stacklevel=3,
             )
 

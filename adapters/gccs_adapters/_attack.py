@@ -41,7 +41,8 @@ def attack(
         eps: The budget of PGD and TGSM, which need it.
         norm: For PGD, "linf" (the default) or "l2".
         steps: By default 20 for PGD and 5 for TGSM.
-        step_size: By default 2.5 eps / steps (at most eps) for PGD, and eps / steps for TGSM.
+        step_size: By default eps / steps for TGSM. For PGD it is eps / 4, or with fewer than 10
+            steps 2.5 eps / steps, up to eps.
         random_start: For PGD; on by default.
         target: For TGSM and JSMA, one class or one for each image. By default, a seeded draw
             from the other classes.

@@ -53,7 +53,7 @@ def settings_for(name: str, toolkit: str, values: int, **given: object) -> Setti
     norm = str(given.get("norm", "linf"))
     eps = checked_eps(given["eps"], norm)
     steps = check_count("steps", given.get("steps", 20 if name == "pgd" else 5))
-    step_size = eps * (min(2.5 / steps, 1) if name == "pgd" else 1 / steps)
+    step_size = eps * (min(max(2.5 / steps, 0.25), 1) if name == "pgd" else 1 / steps)
     if "step_size" in given:
         step_size = check_number("step_size", given["step_size"])
         if norm == "linf" and step_size > 1:

@@ -6,7 +6,6 @@ from functools import partial
 
 from torch import nn
 
-from gccs_plugin import GCCSLoss
 from gccs_plugin._checks import suggest
 
 from . import _losses
@@ -113,7 +112,7 @@ class Defense:
             return import_object(self.parts[0][0])
         objective: _losses.Objective = nn.CrossEntropyLoss()
         if "gccs" in settings:
-            objective = GCCSLoss(kurtosis_weight=settings["gccs"], cross_entropy=gccs_cross_entropy)
+            objective = _losses.gccs(settings["gccs"], gccs_cross_entropy)
         elif "mmc" in settings:
             objective = partial(_losses.max_mahalanobis, norm=settings["mmc"])
         return _losses.TrainingLoss(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
 
+from gccs_plugin import GCCSLoss
 from gccs_plugin._modules import in_mode
 
 Objective = Callable[[Tensor, Tensor], Tensor]
@@ -59,6 +60,12 @@ class TrainingLoss:
 def _kl(z: Tensor, other: Tensor) -> Tensor:
     """KL(softmax z ‖ softmax other), averaged over the batch."""
     return kl_div(other.log_softmax(1), z.log_softmax(1), reduction="batchmean", log_target=True)
+
+
+def gccs(kurtosis_weight: float, added_weight: float) -> Objective:
+    """Kept at cross-entropy's size, which the learning rate and the penalties are set for."""
+    loss = GCCSLoss(kurtosis_weight=kurtosis_weight, cross_entropy=added_weight)
+    return lambda z, y: loss(z, y) / max(1, added_weight)
 
 
 def max_mahalanobis(z: Tensor, y: Tensor, norm: float) -> Tensor:

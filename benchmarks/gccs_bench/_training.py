@@ -67,7 +67,7 @@ def train(
     With `validation`, the model ends with the weights of its most accurate epoch. With
     `snapshot`, each epoch is saved there, and a later call goes on from it.
     """
-    model.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last).train()
     state = _State(model, schedule)
     if snapshot is not None and snapshot.exists():
         state.read(snapshot)

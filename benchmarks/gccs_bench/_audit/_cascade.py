@@ -13,14 +13,15 @@ from ._square import square_search
 WHITE_BOX = ("margin", "targeted", "restarts")
 TRANSFER, GRADIENT_FREE = "transfer", "square"
 
-_MARGIN_STEPS = 10
+_MARGIN_STEPS = 6
 _RIVALS_AT_ONCE = 9
 _SCOUT_STEPS = 3
 # Steps, and runs for each standing image. The most promising image–rival pairs get the runs.
-_FOLLOW_UPS = ((10, 1.5), (30, 0.4))
-_RESTART_STEPS, _RESTART_SHARE, _LEAST_RESTARTS, _MAX_RESTART_ROUNDS = 50, 0.15, 16, 8
+_ROUNDS = ((10, 0.7), (30, 0.25), (80, 0.06))
+_LEAST_RUNS, _WIDENING, _MAX_ROUNDS = 8, 6, 10
+_OPTIMISM = 0.25
 _TRANSFER_STEPS = 20
-_FIRST_QUERIES, _QUERY_GROWTH, MAX_QUERIES = 20, 4, 5120
+_FIRST_QUERIES, _QUERY_GROWTH, _MAX_QUERIES = 20, 4, 5120
 _OUTDONE_SHARE = 0.1
 
 
@@ -50,23 +51,29 @@ class _Pairs:
     def __init__(self, search: Search) -> None:
         self.search = search
         self.closed = torch.full_like(search.subject.rival_margins, -torch.inf)
+        self.spent = torch.zeros_like(self.closed)
 
-    def attack(self, rows: Tensor, ranks: Tensor, steps: int, **options: object) -> None:
+    def attack(self, rows: Tensor, ranks: Tensor, steps: int) -> None:
         subject = self.search.subject
         rivals, clean = subject.rivals[rows, ranks], subject.rival_margins[rows, ranks]
-        reached = climb(self.search, rows, steps, rivals=rivals, **options)  # type: ignore[arg-type]
+        reached = climb(self.search, rows, steps, rivals=rivals, start="random")
         closed = 1 - reached / clean.clamp_max(-1e-30)
         self.closed[rows, ranks] = torch.maximum(self.closed[rows, ranks], closed)
+        self.spent[rows, ranks] += steps
 
-    def most_promising(self, runs_per_image: float, least: int) -> tuple[Tensor, Tensor]:
+    def most_promising(self, runs_per_image: float) -> tuple[Tensor, Tensor]:
         rows = self.search.rows()
-        closed = self.closed[rows].flatten()
-        count = min(max(round(runs_per_image * len(rows)), least), int((closed > -torch.inf).sum()))
+        # A pair that has had few steps has more left to gain.
+        closed = (self.closed[rows] + _OPTIMISM / self.spent[rows].clamp_min(1).sqrt()).flatten()
+        count = min(
+            max(round(runs_per_image * len(rows)), _LEAST_RUNS), int((closed > -torch.inf).sum())
+        )
         chosen = closed.topk(count).indices
         return rows[chosen // self.closed.shape[1]], chosen % self.closed.shape[1]
 
 
 def _targeted(search: Search, pairs: _Pairs) -> None:
+    """A few steps towards each near rival, to learn which are worth more."""
     for group in torch.arange(search.subject.rivals.shape[1]).split(_RIVALS_AT_ONCE):
         before = len(search.rows())
         for rank in group.tolist():
@@ -74,17 +81,17 @@ def _targeted(search: Search, pairs: _Pairs) -> None:
             pairs.attack(rows, torch.full_like(rows, rank), _SCOUT_STEPS)
         if len(search.rows()) == before:
             break  # These rivals broke nothing, so farther ones are unlikely to.
-    for steps, runs in _FOLLOW_UPS:
-        pairs.attack(*pairs.most_promising(runs, _LEAST_RESTARTS), steps, start="random")
 
 
 def _restarts(search: Search, pairs: _Pairs) -> None:
-    """Long runs on the near misses, for as long as they break something."""
-    for _ in range(_MAX_RESTART_ROUNDS):
+    """Ever longer runs on ever fewer near misses. A round that pays widens the next."""
+    broken_share = 0.0
+    for number in range(_MAX_ROUNDS):
+        steps, runs = _ROUNDS[min(number, len(_ROUNDS) - 1)]
         before = len(search.rows())
-        chosen = pairs.most_promising(_RESTART_SHARE, _LEAST_RESTARTS)
-        pairs.attack(*chosen, _RESTART_STEPS, start="random")
-        if len(search.rows()) == before:
+        pairs.attack(*pairs.most_promising(runs + _WIDENING * broken_share), steps)
+        broken_share = 1 - len(search.rows()) / max(before, 1)
+        if not len(search.rows()) or (number >= len(_ROUNDS) - 1 and not broken_share):
             return
 
 
@@ -93,7 +100,7 @@ def _gradient_free(search: Search) -> None:
     white_box, queries = search.margin.clone(), _FIRST_QUERIES
     blind = search.without_gradient | bool(search.subject.gradient_failure)
     rows = search.rows()
-    while len(rows) and queries <= MAX_QUERIES:
+    while len(rows) and queries <= _MAX_QUERIES:
         outdone = square_search(search, rows, queries) > white_box[rows]
         if search.standing[rows].all() and outdone.float().mean() < _OUTDONE_SHARE:
             rows = rows[blind[rows]]  # For these, this search is the only real attack.

@@ -1,6 +1,5 @@
 """Projected gradient ascent, from which an image leaves as soon as it fools the model."""
 
-import math
 from typing import Literal
 
 import torch
@@ -11,9 +10,8 @@ from gccs_adapters._guard import Guarded
 from ._search import Search
 from ._subject import margins
 
-Start = Literal["clean", "random", "worst"]
+Start = Literal["clean", "random"]
 
-_MOMENTUM = 0.5
 _LAST_STEP = 0.02
 
 
@@ -29,16 +27,14 @@ def climb(
 ) -> Tensor:
     """Raise each image's margin, towards `rivals` if given; return the highest that it reached.
 
-    Steps follow the gradient's direction only, so the logits' scale has no effect.
+    Steps follow the gradient's direction only, so the logits' scale has no effect. Their size
+    falls from `first_step` times eps.
     """
     reached = torch.full((len(rows),), -torch.inf)
     subject = search.subject
     for places in search.batches(torch.arange(len(rows))):
         ball = search.ball(rows[places])
         points = ball.random_point() if start == "random" else ball.centre
-        if start == "worst":
-            points = search.worst[rows[places]].to(subject.device)
-        velocity = torch.zeros_like(points)
         for step in range(steps + 1):
             points = points.detach().requires_grad_(step < steps)
             z = subject.scores(points) if surrogate else subject.logits(points)
@@ -46,24 +42,19 @@ def climb(
             aims = None if rivals is None else rivals[places].to(z.device)
             margin = margins(surrogate(points) if surrogate else z, labels, aims)
             reached[places] = torch.maximum(reached[places], margin.detach().cpu())
-            going = ~search.record(rows[places], points.detach(), z.detach())
+            going = search.record(rows[places], points.detach(), z.detach())
             if step == steps or not going.any():
                 break
             gradient, usable = _unit_gradient(margin, points)
             if step == 0 and start == "clean" and rivals is None and not surrogate:
                 search.without_gradient[rows[places]] = ~usable.cpu()
-            points, velocity = points.detach(), gradient.add_(velocity, alpha=_MOMENTUM)
+            points = points.detach()
             if not going.all():
                 places, ball = places[going], ball[going]
-                points, velocity = points[going], velocity[going]
-            size = search.eps * _step_size(first_step, step / steps)
-            points = ball.project(points.add(ball.direction(velocity, points), alpha=size))
+                points, gradient = points[going], gradient[going]
+            size = search.eps * (_LAST_STEP + first_step * (1 - step / steps) ** 2)
+            points = ball.project(points.add(ball.direction(gradient, points), alpha=size))
     return reached
-
-
-def _step_size(first: float, progress: float) -> float:
-    """As a share of eps."""
-    return _LAST_STEP + (first - _LAST_STEP) * (1 + math.cos(math.pi * progress)) / 2
 
 
 def _unit_gradient(values: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,6 +81,6 @@ def survivors_of_stock_pgd(search: Search, rows: Tensor, steps: int = 20) -> int
             loss = torch.nn.functional.cross_entropy(z, labels, reduction="none")
             gradient = _unit_gradient(loss, points)[0][going]
             ball, labels, points = ball[going], labels[going], points.detach()[going]
-            move = ball.direction(gradient, points) * (2.5 * search.eps / steps)
+            move = ball.direction(gradient, points) * (search.eps / 4)
             points = ball.project(points + move)
     return survivors

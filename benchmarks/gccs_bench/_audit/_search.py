@@ -14,6 +14,10 @@ from ._subject import Subject, margins
 class Search:
     """Holds one image and a few numbers for each image. Attacks see a batch at a time."""
 
+    standing: Tensor
+    worst: Tensor
+    margin: Tensor
+
     def __init__(
         self, subject: Subject, eps: float, norm: str, smaller: "Search | None" = None
     ) -> None:
@@ -38,15 +42,19 @@ class Search:
         return Ball(self.subject.images(rows), self.eps, self.norm)
 
     def record(self, rows: Tensor, points: Tensor, z: Tensor) -> Tensor:
-        """Keep the points that are worse than any before; return which ones fool the model."""
+        """Keep the points that are worse than any before; return which rows still stand."""
         labels = self.subject.y[rows].to(z.device)
         fooled = (z.argmax(dim=1) != labels).cpu()
         margin = margins(z, labels).cpu()
-        keep = self.standing[rows] & (fooled | (margin > self.margin[rows]))
-        kept = rows[keep]
-        self.worst[kept], self.margin[kept] = points[keep].to(self.worst.device), margin[keep]
+        score = margin.masked_fill(fooled, torch.inf)
+        chosen = (self.standing[rows] & (score > self.margin[rows])).nonzero().squeeze(1)
+        # An image may be in the batch once for each of several rivals: take its best point alone.
+        order = chosen[score[chosen].argsort(stable=True)].tolist()
+        best = list(dict(zip(rows[order].tolist(), order, strict=True)).values())
+        self.worst[rows[best]] = points[best].to(self.worst.device)
+        self.margin[rows[best]] = margin[best]
         self.standing[rows[fooled]] = False
-        return fooled
+        return self.standing[rows]
 
     def offer(self, examples: Tensor) -> None:
         """Try images that something else found."""

@@ -31,7 +31,7 @@ def square_search(search: Search, rows: Tensor, queries: int) -> Tensor:
             better = (margin >= reached[places]).to(z.device)
             best = torch.where(better[:, None, None, None], points, best)
             reached[places] = torch.maximum(reached[places], margin)
-            going = ~search.record(rows[places], points, z)
+            going = search.record(rows[places], points, z)
             if not going.any():
                 break
             if not going.all():

@@ -101,7 +101,7 @@ def csv_table(results: Json) -> str:
         figures = {column: row.accuracy(column) for column in columns_of(results)}
         for column in ("clean", "worst_case"):
             gain = row.against_baseline(column)
-            figures[f"{column}_gain"] = gain and (gain.difference, gain.interval)
+            figures[f"{column}_gain"] = (gain.difference, gain.interval) if gain else None
         for name, figure in figures.items():
             values = (
                 [f"{100 * part:.2f}" for part in (figure[0], *figure[1])] if figure else [""] * 3

@@ -111,7 +111,7 @@ class Evaluation:
         x, y = self.x[:count], self.y[:count]
         if name == REFERENCE:
             return autoattack(self.model, x, y, self.plan.eps, "linf", self.seed)
-        options = self.plan.options(name) | changes
+        options: Json = self.plan.options(name) | changes
         return attack(self.model, x, y, name, toolkit=self.plan.toolkit, seed=self.seed, **options)
 
     def _right(self, images: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ class Evaluation:
         budgets = sorted({0.0, *(min(1.0, self.plan.eps * factor) for factor in _EPS_FACTORS)})
         reports = curve(self.model, self.x[:count], self.y[:count], eps=budgets, seed=self.seed)
         standing = [report.survived for report in reports]
-        curves = {}
+        curves: Json = {}
         for name in ("pgd", "tgsm"):
             if name in self.plan.attacks:
                 stock = [self._survived(self._attack(name, count, eps=eps)) for eps in budgets]

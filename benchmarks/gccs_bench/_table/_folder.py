@@ -93,7 +93,7 @@ class Folder:
 
 
 def _flat(nested: Json) -> Json:
-    flat = {}
+    flat: Json = {}
     for key, value in nested.items():
         inner = _flat(value) if isinstance(value, dict) else {"": value}
         flat |= {f"{key}.{name}".rstrip("."): item for name, item in inner.items()}

@@ -100,7 +100,7 @@ class Worker:
         # Read back even when just trained, so that a resumed run attacks the very same model.
         model = self.trainer.untrained(Defense.parse(BASELINE), job.seed)
         model.load_state_dict(safetensors.torch.load(weights.read_bytes()))
-        return model.to(memory_format=torch.channels_last).eval(), facts  # type: ignore[call-overload]
+        return model.to(memory_format=torch.channels_last).eval(), facts
 
     def _measure(self, job: Job) -> Json:
         model: nn.Module

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install table test lint
+
+install: $(VENV)/.installed
+
+# torchattacks goes in without its dependencies, which would only downgrade requests.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable '.[dev,autoattack]'
+	$(BIN)/python -m pip install --no-deps 'torchattacks>=3.5.1,<3.6'
+	touch $@
+
+table: install
+	$(BIN)/python benchmarks/robustness_table.py $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

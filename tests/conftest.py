@@ -1,0 +1,44 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import settings
+
+from gccs_bench._data import load_dataset
+from gccs_bench._defenses import Defense
+from gccs_bench._trainer import Setup, Trainer
+from gccs_bench._training import Schedule
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+# These tensors are tiny, and threads that wait on a busy machine cost more than they save.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return load_dataset("digits")
+
+
+@pytest.fixture(scope="session")
+def images(digits):
+    return digits.test.sample(100).tensors()
+
+
+@pytest.fixture(scope="session")
+def trained(digits):
+    """A function from a defense's name to a fresh copy of a model trained with it on digits."""
+    setup = Setup("small", Schedule(12, batch_size=64), eps=0.1, attack_steps=3)
+    trainer, models = Trainer(digits, setup, torch.device("cpu")), {}
+
+    def model_for(name):
+        if name not in models:
+            models[name] = trainer.fit(Defense.parse(name), seed=0)[0]
+        return copy.deepcopy(models[name])
+
+    return model_for

@@ -1,0 +1,69 @@
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+class Then(nn.Module):
+    """A model with a function applied before it, after it, or both."""
+
+    def __init__(self, model, after=None, before=None):
+        super().__init__()
+        self.model, self.after, self.before = model, after, before
+
+    def forward(self, x):
+        z = self.model(self.before(x) if self.before else x)
+        return self.after(z) if self.after else z
+
+
+def tiny_network(classes=10, channels=1):
+    return nn.Sequential(
+        nn.Conv2d(channels, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(4 * 8 * 8, classes),
+    )
+
+
+def accuracy(model, x, y):
+    with torch.no_grad():
+        return (model(x).argmax(dim=1) == y).double().mean().item()
+
+
+def everything_about(model):
+    """All that an attack must leave alone, in a form that == compares."""
+    return {
+        "state": {name: value.tolist() for name, value in model.state_dict().items()},
+        "modes": [part.training for part in model.modules()],
+        "trainable": [weight.requires_grad for weight in model.parameters()],
+        "grads": [None if p.grad is None else p.grad.tolist() for p in model.parameters()],
+        "torch": torch.get_rng_state().tolist(),
+        "numpy": repr(np.random.get_state()),
+        "python": random.getstate(),
+    }
+
+
+def python(*arguments, cwd=None):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=ONE_THREAD, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def torchrun(*arguments):
+    """Two real processes on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return python("-m", "torch.distributed.run", *place, *arguments)

@@ -1,0 +1,51 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+import gccs_bench
+from support import ROOT
+
+
+@pytest.fixture
+def figures(capsys, monkeypatch, tmp_path):
+    """Run an example, and return the percentages that it prints."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        found = re.findall(r"^([A-Za-z ]+?):? +([\d.]+)%", capsys.readouterr().out, re.MULTILINE)
+        return {label: float(value) for label, value in found}
+
+    return run
+
+
+def test_training_loop(figures):
+    assert figures("training_loop.py")["clean"] > 90
+
+
+def test_art_attack(figures):
+    printed = figures("art_attack.py")
+    assert printed["clean"] > printed["ART PGD"] >= printed["worst case"]
+
+
+def test_torchattacks_attack(figures):
+    printed = figures("torchattacks_attack.py")
+    assert printed["clean"] > printed["torchattacks TGSM"] > printed["torchattacks PGD"]
+
+
+def test_fine_tune_timm(figures):
+    printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
+    assert printed["clean"] > max(60, printed["worst case"])
+
+
+def test_the_readmes_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert all(weight.grad is not None for weight in names["model"].parameters())
+    assert isinstance(names["report"], gccs_bench.AuditReport)

@@ -1,0 +1,73 @@
+"""Each warning, with a model built to earn it."""
+
+import pytest
+import torch
+
+from gccs_bench import audit
+from support import Then
+
+
+def kinds(report):
+    return {warning.partition(":")[0] for warning in report.warnings}
+
+
+def quantised(x):
+    return (x * 64).round() / 64
+
+
+def with_reversed_gradient(x):
+    return 2 * x.detach() - x
+
+
+@pytest.fixture
+def few(images):
+    return images[0][:30], images[1][:30]
+
+
+@pytest.mark.parametrize("name", ["cross-entropy", "gccs", "jacobian", "pgd-at", "trades"])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5)])
+def test_sound_models_earn_none(trained, images, name, norm, eps):
+    assert audit(trained(name), *images, eps=eps, norm=norm).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"after": lambda z: 100 * z}, {"saturated softmax", "stock PGD misleads"}),
+        ({"after": lambda z: z.softmax(dim=1)}, {"probabilities"}),
+        ({"after": lambda z: z + 0.1 * torch.randn_like(z)}, {"random outputs"}),
+        ({"after": lambda z: z - z.mean(dim=0)}, {"random outputs"}),
+        ({"after": lambda z: z + 1e3 * torch.eye(10)[4]}, {"constant prediction"}),
+        ({"before": quantised}, {"dead gradients", "black box wins", "unbounded eps"}),
+        ({"before": lambda x: x + (x - x).sqrt()}, {"dead gradients"}),
+        ({"before": with_reversed_gradient}, {"black box wins", "unbounded eps"}),
+        ({"after": torch.Tensor.detach}, {"no gradient"}),
+        ({"before": lambda x: torch.from_numpy(x.numpy())}, {"no gradient"}),
+    ],
+)
+def test_flawed_models(trained, few, change, expected):
+    model = Then(trained("cross-entropy"), **change)
+    assert expected <= kinds(audit(model, *few, eps=0.15))
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.13), ("l2", 0.8)])
+def test_without_gradients_the_search_still_comes_close(trained, few, norm, eps):
+    model = trained("cross-entropy")
+    truth = audit(model, *few, eps=eps, norm=norm)
+    blind = audit(Then(model, torch.Tensor.detach), *few, eps=eps, norm=norm)
+    assert truth.robust < 0.5
+    assert blind.robust <= truth.robust + 0.15
+
+
+def test_probabilities_are_attacked_as_well_as_logits(trained, images):
+    model = trained("cross-entropy")
+    softmax = Then(model, lambda z: z.softmax(dim=1))
+    robust = [audit(version, *images, eps=0.1).robust for version in (model, softmax)]
+    assert robust[1] == pytest.approx(robust[0], abs=0.011)
+
+
+def test_a_surrogate_sees_through_masking(trained, few):
+    smooth = trained("cross-entropy")
+    report = audit(Then(smooth, before=quantised), *few, eps=0.15, surrogate=smooth)
+    assert report.by_attack["transfer"] < report.by_attack["restarts"] - 0.4
+    assert "black box wins" in kinds(report)
