@@ -104,14 +104,22 @@ def _output_layers(module: nn.Module, allow_convolution: bool = False) -> list[L
 
 
 def _timm_layers(model: nn.Module) -> list[Layer] | None:
-    declared = model.get_classifier()  # type: ignore[operator]
+    classes = getattr(model, "num_classes", None)
+    try:
+        declared = model.get_classifier()  # type: ignore[operator]
+    except AttributeError:  # Some families look inside a head that is only an Identity.
+        return [] if classes == 0 else None
+    heads = list(declared) if isinstance(declared, tuple | list | nn.ModuleList) else [declared]
     layers: list[Layer] = []
-    for head in declared if isinstance(declared, tuple | list | nn.ModuleList) else [declared]:
+    for head in [*heads, getattr(model, "aux_head", None)]:  # VOLO adds that one to its output.
         if head is None or isinstance(head, nn.Identity):
             continue
         found = _output_layers(head, allow_convolution=True)
-        if found is None:
-            return None
+        if found is None:  # A block that holds a pair of heads, or none.
+            inside = [part for part in head.modules() if isinstance(part, Layer)]
+            if any(layer.weight.shape[0] != classes for layer in inside):
+                return None
+            found = inside
         layers += found
     return layers
 

@@ -82,6 +82,8 @@ def fixed_size(backbone: nn.Module) -> tuple[int, int] | None:
 
 def likely_shape(backbone: nn.Module) -> tuple[int, int, int]:
     """An image shape that a stock backbone accepts. Only ever used for a trial run."""
+    stock = (part for part in backbone.modules() if hasattr(part, "pretrained_cfg"))
+    backbone = next(stock, backbone)
     declared = (getattr(backbone, "pretrained_cfg", None) or {}).get("input_size", (3, 224, 224))
     stem = first_convolution(backbone)
     channels = getattr(backbone, "in_chans", None) or (stem.in_channels if stem else declared[0])

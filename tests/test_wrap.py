@@ -10,6 +10,7 @@ from support import everything_about, tiny_network
 TIMM = [
     *("resnet10t", "efficientnet_b0", "convnext_atto", "test_vit", "densenet121", "dla34"),
     *("deit_tiny_distilled_patch16_224", "levit_128s", "crossvit_9_240", "ghostnet_050"),
+    *("repvit_m0_9", "volo_d1_224"),
 ]
 TORCHVISION = [
     *("resnet18", "efficientnet_b0", "convnext_tiny", "vit_b_32", "vgg11", "densenet121"),
@@ -24,7 +25,7 @@ def test_stock_backbones(library, name):
     assert check(build(library, name)) == []
 
 
-@pytest.mark.parametrize("name", ["resnet10t", "mobilenetv4_conv_small", "test_vit"])
+@pytest.mark.parametrize("name", ["resnet10t", "mobilenetv4_conv_small", "test_vit", "shvit_s1"])
 def test_headless_timm_models(name):
     assert check(build("timm", name, num_classes=0)) == []
 

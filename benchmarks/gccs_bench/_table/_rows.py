@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import platform
-import time
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -81,8 +80,6 @@ class Worker:
             start, earlier = None, {"epochs": 0}
             if defense.fine_tuned:
                 start, earlier = self.trained(Job(Defense.parse(BASELINE), job.seed))
-            began = time.perf_counter()
-            resumed = snapshot.exists()
             model, outcome = self.trainer.fit(defense, job.seed, start=start, snapshot=snapshot)
             state = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
             write_atomically(weights, safetensors.torch.save(state))
@@ -92,7 +89,6 @@ class Worker:
                 "epochs": earlier["epochs"] + own,
                 "chosen_epoch": earlier["epochs"] + outcome.epoch,
                 "diverged": outcome.diverged,
-                "training_seconds": None if resumed else round(time.perf_counter() - began, 1),
             }
 
         facts = self.folder.once(["training", job.key], fit)
