@@ -71,7 +71,8 @@ def _images(model: gccs_plugin.GCCSClassifier) -> torch.Tensor:
 
 def smallest_of_each_family() -> Iterator[str]:
     for family in timm.list_modules():
-        if names := timm.list_models(module=family):
+        # Those SAM models take 1024-pixel images; their 224-pixel sibling has the same head.
+        if names := timm.list_models(module=family, exclude_filters=["samvit_*_patch16"]):
             yield min(names, key=_guessed_size)
 
 

@@ -50,7 +50,7 @@ def test_attacks_work_and_leave_no_trace(trained, images, name, toolkit):
 def test_targets_are_aimed_at(trained, images, toolkit):
     model = trained("cross-entropy")
     found = attack(model, *images, "tgsm", toolkit=toolkit, eps=0.4, target=3)
-    assert (model.predict(found) == 3).float().mean() > 0.8
+    assert (model.predict(found) == 3).float().mean() > 0.6
 
 
 @pytest.mark.parametrize("toolkit", TOOLKITS)

@@ -29,7 +29,7 @@ PARTS = {
     "gccs": Part("GCCS", "kurtosis", (0, 0.2, 2, 20), 0.2),
     "mmc": Part("MMC", "norm", (1, 3, 10, 30), 10),
     "jacobian": Part("Jacobian", "λ", (0.001, 0.01, 0.1, 1), 0.01),
-    "input-gradient": Part("Input gradient", "λ", (0.1, 1, 10, 100), 1),
+    "input-gradient": Part("Input gradient", "λ", (0.03, 0.3, 3, 30), 0.3),
     "cross-lipschitz": Part("Cross-Lipschitz", "λ", (0.003, 0.03, 0.3, 3), 0.03),
     "pgd-at": Part("PGD-AT", "eps ×", (0.75, 1, 1.25, 1.5), 1),
     "trades": Part("TRADES", "β", (1, 3, 6, 12), 6),
