@@ -43,7 +43,7 @@ def accuracy(model, x, y):
 def everything_about(model):
     """All that an attack must leave alone, in a form that == compares."""
     return {
-        "state": {name: value.tolist() for name, value in model.state_dict().items()},
+        "state": {name: value.numpy().tobytes() for name, value in model.state_dict().items()},
         "modes": [part.training for part in model.modules()],
         "trainable": [weight.requires_grad for weight in model.parameters()],
         "grads": [None if p.grad is None else p.grad.tolist() for p in model.parameters()],

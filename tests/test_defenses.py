@@ -75,9 +75,9 @@ def test_parts_compose(linear):
     assert total.item() == pytest.approx(linear[1].weight.square().sum().item(), rel=0.02)
 
 
-@pytest.mark.parametrize("name", ["jacobian=0.1", "input-gradient=10", "pgd-at", "trades"])
+@pytest.mark.parametrize("name", ["jacobian=0.1", "input-gradient", "pgd-at", "trades"])
 def test_each_baseline_is_more_robust_than_cross_entropy(trained, images, name):
-    plain, defended = (audit(trained(n), *images, eps=0.12).robust for n in ("cross-entropy", name))
+    plain, defended = (audit(trained(n), *images, eps=0.1).robust for n in ("cross-entropy", name))
     assert defended > plain + 0.1
 
 

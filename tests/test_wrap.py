@@ -45,7 +45,7 @@ def test_the_callers_model_survives():
 
 
 def test_dtype_modes_and_frozen_weights_are_kept():
-    network = timm.create_model("resnet10t").double()
+    network = timm.create_model("test_resnet").double()
     network.bn1.eval()
     network.conv1.requires_grad_(False)
     model = wrap(network, 3)
@@ -84,7 +84,7 @@ def test_input_that_is_already_normalised_earns_a_warning():
 
 def test_ignored_pixels_earn_a_warning():
     with pytest.warns(UserWarning, match="ignore 67%"):
-        wrap(timm.create_model("test_vit", img_size=28), 10)
+        wrap(timm.create_model("vit_tiny_patch16_224", img_size=28), 10)
 
 
 class HeadDeclaredFirst(nn.Module):

@@ -50,7 +50,7 @@ class Estimator(PyTorchClassifier):
             "model": model,
             "optimizer": kind(model.parameters(), **options),
         }
-        clone = Estimator(nb_classes=self.nb_classes, **settings)
+        clone = Estimator(**settings)
         clone.reset()
         return clone
 
