@@ -7,6 +7,7 @@ from functools import partial
 from torch import nn
 
 from gccs_plugin._checks import suggest
+from gccs_plugin._simplex import DEFAULT_MEAN, DEFAULT_STD
 
 from . import _losses
 from ._networks import import_object
@@ -25,9 +26,9 @@ class Part:
 
 # Every grid has the same size, so that every row gets the same tuning budget.
 PARTS = {
-    "cross-entropy": Part("Cross-entropy", "decay ×", (0.1, 1, 4, 16), 1),
-    "gccs": Part("GCCS", "kurtosis", (0, 0.2, 2, 20), 0.2),
-    "mmc": Part("MMC", "norm", (1, 3, 10, 30), 10),
+    "cross-entropy": Part("Cross-entropy", "decay ×", (1, 4, 16, 64), 1),
+    "gccs": Part("GCCS", "mean", (7, 30, 100, 300), DEFAULT_MEAN),
+    "mmc": Part("MMC", "norm", (10, 30, 100, 300), 10),
     "jacobian": Part("Jacobian", "λ", (0.001, 0.01, 0.1, 1), 0.01),
     "input-gradient": Part("Input gradient", "λ", (0.03, 0.3, 3, 30), 0.3),
     "cross-lipschitz": Part("Cross-Lipschitz", "λ", (0.003, 0.03, 0.3, 3), 0.03),
@@ -106,13 +107,19 @@ class Defense:
     def decay_factor(self) -> float:
         return self.settings.get(BASELINE, 1)
 
+    @property
+    def targets(self) -> dict[str, float]:
+        """GCCS's mean and std, at the default ratio."""
+        mean = self.settings.get("gccs", DEFAULT_MEAN)
+        return {"target_mean": mean, "target_std": DEFAULT_STD * (mean / DEFAULT_MEAN)}
+
     def loss(self, eps: float, attack_steps: int, gccs_cross_entropy: float = 0.0) -> Loss:
         settings = self.settings
         if not settings:
             return import_object(self.parts[0][0])
         objective: _losses.Objective = nn.CrossEntropyLoss()
         if "gccs" in settings:
-            objective = _losses.gccs(settings["gccs"], gccs_cross_entropy)
+            objective = _losses.gccs(self.targets, gccs_cross_entropy)
         elif "mmc" in settings:
             objective = partial(_losses.max_mahalanobis, norm=settings["mmc"])
         return _losses.TrainingLoss(
@@ -140,6 +147,6 @@ def _parse_part(text: str) -> tuple[str, float | None]:
         value = float(written)
     except ValueError:
         value = math.nan
-    if not 0 <= value < math.inf or (name == "mmc" and value == 0):
+    if not 0 <= value < math.inf or (name in ("gccs", "mmc") and value == 0):
         raise ValueError(f"The setting of {name} must be a positive number; got {written!r}.")
     return name, value

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +63,9 @@ def _kl(z: Tensor, other: Tensor) -> Tensor:
     return kl_div(other.log_softmax(1), z.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-def gccs(kurtosis_weight: float, added_weight: float) -> Objective:
+def gccs(targets: dict[str, Any], added_weight: float) -> Objective:
     """Kept at cross-entropy's size, which the learning rate and the penalties are set for."""
-    loss = GCCSLoss(kurtosis_weight=kurtosis_weight, cross_entropy=added_weight)
+    loss = GCCSLoss(**targets, cross_entropy=added_weight)
     return lambda z, y: loss(z, y) / max(1, added_weight)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import gccs_plugin
-from gccs_plugin import GCCSClassifier
+from gccs_plugin import GCCSClassifier, Simplex
 
 from ._data import Dataset, Split
 from ._defenses import Defense
@@ -73,6 +73,7 @@ class Trainer:
             weight_decay=setup.schedule.weight_decay * defense.decay_factor,
         )
         model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
+        set_targets(model, defense)
         images, validation = self.splits() if images is None else (images, None)
         outcome = train(
             model,
@@ -85,6 +86,10 @@ class Trainer:
             label=defense.name,
         )
         return model, outcome
+
+
+def set_targets(model: GCCSClassifier, defense: Defense) -> None:
+    model.head.simplex = Simplex(model.num_classes, **defense.targets)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from .._defenses import BASELINE, PARTS, Defense
 from .._networks import import_object
 from .._progress import note
 from .._results import Json
-from .._trainer import Trainer
+from .._trainer import Trainer, set_targets
 from ._evaluation import AttackPlan, Evaluation
 from ._folder import Folder
 from ._tuning import picked
@@ -70,6 +70,9 @@ class Worker:
     def run(self, job: Job) -> Json:
         return self.folder.once(["run", job.key], lambda: self._measure(job))
 
+    def has_run(self, job: Job) -> bool:
+        return self.folder.file(["run", job.key], ".json").exists()
+
     def trained(self, job: Job) -> tuple[GCCSClassifier, Json]:
         assert isinstance(job.row, Defense)
         defense = picked(job.row, self.tuning)
@@ -96,6 +99,7 @@ class Worker:
         # Read back even when just trained, so that a resumed run attacks the very same model.
         model = self.trainer.untrained(Defense.parse(BASELINE), job.seed)
         model.load_state_dict(safetensors.torch.load(weights.read_bytes()))
+        set_targets(model, defense)
         return model.to(memory_format=torch.channels_last).eval(), facts
 
     def _measure(self, job: Job) -> Json:

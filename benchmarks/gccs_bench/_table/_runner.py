@@ -116,18 +116,16 @@ def _tune(table: Table, jobs: list[Job], results: Json, folder: Folder, team: Te
 
 
 def _measure(worker: Worker, jobs: list[Job], results: Json, team: Team) -> None:
-    def keep(done: list[Job]) -> None:
-        finished = {(run["row"], run["seed"]) for run in results["runs"]}
-        results["runs"] += [worker.run(job) for job in done if (job.name, job.seed) not in finished]
-        write_results(worker.folder.results_file, results)
+    def keep_finished() -> None:
+        if team.leads:
+            runs = results["runs"] + [worker.run(job) for job in jobs if worker.has_run(job)]
+            write_results(worker.folder.results_file, results | {"runs": runs})
 
     for seed in team.share(sorted({job.seed for job in jobs if _fine_tuned(job)})):
         worker.trained(Job(Defense.parse(BASELINE), seed))
     team.wait()
-    for job in track(team.share(jobs), "Rows"):
+    for job in team.share(track(jobs, "Rows")):
         worker.run(job)
-        if team.size == 1:
-            keep([job])
+        keep_finished()
     team.wait()
-    if team.leads:
-        keep(jobs)
+    keep_finished()

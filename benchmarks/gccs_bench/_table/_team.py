@@ -1,7 +1,7 @@
-"""The processes that torchrun started, or just this one. Each takes every n-th piece of work."""
+"""The processes that torchrun started, or just this one."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,20 +14,25 @@ T = TypeVar("T")
 _LONGEST_WAIT = timedelta(days=365)  # A process waits while another trains a whole model.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Team:
     rank: int = 0
-    size: int = 1
+    store: "dist.Store | None" = None
+    _offered: int = 0
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.rank :: self.size]
+    def share(self, items: Iterable[T]) -> Iterator[T]:
+        """Every process offers the same items, and each goes to the first that reaches it."""
+        for item in items:
+            self._offered += 1
+            if self.store is None or self.store.add(f"claim/{self._offered}", 1) == 1:
+                yield item
 
     def wait(self) -> None:
-        if self.size > 1:
+        if self.store is not None:
             dist.barrier()
 
 
@@ -36,8 +41,11 @@ def joined_team() -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team()
         return
-    dist.init_process_group("gloo", timeout=_LONGEST_WAIT)
+    shared, rank, size = next(dist.rendezvous("env://", timeout=_LONGEST_WAIT))
+    # torchrun's store outlives a restart of the processes; their claims must not.
+    store = dist.PrefixStore(f"gccs/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", shared)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_LONGEST_WAIT)
     try:
-        yield Team(dist.get_rank(), dist.get_world_size())
+        yield Team(rank, store)
     finally:
         dist.destroy_process_group()

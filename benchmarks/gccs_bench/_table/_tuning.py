@@ -46,7 +46,7 @@ class Tuner:
         """Trials and a pick for each defense. Fine-tuned ones need the baseline's in `known`."""
         grids = {defense: PARTS[str(defense.open_part)].grid for defense in defenses}
         trials = [(defense, value) for defense, grid in grids.items() for value in grid]
-        for defense, value in track(self.team.share(trials), "Tuning"):
+        for defense, value in self.team.share(track(trials, "Tuning")):
             self._trial(defense, value, known)
         self.team.wait()
         tuning = {}
