@@ -12,15 +12,14 @@ from statistics import mean
 import torch
 from torch import Tensor, nn
 
+import _models
 import _records
 import gccs_bench
 from gccs_bench._audit._reference import autoattack
-from gccs_bench._checkpoints import save_trained
-from gccs_bench._data import Dataset, load_dataset
-from gccs_bench._defenses import Defense
+from gccs_bench._data import load_dataset
 from gccs_bench._options import number
-from gccs_bench._trainer import Setup, Trainer
-from gccs_bench._training import Schedule, fastest_precision
+from gccs_bench._trainer import Setup
+from gccs_bench._training import Schedule
 
 # Epochs, and the eps of adversarial training.
 TRAINING = {"fashion-mnist": (3, 0.1), "cifar10": (4, 4 / 255)}
@@ -34,7 +33,7 @@ CASES = {
         ("cifar10", "gccs", "l2", "0.15"),
     ],
     "held-out": [
-        ("fashion-mnist", "gccs", "linf", "4/255"),
+        ("fashion-mnist", "gccs", "linf", "6/255"),
         ("fashion-mnist", "jacobian=0.03", "linf", "0.07"),
         ("cifar10", "cross-entropy", "linf", "1/255"),
         ("cifar10", "pgd-at", "linf", "6/255"),
@@ -42,17 +41,6 @@ CASES = {
         ("cifar10", "pgd-at", "l2", "0.75"),
     ],
 }
-
-
-def trained(name: str, data: Dataset, defense: Defense, folder: Path) -> nn.Module:
-    path = folder / f"{name}-{defense.parts[0][0]}.safetensors"
-    if not path.exists():
-        (epochs, eps), cpu = TRAINING[name], torch.device("cpu")
-        schedule = Schedule(epochs, precision=fastest_precision(cpu))
-        trainer = Trainer(data, Setup("small", schedule, eps, attack_steps=3), cpu)
-        folder.mkdir(parents=True, exist_ok=True)
-        save_trained(trainer.fit(defense, 0)[0], path, trainer, defense, 0)
-    return gccs_bench.load(path)
 
 
 def measure(model: nn.Module, x: Tensor, y: Tensor, eps: float, norm: str) -> _records.Record:
@@ -106,7 +94,10 @@ def main() -> None:
         for name, defense, norm, eps in CASES[half]:
             case = {"half": half, "dataset": name, "defense": defense, "norm": norm, "eps": eps}
             if not _records.has(options.out, {**case, "images": options.images}):
-                model = trained(name, data[name], Defense.parse(defense), options.models)
+                epochs, training_eps = TRAINING[name]
+                setup = Setup("small", Schedule(epochs), training_eps, attack_steps=3)
+                path = options.models / f"{name}-{defense.partition('=')[0]}.safetensors"
+                model = _models.trained(path, data[name], setup, defense, seed=0)
                 x, y = data[name].test.sample(options.images).tensors()
                 result = measure(model, x, y, number(eps), norm)
                 _records.append(options.out, {**case, "images": options.images, **result})
