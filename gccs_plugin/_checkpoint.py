@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _recipes
+from ._calibration import Calibration
 from ._classifier import GCCSClassifier
 from ._inputs import likely_shape
 from ._modules import placement
@@ -37,6 +38,7 @@ def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
         "geometry": _geometry(model),
         "input_shape": None,
         "recipe": None,
+        "calibration": model._calibration and asdict(model._calibration),
     }
     # Rebuilding draws initial weights, and saving must not change the course of training.
     with torch.random.fork_rng(devices=[]):
@@ -118,6 +120,8 @@ def _restore(
     model = GCCSClassifier(network, simplex, normalize=statistics)
     model.to("cpu", getattr(torch, config["dtype"])).eval()
     model._surgery = surgery
+    if calibration := config.get("calibration"):
+        model._calibration = Calibration(**calibration)
 
     state = model.state_dict(keep_vars=True)
     stored = {name: tensor for name, tensor in tensors.items() if name != _PROBE_OUTPUT}

@@ -5,6 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ._calibration import ABSTAINED, Calibration, HeldOut, batches_of
+from ._checks import check_number
 from ._inputs import Normalize, Statistics, warn_if_already_scaled, warn_if_pixels_ignored
 from ._loss import GCCSLoss
 from ._modules import in_mode, placement
@@ -34,6 +36,7 @@ class GCCSClassifier(nn.Module):
         self._input_shape: tuple[int, ...] | None = None
         self._surgery: dict[str, Any] | None = None
         self._seen_a_batch = False
+        self._calibration: Calibration | None = None
 
     @property
     def simplex(self) -> Simplex:
@@ -49,11 +52,43 @@ class GCCSClassifier(nn.Module):
             self._inspect_first_batch(x)
         return z
 
-    @torch.no_grad()
-    def predict(self, x: Tensor) -> Tensor:
-        """The nearest centre's index for each image, computed in eval mode."""
-        with in_mode(self, training=False):
-            return self.head.predict(self(x))
+    def predict(self, x: Tensor, *, abstain: float = 0.0) -> Tensor:
+        """The nearest centre's index for each image, computed in eval mode.
+
+        After `calibrate`, `abstain` is the share of images like the held-out ones to answer with
+        -1: those of which the model is least sure.
+        """
+        if check_number("abstain", abstain, allow_zero=True) >= 1:
+            raise ValueError(f"abstain is a share below 1, such as 0.05; got {abstain}.")
+        z = self._outputs(x)
+        labels = self.head.predict(z)
+        if abstain:
+            accepted = self._calibrated("abstain").accepted(self.head, z, abstain)
+            labels = labels.where(accepted, ABSTAINED)
+        return labels.to(x.device)
+
+    def calibrate(self, held_out_data: HeldOut) -> None:
+        """Fit `predict_proba`, `ood_score` and abstention to images that were not trained on.
+
+        It takes a DataLoader of (images, labels), or one such pair of tensors. `forward` does not
+        change. Call it again whenever the weights do.
+        """
+        device = placement(self)[0]
+        batches = [(self._outputs(x.to(device)), y.cpu()) for x, y in batches_of(held_out_data)]
+        if not batches:
+            raise ValueError("Cannot calibrate: the held-out data has no batches.")
+        z, labels = map(torch.cat, zip(*batches, strict=True))
+        self._calibration = Calibration.fit(self.head, z, labels)
+
+    def predict_proba(self, x: Tensor) -> Tensor:
+        """Calibrated class probabilities, (N, D)."""
+        calibration = self._calibrated("predict_proba")
+        return calibration.probabilities(self.head, self._outputs(x)).float().to(x.device)
+
+    def ood_score(self, x: Tensor) -> Tensor:
+        """Distance to the nearest centre, over that of held-out images there; higher is odder."""
+        calibration = self._calibrated("ood_score")
+        return calibration.ood_scores(self.head, self._outputs(x)).float().to(x.device)
 
     def criterion(self, **options: Any) -> GCCSLoss:
         """A GCCSLoss for this model's targets. It takes GCCSLoss's other options."""
@@ -64,6 +99,20 @@ class GCCSClassifier(nn.Module):
         )
         loss._check_num_classes(self.num_classes)
         return loss
+
+    @torch.no_grad()
+    def _outputs(self, x: Tensor) -> Tensor:
+        """In eval mode, and on the CPU because not every accelerator has float64."""
+        with in_mode(self, training=False):
+            return self(x).cpu().double()
+
+    def _calibrated(self, use: str) -> Calibration:
+        if self._calibration is None:
+            raise RuntimeError(
+                f"{use} needs calibration. Call model.calibrate(held_out_data) first, with images "
+                "that the model was not trained on."
+            )
+        return self._calibration
 
     def _inspect_first_batch(self, x: Tensor) -> None:
         if torch.jit.is_tracing() or x.is_meta or torch._C._functorch.is_batchedtensor(x):

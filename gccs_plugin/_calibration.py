@@ -1,0 +1,115 @@
+"""What held-out images say about the outputs. docs/calibration.md has the method."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ._checks import check_class_indices, describe
+from ._simplex import VoronoiHead
+
+HeldOut = Iterable[Sequence[Tensor]] | tuple[Tensor, Tensor]
+
+ABSTAINED = -1
+_LEAST_IMAGES = 20
+_BATCH_SIZE = 128
+_PRIOR_IMAGES = 5  # A class's radius counts the pooled one as this many images.
+_QUANTILES = 1001
+# A weak prior, since on a few images the best link is a sharp kink.
+_LINK_PRIOR_MEAN, _LINK_PRIOR_STD = (0, math.log(10), 0), (2, 2, 10)
+_LINEAR_BELOW = -30  # There, log(softplus(u)) is u to 13 digits.
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Plain numbers, so that they follow no device or dtype and fit in a checkpoint's config."""
+
+    link: Sequence[float]  # The logarithms of the power and the slope, and the shift.
+    radii: Sequence[float]  # For each cell, the root mean square distance from its centre.
+    confidences: Sequence[float]  # Evenly spaced quantiles.
+
+    @classmethod
+    def fit(cls, head: VoronoiHead, z: Tensor, labels: Tensor) -> "Calibration":
+        if len(z) < _LEAST_IMAGES:
+            raise ValueError(f"Calibration needs at least {_LEAST_IMAGES} images; got {len(z)}.")
+        if not z.isfinite().all():
+            raise ValueError("Cannot calibrate: some of the model's outputs are NaN or infinite.")
+        check_class_indices(labels, head.simplex.num_classes)
+        link = _fitted_link(head, z, labels.long())
+        distances, cells = head.distances(z).min(dim=1)
+        squares, classes = distances.square(), head.simplex.num_classes
+        totals = cells.bincount(squares, classes) + _PRIOR_IMAGES * squares.mean()
+        radii = (totals / (cells.bincount(minlength=classes) + _PRIOR_IMAGES)).sqrt()
+        confidences = _log_odds(_logits(head, z, link))
+        quantiles = np.quantile(confidences.numpy(), np.linspace(0, 1, _QUANTILES))
+        return cls(link.tolist(), radii.tolist(), quantiles.tolist())
+
+    def probabilities(self, head: VoronoiHead, z: Tensor) -> Tensor:
+        return _logits(head, z, z.new_tensor(self.link)).softmax(dim=1)
+
+    def ood_scores(self, head: VoronoiHead, z: Tensor) -> Tensor:
+        distances, cells = head.distances(z).min(dim=1)
+        return distances / z.new_tensor(self.radii)[cells]
+
+    def accepted(self, head: VoronoiHead, z: Tensor, rate: float) -> Tensor:
+        threshold = np.interp(rate, np.linspace(0, 1, len(self.confidences)), self.confidences)
+        return _log_odds(_logits(head, z, z.new_tensor(self.link))) >= float(threshold)
+
+
+def batches_of(data: HeldOut) -> Iterator[tuple[Tensor, Tensor]]:
+    if isinstance(data, tuple | list) and data and isinstance(data[0], Tensor):
+        x, y = _checked_batch(data)
+        return zip(x.split(_BATCH_SIZE), y.split(_BATCH_SIZE), strict=True)
+    return map(_checked_batch, data)
+
+
+def _checked_batch(batch: object) -> tuple[Tensor, Tensor]:
+    found = describe(batch)
+    if isinstance(batch, tuple | list):
+        found = " and ".join(map(describe, batch))
+        if len(batch) == 2 and all(isinstance(part, Tensor) for part in batch):
+            x, y = batch
+            if y.ndim == 1 and x.shape[:1] == y.shape:
+                return x, y
+    raise ValueError(
+        "calibrate takes a DataLoader of (images, labels) batches, or one such pair of tensors, "
+        f"with one class index for each image; got {found}."
+    )
+
+
+def _logits(head: VoronoiHead, z: Tensor, link: Tensor) -> Tensor:
+    """Rises with z, so the likeliest class is the nearest centre."""
+    log_power, log_slope, shift = link
+    u = log_slope.exp() * z / head.simplex.target_mean + shift
+    curved = nn.functional.softplus(u.clamp_min(_LINEAR_BELOW)).log()
+    return log_power.exp() * torch.where(u < _LINEAR_BELOW, u, curved)
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """Ranks as the top probability does, without rounding to 1."""
+    top, position = logits.max(dim=1, keepdim=True)
+    return top.squeeze(1) - logits.scatter(1, position, -math.inf).logsumexp(dim=1)
+
+
+def _fitted_link(head: VoronoiHead, z: Tensor, labels: Tensor) -> Tensor:
+    # As in Platt scaling: without it, a set with no errors would be fitted with certainty.
+    smoothing = 1 / (len(z) + 1)
+    with torch.inference_mode(False), torch.enable_grad():
+        z, labels = z.clone(), labels.clone()
+        start, leeway = z.new_tensor(_LINK_PRIOR_MEAN), z.new_tensor(_LINK_PRIOR_STD)
+        link = start.clone().requires_grad_()
+        optimizer = torch.optim.LBFGS([link], max_iter=100, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            logits = _logits(head, z, link)
+            value = nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
+            value = value + ((link - start) / leeway).square().sum() / (2 * len(z))
+            value.backward()
+            return value
+
+        optimizer.step(loss)
+    return link.detach()
