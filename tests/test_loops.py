@@ -27,11 +27,14 @@ def test_resnet18_trains_under_sgd_at_a_tenth(digits):
 
     model = wrap(torchvision.models.resnet18(), 10)
     optimizer, criterion = torch.optim.SGD(model.parameters(), 0.1, 0.9), model.criterion()
-    for _ in range(4):
+    # At a constant rate the last step's accuracy is noise, for cross-entropy too.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 60)
+    for _ in range(3):
         for x, y in digits.train.sample(1280).batches(64):
             optimizer.zero_grad()
             criterion(model(enlarged(x)), y).backward()
             optimizer.step()
+            schedule.step()
     x, y = digits.test.tensors()
     assert accuracy(model.eval(), enlarged(x), y) > 0.8
 
