@@ -9,6 +9,7 @@ import torch
 from markdown_it import MarkdownIt
 
 from gccs_bench._report import FILES
+from gccs_bench._report._figures import draw
 from gccs_bench._table._analysis import describe_outputs
 from gccs_bench.cli import main
 from gccs_plugin import Simplex
@@ -76,6 +77,14 @@ def test_curves_pass_through_the_tables_figures(written):
         assert [share * 64 for share, _ in run["curves"]["jsma"]] == [0, 2, 6, 12]
         worst = [accuracy for _, accuracy in run["curves"]["worst_case"]]
         assert worst == sorted(worst, reverse=True) and worst[0] > worst[-1]
+
+
+def test_rows_that_share_a_title_are_told_apart_in_figures(written):
+    results = json.loads((written / "results.json").read_text())
+    twin = results["runs"][1] | {"row": "gccs=30", "setting": "mean 30"}
+    figure = draw(results | {"runs": [*results["runs"], twin]})["curves"]
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels == ["Cross-entropy", "GCCS, mean 7", "GCCS, mean 30"]
 
 
 def test_names_stay_text_in_html(hostile):

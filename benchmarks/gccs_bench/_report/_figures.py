@@ -44,6 +44,13 @@ def encoded(figure: Figure, kind: str) -> bytes:
     return file.getvalue()
 
 
+def _label(row: Row, rows: list[Row]) -> str:
+    """A figure has no column for the setting, so rows that share a title carry theirs."""
+    setting = row.runs[0].get("setting")
+    shared = sum(other.title == row.title for other in rows) > 1
+    return one_line(f"{row.title}, {setting}" if shared and setting else row.title)
+
+
 def _curves(rows: list[Row]) -> Figure:
     names = [name for name in _CURVE_TITLES if name in rows[0].runs[0]["curves"]]
     figure = Figure(figsize=(11, 3.1 + 0.2 * math.ceil(len(rows) / 4)), layout="constrained")
@@ -60,7 +67,7 @@ def _curves(rows: list[Row]) -> Figure:
         panel.set(title=_CURVE_TITLES[name], xlabel=unit, ylim=(-2, 102))
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("accuracy, %")
-    titles = [one_line(row.title) for row in rows]
+    titles = [_label(row, rows) for row in rows]
     figure.legend(panels[0].lines, titles, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
@@ -77,7 +84,7 @@ def _outputs(rows: list[Row], class_names: list[str]) -> Figure:
             steps[label] = panel.stairs(counts, edges, color=f"C{colour}")
         rivals = np.mean(list(outputs["histograms"]["rival"].values()), axis=0)
         shade = panel.stairs(rivals, edges, fill=True, color="0.82", zorder=0)
-        panel.set(title=one_line(row.title), yticks=[])
+        panel.set(title=_label(row, rows), yticks=[])
     titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best rival"]
     handles = [*steps.values(), shade]
     figure.legend(handles, titles, loc="outside lower center", ncols=6, frameon=False)
