@@ -1,7 +1,7 @@
 """The audit beside reference AutoAttack (standard version): strength and time, in one run.
 
 The cascade's constants were tuned on the "tuning" models only; quote the "held-out" ones.
-Run it on an idle machine. Models are trained once and kept in --models.
+Give it cores that nothing else uses. Models are trained once and kept in --models.
 """
 
 import argparse
@@ -19,10 +19,10 @@ from gccs_bench._audit._reference import autoattack
 from gccs_bench._data import load_dataset
 from gccs_bench._options import number
 from gccs_bench._trainer import Setup
-from gccs_bench._training import Schedule
+from gccs_bench._training import Schedule, fastest_precision
 
 # Epochs, and the eps of adversarial training.
-TRAINING = {"fashion-mnist": (3, 0.1), "cifar10": (4, 4 / 255)}
+TRAINING = {"mnist": (3, 0.1), "fashion-mnist": (3, 0.1), "cifar10": (4, 4 / 255)}
 # Each eps leaves 20 to 70% of the images standing.
 CASES = {
     "tuning": [
@@ -31,6 +31,7 @@ CASES = {
         ("cifar10", "gccs", "linf", "1/255"),
         ("cifar10", "jacobian=0.03", "linf", "4/255"),
         ("cifar10", "gccs", "l2", "0.15"),
+        ("mnist", "gccs", "linf", "0.08"),
     ],
     "held-out": [
         ("fashion-mnist", "gccs", "linf", "6/255"),
@@ -39,6 +40,7 @@ CASES = {
         ("cifar10", "pgd-at", "linf", "6/255"),
         ("fashion-mnist", "gccs", "l2", "0.3"),
         ("cifar10", "pgd-at", "l2", "0.75"),
+        ("mnist", "mmc", "linf", "0.08"),
     ],
 }
 
@@ -88,14 +90,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=_records.RESULTS / "audit.jsonl")
     options = parser.parse_args()
 
-    sources = {"fashion-mnist": "fashion-mnist", "cifar10": options.cifar10}
+    sources = {name: name for name in TRAINING} | {"cifar10": options.cifar10}
     data = {name: load_dataset(source, options.data_dir) for name, source in sources.items()}
     for half in options.halves:
         for name, defense, norm, eps in CASES[half]:
             case = {"half": half, "dataset": name, "defense": defense, "norm": norm, "eps": eps}
             if not _records.has(options.out, {**case, "images": options.images}):
                 epochs, training_eps = TRAINING[name]
-                setup = Setup("small", Schedule(epochs), training_eps, attack_steps=3)
+                schedule = Schedule(epochs, precision=fastest_precision(torch.device("cpu")))
+                setup = Setup("small", schedule, training_eps, attack_steps=3)
                 path = options.models / f"{name}-{defense.partition('=')[0]}.safetensors"
                 model = _models.trained(path, data[name], setup, defense, seed=0)
                 x, y = data[name].test.sample(options.images).tensors()

@@ -69,5 +69,30 @@ def test_probabilities_are_attacked_as_well_as_logits(trained, images):
 def test_a_surrogate_sees_through_masking(trained, few):
     smooth = trained("cross-entropy")
     report = audit(Then(smooth, before=quantised), *few, eps=0.15, surrogate=smooth)
-    assert report.by_attack["transfer"] < report.by_attack["restarts"] - 0.4
+    assert report.by_attack["transfer"] < report.by_attack["long"] - 0.4
     assert "black box wins" in kinds(report)
+
+
+class Corridor(torch.nn.Module):
+    """Near misses that never fall, beside flat images that fall after a long walk.
+
+    The first pixel says which kind an image is. In a flat one, each pixel has a gradient only
+    once all before it are raised, and the rival wins when all are.
+    """
+
+    def forward(self, x):
+        near_miss, moved = x.flatten(1)[:, 0] > 0.5, (x.flatten(1)[:, 1:] - 0.5) / 0.1
+        raised = (moved > 0).cumprod(dim=1)
+        reached = torch.nn.functional.pad(raised[:, :-1], (1, 0), value=1)
+        flat = 0.1 * (reached * moved).mean(dim=1) + 2 * raised[:, -1]
+        rival = torch.where(near_miss, 0.95 * moved[:, 0], flat)
+        return torch.stack([torch.ones_like(rival), rival], dim=1)
+
+
+def test_long_runs_find_what_the_near_misses_hide():
+    x = torch.full((60, 1, 5, 5), 0.5)
+    x[:45, 0, 0, 0], x[45:, 0, 0, 0] = 0.9, 0.1
+    report = audit(Corridor(), x, torch.zeros(60).long(), eps=0.1)
+    assert report.by_attack["restarts"] > 0.9
+    assert report.by_attack["long"] == report.robust == 45 / 60
+    assert "flat margins" in kinds(report)

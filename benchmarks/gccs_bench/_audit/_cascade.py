@@ -10,8 +10,8 @@ from ._gradient import climb
 from ._search import Search
 from ._square import square_search
 
-WHITE_BOX = ("margin", "targeted", "restarts")
-TRANSFER, GRADIENT_FREE = "transfer", "square"
+LONG, TRANSFER, GRADIENT_FREE = "long", "transfer", "square"
+WHITE_BOX = ("margin", "targeted", "restarts", LONG)
 
 _MARGIN_STEPS = 6
 _RIVALS_AT_ONCE = 9
@@ -20,6 +20,10 @@ _SCOUT_STEPS = 3
 _ROUNDS = ((10, 0.7), (30, 0.25), (80, 0.06))
 _LEAST_RUNS, _WIDENING, _MAX_ROUNDS = 8, 6, 10
 _OPTIMISM = 0.25
+# A run that closes this much more of the gap than any before it shows that near misses mislead.
+_LEAP = 0.4
+_PROBES, _PROBE_STEPS = 16, 30
+_LONG_STEPS, _IDLE_SWEEPS, _IDLE_RUNS = 100, 6, 300
 _TRANSFER_STEPS = 20
 _FIRST_QUERIES, _QUERY_GROWTH, _MAX_QUERIES = 20, 4, 5120
 _OUTDONE_SHARE = 0.1
@@ -37,6 +41,8 @@ def run_cascade(search: Search, surrogate: Guarded | None) -> None:
             _targeted(search, pairs)
         elif stage == "restarts":
             _restarts(search, pairs)
+        elif stage == LONG:
+            _long_runs(search, pairs)
         elif stage == TRANSFER:
             for start in ("clean", "random"):
                 climb(search, search.rows(), _TRANSFER_STEPS, start=start, surrogate=surrogate)
@@ -52,13 +58,17 @@ class _Pairs:
         self.search = search
         self.closed = torch.full_like(search.subject.rival_margins, -torch.inf)
         self.spent = torch.zeros_like(self.closed)
+        self.leapt = False
 
     def attack(self, rows: Tensor, ranks: Tensor, steps: int) -> None:
         subject = self.search.subject
         rivals, clean = subject.rivals[rows, ranks], subject.rival_margins[rows, ranks]
         reached = climb(self.search, rows, steps, rivals=rivals, start="random")
         closed = 1 - reached / clean.clamp_max(-1e-30)
-        self.closed[rows, ranks] = torch.maximum(self.closed[rows, ranks], closed)
+        before = self.closed[rows, ranks]
+        gains = (closed.clamp_max(1) - before.clamp_min(0))[self.spent[rows, ranks] > 0]
+        self.leapt |= bool((gains > _LEAP).any())
+        self.closed[rows, ranks] = torch.maximum(before, closed)
         self.spent[rows, ranks] += steps
 
     def most_promising(self, runs_per_image: float) -> tuple[Tensor, Tensor]:
@@ -92,6 +102,27 @@ def _restarts(search: Search, pairs: _Pairs) -> None:
         pairs.attack(*pairs.most_promising(runs + _WIDENING * broken_share), steps)
         broken_share = 1 - len(search.rows()) / max(before, 1)
         if not len(search.rows()) or (number >= len(_ROUNDS) - 1 and not broken_share):
+            return
+
+
+def _long_runs(search: Search, pairs: _Pairs) -> None:
+    """Long runs on every image, for a model whose margin is flat and then falls away.
+
+    There a short run says nothing about which images will fall, so the restarts miss them.
+    """
+    if not pairs.leapt:
+        rows = search.rows()
+        probed = rows[torch.randperm(len(rows))[:_PROBES]]
+        pairs.attack(probed, torch.zeros_like(probed), _PROBE_STEPS)
+    if not pairs.leapt:
+        return
+    nearest, idle = search.subject.rivals[:, :_RIVALS_AT_ONCE], 0
+    for sweep in range(2 * _RIVALS_AT_ONCE):
+        rows = search.rows()
+        rivals = nearest[rows, sweep // 2 % nearest.shape[1]] if sweep % 2 else None
+        climb(search, rows, _LONG_STEPS, rivals=rivals, start="random", decay=1)
+        idle = idle + 1 if search.standing[rows].all() else 0
+        if idle == _IDLE_SWEEPS or idle * len(rows) >= _IDLE_RUNS:
             return
 
 

@@ -23,12 +23,13 @@ def climb(
     rivals: Tensor | None = None,
     start: Start = "clean",
     first_step: float = 2.0,
+    decay: float = 2.0,
     surrogate: Guarded | None = None,
 ) -> Tensor:
     """Raise each image's margin, towards `rivals` if given; return the highest that it reached.
 
     Steps follow the gradient's direction only, so the logits' scale has no effect. Their size
-    falls from `first_step` times eps.
+    falls from `first_step` times eps, with the share of steps left to the power of `decay`.
     """
     reached = torch.full((len(rows),), -torch.inf)
     subject = search.subject
@@ -52,7 +53,7 @@ def climb(
             if not going.all():
                 places, ball = places[going], ball[going]
                 points, gradient = points[going], gradient[going]
-            size = search.eps * (_LAST_STEP + first_step * (1 - step / steps) ** 2)
+            size = search.eps * (_LAST_STEP + first_step * (1 - step / steps) ** decay)
             points = ball.project(points.add(ball.direction(gradient, points), alpha=size))
     return reached
 

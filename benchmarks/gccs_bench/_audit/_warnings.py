@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ._cascade import GRADIENT_FREE, TRANSFER, WHITE_BOX
+from ._cascade import GRADIENT_FREE, LONG, TRANSFER, WHITE_BOX
 from ._gradient import climb, survivors_of_stock_pgd
 from ._search import Search
 from ._subject import Subject
@@ -12,7 +12,7 @@ _SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
 _JITTER = 1e-3
 _CONSTANT_SHARE = 0.95
 _STOCK_GAP = 0.2  # Sound models reach 0.14, because untargeted PGD picks the wrong rival.
-_BLACK_BOX_GAP = 0.02
+_LATE_GAP = 0.02
 _LEAST_IMAGES = 3
 _UNBOUNDED_SAMPLE, _UNBOUNDED_SHARE, _UNBOUNDED_STEPS = 16, 0.1, 20
 
@@ -81,11 +81,19 @@ def search_warnings(search: Search) -> Iterator[str]:
         )
     if search.subject.gradient_failure:
         return
+    late = search.broken_by.get(LONG, 0)
+    if late >= _LEAST_IMAGES and late / total > _LATE_GAP:
+        yield (
+            f"flat margins: {late / total:.1%} of the images (threshold {_LATE_GAP:.0%}) fell only "
+            "to long runs, after short ones had made little headway. Finding such examples takes "
+            "luck, so the true figure may be lower still: repeat with other seeds, and run "
+            "AutoAttack too."
+        )
     missed = sum(search.broken_by.get(stage, 0) for stage in (TRANSFER, GRADIENT_FREE))
-    if missed >= _LEAST_IMAGES and missed / total > _BLACK_BOX_GAP:
+    if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
         yield (
             f"black box wins: gradient-free or transferred attacks broke {missed / total:.1%} of "
-            f"the images (threshold {_BLACK_BOX_GAP:.0%}) after {', '.join(WHITE_BOX)} had "
+            f"the images (threshold {_LATE_GAP:.0%}) after {', '.join(WHITE_BOX)} had "
             "failed. The gradients are masked, and the true figure may be lower still: design an "
             "attack for this defense."
         )
