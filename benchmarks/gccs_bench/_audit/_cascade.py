@@ -23,7 +23,8 @@ _OPTIMISM = 0.25
 # A run that closes this much more of the gap than any before it shows that near misses mislead.
 _LEAP = 0.4
 _PROBES, _PROBE_STEPS = 16, 30
-_LONG_STEPS, _IDLE_SWEEPS, _IDLE_RUNS = 100, 6, 300
+_LONG_STEPS, _LONG_TARGETED_STEPS, _RIVALS_A_SWEEP = 300, 100, 2
+_MAX_SWEEPS, _IDLE_SHARE = 5, 0.002
 _TRANSFER_STEPS = 20
 _FIRST_QUERIES, _QUERY_GROWTH, _MAX_QUERIES = 20, 4, 5120
 _OUTDONE_SHARE = 0.1
@@ -116,13 +117,15 @@ def _long_runs(search: Search, pairs: _Pairs) -> None:
         pairs.attack(probed, torch.zeros_like(probed), _PROBE_STEPS)
     if not pairs.leapt:
         return
-    nearest, idle = search.subject.rivals[:, :_RIVALS_AT_ONCE], 0
-    for sweep in range(2 * _RIVALS_AT_ONCE):
-        rows = search.rows()
-        rivals = nearest[rows, sweep // 2 % nearest.shape[1]] if sweep % 2 else None
-        climb(search, rows, _LONG_STEPS, rivals=rivals, start="random", decay=1)
-        idle = idle + 1 if search.standing[rows].all() else 0
-        if idle == _IDLE_SWEEPS or idle * len(rows) >= _IDLE_RUNS:
+    # With few classes the same rivals come round again, from new starts.
+    ranks = torch.arange(_MAX_SWEEPS * _RIVALS_A_SWEEP) % search.subject.rivals.shape[1]
+    for group in search.subject.rivals[:, ranks].split(_RIVALS_A_SWEEP, dim=1):
+        before = len(search.rows())
+        climb(search, search.rows(), _LONG_STEPS, start="random", first_step=1, decay=1)
+        for rivals in group.T:
+            rows = search.rows()
+            climb(search, rows, _LONG_TARGETED_STEPS, rivals=rivals[rows], start="random")
+        if before - len(search.rows()) <= _IDLE_SHARE * len(search.standing):
             return
 
 
