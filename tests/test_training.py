@@ -47,6 +47,19 @@ def test_augmentation_gives_every_shift_and_nothing_else(kind, count):
     assert torch.equal(found.unique(dim=0), expected.unique(dim=0))
 
 
+@pytest.mark.parametrize(("epochs", "steps"), [(0.5, 5), (2, 20), (2.3, 23)])
+def test_a_fraction_of_an_epoch(digits, epochs, steps):
+    seen = []
+
+    def counted(model, x, y):
+        seen.append(len(x))
+        return plain(model, x, y)
+
+    network = build_network("small", digits.shape, 10)
+    train(network, counted, digits.train.sample(200), Schedule(epochs, batch_size=20), 0)
+    assert seen == [20] * steps
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer):
     schedule, steps = Schedule(3, optimizer=optimizer, augmentation="crop"), []

@@ -27,7 +27,7 @@ _EVALUATION_BATCH = 250
 
 @dataclass(frozen=True)
 class Schedule:
-    epochs: int
+    epochs: float  # With a fraction, the last epoch stops early.
     batch_size: int = 128
     optimizer: str = "adamw"
     learning_rate: float = OPTIMIZERS["adamw"][0]
@@ -71,7 +71,8 @@ def train(
     state = _State(model, schedule)
     if snapshot is not None and snapshot.exists():
         state.read(snapshot)
-    for epoch in track(range(state.epochs_done, schedule.epochs), label):
+    epochs = math.ceil(schedule.epochs)
+    for epoch in track(range(state.epochs_done, epochs), label):
         # An epoch depends on nothing but the weights, the optimiser and this seed.
         torch.manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
         if not _run_epoch(model, loss, split, schedule, state.optimizer, epoch):
@@ -85,7 +86,7 @@ def train(
     model.zero_grad()
     model.eval()
     if validation is None:
-        return Outcome(schedule.epochs)
+        return Outcome(epochs)
     model.load_state_dict(state.best)
     return Outcome(state.best_epoch)
 
@@ -106,6 +107,8 @@ def _run_epoch(
     total = torch.zeros((), device=device)
     for step, rows in enumerate(track(batches, f"  epoch {epoch + 1}")):
         progress = (epoch + (step + 0.5) / count) / schedule.epochs
+        if progress >= 1:
+            break
         optimizer.param_groups[0]["lr"] = schedule.learning_rate * _rate_factor(progress)
         x, y = (tensor.to(device, non_blocking=True) for tensor in split[rows].tensors())
         x = augment(x, schedule.augmentation).to(memory_format=torch.channels_last)
