@@ -91,6 +91,7 @@ def test_every_row_gets_the_same_number_of_trials():
         ("jacobain", "Choose from"),
         ("gccs:finetuned", ":fine-tuned"),
         ("gccs+mmc", "more than one"),
+        ("gccs-robust+pgd-at", "its own objective and adversary"),
         ("trades=much", "positive number"),
         ("trades=-1", "positive number"),
         ("no_such_module:loss", "Cannot import"),

@@ -27,6 +27,12 @@ def test_training_loop(figures):
     assert figures("training_loop.py")["clean"] > 90
 
 
+def test_robust_training(figures):
+    printed = figures("robust_training.py")
+    assert printed["clean"] > 90
+    assert printed["worst case"] > 70
+
+
 def test_art_attack(figures):
     printed = figures("art_attack.py")
     assert printed["clean"] > printed["ART PGD"] >= printed["worst case"]

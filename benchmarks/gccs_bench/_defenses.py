@@ -28,6 +28,7 @@ class Part:
 PARTS = {
     "cross-entropy": Part("Cross-entropy", "decay ×", (1, 4, 16, 64), 1),
     "gccs": Part("GCCS", "mean", (7, 30, 100, 300), DEFAULT_MEAN),
+    "gccs-robust": Part("GCCS, robust", "eps ×", (0.75, 1, 1.25, 1.5), 1.25),
     "mmc": Part("MMC", "norm", (10, 30, 100, 300), 10),
     "jacobian": Part("Jacobian", "λ", (0.001, 0.01, 0.1, 1), 0.01),
     "input-gradient": Part("Input gradient", "λ", (0.03, 0.3, 3, 30), 0.3),
@@ -67,6 +68,8 @@ class Defense:
             )
         if len(parts) > 1 and any(name not in PARTS for name in names):
             raise ValueError(f"A module:function defense is a whole loss; {text!r} adds to one.")
+        if len(parts) > 1 and "gccs-robust" in names:
+            raise ValueError(f"gccs-robust has its own objective and adversary; {text!r} adds one.")
         return cls(parts, text.strip().endswith(_FINE_TUNED))
 
     @property
@@ -83,6 +86,8 @@ class Defense:
 
     @property
     def objective(self) -> str:
+        if "gccs-robust" in self.settings:
+            return "gccs"
         return next((name for name, _ in self.parts if name in _OBJECTIVES), BASELINE)
 
     @property
@@ -117,6 +122,8 @@ class Defense:
         settings = self.settings
         if not settings:
             return import_object(self.parts[0][0])
+        if "gccs-robust" in settings:
+            return _losses.gccs_robust(eps * settings["gccs-robust"], gccs_cross_entropy)
         objective: _losses.Objective = nn.CrossEntropyLoss()
         if "gccs" in settings:
             objective = _losses.gccs(self.targets, gccs_cross_entropy)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
 
-from gccs_plugin import GCCSLoss
+from gccs_plugin import GCCSLoss, robust_loss
 from gccs_plugin._modules import in_mode
 
 Objective = Callable[[Tensor, Tensor], Tensor]
@@ -67,6 +67,11 @@ def gccs(targets: dict[str, Any], added_weight: float) -> Objective:
     """Kept at cross-entropy's size, which the learning rate and the penalties are set for."""
     loss = GCCSLoss(**targets, cross_entropy=added_weight)
     return lambda z, y: loss(z, y) / max(1, added_weight)
+
+
+def gccs_robust(eps: float, added_weight: float) -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
+    criterion = GCCSLoss(cross_entropy=added_weight)
+    return lambda model, x, y: robust_loss(model, criterion, x, y, eps=eps) / max(1, added_weight)
 
 
 def max_mahalanobis(z: Tensor, y: Tensor, norm: float) -> Tensor:

@@ -12,7 +12,9 @@ from .._training import correct
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--defense", default="gccs", help="such as gccs (default) or trades=6")
+    parser.add_argument(
+        "--defense", default="gccs", help="such as gccs (default), gccs-robust or trades=6"
+    )
     parser.add_argument("--seed", type=whole, default=0)
     parser.add_argument("--out", type=Path, required=True, help="the checkpoint file")
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")

@@ -97,6 +97,8 @@ def _footer(protocol: Json, rows: list[Row]) -> list[str]:
         lines[-1] += " Every row starts from pretrained weights."
     if any("pgd-at" in row.name or "trades" in row.name for row in rows):
         lines[-1] += f" Adversarial training takes {training['attack_steps']} steps."
+    if any(row.name.startswith("gccs-robust") for row in rows):
+        lines[-1] += " Robust GCCS attacks with one step."
     if weight := training["gccs_cross_entropy"]:
         lines[-1] += f" GCCS has cross_entropy={weight:g}, which is not in the paper."
     if protocol["tuning"]["mode"] == "never":
