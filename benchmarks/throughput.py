@@ -28,7 +28,7 @@ def plain_loop(model: nn.Module, split: Split, schedule: Schedule) -> None:
     rates = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda at: _rate_factor((at + 0.5) / steps)
     )
-    for _ in range(schedule.epochs):
+    for _ in range(int(schedule.epochs)):
         for x, y in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()

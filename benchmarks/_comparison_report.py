@@ -1,0 +1,120 @@
+"""The summary and the plot of recipe_comparison.py."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+import _records
+from gccs_bench._report._figures import _STYLE, encoded
+from gccs_bench._results import unpack
+from gccs_bench._statistics import paired_difference
+
+RECIPE = "GCCS, robust"
+BUDGET = 6  # In epochs of plain training.
+
+_TITLES = {"fashion-mnist": "Fashion-MNIST, L∞ 0.1", "cifar10": "CIFAR-10, L∞ 8/255"}
+_MARKERS = "*osDv^<>PXph"
+
+# A method and its budget, to its records in the order of their seeds.
+Rows = dict[tuple[str, float], list[_records.Record]]
+
+
+def _by_dataset(path: Path) -> dict[str, Rows]:
+    datasets: dict[str, Rows] = defaultdict(lambda: defaultdict(list))
+    runs = [record for record in _records.read(path) if record["kind"] == "run"]
+    for record in sorted(runs, key=lambda record: record["seed"]):
+        datasets[record["dataset"]][record["method"], record["budget"]].append(record)
+    return {name: datasets[name] for name in _TITLES if name in datasets}
+
+
+def _outcomes(records: list[_records.Record], column: str) -> np.ndarray:
+    return np.stack([unpack(record[column]) for record in records])
+
+
+def _percent(records: list[_records.Record], column: str) -> float:
+    return 100 * float(_outcomes(records, column).mean())
+
+
+def _lead(ours: list[_records.Record], theirs: list[_records.Record], column: str) -> str:
+    """On the seeds that both have."""
+    seeds = {record["seed"] for record in ours} & {record["seed"] for record in theirs}
+    pair = (_outcomes([r for r in side if r["seed"] in seeds], column) for side in (ours, theirs))
+    gap = paired_difference(*pair)
+    low, high = gap.interval
+    return f"{100 * gap.difference:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})"
+
+
+def summarise(path: Path) -> None:
+    for dataset, rows in _by_dataset(path).items():
+        print(f"\n{_TITLES[dataset]}. Leads are the recipe's, paired, with 95% intervals.\n")
+        print("| Method | Time | Epochs | Seeds | Clean | Worst case | Lead: clean | Worst case |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
+        notes = []
+        for (method, budget), records in rows.items():
+            columns = ("clean", "worst_case")
+            cells = [method, f"{budget:g}", f"{records[0]['epochs']:.1f}", str(len(records))]
+            cells += [f"{_percent(records, column):.1f}" for column in columns]
+            ours = None if method == RECIPE else rows.get((RECIPE, budget))
+            cells += [_lead(ours, records, column) if ours else "" for column in columns]
+            print("|", " | ".join(cells), "|")
+            notes += _notes(method, records, rows)
+        print("", *notes, sep="\n")
+
+
+def _notes(method: str, records: list[_records.Record], rows: Rows) -> list[str]:
+    first = records[0]
+    notes = [f"{method}, seed {r['seed']}: {text}" for r in records for text in r["warnings"]]
+    if "autoattack" in first:
+        reference, ours = (_percent([first], column) for column in ("autoattack", "audit"))
+        notes.append(f"{method}: AutoAttack leaves {reference:.1f}, the audit {ours:.1f}.")
+        weakest = np.mean([record["by_class"] for record in records], axis=0).min()
+        notes.append(f"{method}: its weakest class has a clean accuracy of {weakest:.1f}.")
+    hurried = rows.get((RECIPE, BUDGET / 2))
+    if hurried and first["budget"] == BUDGET and method.startswith(("PGD-AT", "TRADES")):
+        lead = _lead(hurried, records, "worst_case")
+        notes.append(f"{method}: in half the time, the recipe leads it by {lead}.")
+    return notes
+
+
+def _style(method: str, index: int) -> dict[str, Any]:
+    """tab20 pairs each dark colour with a light one; the dark ones go first."""
+    return {
+        "color": matplotlib.colormaps["tab20"](2 * index % 20 + index // 10),
+        "marker": _MARKERS[index],
+        "markersize": 11 if method == RECIPE else 6,
+        "zorder": 3 if method == RECIPE else 2,
+    }
+
+
+def plot(path: Path, target: Path) -> None:
+    datasets = _by_dataset(path)
+    methods = list(dict.fromkeys(method for rows in datasets.values() for method, _ in rows))
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(11, 0.8 + 3 * len(datasets)), layout="constrained")
+        grid = figure.subplots(len(datasets), 3, squeeze=False)
+        for (dataset, rows), (whole, close, timed) in zip(datasets.items(), grid, strict=True):
+            top = max(_percent(records, "worst_case") for records in rows.values())
+            for index, method in enumerate(methods):
+                style = _style(method, index)
+                budgets = sorted(budget for name, budget in rows if name == method)
+                worst = [_percent(rows[method, budget], "worst_case") for budget in budgets]
+                timed.plot(budgets, worst, label=method, **style)
+                if records := rows.get((method, BUDGET)):
+                    whole.plot(_percent(records, "clean"), worst[-1], **style)
+                    if worst[-1] > top - 8:
+                        seeds = [
+                            (_percent([r], "clean"), _percent([r], "worst_case")) for r in records
+                        ]
+                        close.plot(*zip(*seeds, strict=True), linestyle="", **style)
+            whole.set(title=_TITLES[dataset], xlabel="clean, %", ylabel="worst case, %")
+            close.set(title="The leaders, seed by seed", xlabel="clean, %")
+            timed.set(title="By training time", xlabel="time, in epochs of cross-entropy")
+            for panel in (whole, close, timed):
+                panel.grid(alpha=0.25)
+        handles = grid[0, 2].lines
+        figure.legend(handles, methods, loc="outside lower center", ncols=6, frameon=False)
+    target.write_bytes(encoded(figure, target.suffix[1:]))

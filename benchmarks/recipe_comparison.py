@@ -1,0 +1,143 @@
+"""The robust recipe against its rivals on test images, at equal training time.
+
+Each method has the settings of its best trial in recipe_trials.py. The script first times them,
+which needs an idle machine. Finished runs are kept in --out, and the summary covers all of them.
+"""
+
+import argparse
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import _records
+from _candidates import Candidate
+from _comparison_report import BUDGET, RECIPE, plot, summarise
+from _equal_time import EPS, add_data_options, fit, load, untrained
+from gccs_bench import audit
+from gccs_bench._audit._reference import autoattack
+from gccs_bench._data import Dataset
+from gccs_bench._defenses import BASELINE, PARTS
+from gccs_bench._results import pack
+from gccs_bench._training import Loss, correct
+from gccs_plugin import GCCSLoss, robust_loss
+from recipe_trials import ranked
+
+_ATTACKED, _CONFIRMED = 2000, 200
+_TIMING_ROUNDS, _TIMING_IMAGES = 7, 768
+
+
+class Shipped(Candidate):
+    """The best variant, through the function that users call."""
+
+    def loss(self, eps: float) -> Loss:
+        criterion, radius = GCCSLoss(), eps * self.radius
+        return lambda model, x, y: robust_loss(
+            model, criterion, x, y, eps=radius, wall_weight=self.wall
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    method: str
+    budget: float
+    seed: int
+
+
+def methods(dataset: str) -> dict[str, Candidate]:
+    trials = [Candidate.parse(record["trial"]) for record in ranked(dataset)]
+
+    def best(family: str, least_steps: int = 1) -> Candidate:
+        return next(t for t in trials if t.family == family and t.steps >= least_steps)
+
+    plain = Candidate(BASELINE, batch=64, rate=2e-3)
+    regularisers = ("input-gradient", "jacobian", "cross-lipschitz")
+    return {
+        RECIPE: Shipped(**asdict(best("recipe"))),
+        "PGD-AT": best("pgd-at"),
+        "TRADES": best("trades"),
+        "PGD-AT, several steps": best("pgd-at", least_steps=2),
+        "N-FGSM": best("single-step"),
+        "The recipe on cross-entropy": replace(best("recipe"), fit="ce", own_axis=0),
+        **{PARTS[name].title: best(name) for name in regularisers},
+        PARTS[BASELINE].title: replace(plain, small_head=False),
+        **{PARTS[name].title: replace(plain, family=name) for name in ("gccs", "mmc")},
+    }
+
+
+def runs(dataset: str, seeds: int) -> list[Run]:
+    """Only the methods that had the whole tuning budget get every seed."""
+    names = list(methods(dataset))
+    contenders = [(name, BUDGET) for name in names[:5]] + [(RECIPE, BUDGET / 2)]
+    others = [(name, BUDGET) for name in names[5:]] + [("PGD-AT", BUDGET / 2)]
+    return [
+        Run(name, budget, seed)
+        for seed in range(seeds)
+        for name, budget in contenders + others * (seed == 0)
+    ]
+
+
+def time_methods(dataset: str, data: Dataset) -> dict[str, float]:
+    """An epoch's time over cross-entropy's. The methods take turns, so drift hits all alike."""
+    candidates, images = methods(dataset), data.train.sample(_TIMING_IMAGES)
+    seconds: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(_TIMING_ROUNDS):
+        for name, candidate in candidates.items():
+            model = untrained(data, candidate, 0)
+            start = time.perf_counter()
+            fit(model, replace(candidate, warm=0), images, EPS[dataset], 0, budget=1, cost=1)
+            seconds[name].append(time.perf_counter() - start)
+    unit = median(seconds[PARTS[BASELINE].title])
+    return {name: round(median(times) / unit, 2) for name, times in seconds.items()}
+
+
+def measure(dataset: str, data: Dataset, run: Run, cost: float) -> _records.Record:
+    candidate, eps = methods(dataset)[run.method], EPS[dataset]
+    model = untrained(data, candidate, run.seed)
+    model = fit(model, candidate, data.train, eps, run.seed, budget=run.budget, cost=cost)
+    x, y = data.test.sample(_ATTACKED).tensors()
+    report = audit(model, x, y, eps=eps)
+    right = correct(model, data.test)
+    by_class = [right[data.test.labels == label].float().mean() for label in y.unique()]
+    record = {
+        "epochs": round(run.budget / cost, 2),
+        "warnings": report.warnings,
+        "by_class": [round(100 * float(accuracy), 1) for accuracy in by_class],
+        "clean": pack(right),
+        "worst_case": pack(report.survived),
+    }
+    if run.method in (RECIPE, "PGD-AT", "TRADES") and (run.budget, run.seed) == (BUDGET, 0):
+        rows = torch.arange(0, len(x), len(x) // _CONFIRMED)
+        attacked = autoattack(model, x[rows], y[rows], eps, "linf", run.seed)
+        with torch.no_grad():
+            standing = (model(attacked).argmax(dim=1) == y[rows]) & report.correct[rows]
+        record |= {"autoattack": pack(standing), "audit": pack(report.survived[rows])}
+    return record
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_data_options(parser)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=_records.RESULTS / "recipe.jsonl")
+    parser.add_argument("--plot", type=Path, help="a .png, .pdf or .svg file to draw the plot in")
+    options = parser.parse_args()
+
+    for name in options.datasets:
+        data, timing = load(name, options), {"dataset": name, "kind": "costs"}
+        if not _records.has(options.out, timing):
+            _records.append(options.out, timing | {"costs": time_methods(name, data)})
+        costs = next(r["costs"] for r in _records.read(options.out) if timing.items() <= r.items())
+        for run in runs(name, options.seeds):
+            key = {"dataset": name, "kind": "run", **asdict(run)}
+            if not _records.has(options.out, key):
+                _records.append(options.out, key | measure(name, data, run, costs[run.method]))
+    summarise(options.out)
+    if options.plot:
+        plot(options.out, options.plot)
+
+
+if __name__ == "__main__":
+    main()
