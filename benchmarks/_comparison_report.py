@@ -54,7 +54,7 @@ def summarise(path: Path) -> None:
         print("| Method | Time | Epochs | Seeds | Clean | Worst case | Lead: clean | Worst case |")
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
         notes = []
-        for (method, budget), records in rows.items():
+        for (method, budget), records in sorted(rows.items(), key=lambda row: row[0][1]):
             columns = ("clean", "worst_case")
             cells = [method, f"{budget:g}", f"{records[0]['epochs']:.1f}", str(len(records))]
             cells += [f"{_percent(records, column):.1f}" for column in columns]
@@ -97,15 +97,16 @@ def plot(path: Path, target: Path) -> None:
         figure = Figure(figsize=(11, 0.8 + 3 * len(datasets)), layout="constrained")
         grid = figure.subplots(len(datasets), 3, squeeze=False)
         for (dataset, rows), (whole, close, timed) in zip(datasets.items(), grid, strict=True):
-            top = max(_percent(records, "worst_case") for records in rows.values())
+            top = max(_percent(rows[key], "worst_case") for key in rows if key[1] == BUDGET)
             for index, method in enumerate(methods):
                 style = _style(method, index)
                 budgets = sorted(budget for name, budget in rows if name == method)
                 worst = [_percent(rows[method, budget], "worst_case") for budget in budgets]
                 timed.plot(budgets, worst, label=method, **style)
                 if records := rows.get((method, BUDGET)):
-                    whole.plot(_percent(records, "clean"), worst[-1], **style)
-                    if worst[-1] > top - 8:
+                    robust = _percent(records, "worst_case")
+                    whole.plot(_percent(records, "clean"), robust, **style)
+                    if robust > top - 8:
                         seeds = [
                             (_percent([r], "clean"), _percent([r], "worst_case")) for r in records
                         ]
@@ -113,6 +114,9 @@ def plot(path: Path, target: Path) -> None:
             whole.set(title=_TITLES[dataset], xlabel="clean, %", ylabel="worst case, %")
             close.set(title="The leaders, seed by seed", xlabel="clean, %")
             timed.set(title="By training time", xlabel="time, in epochs of cross-entropy")
+            timed.set_xscale("log", base=2)
+            times = sorted({budget for _, budget in rows})
+            timed.set_xticks(times, [f"{budget:g}" for budget in times])
             for panel in (whole, close, timed):
                 panel.grid(alpha=0.25)
         handles = grid[0, 2].lines

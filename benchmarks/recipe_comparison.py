@@ -72,11 +72,13 @@ def runs(dataset: str, seeds: int) -> list[Run]:
     names = list(methods(dataset))
     contenders = [(name, BUDGET) for name in names[:5]] + [(RECIPE, BUDGET / 2)]
     others = [(name, BUDGET) for name in names[5:]] + [("PGD-AT", BUDGET / 2)]
+    # A short budget favours cheap attacks, and can end before one-step training collapses.
+    longer = [Run(name, 4 * BUDGET, 0) for name in names[:4]]
     return [
         Run(name, budget, seed)
         for seed in range(seeds)
         for name, budget in contenders + others * (seed == 0)
-    ]
+    ] + longer
 
 
 def time_methods(dataset: str, data: Dataset) -> dict[str, float]:
