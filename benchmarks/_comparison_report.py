@@ -14,10 +14,11 @@ from gccs_bench._results import unpack
 from gccs_bench._statistics import paired_difference
 
 RECIPE = "GCCS, robust"
+SLOW_RECIPE, SLOW_PGD_AT = f"{RECIPE}, several steps", "PGD-AT, several steps"
 BUDGET = 6  # In epochs of plain training.
 
 _TITLES = {"fashion-mnist": "Fashion-MNIST, L∞ 0.1", "cifar10": "CIFAR-10, L∞ 8/255"}
-_MARKERS = "*osDv^<>PXph"
+_MARKERS = "*osDv^<>PXphd"
 
 # A method and its budget, to its records in the order of their seeds.
 Rows = dict[tuple[str, float], list[_records.Record]]
@@ -77,6 +78,12 @@ def _notes(method: str, records: list[_records.Record], rows: Rows) -> list[str]
     if hurried and first["budget"] == BUDGET and method.startswith(("PGD-AT", "TRADES")):
         lead = _lead(hurried, records, "worst_case")
         notes.append(f"{method}: in half the time, the recipe leads it by {lead}.")
+    if method == SLOW_RECIPE and (rival := rows.get((SLOW_PGD_AT, first["budget"]))):
+        clean, worst = (_lead(records, rival, column) for column in ("clean", "worst_case"))
+        notes.append(
+            f"{method}: at time {first['budget']:g}, it leads {SLOW_PGD_AT} by {clean} when clean "
+            f"and {worst} in the worst case."
+        )
     return notes
 
 

@@ -14,7 +14,7 @@ import torch
 
 import _records
 from _candidates import Candidate
-from _comparison_report import BUDGET, RECIPE, plot, summarise
+from _comparison_report import BUDGET, RECIPE, SLOW_PGD_AT, SLOW_RECIPE, plot, summarise
 from _equal_time import EPS, add_data_options, fit, load, untrained
 from gccs_bench import audit
 from gccs_bench._audit._reference import autoattack
@@ -35,7 +35,7 @@ class Shipped(Candidate):
     def loss(self, eps: float) -> Loss:
         criterion, radius = GCCSLoss(), eps * self.radius
         return lambda model, x, y: robust_loss(
-            model, criterion, x, y, eps=radius, wall_weight=self.wall
+            model, criterion, x, y, eps=radius, steps=self.steps, wall_weight=self.wall
         )
 
 
@@ -54,11 +54,13 @@ def methods(dataset: str) -> dict[str, Candidate]:
 
     plain = Candidate(BASELINE, batch=64, rate=2e-3)
     regularisers = ("input-gradient", "jacobian", "cross-lipschitz")
+    recipe, slow = Shipped(**asdict(best("recipe"))), best("pgd-at", least_steps=2)
     return {
-        RECIPE: Shipped(**asdict(best("recipe"))),
+        RECIPE: recipe,
         "PGD-AT": best("pgd-at"),
         "TRADES": best("trades"),
-        "PGD-AT, several steps": best("pgd-at", least_steps=2),
+        SLOW_PGD_AT: slow,
+        SLOW_RECIPE: replace(recipe, steps=slow.steps, ramp=slow.ramp),  # Untuned.
         "N-FGSM": best("single-step"),
         "The recipe on cross-entropy": replace(best("recipe"), fit="ce", own_axis=0),
         **{PARTS[name].title: best(name) for name in regularisers},
@@ -68,12 +70,12 @@ def methods(dataset: str) -> dict[str, Candidate]:
 
 
 def runs(dataset: str, seeds: int) -> list[Run]:
-    """Only the methods that had the whole tuning budget get every seed."""
+    """Only adversarial training is close enough to need every seed."""
     names = list(methods(dataset))
-    contenders = [(name, BUDGET) for name in names[:5]] + [(RECIPE, BUDGET / 2)]
-    others = [(name, BUDGET) for name in names[5:]] + [("PGD-AT", BUDGET / 2)]
+    contenders = [(name, BUDGET) for name in names[:6]] + [(RECIPE, BUDGET / 2)]
+    others = [(name, BUDGET) for name in names[6:]] + [("PGD-AT", BUDGET / 2)]
     # A short budget favours cheap attacks, and can end before one-step training collapses.
-    longer = [Run(name, 4 * BUDGET, 0) for name in names[:4]]
+    longer = [Run(name, 4 * BUDGET, 0) for name in names[:5]]
     return [
         Run(name, budget, seed)
         for seed in range(seeds)
@@ -132,6 +134,8 @@ def main() -> None:
         if not _records.has(options.out, timing):
             _records.append(options.out, timing | {"costs": time_methods(name, data)})
         costs = next(r["costs"] for r in _records.read(options.out) if timing.items() <= r.items())
+        # The same attack steps, plus what the recipe's loss adds to one-step training.
+        costs[SLOW_RECIPE] = costs[SLOW_PGD_AT] + costs[RECIPE] - costs["PGD-AT"]
         for run in runs(name, options.seeds):
             key = {"dataset": name, "kind": "run", **asdict(run)}
             if not _records.has(options.out, key):
