@@ -67,6 +67,8 @@ class Candidate:
 
     def loss(self, eps: float) -> Loss:
         eps *= self.radius
+        if self.family in ("recipe", "single-step") and self.steps != 1:
+            raise ValueError(f"A {self.family} trial has one attack step; got steps={self.steps}.")
         if self.family == "recipe":
             return partial(self._recipe, eps=eps)
         if self.family == "single-step":

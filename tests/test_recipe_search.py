@@ -6,7 +6,7 @@ import torch
 
 import _records
 from _candidates import Candidate
-from _comparison_report import RECIPE, plot, summarise
+from _comparison_report import RECIPE, SLOW_RECIPE, plot, summarise
 from _equal_time import EPS, fit, untrained
 from gccs_bench import audit
 from gccs_bench._results import pack
@@ -40,6 +40,19 @@ def test_a_dearer_method_gets_fewer_steps(digits, trial, passes):
     cost = 2 if candidate.family == "pgd-at" else 1
     fit(model, candidate, digits.train.sample(200), 0.1, 0, budget=4, cost=cost)
     assert len(seen) == passes
+
+
+def test_the_slow_recipe_takes_its_steps(trained, images):
+    slow, model, seen = methods("fashion-mnist")[SLOW_RECIPE], trained("gccs"), []
+    with model.register_forward_hook(lambda *_: seen.append(1)):
+        slow.loss(0.1)(model, *images)
+    assert len(seen) == slow.steps + 1 > 2
+
+
+@pytest.mark.parametrize("family", ["recipe", "single-step"])
+def test_a_trial_is_not_charged_for_steps_it_cannot_take(family):
+    with pytest.raises(ValueError, match="one attack step"):
+        Candidate.parse(f"{family} steps=3").loss(0.1)
 
 
 def test_the_short_attack_is_near_the_audit(digits, trained):
