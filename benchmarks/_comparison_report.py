@@ -127,5 +127,5 @@ def plot(path: Path, target: Path) -> None:
             for panel in (whole, close, timed):
                 panel.grid(alpha=0.25)
         handles = grid[0, 2].lines
-        figure.legend(handles, methods, loc="outside lower center", ncols=6, frameon=False)
+        figure.legend(handles, methods, loc="outside lower center", ncols=5, frameon=False)
     target.write_bytes(encoded(figure, target.suffix[1:]))
