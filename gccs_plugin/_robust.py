@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ._ascent import ascend
 from ._checks import check_count, check_number, describe
 from ._labels import check_batch
 from ._loss import GCCSLoss
-from ._modules import in_mode
 from ._simplex import DEFAULT_MEAN
 
 _OWN_AXIS_WEIGHT = 2.0
@@ -59,21 +59,14 @@ def robust_loss(
     return fit + criterion._reduce(shares * added, shares)
 
 
-@torch.enable_grad()  # A validation loop asks for the loss under no_grad.
 def _attacked(
     model: nn.Module, criterion: GCCSLoss, x: Tensor, y: Tensor, eps: float, steps: int
 ) -> Tensor:
-    low, high = (x - eps).clamp_min(0), (x + eps).clamp_max(1)
-    stride = eps * min(2.5 / steps, 1.25)
-    x = (x + eps * (2 * torch.rand_like(x) - 1)).clamp(low, high)
-    with in_mode(model, training=False):
-        for _ in range(steps):
-            z = model(x.requires_grad_())
-            check_batch(z, y, criterion.ignore_index)
-            overshoot = _overshoot(*_for_own_class(z, y, criterion), criterion.target_mean)
-            (gradient,) = torch.autograd.grad(overshoot.sum(), x)
-            x = (x.detach() + stride * gradient.sign()).clamp(low, high)
-    return x
+    def overshoot(z: Tensor) -> Tensor:
+        check_batch(z, y, criterion.ignore_index)
+        return _overshoot(*_for_own_class(z, y, criterion), criterion.target_mean).sum()
+
+    return ascend(model, x, x + eps * (2 * torch.rand_like(x) - 1), eps, steps, overshoot)
 
 
 def _for_own_class(z: Tensor, y: Tensor, criterion: GCCSLoss) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
 
 from gccs_plugin import GCCSLoss, robust_loss
-from gccs_plugin._modules import in_mode
+from gccs_plugin._ascent import ascend
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 # (images, outputs, the objective's value) to a penalty with a weight of 1.
@@ -47,15 +47,7 @@ class TrainingLoss:
     def _ascend(
         self, model: nn.Module, x: Tensor, start: Tensor, eps: float, score: Callable[..., Tensor]
     ) -> Tensor:
-        low, high = (x - eps).clamp_min(0), (x + eps).clamp_max(1)
-        step = eps * min(2.5 / self.attack_steps, 1.25)
-        current = start.clamp(low, high)
-        with in_mode(model, training=False):
-            for _ in range(self.attack_steps):
-                current.requires_grad_()
-                (gradient,) = torch.autograd.grad(score(model(current).float()), current)
-                current = (current.detach() + step * gradient.sign()).clamp(low, high)
-        return current
+        return ascend(model, x, start, eps, self.attack_steps, lambda z: score(z.float()))
 
 
 def _kl(z: Tensor, other: Tensor) -> Tensor:
