@@ -71,11 +71,13 @@ def methods(dataset: str) -> dict[str, Candidate]:
 
 def runs(dataset: str, seeds: int) -> list[Run]:
     """Only adversarial training is close enough to need every seed."""
-    names = list(methods(dataset))
-    contenders = [(name, BUDGET) for name in names[:6]] + [(RECIPE, BUDGET / 2)]
-    others = [(name, BUDGET) for name in names[6:]] + [("PGD-AT", BUDGET / 2)]
+    leading = [RECIPE, "PGD-AT", "TRADES", SLOW_PGD_AT, SLOW_RECIPE]
+    close = [*leading, "N-FGSM"]
+    rest = [name for name in methods(dataset) if name not in close]
+    contenders = [(name, BUDGET) for name in close] + [(RECIPE, BUDGET / 2)]
+    others = [(name, BUDGET) for name in rest] + [("PGD-AT", BUDGET / 2)]
     # A short budget favours cheap attacks, and can end before one-step training collapses.
-    longer = [Run(name, 4 * BUDGET, 0) for name in names[:5]]
+    longer = [Run(name, 4 * BUDGET, 0) for name in leading]
     return [
         Run(name, budget, seed)
         for seed in range(seeds)
