@@ -1,4 +1,5 @@
 import copy
+import importlib
 
 import pytest
 import torch
@@ -13,6 +14,12 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 # These tensors are tiny, and threads that wait on a busy machine cost more than they save.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    # ART writes ~/.art/config.json on its first import, and workers that race to do so can crash.
+    importlib.import_module("art")
 
 
 @pytest.fixture(autouse=True)
