@@ -55,11 +55,13 @@ def test_a_trial_is_not_charged_for_steps_it_cannot_take(family):
         Candidate.parse(f"{family} steps=3").loss(0.1)
 
 
-def test_the_short_attack_is_near_the_audit(digits, trained):
-    model, images = trained("pgd-at"), digits.test.sample(100)
-    report = audit(model, *images.tensors(), eps=0.1)
-    assert short_attack(model, images, 0.1) == pytest.approx(report.robust, abs=0.03)
+def test_the_short_attack_finds_most_of_what_the_audit_finds(digits, trained):
+    model = trained("pgd-at")
+    report = audit(model, *digits.test.tensors(), eps=0.1)
     assert report.robust < report.clean - 0.1
+    found = (report.clean - short_attack(model, digits.test, 0.1)) / (report.clean - report.robust)
+    # The share is 0.82 to 0.93 over six seeds, and a CPU's rounding moves it as a seed does.
+    assert 0.7 < found < 1.05
 
 
 def test_the_summary_pairs_runs_by_seed(tmp_path, capsys):
