@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ._checks import check_class_indices, describe
 from ._simplex import VoronoiHead
+from .common.checks import check_class_indices, describe
+from .common.margins import margins
 
 HeldOut = Iterable[Sequence[Tensor]] | tuple[Tensor, Tensor]
 
@@ -90,8 +91,7 @@ def _logits(head: VoronoiHead, z: Tensor, link: Tensor) -> Tensor:
 
 def _log_odds(logits: Tensor) -> Tensor:
     """Ranks as the top probability does, without rounding to 1."""
-    top, position = logits.max(dim=1, keepdim=True)
-    return top.squeeze(1) - logits.scatter(1, position, -math.inf).logsumexp(dim=1)
+    return -margins(logits, logits.argmax(dim=1), softness=1.0)
 
 
 def _fitted_link(head: VoronoiHead, z: Tensor, labels: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ._calibration import ABSTAINED, Calibration, HeldOut, batches_of
-from ._checks import check_number
-from ._inputs import Normalize, Statistics, warn_if_already_scaled, warn_if_pixels_ignored
 from ._loss import GCCSLoss
-from ._modules import in_mode, placement
 from ._simplex import Simplex, VoronoiHead
+from .common.checks import check_number
+from .common.inputs import Normalize, Statistics, warn_if_already_scaled, warn_if_pixels_ignored
+from .common.modules import in_mode, placement
 
 
 class GCCSClassifier(nn.Module):

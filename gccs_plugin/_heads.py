@@ -4,7 +4,7 @@ import copy
 
 from torch import fx, nn
 
-from ._checks import suggest
+from .common.checks import suggest
 
 Layer = nn.Linear | nn.Conv2d
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._checks import check_class_indices, describe
+from .common.checks import check_class_indices, describe
 
 # Wide enough for probabilities that were rounded to bfloat16.
 _SUM_TOLERANCE = 0.02

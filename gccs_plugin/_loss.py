@@ -5,15 +5,13 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from ._checks import check_choice, check_number
 from ._distributed import pool_rows
 from ._labels import check_batch, to_probabilities
-from ._simplex import DEFAULT_MEAN, DEFAULT_STD
 from ._statistics import VARIANCE_FLOOR, ClassGroups
+from .common.checks import check_choice, check_number
+from .common.defaults import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
 
 MAX_FULL_COVARIANCE_CLASSES = 128
-MANY_CLASSES = 50
-RECOMMENDED_CROSS_ENTROPY = 30.0
 
 _SAMPLES_FOR_VARIANCE = 2
 _SAMPLES_FOR_KURTOSIS = 4  # That of 2 or 3 samples is a constant.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ._heads import is_timm, is_torchvision
-from ._inputs import fixed_size, likely_shape
+from .common.inputs import fixed_size, likely_shape
 
 Recipe = dict[str, Any]
 

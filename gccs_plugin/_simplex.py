@@ -6,11 +6,9 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor, nn
 
-from ._checks import check_count, check_number, describe
-
-# A ratio of 70, in units that give outputs the size of ordinary logits.
-DEFAULT_MEAN = 7.0
-DEFAULT_STD = 0.1
+from .common.checks import check_count, check_number, describe
+from .common.defaults import DEFAULT_MEAN, DEFAULT_STD
+from .common.margins import margins
 
 
 @dataclass(frozen=True)
@@ -75,9 +73,8 @@ class VoronoiHead(nn.Module):
 
         Outside that cell it is minus the distance to the wall that was crossed furthest.
         """
-        own = (self.predict(z) if labels is None else labels.long())[:, None]
-        rival = self(z).scatter(1, own, -math.inf).amax(dim=1)
-        return (z.gather(1, own).squeeze(1) - rival) / math.sqrt(2)
+        own = self.predict(z) if labels is None else labels.long()
+        return -margins(self(z), own) / math.sqrt(2)
 
     def extra_repr(self) -> str:
         return repr(self.simplex)

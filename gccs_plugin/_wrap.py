@@ -7,12 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ._checks import check_count, describe
 from ._classifier import GCCSClassifier
 from ._heads import Layer, find_head, is_timm, is_torchvision, remove_extra_outputs
-from ._inputs import NormalizeOption, declared_statistics, likely_shape, warn_if_pixels_ignored
-from ._modules import in_mode, placement
-from ._simplex import DEFAULT_MEAN, DEFAULT_STD, Simplex
+from ._simplex import Simplex
+from .common.checks import check_count, describe
+from .common.defaults import DEFAULT_MEAN, DEFAULT_STD
+from .common.inputs import (
+    NormalizeOption,
+    declared_statistics,
+    likely_shape,
+    warn_if_pixels_ignored,
+)
+from .common.modules import in_mode, placement
 
 # Outputs that start small reach their centres sooner than outputs that start as noise.
 _HEAD_INITIAL_SCALE = 0.1

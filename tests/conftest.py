@@ -5,10 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gccs_bench._data import load_dataset
-from gccs_bench._defenses import Defense
-from gccs_bench._trainer import Setup, Trainer
-from gccs_bench._training import Schedule
+from gccs_bench.data import load_dataset
+from gccs_bench.defenses import Defense
+from gccs_bench.training import Schedule, Setup, Trainer
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

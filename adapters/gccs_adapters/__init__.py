@@ -1,6 +1,6 @@
 """ART and torchattacks for any PyTorch classifier, GCCS or not."""
 
 from ._attack import attack
-from ._toolkits import to_art, to_torchattacks
+from .toolkits import to_art, to_torchattacks
 
 __all__ = ["attack", "to_art", "to_torchattacks"]

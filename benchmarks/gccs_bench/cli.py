@@ -9,8 +9,8 @@ from importlib.metadata import version
 
 import torch
 
-from ._commands import audit, report, table, train
-from ._progress import note, showing_progress
+from .commands import audit, report, table, train
+from .progress import note, showing_progress
 
 __all__ = ["main"]
 

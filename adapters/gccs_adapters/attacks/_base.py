@@ -1,0 +1,130 @@
+"""What an attack is, and the one way to run it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin.common.checks import check_count, describe
+from gccs_plugin.common.modules import placement
+
+from ..checks import check_finite, checked_images, checked_labels
+from ..guard import Guarded, under_attack
+from ._threat import AttackError, Threat
+
+_CURVE_FACTORS = (0, 0.25, 0.5, 1, 1.5, 2)
+
+
+class Attack(ABC):
+    """A subclass needs `name`, `title` and `run`. If it is a dataclass, its fields are options."""
+
+    name: str
+    title: str
+    norms: tuple[str, ...] | None = None  # Those that it can keep to; None for any.
+    targeted = False  # Then `run` gets targets in place of the labels.
+    needs_gradient = False
+    has_own_budget = False  # Then it takes a smaller sample, and is no part of the worst case.
+    has_curve = True
+    flags: ClassVar[tuple[str, ...]] = ()  # The options that also have a flag on the command line.
+
+    @abstractmethod
+    def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        """Adversarial images for one batch. The global generators are seeded."""
+
+    def threat(self, asked: Threat, values: int) -> Threat:
+        """The threat to run under, on images of this many values. It refuses another norm."""
+        if self.norms is not None and asked.norm.name not in self.norms:
+            raise ValueError(
+                f"{self.name} is an attack for {' or '.join(self.norms)}, and the norm here is "
+                f"{asked.norm.name}."
+            )
+        return asked
+
+    def check(self, num_classes: int) -> None:  # noqa: B027
+        """Refuse now what would fail after training."""
+
+    def settings(self, threat: Threat) -> dict[str, Any]:
+        """All that its result depends on, as JSON."""
+        return dict(vars(self))
+
+    @property
+    def label(self) -> str:
+        """The title, with its origin where two attacks share one."""
+        return self.title
+
+    def describe(self, threat: Threat) -> str:
+        """Its settings in words, for the foot of a table."""
+        options = ", ".join(f"{key}={value}" for key, value in self.settings(threat).items())
+        return options or "no options"
+
+    def packages(self) -> tuple[str, ...]:
+        """The optional packages whose versions belong on the record."""
+        return ()
+
+    def batches(self, labels: Tensor, size: int) -> list[Tensor]:
+        return list(torch.arange(len(labels)).split(size))
+
+    @staticmethod
+    def curve_budgets(threat: Threat, values: int) -> list[float]:
+        largest = threat.norm.diameter(values)
+        return sorted({float(min(largest, threat.eps * factor)) for factor in _CURVE_FACTORS})
+
+
+def perturb(
+    attack: Attack,
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    *,
+    seed: int = 0,
+    batch_size: int = 128,
+    target: Tensor | int | None = None,
+) -> Tensor:
+    """Checked adversarial images. The model and the global random state stay as they were."""
+    batch_size, seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
+    with under_attack(model, seed) as guarded:
+        images, device = checked_images(x), placement(guarded)[0]
+        with torch.no_grad():
+            num_classes = guarded(images[:1].to(device)).shape[1]
+        labels = checked_labels(y, len(images), num_classes).cpu()
+        attack.check(num_classes)
+        if attack.targeted:
+            labels = _targets(target, labels, num_classes, seed)
+
+        adversarial = images.clone()
+        for rows in attack.batches(labels, batch_size) if threat.eps else ():
+            batch = images[rows].to(device), labels[rows].to(device)
+            adversarial[rows] = _checked_run(attack, guarded, *batch, threat).to(adversarial.device)
+        return adversarial
+
+
+def _targets(target: Tensor | int | None, labels: Tensor, num_classes: int, seed: int) -> Tensor:
+    if target is None:
+        generator = torch.Generator().manual_seed(seed)
+        shifts = torch.randint(1, num_classes, labels.shape, generator=generator)
+        return (labels + shifts) % num_classes
+    given = torch.as_tensor(target)
+    given = given.expand(len(labels)) if given.ndim == 0 else given
+    return checked_labels(given, len(labels), num_classes, "Targets").cpu()
+
+
+def _checked_run(attack: Attack, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    z = model(x.clone().requires_grad_(attack.needs_gradient))
+    check_finite(z, "the clean images")
+    if attack.needs_gradient and not z.requires_grad:
+        raise ValueError(
+            f"The model's outputs have no gradient with respect to the images, so {attack.name} "
+            "cannot run. gccs_bench.audit has a gradient-free attack."
+        )
+    del z
+    returned = attack.run(model, x.clone(), y.clone(), threat)
+    if not isinstance(returned, Tensor | np.ndarray):
+        raise AttackError(f"{attack.name} must return images; got {describe(returned)}.")
+    adversarial = torch.as_tensor(returned).detach().to(x)
+    threat.check(adversarial, x, attack.name)
+    with torch.no_grad():
+        check_finite(model(adversarial), f"the images from {attack.name}")
+    return adversarial

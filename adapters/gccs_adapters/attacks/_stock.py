@@ -1,0 +1,207 @@
+"""The toolkits' own PGD, targeted FGSM and JSMA, at matched settings."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from gccs_plugin.common.checks import check_choice, check_count, check_number
+from gccs_plugin.common.norms import L0, L2, Linf
+
+from ..guard import Guarded
+from ..toolkits import import_torchattacks, to_art
+from ._base import Attack
+from ._threat import Threat
+
+TOOLKITS = {"art": "ART", "torchattacks": "torchattacks"}
+# Its pair search holds several values × values matrices: 4.6 GB at this size.
+MAX_TORCHATTACKS_JSMA_VALUES = 3 * 64 * 64
+
+_TORCHATTACKS_PGD = {Linf.name: "PGD", L2.name: "PGDL2"}
+_JSMA_CURVE_FACTORS = (0.2, 0.5)
+_TARGETS = "targets drawn at random from the other classes"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StockAttack(Attack):
+    """An attack that both toolkits have."""
+
+    toolkit: str = "art"
+    needs_gradient = True
+
+    def __post_init__(self) -> None:
+        check_choice("toolkit", self.toolkit, TOOLKITS)
+
+    def check(self, num_classes: int) -> None:
+        if not self.in_art:
+            import_torchattacks()
+
+    @property
+    def in_art(self) -> bool:
+        return self.toolkit == "art"
+
+    @property
+    def label(self) -> str:
+        return f"{self.title} ({TOOLKITS[self.toolkit]})"
+
+    @abstractmethod
+    def from_art(self, estimator: Any, x: Tensor, threat: Threat) -> Any: ...
+
+    @abstractmethod
+    def from_torchattacks(self, model: Guarded, x: Tensor, threat: Threat) -> Any: ...
+
+    def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        if self.in_art:
+            estimator = to_art(model.model, x.shape[1:])
+            one_hot = torch.nn.functional.one_hot(y, estimator.nb_classes).float()
+            method = self.from_art(estimator, x, threat)
+            return torch.from_numpy(method.generate(x.cpu().numpy(), one_hot.cpu().numpy()))
+        method = self.from_torchattacks(model, x, threat)
+        if self.targeted:
+            method.set_mode_targeted_by_label(quiet=True)
+        return method(x, y)
+
+    def settings(self, threat: Threat) -> dict[str, Any]:
+        # Run folders are named after these, so an attack without steps records them too.
+        steps = {"steps": 0, "step_size": 0.0, "random_start": False}
+        which = {"name": self.name, "toolkit": self.toolkit, "norm": threat.norm.name}
+        return which | {"budget": threat.eps} | steps
+
+    def packages(self) -> tuple[str, ...]:
+        return () if self.in_art else (self.toolkit,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(StockAttack):
+    name, title = "pgd", "PGD"
+    norms = tuple(_TORCHATTACKS_PGD)
+    flags: ClassVar[tuple[str, ...]] = ("toolkit", "steps")
+
+    steps: int = 20
+    step_size: float | None = None
+    random_start: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("steps", self.steps)
+        if self.step_size is not None:
+            check_number("step_size", self.step_size)
+
+    def usual_step(self) -> float:
+        """As a share of eps."""
+        return min(max(2.5 / self.steps, 0.25), 1)
+
+    def step(self, threat: Threat) -> float:
+        return float(self.step_size or threat.eps * self.usual_step())
+
+    def threat(self, asked: Threat, values: int) -> Threat:
+        if (self.step_size or 0) > asked.norm.diameter(values):
+            raise ValueError(
+                f"step_size is on the scale of eps. Did you mean {self.step_size:g}/255?"
+            )
+        return super().threat(asked, values)
+
+    def from_art(self, estimator: Any, x: Tensor, threat: Threat) -> Any:
+        from art.attacks.evasion import ProjectedGradientDescentPyTorch
+
+        return ProjectedGradientDescentPyTorch(
+            estimator,
+            threat.norm.order,
+            eps=threat.eps,
+            eps_step=self.step(threat),
+            max_iter=int(self.steps),
+            targeted=self.targeted,
+            num_random_init=int(bool(self.random_start)),
+            batch_size=len(x),
+            verbose=False,
+        )
+
+    def from_torchattacks(self, model: Guarded, x: Tensor, threat: Threat) -> Any:
+        kind = getattr(import_torchattacks(), _TORCHATTACKS_PGD[threat.norm.name])
+        return kind(model, threat.eps, self.step(threat), self.steps, self.random_start)
+
+    def settings(self, threat: Threat) -> dict[str, Any]:
+        return super().settings(threat) | vars(self) | {"step_size": self.step(threat)}
+
+    def describe(self, threat: Threat) -> str:
+        start = "random start" if self.random_start else "no random start"
+        aim = _TARGETS if self.targeted else "untargeted"
+        return f"{self.steps} steps of {self.step(threat):.4g}, {start}, {aim}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TGSM(PGD):
+    """Targeted FGSM in steps, which is targeted PGD from the clean image."""
+
+    name, title = "tgsm", "TGSM"
+    targeted = True
+    flags = ("toolkit",)
+
+    steps: int = 5
+    random_start: bool = field(default=False, init=False)
+
+    def usual_step(self) -> float:
+        return 1 / self.steps
+
+    def from_torchattacks(self, model: Guarded, x: Tensor, threat: Threat) -> Any:
+        if isinstance(threat.norm, Linf):  # It has a class of its own for that norm alone.
+            return import_torchattacks().BIM(model, threat.eps, self.step(threat), self.steps)
+        return super().from_torchattacks(model, x, threat)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JSMA(StockAttack):
+    name, title = "jsma", "JSMA"
+    targeted = has_own_budget = True
+    flags = ("toolkit", "pixel_budget")
+
+    pixel_budget: float | None = None
+
+    def threat(self, asked: Threat, values: int) -> Threat:
+        if not self.in_art and values > MAX_TORCHATTACKS_JSMA_VALUES:
+            raise ValueError(
+                f"torchattacks' JSMA needs memory quadratic in an image's {values:,} values; the "
+                f"limit is {MAX_TORCHATTACKS_JSMA_VALUES:,}. Use ART's."
+            )
+        given = self.pixel_budget is not None
+        share = check_number("pixel_budget", self.pixel_budget if given else 0.05)
+        pairs = int(share * values / 2 + 1e-9)
+        if share > 1 or (pairs == 0 and given):
+            raise ValueError(
+                f"pixel_budget is a share of an image's {values} values, at most 1 and enough for "
+                f"one pair; got {share:g}."
+            )
+        return Threat(L0(), 2 * max(pairs, 1))
+
+    def from_art(self, estimator: Any, x: Tensor, threat: Threat) -> Any:
+        from art.attacks.evasion import SaliencyMapMethod
+
+        return SaliencyMapMethod(estimator, 1.0, _gamma(x, threat), len(x), verbose=False)
+
+    def from_torchattacks(self, model: Guarded, x: Tensor, threat: Threat) -> Any:
+        return import_torchattacks().JSMA(model, theta=1.0, gamma=_gamma(x, threat))
+
+    def batches(self, labels: Tensor, size: int) -> list[Tensor]:
+        if not self.in_art:
+            return super().batches(labels, size)
+        # ART runs a whole batch backward once for each target in it.
+        groups = [(labels == target).nonzero().squeeze(1) for target in labels.unique()]
+        return [rows for group in groups for rows in group.split(size)]
+
+    @staticmethod
+    def curve_budgets(threat: Threat, values: int) -> list[float]:
+        pairs = (max(1, round(threat.eps * factor / 2)) for factor in _JSMA_CURVE_FACTORS)
+        return sorted({0, *(2 * count for count in pairs), threat.eps})
+
+    def describe(self, threat: Threat) -> str:
+        return f"at most {threat.eps:g} values raised to 1, {_TARGETS}"
+
+
+def _gamma(x: Tensor, threat: Threat) -> float:
+    """Both toolkits finish the pair that crosses gamma, so aim inside the last one."""
+    return (threat.eps - 1.5) / x[0].numel()
+
+
+STOCK_ATTACKS: dict[str, type[StockAttack]] = {kind.name: kind for kind in (PGD, TGSM, JSMA)}

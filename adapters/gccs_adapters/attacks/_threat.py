@@ -1,0 +1,36 @@
+"""What an attacker may do, and the check that it did no more."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gccs_plugin.common.checks import describe
+from gccs_plugin.common.norms import Distance
+
+
+class AttackError(RuntimeError):
+    """An attack failed, or broke the rules. The message names it."""
+
+
+@dataclass(frozen=True)
+class Threat:
+    norm: Distance
+    eps: float
+
+    def __str__(self) -> str:
+        return f"{self.norm.symbol} {self.norm.budget_text(self.eps)}"
+
+    def allows(self, adversarial: Tensor, x: Tensor) -> Tensor:
+        """For each image, whether its change is within the budget."""
+        return self.norm.size(adversarial - x) <= self.norm.with_rounding(self.eps, x[0].numel())
+
+    def check(self, adversarial: Tensor, x: Tensor, source: str) -> None:
+        if adversarial.shape != x.shape:
+            raise AttackError(f"{source} returned {describe(adversarial)} for {describe(x)}.")
+        if not ((adversarial >= 0) & (adversarial <= 1)).all():
+            raise AttackError(f"{source} returned images that are NaN or outside [0, 1].")
+        if not self.allows(adversarial, x).all():
+            size = float(self.norm.size(adversarial - x).max())
+            raise AttackError(
+                f"{source} exceeded its {self.norm.name} budget: {size:g} against {self.eps:g}."
+            )

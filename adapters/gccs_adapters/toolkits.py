@@ -1,0 +1,74 @@
+"""The two adapters. A toolkit is imported only when it is asked for."""
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from gccs_plugin import GCCSClassifier
+from gccs_plugin.common.checks import check_count
+from gccs_plugin.common.modules import placement
+
+from .guard import Guarded, seeded
+
+
+def to_art(
+    model: nn.Module,
+    input_shape: Sequence[int],
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    loss: nn.Module | None = None,
+) -> Any:
+    """An ART `PyTorchClassifier` that shares `model`'s weights, for images in [0, 1].
+
+    Attacks see each image's own cross-entropy. `fit` and ART's trainers use `optimizer` and
+    `loss`, which by default is a wrapped model's GCCS loss, or else cross-entropy.
+    """
+    from ._art import Estimator, TrainingLoss
+
+    guarded = Guarded(model)
+    shape = tuple(check_count("Each side of input_shape", side) for side in input_shape)
+    device = placement(model)[0]
+    current = torch.cuda.current_device() if device.type == "cuda" else None
+    if device.type not in ("cpu", "cuda") or device.index not in (None, current):
+        raise ValueError(
+            f"ART runs on the CPU or the current CUDA device; the model is on {device}."
+        )
+    try:
+        with torch.no_grad(), seeded(0):
+            num_classes = guarded(torch.zeros(1, *shape, device=device)).shape[1]
+    except RuntimeError as error:
+        raise ValueError(
+            f"The model fails on input_shape={shape}, as (C, H, W): {error}"
+        ) from error
+    if loss is None:
+        wrapped = isinstance(model, GCCSClassifier) and optimizer is not None
+        loss = model.criterion() if wrapped else nn.CrossEntropyLoss()  # type: ignore[operator]
+    return Estimator(
+        guarded,
+        TrainingLoss(loss),
+        shape,
+        num_classes,
+        optimizer=optimizer,
+        clip_values=(0.0, 1.0),
+        device_type="gpu" if device.type == "cuda" else "cpu",
+    )
+
+
+def to_torchattacks(model: nn.Module) -> nn.Module:
+    """A module for any torchattacks attack. It shares `model`'s weights, and never changes it."""
+    return Guarded(model)
+
+
+def import_torchattacks() -> ModuleType:
+    try:
+        return importlib.import_module("torchattacks")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"torchattacks is not available ({error}). Install it with `pip install --no-deps "
+            "torchattacks`, which skips its needless pin on requests, or install this package "
+            "with the extra: `pip install 'gccs-plugin[torchattacks]'`."
+        ) from error

@@ -1,6 +1,0 @@
-"""Data sets: built-in ones, .npz files and image folders."""
-
-from ._catalogue import BUILT_IN, load_dataset
-from ._dataset import Dataset, Split
-
-__all__ = ["BUILT_IN", "Dataset", "Split", "load_dataset"]

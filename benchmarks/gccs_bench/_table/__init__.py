@@ -1,1 +1,0 @@
-"""Training and attacking every row of a robustness table. docs/table.md has the protocol."""

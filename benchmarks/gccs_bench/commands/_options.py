@@ -1,0 +1,169 @@
+"""Command-line options that several commands share, and their defaults."""
+
+import argparse
+import math
+import os
+from fractions import Fraction
+from pathlib import Path
+
+import torch
+
+from gccs_plugin.common.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from gccs_plugin.common.norms import Linf, Norm
+
+from ..data import BUILT_IN, Dataset, load_dataset
+from ..presets import PRESETS
+from ..progress import note
+from ..training import AUGMENTATIONS, OPTIMIZERS, Schedule, Setup, Trainer, fastest_precision
+
+_LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
+
+
+def number(text: str) -> float:
+    """Zero or more, as a decimal or a fraction."""
+    try:
+        value = float(Fraction(text.replace(" ", "")))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        value = -1
+    if value < 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.03 or 8/255")
+    return value
+
+
+def whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if whole(text) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def size(text: str) -> tuple[int, int]:
+    height, _, width = text.lower().partition("x")
+    return count(height), count(width or height)
+
+
+def budgets(given: list[float] | None, norm: Norm, data: Dataset) -> list[float]:
+    """Those of --eps, or else the usual one."""
+    check_budgets(given, norm)
+    return given or [0.1 if data.name in ("digits", "mnist") else 8 / 255]
+
+
+def check_budgets(given: list[float] | None, norm: Norm) -> None:
+    if given is None and not norm.has_usual_eps:
+        raise ValueError(f"--norm {norm.name} needs --eps, such as 0.5.")
+    for eps in given or []:
+        if eps >= norm.largest_eps:
+            raise ValueError(
+                f"--eps {eps:g} covers the whole [0, 1] range of a pixel. Did you mean {eps:g}/255?"
+            )
+
+
+def add_data_options(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    add = parser.add_argument_group("data").add_argument
+    kinds = f"{', '.join(BUILT_IN)}, an .npz file or an image folder"
+    add("--dataset", required=required, help=kinds + ("" if required else " (default: digits)"))
+    add("--data-dir", type=Path, default=Path("data"), help="torchvision's root (default: data)")
+    add("--image-size", type=size, help="N or HxW for a folder (default: its commonest size)")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    add("--preset", choices=PRESETS, help="an experiment from the GCCS slides; flags override it")
+    add(
+        "--model",
+        help="small (default), another built-in, timm or torchvision name, module:factory",
+    )
+    add("--pretrained", action="store_true", help="start from a timm model's published weights")
+    add("--eps", type=number, help="L∞ budget (default: 0.1 for digits and mnist, else 8/255)")
+    add("--epochs", type=count, help="default: 20 for digits, else 5")
+    add("--fine-tune-epochs", type=count, help="default: two fifths of --epochs, rounded up")
+    add("--train-images", type=count, help="train on a fixed sample of this size")
+    add("--batch-size", type=count, help="default: 64 for digits, else 128")
+    add("--optimizer", choices=OPTIMIZERS, help="default: adamw")
+    add("--learning-rate", type=number, help="the peak (default: 0.002 for adamw, 0.1 for sgd)")
+    add("--weight-decay", type=number, help="default: 0.05 for adamw, 0.0005 for sgd")
+    add("--augmentation", choices=AUGMENTATIONS, help="default: none")
+    add("--precision", choices=("fp32", "bf16"), help="in training (default: the faster one)")
+    add("--train-attack-steps", type=count, default=7, help="for pgd-at and trades (default: 7)")
+    add("--gccs-cross-entropy", type=number, default=0.0, help="GCCSLoss's cross_entropy weight")
+    add(
+        "--best-epoch",
+        action=argparse.BooleanOptionalAction,
+        help="hold out a tenth of the training images and keep the epoch that is best on them",
+    )
+
+
+def chosen_device(name: str | None) -> torch.device:
+    if name is None:
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        name = f"cuda:{local % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise ValueError(f"--device must be cpu, cuda or cuda:N; got {name!r}.")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs.")
+    torch.cuda.set_device(int(index or 0))  # ART uses the current one.
+    return torch.device("cuda", int(index or 0))
+
+
+def build_trainer(options: argparse.Namespace) -> Trainer:
+    """A flag beats the preset, which beats the default."""
+    given = {key: value for key, value in vars(options).items() if value is not None}
+    preset = PRESETS[options.preset].options if options.preset else {}
+    if given.get("optimizer", preset.get("optimizer")) != preset.get("optimizer"):
+        preset = {k: v for k, v in preset.items() if k not in ("learning_rate", "weight_decay")}
+    chosen = (preset | given).get
+    given_eps = None if options.eps is None else [options.eps]
+    check_budgets(given_eps, Linf())
+    if options.eps == 0:
+        raise ValueError("--eps must be above zero.")
+    device = chosen_device(options.device)
+    data = load_dataset(chosen("dataset", "digits"), options.data_dir, options.image_size)
+
+    tiny, optimizer = data.name == "digits", chosen("optimizer", "adamw")
+    large_enough = min(data.shape[1:]) >= _LEAST_SIDE_FOR_BF16
+    schedule = Schedule(
+        epochs=chosen("epochs", 20 if tiny else 5),
+        batch_size=chosen("batch_size", 64 if tiny else 128),
+        optimizer=optimizer,
+        learning_rate=chosen("learning_rate", OPTIMIZERS[optimizer][0]),
+        weight_decay=chosen("weight_decay", OPTIMIZERS[optimizer][1]),
+        augmentation=chosen("augmentation", "none"),
+        precision=chosen("precision", fastest_precision(device) if large_enough else "fp32"),
+    )
+    if min(schedule.batch_size, options.train_images or 2) < 2:
+        raise ValueError("--batch-size and --train-images must be at least 2.")
+    setup = Setup(
+        model=chosen("model", "small"),
+        schedule=schedule,
+        eps=budgets(given_eps, Linf(), data)[0],
+        fine_tune_epochs=chosen("fine_tune_epochs", math.ceil(schedule.epochs * 2 / 5)),
+        pretrained=options.pretrained,
+        attack_steps=options.train_attack_steps,
+        gccs_cross_entropy=options.gccs_cross_entropy,
+        best_epoch=chosen("best_epoch", False),
+        train_images=options.train_images,
+    )
+    shape, classes = "×".join(map(str, data.shape)), len(data.class_names)
+    note(
+        f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images of {shape}, "
+        f"{classes} classes. Model {setup.model} on {device}."
+    )
+    if classes >= MANY_CLASSES and not setup.gccs_cross_entropy:
+        note(
+            f"With {classes} classes the published GCCS loss is likely to trail cross-entropy. "
+            f"Try --gccs-cross-entropy {RECOMMENDED_CROSS_ENTROPY:g}."
+        )
+    return Trainer(data, setup, device)

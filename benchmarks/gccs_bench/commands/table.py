@@ -1,0 +1,96 @@
+"""Train GCCS and the baseline defenses, attack them, and print the robustness table."""
+
+import argparse
+from pathlib import Path
+
+from gccs_adapters.attacks import TOOLKITS, Threat
+from gccs_plugin.common.norms import Linf
+
+from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
+from ..defenses import ALL, SLIDES, Defense
+from ..report import terminal_table
+from ..results import TuningPlan
+from ..table import AttackPlan, Table, joined_workers, run_table
+from ._options import (
+    add_data_options,
+    add_training_options,
+    build_trainer,
+    count,
+    names,
+    number,
+    whole,
+)
+
+_GROUPS = {"slides": SLIDES, "all": ALL, "none": ()}
+
+
+def _seeds(text: str) -> list[int]:
+    if "," in text and names(text):
+        return list(dict.fromkeys(whole(seed) for seed in names(text)))
+    if whole(text) == 0:
+        raise argparse.ArgumentTypeError("a lone number counts the seeds; for seed 0 write 1 or 0,")
+    return list(range(int(text)))
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("rows").add_argument
+    add(
+        "--defenses",
+        type=names,
+        default="slides",
+        help="slides (default), all, none, or names such as gccs,gccs+jacobian,trades=6",
+    )
+    add("--checkpoint", type=Path, action="append", default=[], help="a saved model, as a row")
+    add("--seeds", type=_seeds, default="1", help="how many (default: 1), or a list such as 3,4")
+    add(
+        "--tuning",
+        choices=("stored", "always", "never"),
+        default="stored",
+        help="stored (default) tunes unless the picks ship with the package; never takes defaults",
+    )
+    add_data_options(parser)
+    add_training_options(parser)
+    add = parser.add_argument_group("attacks").add_argument
+    add("--attacks", type=names, default=",".join(DEFAULT_ATTACKS), help=f"of {','.join(ATTACKS)}")
+    add("--toolkit", choices=TOOLKITS, default="art")
+    add("--steps", type=count, default=20, help="of PGD (default: 20)")
+    add("--pixel-budget", type=number, help="the share of values for JSMA (default: 0.05)")
+    add("--test-images", type=count, help="for clean accuracy (default: all)")
+    add("--attack-images", type=count, default=1000, help="default: 1000")
+    add("--jsma-images", type=count, default=100, help="default: 100")
+    add("--curve-images", type=whole, default=200, help="default: 200; 0 for no curves")
+    add = parser.add_argument_group("output").add_argument
+    add("--out", type=Path, help="a folder (default: one in runs/, named after the settings)")
+    add("--overwrite", action="store_true", help="replace the table that is in --out")
+
+
+def run(options: argparse.Namespace) -> str:
+    written = (name for text in options.defenses for name in _GROUPS.get(text, (text,)))
+    defenses = list(dict.fromkeys(map(Defense.parse, written)))
+    if not defenses and not options.checkpoint:
+        raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
+    trainer = build_trainer(options)
+    plan = AttackPlan(
+        tuple(build_attack(name, vars(options)) for name in options.attacks),
+        Threat(Linf(), trainer.setup.eps),
+        options.toolkit,
+        options.attack_images,
+        options.jsma_images,
+        options.curve_images,
+        options.test_images,
+    )
+    checkpoints = list(dict.fromkeys(options.checkpoint))
+    table = Table(
+        trainer,
+        plan,
+        defenses,
+        checkpoints,
+        options.seeds,
+        TuningPlan(options.tuning),
+        options.preset,
+    )
+    with joined_workers() as workers:
+        folder = run_table(table, options.out, options.command_line, options.overwrite, workers)
+    if not workers.is_main:
+        return ""
+    return f"{terminal_table(folder.read())}\nWrote results.json and the report to {folder.path}"

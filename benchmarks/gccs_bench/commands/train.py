@@ -1,0 +1,52 @@
+"""Train one defense and write a checkpoint."""
+
+import argparse
+from pathlib import Path
+
+from ..checkpoints import save_trained
+from ..defenses import BASELINE, Defense
+from ..table import digest
+from ..training import correct
+from ..user_code import source_digest
+from ._options import add_data_options, add_training_options, build_trainer, whole
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--defense", default="gccs", help="such as gccs (default), gccs-robust or trades=6"
+    )
+    parser.add_argument("--seed", type=whole, default=0)
+    parser.add_argument("--out", type=Path, required=True, help="the checkpoint file")
+    parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
+    add_data_options(parser)
+    add_training_options(parser)
+
+
+def run(options: argparse.Namespace) -> str:
+    out, defense = options.out, Defense.parse(options.defense)
+    if out.is_dir():
+        raise ValueError(f"--out must name a file; {out} is a folder.")
+    if out.exists() and not options.overwrite:
+        raise ValueError(f"{out} exists. Change --out, or pass --overwrite to replace it.")
+    trainer = build_trainer(options)
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    stages = [Defense.parse(BASELINE), defense] if defense.fine_tuned else [defense]
+    references = [trainer.setup.model, defense.parts[0].name]
+    sources = [source_digest(reference) for reference in references if ":" in reference]
+    identity = [trainer.data.fingerprint, repr(trainer.setup), options.seed, sources]
+    snapshots = [out.with_name(f".{out.name}.{digest([identity, s.name])}.resume") for s in stages]
+    model = None
+    for stage, snapshot in zip(stages, snapshots, strict=True):
+        model, outcome = trainer.fit(stage, options.seed, start=model, snapshot=snapshot)
+        if outcome.diverged:
+            raise ValueError(
+                f"The loss of {stage.name} was not finite in epoch {outcome.epoch}, so nothing "
+                "was saved. Lower --learning-rate or the defense's weight."
+            )
+    assert model is not None
+    save_trained(model, out, trainer, defense, options.seed)
+    for snapshot in snapshots:
+        snapshot.unlink(missing_ok=True)
+    accuracy = correct(model, trainer.data.test).double().mean()
+    return f"Test accuracy {accuracy:.2%}. Wrote {out}"

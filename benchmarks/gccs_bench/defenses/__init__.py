@@ -1,0 +1,21 @@
+"""Defenses: the parts that they are made of, and their names."""
+
+from ._defense import ALL, BASELINE, FINE_TUNED, SLIDES, Defense, built_in_parts
+from ._kinds import PARTS, Context, Criterion, Loss, Objective, Part, Penalty, Setting
+
+__all__ = [
+    "ALL",
+    "BASELINE",
+    "FINE_TUNED",
+    "PARTS",
+    "SLIDES",
+    "Context",
+    "Criterion",
+    "Defense",
+    "Loss",
+    "Objective",
+    "Part",
+    "Penalty",
+    "Setting",
+    "built_in_parts",
+]

@@ -1,0 +1,156 @@
+"""Defense names, such as `gccs+jacobian=0.1:fine-tuned`, and the losses that they stand for."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from gccs_plugin import Simplex
+from gccs_plugin.common.checks import suggest
+from gccs_plugin.common.defaults import DEFAULT_MEAN
+
+from ..user_code import source_digest
+from ._kinds import (
+    PARTS,
+    Context,
+    Forward,
+    Loss,
+    Objective,
+    Part,
+    Penalty,
+    Step,
+    WholeLoss,
+    Wrapper,
+)
+from ._parts import CrossEntropy, OwnLoss, target_std
+
+FINE_TUNED = ":fine-tuned"
+
+BASELINE = CrossEntropy.name
+SLIDES = tuple(
+    name + suffix
+    for name in (BASELINE, "gccs", "jacobian", "input-gradient", "cross-lipschitz")
+    for suffix in ("", FINE_TUNED)
+)
+ALL = (*SLIDES, "mmc", "pgd-at", "trades")
+
+
+@dataclass(frozen=True)
+class Defense:
+    parts: tuple[Part, ...]
+    fine_tuned: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Defense":
+        parts = tuple(map(_parse_part, text.strip().removesuffix(FINE_TUNED).split("+")))
+        objectives = [part.name for part in parts if isinstance(part, Objective)]
+        if len({part.name for part in parts}) < len(parts) or len(objectives) > 1:
+            raise ValueError(f"{text!r} repeats a part, or has more than one objective.")
+        for part in parts:
+            if isinstance(part, WholeLoss) and len(parts) > 1:
+                raise ValueError(
+                    f"{part.name} is a whole loss, with its own objective and adversary; "
+                    f"{text!r} adds to it."
+                )
+        return cls(parts, text.strip().endswith(FINE_TUNED))
+
+    @property
+    def name(self) -> str:
+        parts = (p.name if p.given is None else f"{p.name}={p.given:g}" for p in self.parts)
+        return "+".join(parts) + FINE_TUNED * self.fine_tuned
+
+    @property
+    def title(self) -> str:
+        title = " + ".join(part.title for part in self.parts)
+        if self.name == BASELINE + FINE_TUNED:
+            return f"{title}, trained on"
+        return title + ", fine-tuned" * self.fine_tuned
+
+    @property
+    def source(self) -> str | None:
+        """For a user's function, a digest that changes when its file does."""
+        first = self.parts[0]
+        return source_digest(first.reference) if isinstance(first, OwnLoss) else None
+
+    @property
+    def is_gccs(self) -> bool:
+        return any(part.target_mean for part in self.parts)
+
+    @property
+    def keeps_head(self) -> bool:
+        return all(part.keeps_head for part in self.parts)
+
+    @property
+    def open_part(self) -> Part | None:
+        """The part to tune: the last one without a setting. The others take their defaults."""
+        return next((p for p in reversed(self.parts) if p.setting and p.given is None), None)
+
+    def with_setting(self, setting: float) -> "Defense":
+        parts = (replace(p, given=setting) if p is self.open_part else p for p in self.parts)
+        return replace(self, parts=tuple(parts))
+
+    @property
+    def settings_text(self) -> str:
+        return ", ".join(f"{p.setting.label} {p.value:g}" for p in self.parts if p.setting)
+
+    @property
+    def decay_factor(self) -> float:
+        return next((part.value for part in self.parts if isinstance(part, CrossEntropy)), 1)
+
+    def simplex(self, num_classes: int) -> Simplex:
+        mean = next((part.target_mean for part in self.parts if part.target_mean), DEFAULT_MEAN)
+        return Simplex(num_classes, target_mean=mean, target_std=target_std(mean))
+
+    def loss(self, context: Context) -> Loss:
+        if isinstance(self.parts[0], WholeLoss):
+            return self.parts[0].loss(context)
+        objective = next((p for p in self.parts if isinstance(p, Objective)), CrossEntropy())
+        criterion = objective.criterion(context)
+
+        def fitted(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
+            z = model(x).float()
+            fit = criterion(z, y)
+            return Forward(z, fit, fit)
+
+        step: Step = fitted
+        wrappers = [part for part in self.parts if isinstance(part, Wrapper)]
+        for wrapper in sorted(wrappers, key=_depth):
+            step = wrapper.around(step, context)
+        return lambda model, x, y: step(model, x, y).loss
+
+
+def built_in_parts(row: str) -> list[Part]:
+    """Those that a stored row's name mentions. Unlike parsing it, this imports nothing."""
+    names = (text.partition("=")[0] for text in row.removesuffix(FINE_TUNED).split("+"))
+    return [PARTS[name]() for name in names if name in PARTS]
+
+
+def _depth(part: Wrapper) -> tuple[bool, int]:
+    """Penalties go innermost, to see the images that were trained on, however the name runs."""
+    return not isinstance(part, Penalty), list(PARTS).index(part.name)
+
+
+def _parse_part(text: str) -> Part:
+    name, equals, written = (piece.strip() for piece in text.partition("="))
+    if name not in PARTS:
+        if ":" not in name or equals or name.partition(":")[0] in PARTS:
+            raise ValueError(
+                f"Unknown defense {text!r}. {suggest(name, list(PARTS))} A name may end in "
+                f"{FINE_TUNED}."
+            )
+        return OwnLoss(reference=name)
+    kind = PARTS[name]
+    if not equals:
+        return kind()
+    if kind.setting is None:
+        raise ValueError(f"{name} has no setting; got {text!r}.")
+    try:
+        value = float(written)
+    except ValueError:
+        value = math.nan
+    if not kind.setting.allows(value):
+        bound = f" up to {kind.setting.most:g}" if kind.setting.most < math.inf else ""
+        raise ValueError(
+            f"The setting of {name} must be a positive number{bound}; got {written!r}."
+        )
+    return kind(value)

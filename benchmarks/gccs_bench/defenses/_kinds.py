@@ -1,0 +1,140 @@
+"""The kinds of part that a defense is made of, and what each must supply."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from gccs_plugin.common.norms import Linf, Norm
+from gccs_plugin.common.registry import Registry
+
+GRID_SIZE = 4  # The same for every setting, so that every row gets as many trials.
+
+Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
+Criterion = Callable[[Tensor, Tensor], Tensor]
+
+
+class Forward(NamedTuple):
+    """A training pass: the outputs, the objective's value, and the loss so far."""
+
+    z: Tensor
+    fit: Tensor
+    loss: Tensor
+
+
+Step = Callable[[nn.Module, Tensor, Tensor], Forward]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every row of a table shares."""
+
+    eps: float
+    norm: Norm = field(default_factory=Linf)
+    attack_steps: int = 7
+    gccs_cross_entropy: float = 0.0
+    class_counts: Tensor | None = None  # Of the training images.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The one number of a part that is tuned, and that `name=value` fixes."""
+
+    label: str
+    grid: tuple[float, ...]
+    default: float
+    allow_zero: bool = True
+    most: float = math.inf
+
+    def __post_init__(self) -> None:
+        if len(set(self.grid)) != GRID_SIZE or self.default not in self.grid:
+            raise ValueError(
+                f"A grid needs {GRID_SIZE} different values, so that every row gets as many "
+                f"trials, and one must be the default, {self.default:g}; got {self.grid}."
+            )
+
+    def allows(self, value: float) -> bool:
+        return math.isfinite(value) and 0 <= value <= self.most and (value > 0 or self.allow_zero)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A subclass of one of the kinds below. If it is a dataclass, its own fields are options."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    setting: ClassVar[Setting | None] = None
+    # Whether it starts from the network's own head, or from a new one with small weights.
+    keeps_head: ClassVar[bool] = True
+
+    given: float | None = None
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__ and not issubclass(cls, Objective | Wrapper | WholeLoss):
+            raise TypeError(
+                f"{cls.__name__} adds nothing to a loss. Subclass Objective, Penalty, Wrapper or "
+                "WholeLoss."
+            )
+
+    @property
+    def value(self) -> float:
+        """That of its setting."""
+        assert self.setting is not None, f"{self.name} has no setting."
+        return self.setting.default if self.given is None else self.given
+
+    @property
+    def target_mean(self) -> float | None:
+        """For a part that trains towards GCCS's targets."""
+        return None
+
+    def footnote(self, context: Context) -> str | None:
+        """What a reader of the table must know besides the setting."""
+        return None
+
+
+class Objective(Part, ABC):
+    """A loss on the outputs. A defense has one: by default, cross-entropy."""
+
+    @abstractmethod
+    def criterion(self, context: Context) -> Criterion:
+        """A function from (outputs, labels) to a loss."""
+
+
+class Wrapper(Part, ABC):
+    """A part that goes around the objective. Those registered later go further out."""
+
+    @abstractmethod
+    def around(self, inner: Step, context: Context) -> Step: ...
+
+
+class Penalty(Wrapper):
+    """A term that may differentiate with respect to the images. Its setting is its weight."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.setting is None:
+            raise TypeError(f"{cls.__name__} lacks a setting, which is its weight.")
+
+    @abstractmethod
+    def penalty(self, x: Tensor, z: Tensor, fit: Tensor) -> Tensor:
+        """From the images, their outputs and the objective's value."""
+
+    def around(self, inner: Step, context: Context) -> Step:
+        def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
+            x = x if x.requires_grad else x.detach().requires_grad_()
+            z, fit, loss = inner(model, x, y)
+            return Forward(z, fit, loss + self.value * self.penalty(x, z, fit))
+
+        return step
+
+
+class WholeLoss(Part, ABC):
+    """A loss with its own objective and adversary, to which nothing can be added."""
+
+    @abstractmethod
+    def loss(self, context: Context) -> Loss: ...
+
+
+PARTS: Registry[Part] = Registry("defense", "title")

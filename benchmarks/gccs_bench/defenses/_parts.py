@@ -1,0 +1,211 @@
+"""The built-in parts. docs/table.md gives each one's source."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
+
+from gccs_plugin import GCCSLoss, robust_loss
+from gccs_plugin.common.ascent import training_examples
+from gccs_plugin.common.defaults import DEFAULT_MEAN, DEFAULT_STD
+from gccs_plugin.common.norms import Ball
+
+from ..user_code import import_object
+from ._kinds import (
+    PARTS,
+    Context,
+    Criterion,
+    Forward,
+    Loss,
+    Objective,
+    Penalty,
+    Setting,
+    Step,
+    WholeLoss,
+    Wrapper,
+)
+
+_EPS_FACTORS = (0.75, 1, 1.25, 1.5)
+
+
+def target_std(mean: float) -> float:
+    """At the default ratio."""
+    return DEFAULT_STD * (mean / DEFAULT_MEAN)
+
+
+@PARTS.add
+class CrossEntropy(Objective):
+    name, title = "cross-entropy", "Cross-entropy"
+    setting = Setting("decay ×", (1, 4, 16, 64), 1)
+
+    def criterion(self, context: Context) -> Criterion:
+        return cross_entropy
+
+
+@PARTS.add
+class GCCS(Objective):
+    name, title = "gccs", "GCCS"
+    setting = Setting("mean", (7, 30, 100, 300), DEFAULT_MEAN, allow_zero=False)
+    keeps_head = False
+
+    @property
+    def target_mean(self) -> float:
+        return self.value
+
+    def criterion(self, context: Context) -> Criterion:
+        added = context.gccs_cross_entropy
+        loss = GCCSLoss(
+            target_mean=self.value, target_std=target_std(self.value), cross_entropy=added
+        )
+        # Kept at cross-entropy's size, which the learning rate and the penalties are set for.
+        return lambda z, y: loss(z, y) / max(1, added)
+
+
+@PARTS.add
+class RobustGCCS(WholeLoss):
+    name, title = "gccs-robust", "GCCS, robust"
+    setting = Setting("eps ×", _EPS_FACTORS, 1.25)
+    keeps_head = False
+
+    @property
+    def target_mean(self) -> float:
+        return DEFAULT_MEAN
+
+    def loss(self, context: Context) -> Loss:
+        added, eps = context.gccs_cross_entropy, context.eps * self.value
+        criterion, norm = GCCSLoss(cross_entropy=added), context.norm.name
+
+        def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+            return robust_loss(model, criterion, x, y, eps=eps, norm=norm) / max(1, added)
+
+        return loss
+
+    def footnote(self, context: Context) -> str:
+        return "Robust GCCS attacks with one step."
+
+
+@PARTS.add
+class MaxMahalanobis(Objective):
+    """Half the squared distance to equiangular centres, over their norm to suit ordinary rates."""
+
+    name, title = "mmc", "MMC"
+    setting = Setting("norm", (10, 30, 100, 300), 10, allow_zero=False)
+    keeps_head = False
+
+    def criterion(self, context: Context) -> Criterion:
+        def loss(z: Tensor, y: Tensor) -> Tensor:
+            classes = z.shape[1]
+            length = self.value / math.sqrt(1 - 1 / classes)
+            centres = (one_hot(y, classes) - 1 / classes) * length
+            return (z - centres).square().sum(dim=1).mean() / (2 * self.value)
+
+        return loss
+
+
+@PARTS.add
+class Jacobian(Penalty):
+    """Half the squared Frobenius norm of dz/dx."""
+
+    name, title = "jacobian", "Jacobian"
+    setting = Setting("λ", (0.001, 0.01, 0.1, 1), 0.01)
+
+    def penalty(self, x: Tensor, z: Tensor, fit: Tensor) -> Tensor:
+        return _squared_jacobian(x, z) / 2
+
+
+@PARTS.add
+class InputGradient(Penalty):
+    """The squared norm of each sample's loss gradient."""
+
+    name, title = "input-gradient", "Input gradient"
+    setting = Setting("λ", (0.03, 0.3, 3, 30), 0.3)
+
+    def penalty(self, x: Tensor, z: Tensor, fit: Tensor) -> Tensor:
+        return _mean_squared_gradient(fit * len(x), x)
+
+
+@PARTS.add
+class CrossLipschitz(Penalty):
+    """The mean over pairs of classes of the squared difference of their input gradients."""
+
+    name, title = "cross-lipschitz", "Cross-Lipschitz"
+    setting = Setting("λ", (0.003, 0.03, 0.3, 3), 0.03)
+
+    def penalty(self, x: Tensor, z: Tensor, fit: Tensor) -> Tensor:
+        return _squared_jacobian(x, z - z.mean(dim=1, keepdim=True)) * 2 / z.shape[1]
+
+
+class _Adversarial(Wrapper):
+    def footnote(self, context: Context) -> str:
+        return f"Adversarial training takes {context.attack_steps} steps."
+
+
+@PARTS.add
+class TRADES(_Adversarial):
+    name, title = "trades", "TRADES"
+    setting = Setting("β", (1, 3, 6, 12), 6)
+
+    def around(self, inner: Step, context: Context) -> Step:
+        def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
+            z, fit, loss = inner(model, x, y)
+            fixed = z.detach()
+            worst = training_examples(
+                model,
+                Ball(x.detach(), context.eps, context.norm),
+                context.attack_steps,
+                lambda moved: _divergence(fixed, moved),
+                noise=1e-3 * torch.randn_like(x),  # The divergence has no gradient at x itself.
+            )
+            return Forward(z, fit, loss + self.value * _divergence(z, model(worst)))
+
+        return step if self.value else inner
+
+
+@PARTS.add
+class PGDTraining(_Adversarial):
+    name, title = "pgd-at", "PGD-AT"
+    setting = Setting("eps ×", _EPS_FACTORS, 1)
+
+    def around(self, inner: Step, context: Context) -> Step:
+        def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
+            ball = Ball(x, context.eps * self.value, context.norm)
+            worst = training_examples(
+                model, ball, context.attack_steps, lambda z: cross_entropy(z.float(), y)
+            )
+            return inner(model, worst, y)
+
+        return step if context.eps * self.value else inner
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnLoss(WholeLoss):
+    """A user's `module:function` from (model, x, y) to a loss."""
+
+    reference: str
+
+    def __post_init__(self) -> None:
+        if not callable(import_object(self.reference)):
+            raise ValueError(f"{self.reference} must be a function from (model, x, y) to a loss.")
+        vars(self).update(name=self.reference, title=self.reference)
+
+    def loss(self, context: Context) -> Loss:
+        return import_object(self.reference)
+
+
+def _divergence(z: Tensor, other: Tensor) -> Tensor:
+    """KL(softmax z ‖ softmax other), averaged over the batch."""
+    first, second = z.float().log_softmax(1), other.float().log_softmax(1)
+    return kl_div(second, first, reduction="batchmean", log_target=True)
+
+
+def _squared_jacobian(x: Tensor, z: Tensor) -> Tensor:
+    """An unbiased estimate, from one random direction for each sample."""
+    direction = normalize(torch.randn_like(z), dim=1)
+    return z.shape[1] * _mean_squared_gradient((z * direction).sum(), x)
+
+
+def _mean_squared_gradient(total: Tensor, x: Tensor) -> Tensor:
+    (gradient,) = torch.autograd.grad(total, x, create_graph=True)
+    return gradient.square().sum() / len(x)

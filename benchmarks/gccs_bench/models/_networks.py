@@ -1,0 +1,126 @@
+"""Networks by name: built-in, timm, torchvision or `module:factory`."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin.common.checks import suggest
+from gccs_plugin.common.modules import first_convolution
+
+from ..user_code import import_object
+from ._shake_shake import ShakeShake
+
+Shape = tuple[int, int, int]
+
+
+class SmallNetwork(nn.Module):
+    """Three convolutions and two linear layers, sized for a CPU."""
+
+    def __init__(self, shape: Shape, num_classes: int) -> None:
+        super().__init__()
+        channels, height, width = shape
+        layers: list[nn.Module] = []
+        for outputs in (16, 32, 64):
+            layers += [
+                nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
+                nn.MaxPool2d(2, ceil_mode=True),  # First, to quarter the next two layers' work.
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(inplace=True),
+            ]
+            channels, height, width = outputs, math.ceil(height / 2), math.ceil(width / 2)
+        hidden = nn.Linear(channels * height * width, 128)
+        self.features = nn.Sequential(*layers, nn.Flatten(), hidden, nn.ReLU(inplace=True))
+        self.head = nn.Linear(128, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.features(x.to(memory_format=torch.channels_last)))
+
+
+def _resnet18_small(shape: Shape, num_classes: int) -> nn.Module:
+    from torchvision.models import resnet18
+
+    network = resnet18(num_classes=num_classes)
+    network.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    network.maxpool = nn.Identity()
+    return network
+
+
+BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "small": SmallNetwork,
+    "resnet18-small": _resnet18_small,
+    "shake-shake-96": partial(ShakeShake, width=96),
+    "shake-shake-112": partial(ShakeShake, width=112),
+}
+
+
+def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = False) -> nn.Module:
+    """An ordinary classifier. A name in both registries is timm's; `torchvision/NAME` is not."""
+    if name in BUILT_IN or ":" in name:
+        if pretrained:
+            raise ValueError(f"--pretrained needs a timm model; {name} is not one.")
+        if name in BUILT_IN:
+            return BUILT_IN[name](shape, num_classes)
+        return call_factory(name, num_classes=num_classes, in_chans=shape[0])
+
+    import timm
+    from torchvision import models
+
+    if timm.is_model(name):
+        return _timm_network(name, shape, num_classes, pretrained)
+    stock = models.list_models(models)
+    if name.removeprefix("torchvision/") not in stock:
+        choices = [*BUILT_IN, *timm.list_models(), *stock]
+        raise ValueError(f"Unknown model {name!r}. {suggest(name, choices)}")
+    if pretrained:
+        raise ValueError(f"--pretrained needs a timm model; {name} is torchvision's.")
+    return _torchvision_network(name.removeprefix("torchvision/"), shape, num_classes)
+
+
+def _timm_network(name: str, shape: Shape, num_classes: int, pretrained: bool) -> nn.Module:
+    import timm
+
+    options: dict[str, Any] = {"num_classes": num_classes, "in_chans": shape[0]}
+    try:
+        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            options["img_size"] = shape[1:]
+        return timm.create_model(name, pretrained=pretrained, **options)
+    except Exception as error:  # Downloads and builders fail in many ways.
+        raise ValueError(f"timm cannot build {name} for images of {shape}: {error}") from error
+
+
+def _torchvision_network(name: str, shape: Shape, num_classes: int) -> nn.Module:
+    from torchvision import models
+
+    options = {"image_size": shape[1]} if name.startswith("vit_") else {}
+    try:
+        network = models.get_model(name, num_classes=num_classes, **options)
+    except AssertionError as error:
+        raise ValueError(f"torchvision cannot build {name} for {shape} images: {error}") from error
+    stem = first_convolution(network)
+    if stem is not None and stem.in_channels != shape[0]:
+        # As timm does for grey images: the sum acts like three equal channels.
+        stem.weight = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True))
+        stem.in_channels = 1
+    return network
+
+
+def call_factory(reference: str, **offered: int) -> nn.Module:
+    """Call a user's factory with those of the `offered` arguments that it names."""
+    factory = import_object(reference)
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise ValueError(f"{reference} must be a function or class that builds a torch.nn.Module.")
+    signature = inspect.signature(factory)
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"Cannot call {reference} with only {offered}: {error}.") from error
+    network = factory(**arguments)
+    if not isinstance(network, nn.Module):
+        raise ValueError(f"{reference} returned a {type(network).__name__}, not a torch.nn.Module.")
+    return network

@@ -1,0 +1,27 @@
+"""Everything that is drawn from results.json."""
+
+from pathlib import Path
+
+from gccs_plugin.common.storage import write_atomically
+
+from ..results import Results
+from ._style import STYLE, encoded
+from ._text import csv_table, latex_table, markdown_table, terminal_table
+
+__all__ = ["FILES", "STYLE", "encoded", "terminal_table", "write_report"]
+
+FILES = ("table.md", "table.tex", "table.csv", "report.html", "curves.pdf", "outputs.pdf")
+
+
+def write_report(results: Results, folder: Path) -> None:
+    from ._figures import draw  # matplotlib takes a second to import.
+    from ._html import html_page
+
+    texts = {"md": markdown_table, "tex": latex_table, "csv": csv_table}
+    for suffix, render in texts.items():
+        write_atomically(folder / f"table.{suffix}", render(results).encode())
+    figures = draw(results)
+    for name, figure in figures.items():
+        write_atomically(folder / f"{name}.pdf", encoded(figure, "pdf"))
+    pictures = {name: encoded(figure, "png") for name, figure in figures.items()}
+    write_atomically(folder / "report.html", html_page(results, pictures).encode())

@@ -1,0 +1,77 @@
+"""The report's figures."""
+
+import math
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..defenses import FINE_TUNED
+from ..results import WORST_CASE, Results
+from ._style import STYLE
+from ._summary import Row, attack_columns, rows_of
+from ._text import one_line
+
+_PANELS_ACROSS = 4
+
+
+def draw(results: Results) -> dict[str, Figure]:
+    rows = [row for row in rows_of(results) if not row.collapsed]
+    figures = {}
+    with matplotlib.rc_context(STYLE):
+        if rows and rows[0].runs[0].curves:
+            figures["curves"] = _curves(rows, results)
+        if rows:
+            figures["outputs"] = _outputs(rows, results.protocol.data.class_names)
+    return figures
+
+
+def _label(row: Row, rows: list[Row]) -> str:
+    """A figure has no column for the setting, so rows that share a title carry theirs."""
+    setting = row.runs[0].setting
+    shared = sum(other.title == row.title for other in rows) > 1
+    return one_line(f"{row.title}, {setting}" if shared and setting else row.title)
+
+
+def _curves(rows: list[Row], results: Results) -> Figure:
+    texts = {WORST_CASE: ("Worst case", results.protocol.threat.norm.axis_label)}
+    texts |= {column.name: (column.title, column.axis_label) for column in attack_columns(results)}
+    names = [name for name in texts if name in (rows[0].runs[0].curves or {})]
+    figure = Figure(figsize=(11, 3.1 + 0.2 * math.ceil(len(rows) / 4)), layout="constrained")
+    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    # A defense and its fine-tuned form share a colour.
+    families = list(dict.fromkeys(row.name.removesuffix(FINE_TUNED) for row in rows))
+    for panel, name in zip(panels, names, strict=True):
+        for row in rows:
+            budgets, accuracies = np.mean(
+                [run.curves[name] for run in row.runs if run.curves], axis=0
+            ).T
+            family = row.name.removesuffix(FINE_TUNED)
+            style = ".-" if family == row.name else ".--"
+            panel.plot(budgets, 100 * accuracies, style, color=f"C{families.index(family)}")
+        panel.set(title=one_line(texts[name][0]), xlabel=texts[name][1], ylim=(-2, 102))
+        panel.grid(alpha=0.25)
+    panels[0].set_ylabel("accuracy, %")
+    titles = [_label(row, rows) for row in rows]
+    figure.legend(panels[0].lines, titles, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _outputs(rows: list[Row], class_names: tuple[str, ...]) -> Figure:
+    down = math.ceil(len(rows) / _PANELS_ACROSS)
+    figure = Figure(figsize=(11, 0.6 + 1.7 * down), layout="constrained")
+    for position, row in enumerate(rows, 1):
+        panel = figure.add_subplot(down, min(len(rows), _PANELS_ACROSS), position)
+        outputs = row.runs[0].outputs
+        assert outputs is not None
+        steps = {}
+        for colour, (label, counts) in enumerate(outputs.histograms["own"].items()):
+            edges = np.linspace(*outputs.range, len(counts) + 1)
+            steps[label] = panel.stairs(counts, edges, color=f"C{colour}")
+        rivals = np.mean(list(outputs.histograms["rival"].values()), axis=0)
+        shade = panel.stairs(rivals, edges, fill=True, color="0.82", zorder=0)
+        panel.set(title=_label(row, rows), yticks=[])
+    titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best rival"]
+    handles = [*steps.values(), shade]
+    figure.legend(handles, titles, loc="outside lower center", ncols=6, frameon=False)
+    return figure

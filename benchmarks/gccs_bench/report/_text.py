@@ -1,0 +1,115 @@
+"""The table for a terminal, Markdown, LaTeX and CSV. Users' names stay text in each."""
+
+import csv
+import io
+import re
+import textwrap
+
+from pylatexenc.latexencode import unicode_to_latex
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..results import CLEAN, WORST_CASE, Results
+from ._layout import TEXT_COLUMNS, lay_out
+from ._summary import Measure, measures_of, rows_of
+
+_NOTE_WIDTH = 100
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def terminal_table(results: Results) -> str:
+    layout = lay_out(results)
+    table = Table(box=box.SIMPLE_HEAD, padding=0, pad_edge=False, show_edge=False)
+    for position, title in enumerate(layout.header):
+        stacked = re.sub(r"(?<=,) |(?<= on) | (?=sample$)", "\n", one_line(title))
+        table.add_column(f" {stacked}", justify="left" if position < TEXT_COLUMNS else "right")
+    for cells in layout.cells:
+        table.add_row(*(Text(f" {one_line(cell)}") for cell in cells))
+    # Wide enough never to cut a figure short.
+    console = Console(file=io.StringIO(), width=1000, record=True)
+    console.print(table)
+    notes = (
+        textwrap.fill(one_line(text), _NOTE_WIDTH, subsequent_indent="  ")
+        for text in (*layout.marks, *layout.footer)
+    )
+    return "\n".join([one_line(layout.title), "", console.export_text(), *notes, ""])
+
+
+def _markdown(text: str) -> str:
+    escaped = re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", one_line(text))
+    return re.sub(r"(:(?=//)|(?<=www)\.)", r"\\\1", escaped)  # Or it would become a link.
+
+
+def markdown_table(results: Results) -> str:
+    layout = lay_out(results)
+    rule = ["---" if at < TEXT_COLUMNS else "---:" for at in range(len(layout.header))]
+    rows = [layout.header, rule, *([_markdown(cell) for cell in row] for row in layout.cells)]
+    lines = [f"# {_markdown(layout.title)}", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    lines += [f"- {_markdown(text)}" for text in (*layout.marks, *layout.footer)]
+    lines += ["", "Made by:", "", *(f"    {one_line(line)}" for line in results.commands), ""]
+    return "\n".join(lines)
+
+
+def _latex(text: str) -> str:
+    # The braces stop a leading [ or * from being read as an argument of the \\ before it.
+    return "{" + unicode_to_latex(one_line(text), unknown_char_policy="unihex") + "}"
+
+
+def latex_table(results: Results) -> str:
+    layout = lay_out(results)
+    columns = "l" * TEXT_COLUMNS + "r" * (len(layout.header) - TEXT_COLUMNS)
+    header, *rows = (
+        " & ".join(map(_latex, row)) + r" \\" for row in (layout.header, *layout.cells)
+    )
+    notes = "\n".join(_latex(text) for text in (*layout.marks, *layout.footer))
+    lines = [
+        r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs,graphicx}.",
+        r"\begin{table*}",
+        rf"\caption{_latex(layout.title)}",
+        r"\resizebox{\linewidth}{!}{%",
+        rf"\begin{{tabular}}{{{columns}}}",
+        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}}",
+        rf"\par\smallskip{{\footnotesize {notes}\par}}",
+        r"\end{table*}",
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{one_line(text)}" if text.lstrip().startswith(_FORMULA_STARTS) else one_line(text)
+
+
+def csv_table(results: Results) -> str:
+    records = []
+    for row in rows_of(results):
+        record: dict[str, object] = {
+            "row": _inert(row.name),
+            "setting": row.runs[0].setting,
+            "epochs": row.runs[0].epochs,
+            "seeds": len(row.seeds),
+            "collapsed": row.collapsed,
+            "warnings": "; ".join(text.partition(":")[0] for text in row.warnings),
+        }
+        figures = {measure.key: row.accuracy(measure) for measure in measures_of(results)}
+        for column in (CLEAN, WORST_CASE):
+            gain = row.against_baseline(Measure(column, column, column))
+            figures[f"{column}_gain"] = (gain.difference, gain.interval) if gain else None
+        for name, figure in figures.items():
+            values = (
+                [f"{100 * part:.2f}" for part in (figure[0], *figure[1])] if figure else [""] * 3
+            )
+            record |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+        records.append(record)
+    file = io.StringIO()
+    writer = csv.DictWriter(file, records[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(records)
+    return file.getvalue()

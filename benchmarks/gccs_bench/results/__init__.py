@@ -1,0 +1,42 @@
+"""What a table measured, and the file that keeps it. docs/table.md describes the format."""
+
+from ._file import from_json, read_results, to_json, write_results
+from ._protocol import AttackRecord, Column, DataRecord, Protocol, TuningPlan
+from ._records import (
+    CLEAN,
+    WORST_CASE,
+    Audited,
+    Curves,
+    GaussianFit,
+    Outcomes,
+    OutputSummary,
+    Results,
+    Run,
+    Samples,
+    Trial,
+    Tuning,
+)
+
+__all__ = [
+    "CLEAN",
+    "WORST_CASE",
+    "AttackRecord",
+    "Audited",
+    "Column",
+    "Curves",
+    "DataRecord",
+    "GaussianFit",
+    "Outcomes",
+    "OutputSummary",
+    "Protocol",
+    "Results",
+    "Run",
+    "Samples",
+    "Trial",
+    "Tuning",
+    "TuningPlan",
+    "from_json",
+    "read_results",
+    "to_json",
+    "write_results",
+]

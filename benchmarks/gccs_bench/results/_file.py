@@ -1,0 +1,53 @@
+"""results.json: the one place where records become JSON, and back."""
+
+import json
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from gccs_plugin.common.storage import write_atomically
+
+from ._records import Results
+from ._version_1 import upgraded
+
+FORMAT = "gccs-table"
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+_adapter = cache(TypeAdapter)
+
+
+def to_json(value: object, **options: Any) -> str:
+    return json.dumps(value, default=asdict, **options)
+
+
+def from_json(kind: type[T], plain: object) -> T:
+    """Records from what `json.loads` returned. A misfit is a ValueError."""
+    return _adapter(kind).validate_python(plain)  # type: ignore[arg-type]
+
+
+def read_results(path: Path) -> Results:
+    try:
+        plain = json.loads(path.read_bytes())
+        if plain["format"] != FORMAT:
+            raise ValueError(plain["format"])
+        if (version := plain["format_version"]) <= FORMAT_VERSION:
+            return from_json(Results, upgraded(plain) if version == 1 else plain)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged, or `gccs table` did not write it.") from error
+    raise ValueError(
+        f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. "
+        "Upgrade gccs-plugin."
+    )
+
+
+def write_results(path: Path, results: Results) -> None:
+    """One line for each run: indenting them would take a line for every number."""
+    head = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(results)}
+    runs = ",\n".join(f"    {to_json(run)}" for run in head.pop("runs"))
+    fields = "".join(f"  {to_json(key)}: {to_json(value)},\n" for key, value in head.items())
+    write_atomically(path, f'{{\n{fields}  "runs": [\n{runs}\n  ]\n}}\n'.encode())

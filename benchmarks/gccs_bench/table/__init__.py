@@ -1,0 +1,17 @@
+"""Training and attacking every row of a robustness table. docs/table.md has the protocol."""
+
+from ._evaluation import AttackPlan
+from ._folder import digest
+from ._runner import Table, run_table
+from ._tuning import STORED_PICKS, StoredPicks
+from ._workers import joined_workers
+
+__all__ = [
+    "STORED_PICKS",
+    "AttackPlan",
+    "StoredPicks",
+    "Table",
+    "digest",
+    "joined_workers",
+    "run_table",
+]

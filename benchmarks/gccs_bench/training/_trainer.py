@@ -1,0 +1,105 @@
+"""From a defense, a data set and a seed to a trained model."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+import gccs_plugin
+from gccs_plugin import GCCSClassifier
+from gccs_plugin.common.norms import NORMS, Linf
+
+from ..data import Dataset, Split
+from ..defenses import Context, Defense
+from ..models import build_network
+from ._loop import Outcome, Schedule, train
+
+VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that the rows of one table share in training."""
+
+    model: str
+    schedule: Schedule
+    eps: float
+    fine_tune_epochs: int = 1
+    pretrained: bool = False
+    attack_steps: int = 7
+    gccs_cross_entropy: float = 0.0
+    best_epoch: bool = False
+    train_images: int | None = None
+
+
+@dataclass(frozen=True)
+class Trainer:
+    data: Dataset
+    setup: Setup
+    device: torch.device
+
+    def untrained(self, defense: Defense, seed: int) -> GCCSClassifier:
+        """Baselines sit in the same container, so every row has one structure and scaling."""
+        torch.manual_seed(seed)
+        classes = len(self.data.class_names)
+        network = build_network(self.setup.model, self.data.shape, classes, self.setup.pretrained)
+        options = {"normalize": self.data.statistics, "input_shape": self.data.shape}
+        # A factory may ignore num_classes, so there every objective gets a new head.
+        keep_head = defense.keeps_head and _has_outputs(network, self.data)
+        model = gccs_plugin.wrap(network, classes, keep_head=keep_head, **options)  # type: ignore[arg-type]
+        return model.to(self.device)
+
+    def splits(self) -> tuple[Split, Split | None]:
+        """The images to train on, and those that choose the epoch."""
+        images = self.data.train
+        if self.setup.train_images is not None:
+            images = images.sample(self.setup.train_images)
+        return images.hold_out(VALIDATION_SHARE) if self.setup.best_epoch else (images, None)
+
+    def fit(
+        self,
+        defense: Defense,
+        seed: int,
+        *,
+        start: GCCSClassifier | None = None,
+        images: Split | None = None,
+        snapshot: Path | None = None,
+    ) -> tuple[GCCSClassifier, Outcome]:
+        """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
+        setup = self.setup
+        schedule = replace(
+            setup.schedule,
+            epochs=setup.fine_tune_epochs if start else setup.schedule.epochs,
+            weight_decay=setup.schedule.weight_decay * defense.decay_factor,
+        )
+        model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
+        model.head.simplex = defense.simplex(model.num_classes)
+        images, validation = self.splits() if images is None else (images, None)
+        context = Context(
+            setup.eps,
+            NORMS[Linf.name](),
+            setup.attack_steps,
+            setup.gccs_cross_entropy,
+            images.labels.bincount(minlength=model.num_classes).to(self.device),
+        )
+        outcome = train(
+            model,
+            defense.loss(context),
+            images,
+            schedule,
+            seed,
+            validation=validation,
+            snapshot=snapshot,
+            label=defense.name,
+        )
+        return model, outcome
+
+
+@torch.no_grad()
+def _has_outputs(network: torch.nn.Module, data: Dataset) -> bool:
+    try:
+        z = copy.deepcopy(network).eval()(torch.zeros(1, *data.shape))
+    except (RuntimeError, AssertionError):
+        return False  # wrap runs it again, and explains the failure.
+    return getattr(z, "shape", None) == (1, len(data.class_names))

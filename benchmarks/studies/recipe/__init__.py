@@ -1,0 +1,1 @@
+"""The search for a robust training recipe, and its comparison at equal time."""

@@ -1,0 +1,182 @@
+"""Saving and loading a GCCSClassifier. docs/checkpoints.md describes the format."""
+
+import copy
+import math
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _recipes
+from ._calibration import Calibration
+from ._classifier import GCCSClassifier
+from ._simplex import Simplex
+from ._wrap import with_head
+from .common.inputs import likely_shape
+from .common.modules import placement
+from .common.storage import read_checkpoint, write_checkpoint
+
+_PROBE_OUTPUT = "probe_output"
+_PROBE_TOLERANCE = 1e-3  # Of the largest output; CPUs differ in the last few bits.
+_SPATIAL_LAYERS = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a wrapped model to a safetensors file, atomically."""
+    write_checkpoint(Path(path), *contents(_unwrapped(model)))
+
+
+def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors = dict(model.state_dict())
+    config: dict[str, Any] = {
+        "simplex": asdict(model.simplex),
+        "surgery": model._surgery,
+        "dtype": str(placement(model.backbone)[1]).removeprefix("torch."),
+        "geometry": _geometry(model),
+        "input_shape": None,
+        "recipe": None,
+        "calibration": model._calibration and asdict(model._calibration),
+    }
+    # Rebuilding draws initial weights, and saving must not change the course of training.
+    with torch.random.fork_rng(devices=[]):
+        shape = model._input_shape or likely_shape(model.backbone)
+        output = _repeatable_probe(model, shape)
+        if output is not None:
+            tensors[_PROBE_OUTPUT], config["input_shape"] = output, shape
+            config["recipe"] = _verified_recipe(model, tensors, config)
+    return tensors, config
+
+
+def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> GCCSClassifier:
+    """Read a model that `save` wrote. It comes back on the CPU, in eval mode.
+
+    For a network of one's own, or a changed stock one, `backbone` is a fresh instance of what
+    was passed to `wrap`.
+    """
+    tensors, config = read_checkpoint(Path(path))
+    if config.get("baseline"):
+        raise ValueError(f"{path} holds a baseline, not a GCCS model. Use gccs_bench.load.")
+    return rebuild(Path(path), tensors, config, backbone)
+
+
+def rebuild(
+    path: Path, tensors: dict[str, Tensor], config: dict[str, Any], backbone: nn.Module | None
+) -> GCCSClassifier:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            if backbone is None and config["recipe"] is None:
+                raise ValueError(
+                    "Its backbone is not a stock timm or torchvision model. Build the network as "
+                    "you did for wrap, and call load(path, backbone=network). gccs_bench.load "
+                    "knows the built-in networks of `gccs train`."
+                )
+            network = _recipes.build(config["recipe"]) if backbone is None else backbone
+            return _restore(network, tensors, config)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} has a damaged config ({error!r}).") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}. {error}") from error
+
+
+def _unwrapped(model: nn.Module) -> GCCSClassifier:
+    if isinstance(model, GCCSClassifier):
+        return model
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):  # What torch.compile returns.
+        return _unwrapped(model.get_submodule("_orig_mod"))
+    raise TypeError(f"save takes a model that wrap returned; got a {type(model).__name__}.")
+
+
+def _verified_recipe(
+    model: GCCSClassifier, tensors: dict[str, Tensor], config: dict[str, Any]
+) -> _recipes.Recipe | None:
+    for recipe in _recipes.candidates(model.backbone):
+        try:
+            if _recipes.may_fit(recipe, model.backbone):
+                _restore(_recipes.build(recipe), tensors, config)
+                return recipe
+        except Exception:  # A wrong guess can fail in any way, and must not cost the weights.
+            continue
+    return None
+
+
+def _restore(
+    backbone: nn.Module, tensors: dict[str, Tensor], config: dict[str, Any]
+) -> GCCSClassifier:
+    """Put the stored weights in a copy of `backbone`, and check that it is the same network."""
+    simplex, surgery = Simplex(**config["simplex"]), config["surgery"]
+    if surgery is None:
+        network = copy.deepcopy(backbone)
+    else:
+        network = with_head(backbone, simplex.num_classes, **surgery)
+    statistics = "normalize.mean" in tensors and (
+        tensors["normalize.mean"],
+        tensors["normalize.std"],
+    )
+    model = GCCSClassifier(network, simplex, normalize=statistics)
+    model.to("cpu", getattr(torch, config["dtype"])).eval()
+    model._surgery = surgery
+    if calibration := config.get("calibration"):
+        model._calibration = Calibration(**calibration)
+
+    state = model.state_dict(keep_vars=True)
+    stored = {name: tensor for name, tensor in tensors.items() if name != _PROBE_OUTPUT}
+    _require_same("weights", _shapes(stored), _shapes(state))
+    _require_same("layers", config["geometry"], _geometry(model))
+    for name, tensor in state.items():
+        tensor.data = stored[name].detach().cpu()  # Keeps each tensor's dtype, and any ties.
+
+    if config["input_shape"] is not None:
+        model._input_shape = tuple(config["input_shape"])
+        output = _repeatable_probe(model, model._input_shape)
+        if output is None or not _agree(output, tensors[_PROBE_OUTPUT]):
+            raise ValueError(
+                "The weights fit, but the outputs differ from the saved model's. Either the "
+                "backbone is not the same network, or the file is damaged."
+            )
+    return model
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, str]:
+    return {name: str(tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+
+def _geometry(model: nn.Module) -> dict[str, str]:
+    """What a changed stem changes without touching any weight's shape."""
+    return {
+        name: f"kernel {part.kernel_size}, stride {part.stride}, padding {part.padding}"
+        for name, part in model.named_modules()
+        if isinstance(part, _SPATIAL_LAYERS)
+    }
+
+
+def _require_same(what: str, saved: dict[str, str], built: dict[str, str]) -> None:
+    for name in {**saved, **built}:
+        if saved.get(name) != built.get(name):
+            raise ValueError(
+                f"The backbone's {what} differ from the saved model's: {name} is "
+                f"{saved.get(name, 'absent')} in the file and {built.get(name, 'absent')} here."
+            )
+
+
+def _repeatable_probe(model: GCCSClassifier, shape: tuple[int, ...]) -> Tensor | None:
+    """Float32 CPU outputs for two fixed images; None if they fail or change from run to run."""
+    # A formula, since seeded generators may change between releases. It is part of the format.
+    positions = torch.arange(2 * math.prod(shape))
+    images = ((positions * positions % 251) / 250).float().view(2, *shape)
+    network = copy.deepcopy(nn.Sequential(model.normalize, model.backbone))
+    network.to("cpu", torch.float32).eval()
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            first, second = model.head(network(images)), network(images)
+    except (RuntimeError, AssertionError, ValueError):
+        return None
+    return first if _agree(first, second) else None
+
+
+def _agree(output: Tensor, expected: Tensor) -> bool:
+    return bool((output - expected).abs().max() <= _PROBE_TOLERANCE * expected.abs().max())

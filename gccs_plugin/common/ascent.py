@@ -1,0 +1,55 @@
+"""Projected gradient ascent: the one loop behind the audit and adversarial training."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from .modules import in_mode
+from .norms import Ball
+
+# From points to the values to raise, and to a mask of the points that go on (None for all).
+Score = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+# A number, or a function from the gradient to a size for each point.
+StepSize = float | Callable[[Tensor], Tensor]
+
+
+@torch.enable_grad()  # A validation loop asks for the loss under no_grad.
+def ascend(ball: Ball, start: Tensor, step_sizes: Iterable[StepSize], score: Score) -> Tensor:
+    """Return where the points that went on to the end have come to.
+
+    Steps follow the gradient's direction only, so the scale of the score has no effect.
+    """
+    points = start
+    for size in step_sizes:
+        points = points.detach().requires_grad_()
+        values, going = score(points)
+        if going is not None and not going.any():
+            return points.detach()[:0]
+        (gradient,) = torch.autograd.grad(values.sum(), points)
+        points = points.detach()
+        if going is not None and not going.all():
+            ball, points, gradient = ball[going], points[going], gradient[going]
+        direction = ball.norm.steepest(gradient, points)
+        if callable(size):
+            points = ball.project(points + size(gradient) * direction)
+        else:
+            points = ball.project(points.add(direction, alpha=size))
+    return points
+
+
+def training_examples(
+    model: nn.Module,
+    ball: Ball,
+    steps: int,
+    score: Callable[[Tensor], Tensor],
+    noise: Tensor | None = None,
+) -> Tensor:
+    """Raise a score of the model's eval-mode outputs, from the images plus random `noise`."""
+    if noise is None:
+        noise = ball.norm.noise(ball.centre, ball.eps)
+    # Madry et al.'s 2.5 eps in all, and Wong et al.'s 1.25 eps for a single step.
+    sizes = [ball.eps * min(2.5 / steps, 1.25)] * steps
+    with in_mode(model, training=False):
+        start = ball.project(ball.centre + noise)
+        return ascend(ball, start, sizes, lambda points: (score(model(points)), None))

@@ -1,0 +1,46 @@
+"""Classes by name: norms, attacks and the parts of a defense."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any, Generic, TypeVar
+
+from .checks import check_choice
+
+T = TypeVar("T")
+Class = TypeVar("Class", bound=type)
+
+
+class Registry(Generic[T]):
+    def __init__(self, kind: str, *required: str) -> None:
+        """Besides a `name` and its abstract methods, each class needs the `required` attributes."""
+        self.kind, self._required = kind, ("name", *required)
+        self.classes: dict[str, type[T]] = {}
+
+    def add(self, new: Class) -> Class:
+        """A class decorator. It refuses a half-made class where that is defined."""
+        missing = [name for name in self._required if not hasattr(new, name)]
+        if inspect.isabstract(new):
+            missing += sorted(vars(new)["__abstractmethods__"])
+        if missing:
+            raise TypeError(f"The {self.kind} {new.__name__} lacks {', '.join(missing)}.")
+        name = vars(new).get("name")
+        if name is None or name in self.classes:
+            raise TypeError(f"The {self.kind} {new.__name__} needs a name of its own.")
+        self.classes[name] = new
+        return new
+
+    def __getitem__(self, name: str) -> type[T]:
+        check_choice(self.kind, name, list(self.classes))
+        return self.classes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.classes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.classes
+
+
+def option_types(kind: Any) -> dict[str, Any]:
+    """A class's options are the keyword arguments that its dataclass fields give it."""
+    return {f.name: f.type for f in fields(kind) if f.init} if is_dataclass(kind) else {}

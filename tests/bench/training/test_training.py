@@ -1,0 +1,96 @@
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, pad
+
+from gccs_bench.models import build_network
+from gccs_bench.models._shake_shake import shake
+from gccs_bench.training import Schedule, correct, train
+from gccs_bench.training._loop import augment
+from support import tiny_network
+
+
+def plain(model, x, y):
+    return cross_entropy(model(x), y)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "millions"),
+    [("resnet18-small", 10, 11.2), ("shake-shake-96", 10, 26.2), ("shake-shake-112", 100, 35.7)],
+)
+def test_parameter_counts(name, classes, millions):
+    with torch.device("meta"):
+        network = build_network(name, (3, 32, 32), classes)
+    assert sum(map(torch.numel, network.parameters())) / 1e6 == pytest.approx(millions, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "torchvision/resnet18", "shufflenet_v2_x0_5"])
+def test_library_models_take_grey_images(name):
+    assert build_network(name, (1, 28, 28), 4)(torch.rand(2, 1, 28, 28)).shape == (2, 4)
+
+
+def test_shake_draws_anew_for_the_backward_pass():
+    left, right = (torch.full((2000, 1, 1, 2), value, requires_grad=True) for value in (1.0, 0.0))
+    mixed = shake(left, right)
+    mixed.sum().backward()
+    torch.testing.assert_close(left.grad + right.grad, torch.ones_like(left))
+    torch.testing.assert_close(mixed[..., 0], mixed[..., 1])
+    weights = torch.stack([mixed[:, 0, 0, 0].detach(), left.grad[:, 0, 0, 0]])
+    assert weights.var(dim=1).tolist() == pytest.approx([1 / 12] * 2, abs=0.01)
+    assert weights.corrcoef()[0, 1].abs() < 0.1
+
+
+@pytest.mark.parametrize(("kind", "count"), [("crop", 9), ("crop-flip", 18)])
+def test_augmentation_gives_every_shift_and_nothing_else(kind, count):
+    image = torch.rand(3, 8, 10)
+    shifts = [pad(image, [1] * 4)[:, i : i + 8, j : j + 10] for i in range(3) for j in range(3)]
+    expected = torch.stack(shifts + [shift.flip(2) for shift in shifts])[:count]
+    found = augment(image.expand(400, -1, -1, -1), kind)
+    assert torch.equal(found.unique(dim=0), expected.unique(dim=0))
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(0.5, 5), (2, 20), (2.3, 23)])
+def test_a_fraction_of_an_epoch(digits, epochs, steps):
+    seen = []
+
+    def counted(model, x, y):
+        seen.append(len(x))
+        return plain(model, x, y)
+
+    network = build_network("small", digits.shape, 10)
+    train(network, counted, digits.train.sample(200), Schedule(epochs, batch_size=20), 0)
+    assert seen == [20] * steps
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer):
+    schedule, steps = Schedule(3, optimizer=optimizer, augmentation="crop"), []
+
+    def interrupted(model, x, y):
+        steps.append(1)
+        if len(steps) == 15:
+            raise KeyboardInterrupt
+        return plain(model, x, y)
+
+    def run(loss, snapshot):
+        torch.manual_seed(1)
+        model = build_network("small", (1, 8, 8), 10)
+        train(model, loss, digits.train, schedule, 0, validation=digits.test, snapshot=snapshot)
+        return model.state_dict()
+
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupted, tmp_path / "snapshot")
+    resumed = run(interrupted, tmp_path / "snapshot")
+    assert len(steps) == 15 + 2 * 11
+    torch.testing.assert_close(resumed, run(plain, None), rtol=0, atol=0)
+
+
+def test_the_best_epoch_on_validation_is_kept(digits):
+    steps, model = [], tiny_network()
+
+    def unlearning(model, x, y):
+        steps.append(1)
+        return plain(model, x, y if len(steps) <= 11 else (y + 1) % 10)
+
+    schedule = Schedule(3, learning_rate=0.02)
+    assert train(model, unlearning, digits.train, schedule, 0, validation=digits.test).epoch == 1
+    assert correct(model, digits.test).float().mean() > 0.6
