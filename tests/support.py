@@ -1,3 +1,5 @@
+import csv
+import json
 import os
 import random
 import socket
@@ -67,3 +69,18 @@ def torchrun(*arguments):
         port = probe.getsockname()[1]
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return python("-m", "torch.distributed.run", *place, *arguments)
+
+
+def results_in(folder):
+    return json.loads((Path(folder) / "results.json").read_text())
+
+
+def csv_in(folder):
+    return list(csv.DictReader((Path(folder) / "table.csv").read_text().splitlines()))
+
+
+def bits(outcomes):
+    """A stored outcome, decoded without the package's help."""
+    return np.array([int(bit) for d in outcomes["bits"] for bit in f"{int(d, 16):04b}"])[
+        : outcomes["images"]
+    ]

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier
 from gccs_plugin.common.checks import check_count
@@ -56,6 +56,11 @@ def to_art(
         clip_values=(0.0, 1.0),
         device_type="gpu" if device.type == "cuda" else "cpu",
     )
+
+
+def generate_with_art(method: Any, x: Tensor, y: Tensor, num_classes: int) -> Tensor:
+    one_hot = nn.functional.one_hot(y, num_classes).float()
+    return torch.from_numpy(method.generate(x.cpu().numpy(), one_hot.cpu().numpy()))
 
 
 def to_torchattacks(model: nn.Module) -> nn.Module:

@@ -1,16 +1,22 @@
 """The attacks that a table can have as columns."""
 
+import copy
 import importlib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gccs_adapters.attacks import JSMA, PGD, TGSM, Attack, Threat
+from gccs_adapters.attacks import BY_TOOLKIT, JSMA, PGD, TGSM, Attack, Threat, failures_named
 from gccs_adapters.guard import Guarded
+from gccs_plugin.common.checks import suggest
 from gccs_plugin.common.registry import Registry, option_types
+
+from .configured import checked_options
+from .user_code import import_object, source_digest
 
 ATTACKS: Registry[Attack] = Registry("attack", "title")
 DEFAULT_ATTACKS = tuple(ATTACKS.add(kind).name for kind in (PGD, TGSM, JSMA))
@@ -24,6 +30,7 @@ class AutoAttack(Attack):
     name, title = "autoattack", "AutoAttack"
     norms = ("linf", "l2")
     has_curve = False  # It would take longer than the rest of the table.
+    needs_rehearsal = False
     _LEAST_CLASSES = 10
 
     def check(self, num_classes: int) -> None:
@@ -63,10 +70,49 @@ class AutoAttack(Attack):
         return ("pyautoattack",)
 
 
-def build_attack(name: str, flags: Mapping[str, Any]) -> Attack:
-    """`flags` are the command's, and each attack takes those that are its own."""
+class OwnAttack(Attack):
+    """A user's `module:function` from (model, x, y, eps) to images. Options are its keywords."""
+
+    def __init__(self, reference: str, options: Mapping[str, Any]) -> None:
+        self.name = self.title = reference
+        self.function, self.options = import_object(reference), dict(options)
+        try:
+            inspect.signature(self.function).bind("model", "x", "y", "eps", **options)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{reference} must be a function from (model, x, y, eps) to images, with a "
+                f"keyword for each option ({error})."
+            ) from error
+
+    def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        scratch = copy.deepcopy(model.model)  # It may train or change what it is given.
+        with failures_named(self.name):
+            return self.function(scratch, x, y, threat.eps, **self.options)
+
+    def settings(self, threat: Threat) -> dict[str, Any]:
+        return self.options | {"source": source_digest(self.name)}
+
+
+def build_attack(
+    name: str, options: Mapping[str, Any], flags: Mapping[str, Any], typed: Collection[str] = ()
+) -> Attack:
+    """A built-in attack also takes its `flags`. Those that were `typed` beat its `options`."""
+    toolkit, _, class_name = name.partition("/")
+    if toolkit in BY_TOOLKIT:
+        return BY_TOOLKIT[toolkit](class_name, options)
+    if ":" in name:
+        return OwnAttack(name, options)
+    if name not in ATTACKS:
+        raise ValueError(
+            f"Unknown attack {name!r}. {suggest(name, list(ATTACKS))} Or name a class, as in "
+            "torchattacks/APGD and art/SquareAttack, or your own module:function."
+        )
     kind = ATTACKS[name]
-    return kind(**{key: flags[key] for key in kind.flags if flags[key] is not None})
+    chosen = checked_options(name, options, option_types(kind))
+    for key in kind.flags:
+        if flags.get(key) is not None and (key not in chosen or key.replace("_", "-") in typed):
+            chosen[key] = flags[key]
+    return kind(**chosen)
 
 
 def recorded_attack(name: str, settings: Mapping[str, Any]) -> Attack:

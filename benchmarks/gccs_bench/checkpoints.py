@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from gccs_plugin.common.storage import read_checkpoint, write_checkpoint
 
 from .data import Dataset
 from .defenses import Defense
-from .models import BUILT_IN
+from .models import build_network
 from .training import Trainer
 
 
@@ -40,7 +40,8 @@ def save_trained(
         "input_shape": trainer.data.shape,
         "defense": defense.name,
         "seed": seed,
-        **asdict(trainer.setup),
+        "options": defense.options,
+        **asdict(replace(trainer.setup, schedule=trainer.schedule(defense))),
     }
     write_checkpoint(path, tensors, config)
 
@@ -56,9 +57,10 @@ def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> 
     if training := config.get("training"):
         try:
             class_names, shape = tuple(training["class_names"]), tuple(training["input_shape"])
-            if backbone is None and training["model"] in BUILT_IN:
+            # A name with a colon would import code or reach a hub, which a file must not cause.
+            if backbone is None and not config["recipe"] and ":" not in training["model"]:
                 with torch.random.fork_rng(devices=[]):
-                    backbone = BUILT_IN[training["model"]](shape, len(class_names))
+                    backbone = build_network(training["model"], shape, len(class_names))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} has a damaged config ({error!r}).") from error
     wrapped = rebuild(Path(path), tensors, config, backbone)

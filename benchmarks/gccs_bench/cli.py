@@ -4,12 +4,14 @@ import argparse
 import shlex
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
 import torch
 
-from .commands import audit, report, table, train
+from gccs_adapters.attacks import AttackError
+
+from .commands import Config, audit, report, table, train
 from .progress import note, showing_progress
 
 __all__ = ["main"]
@@ -20,8 +22,17 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(arguments)
-    options.command_line = shlex.join(["gccs", *arguments])
+    parser, commands = _parsers()
+    configured = arguments
+    try:
+        config = Config.named_in(arguments)
+        if arguments and arguments[0] in commands:
+            configured = [*arguments, *config.arguments(commands[arguments[0]])]
+    except (ValueError, OSError) as error:
+        print(f"gccs: error: {error}", file=sys.stderr)
+        return 2
+    options = parser.parse_args(configured)
+    options.config, options.command_line = config, shlex.join(["gccs", *arguments])
     try:
         with showing_progress(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
@@ -31,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return _INTERRUPTED
-    except (ValueError, OSError, ModuleNotFoundError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, ModuleNotFoundError, AttackError, torch.OutOfMemoryError) as error:
         if options.traceback:
             raise
         print(f"gccs {options.command}: error: {error}", file=sys.stderr)
@@ -42,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     # No abbreviations: a new flag would break a script that relied on one.
     parser = argparse.ArgumentParser(prog="gccs", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("gccs-plugin"))
@@ -56,5 +67,6 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.add_options(command)
+        command.add_argument("--config", metavar="FILE.toml", help="flags and options; a flag wins")
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
-    return parser
+    return parser, commands.choices

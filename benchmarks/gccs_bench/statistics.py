@@ -18,13 +18,23 @@ class Comparison:
     p_value: float
 
 
-def accuracy_interval(outcomes: ArrayLike) -> Interval:
+def class_weights(labels: ArrayLike) -> np.ndarray:
+    """A weight for each image, with a mean of 1, under which every class counts the same."""
+    _, classes, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
+    return len(classes) / (len(counts) * counts[classes])
+
+
+def accuracy_interval(outcomes: ArrayLike, weights: np.ndarray | None = None) -> Interval:
     """`outcomes` has a 0 or 1 for each image, in one row for each seed.
 
-    Wilson's interval covers the choice of images; the seeds' spread widens it.
+    Wilson's interval covers the choice of images; the seeds' spread widens it. Weighted images
+    count as fewer: Kish's effective number.
     """
     table = np.atleast_2d(np.asarray(outcomes, dtype=float))
-    images, mean = table.shape[1], float(table.mean())
+    images = table.shape[1]
+    if weights is not None:
+        table, images = table * weights, round(images / float(np.square(weights).mean()))
+    mean = float(table.mean())
     low, high = stats.binomtest(round(mean * images), images).proportion_ci(method="wilson")
     spread = _seed_half_width(table)
     below, above = np.hypot(mean - low, spread), np.hypot(high - mean, spread)

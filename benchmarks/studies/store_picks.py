@@ -8,7 +8,8 @@ from gccs_bench.cli import main
 from gccs_bench.results import read_results, to_json
 from gccs_bench.table import STORED_PICKS, StoredPicks
 
-ARGUMENTS = ["table", "--defenses", "all", "--tuning", "always", "--curve-images", "0"]
+_ROWS = "all,gccs-robust,label-smoothing,balanced-softmax,gce"
+ARGUMENTS = ["table", "--defenses", _ROWS, "--tuning", "always", "--curve-images", "0"]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
@@ -16,5 +17,5 @@ if __name__ == "__main__":
             raise SystemExit(status)
         results = read_results(Path(folder) / "results.json")
     command, protocol = shlex.join(["gccs", *ARGUMENTS]), results.protocol
-    stored = StoredPicks(command, protocol.data, protocol.training, results.tuning)
+    stored = StoredPicks(command, protocol.data, protocol.training, protocol.tuning, results.tuning)
     STORED_PICKS.write_text(to_json(stored, indent=1) + "\n")

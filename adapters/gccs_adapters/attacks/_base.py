@@ -1,6 +1,8 @@
 """What an attack is, and the one way to run it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +29,7 @@ class Attack(ABC):
     needs_gradient = False
     has_own_budget = False  # Then it takes a smaller sample, and is no part of the worst case.
     has_curve = True
+    needs_rehearsal = True  # A table tries it on two images before it trains anything.
     flags: ClassVar[tuple[str, ...]] = ()  # The options that also have a flag on the command line.
 
     @abstractmethod
@@ -56,8 +59,9 @@ class Attack(ABC):
 
     def describe(self, threat: Threat) -> str:
         """Its settings in words, for the foot of a table."""
-        options = ", ".join(f"{key}={value}" for key, value in self.settings(threat).items())
-        return options or "no options"
+        settings = self.settings(threat).items()
+        texts = (f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in settings)
+        return ", ".join(texts) or "no options"
 
     def packages(self) -> tuple[str, ...]:
         """The optional packages whose versions belong on the record."""
@@ -70,6 +74,18 @@ class Attack(ABC):
     def curve_budgets(threat: Threat, values: int) -> list[float]:
         largest = threat.norm.diameter(values)
         return sorted({float(min(largest, threat.eps * factor)) for factor in _CURVE_FACTORS})
+
+
+@contextmanager
+def failures_named(name: str) -> Iterator[None]:
+    """Around other people's code, which may fail in any way."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise AttackError(f"{name} failed with {type(error).__name__}: {cause}") from error
 
 
 def perturb(

@@ -4,14 +4,13 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from gccs_plugin.common.checks import check_choice, check_count, check_number
 from gccs_plugin.common.norms import L0, L2, Linf
 
 from ..guard import Guarded
-from ..toolkits import import_torchattacks, to_art
+from ..toolkits import generate_with_art, import_torchattacks, to_art
 from ._base import Attack
 from ._threat import Threat
 
@@ -30,6 +29,7 @@ class StockAttack(Attack):
 
     toolkit: str = "art"
     needs_gradient = True
+    needs_rehearsal = False
 
     def __post_init__(self) -> None:
         check_choice("toolkit", self.toolkit, TOOLKITS)
@@ -55,9 +55,8 @@ class StockAttack(Attack):
     def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         if self.in_art:
             estimator = to_art(model.model, x.shape[1:])
-            one_hot = torch.nn.functional.one_hot(y, estimator.nb_classes).float()
             method = self.from_art(estimator, x, threat)
-            return torch.from_numpy(method.generate(x.cpu().numpy(), one_hot.cpu().numpy()))
+            return generate_with_art(method, x, y, estimator.nb_classes)
         method = self.from_torchattacks(model, x, threat)
         if self.targeted:
             method.set_mode_targeted_by_label(quiet=True)

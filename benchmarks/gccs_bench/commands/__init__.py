@@ -1,1 +1,5 @@
 """One module for each subcommand, with `add_options` and `run`."""
+
+from ._config import Config
+
+__all__ = ["Config"]

@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from gccs_plugin.common.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
-from gccs_plugin.common.norms import Linf, Norm
+from gccs_plugin.common.norms import NORMS, Linf, Norm
 
 from ..data import BUILT_IN, Dataset, load_dataset
+from ..defenses import Defense
 from ..presets import PRESETS
 from ..progress import note
 from ..training import AUGMENTATIONS, OPTIMIZERS, Schedule, Setup, Trainer, fastest_precision
@@ -44,6 +45,10 @@ def count(text: str) -> int:
 
 def names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def numbers(text: str) -> list[float]:
+    return list(dict.fromkeys(number(part) for part in names(text) or [text]))
 
 
 def size(text: str) -> tuple[int, int]:
@@ -84,7 +89,13 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
         help="small (default), another built-in, timm or torchvision name, module:factory",
     )
     add("--pretrained", action="store_true", help="start from a timm model's published weights")
-    add("--eps", type=number, help="L∞ budget (default: 0.1 for digits and mnist, else 8/255)")
+    add(
+        "--eps",
+        type=numbers,
+        help="the budget (linf: 0.1 for digits and mnist, else 8/255). "
+        "A table takes a list, and trains for the first",
+    )
+    add("--norm", choices=list(NORMS), default=Linf.name)
     add("--epochs", type=count, help="default: 20 for digits, else 5")
     add("--fine-tune-epochs", type=count, help="default: two fifths of --epochs, rounded up")
     add("--train-images", type=count, help="train on a fixed sample of this size")
@@ -118,6 +129,18 @@ def chosen_device(name: str | None) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
+def configured_rows(texts: list[str], options: argparse.Namespace) -> list[Defense]:
+    """With their options from --config. A flag on the command line beats a row's own value."""
+    config, rows = options.config, []
+    flags = {"weight_decay": "weight-decay", "learning_rate": "learning-rate"}
+    flags["steps"] = "train-attack-steps"
+    for text in texts:
+        row = Defense.parse(text)
+        own = config.tables.get(text, config.tables.get(row.name, {})).items()
+        rows.append(row.configured({k: v for k, v in own if flags.get(k) not in config.overridden}))
+    return rows
+
+
 def build_trainer(options: argparse.Namespace) -> Trainer:
     """A flag beats the preset, which beats the default."""
     given = {key: value for key, value in vars(options).items() if value is not None}
@@ -125,12 +148,18 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
     if given.get("optimizer", preset.get("optimizer")) != preset.get("optimizer"):
         preset = {k: v for k, v in preset.items() if k not in ("learning_rate", "weight_decay")}
     chosen = (preset | given).get
-    given_eps = None if options.eps is None else [options.eps]
-    check_budgets(given_eps, Linf())
-    if options.eps == 0:
+    norm = NORMS[options.norm]()
+    check_budgets(options.eps, norm)
+    if 0 in (options.eps or []):
         raise ValueError("--eps must be above zero.")
     device = chosen_device(options.device)
     data = load_dataset(chosen("dataset", "digits"), options.data_dir, options.image_size)
+
+    if options.eps and max(options.eps) >= norm.diameter(math.prod(data.shape)):
+        raise ValueError(
+            f"--eps {max(options.eps):g} in {norm.symbol} lets any image of {data.name} become "
+            "any other. Budgets are on the scale of [0, 1] pixels."
+        )
 
     tiny, optimizer = data.name == "digits", chosen("optimizer", "adamw")
     large_enough = min(data.shape[1:]) >= _LEAST_SIDE_FOR_BF16
@@ -148,13 +177,14 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
     setup = Setup(
         model=chosen("model", "small"),
         schedule=schedule,
-        eps=budgets(given_eps, Linf(), data)[0],
+        eps=budgets(options.eps, norm, data)[0],
         fine_tune_epochs=chosen("fine_tune_epochs", math.ceil(schedule.epochs * 2 / 5)),
         pretrained=options.pretrained,
         attack_steps=options.train_attack_steps,
         gccs_cross_entropy=options.gccs_cross_entropy,
         best_epoch=chosen("best_epoch", False),
         train_images=options.train_images,
+        norm=options.norm,
     )
     shape, classes = "×".join(map(str, data.shape)), len(data.class_names)
     note(

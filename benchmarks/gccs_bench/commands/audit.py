@@ -22,21 +22,16 @@ from ._options import (
     check_budgets,
     chosen_device,
     count,
-    names,
-    number,
+    numbers,
     whole,
 )
-
-
-def _budgets(text: str) -> list[float]:
-    return [number(part) for part in names(text) or [text]]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", metavar="MODEL", help="a checkpoint, or module:factory for a trained model")
     add("--model", help="module:factory that builds a checkpoint's own network, untrained")
-    add("--eps", type=_budgets, help="one budget, or several for a curve, such as 2/255,8/255")
+    add("--eps", type=numbers, help="one budget, or several for a curve, such as 2/255,8/255")
     add("--norm", choices=list(NORMS), default=Linf.name)
     add("--surrogate", help="a checkpoint or module:factory whose gradients are followed too")
     add("--attacks", choices=(AutoAttack.name,), help="also run reference AutoAttack")
@@ -47,6 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
+    options.config.check_tables(())
     norm = NORMS[options.norm]()
     check_budgets(options.eps, norm)
     device = chosen_device(options.device)

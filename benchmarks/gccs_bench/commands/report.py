@@ -12,6 +12,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
+    options.config.check_tables(())
     path = options.results / "results.json" if options.results.is_dir() else options.results
     results = read_results(path)
     if not results.runs:

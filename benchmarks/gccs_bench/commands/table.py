@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from gccs_adapters.attacks import TOOLKITS, Threat
-from gccs_plugin.common.norms import Linf
+from gccs_plugin.common.norms import NORMS
 
 from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
-from ..defenses import ALL, SLIDES, Defense
+from ..defenses import ALL, BASELINE, PARTS, SLIDES
 from ..report import terminal_table
 from ..results import TuningPlan
 from ..table import AttackPlan, Table, joined_workers, run_table
@@ -15,9 +15,11 @@ from ._options import (
     add_data_options,
     add_training_options,
     build_trainer,
+    configured_rows,
     count,
     names,
     number,
+    numbers,
     whole,
 )
 
@@ -38,7 +40,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--defenses",
         type=names,
         default="slides",
-        help="slides (default), all, none, or names such as gccs,gccs+jacobian,trades=6",
+        help="slides (default), all, none, or names such as gccs+jacobian,trades=6 and "
+        f"module:function. The parts are {', '.join(PARTS)}",
     )
     add("--checkpoint", type=Path, action="append", default=[], help="a saved model, as a row")
     add("--seeds", type=_seeds, default="1", help="how many (default: 1), or a list such as 3,4")
@@ -48,10 +51,29 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default="stored",
         help="stored (default) tunes unless the picks ship with the package; never takes defaults",
     )
+    usual = ",".join(map(str, TuningPlan.decay_factors))
+    add(
+        "--decay-factors",
+        type=numbers,
+        default=TuningPlan.decay_factors,
+        help=f"on --weight-decay, which every row tries (default: {usual})",
+    )
+    add(
+        "--trial-length",
+        type=number,
+        default=TuningPlan.trial_length,
+        help="a trial's share of the real run's steps (default: 1); less is quicker and rougher",
+    )
     add_data_options(parser)
     add_training_options(parser)
     add = parser.add_argument_group("attacks").add_argument
-    add("--attacks", type=names, default=",".join(DEFAULT_ATTACKS), help=f"of {','.join(ATTACKS)}")
+    add(
+        "--attacks",
+        type=names,
+        default=",".join(DEFAULT_ATTACKS),
+        help=f"of {', '.join(ATTACKS)}; a class such as torchattacks/APGD or art/SquareAttack; or "
+        "module:function from (model, x, y, eps) to images",
+    )
     add("--toolkit", choices=TOOLKITS, default="art")
     add("--steps", type=count, default=20, help="of PGD (default: 20)")
     add("--pixel-budget", type=number, help="the share of values for JSMA (default: 0.05)")
@@ -65,28 +87,45 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
-    written = (name for text in options.defenses for name in _GROUPS.get(text, (text,)))
-    defenses = list(dict.fromkeys(map(Defense.parse, written)))
+    config = options.config
+    written = [name for text in options.defenses for name in _GROUPS.get(text, (text,))]
+    baseline, *rows = configured_rows([BASELINE, *written], options)
+    defenses = list({row.name: row for row in rows}.values())
+    # What the file's own groups stand for may have options too.
+    groups = [row for name, group in _GROUPS.items() if name in config.listed() for row in group]
+    config.check_tables(
+        [BASELINE, *written, *(row.name for row in rows), *groups, *options.attacks]
+    )
+    attacks = tuple(
+        build_attack(name, config.tables.get(name, {}), vars(options), config.overridden)
+        for name in options.attacks
+    )
+    if not 0 < options.trial_length <= 1:
+        raise ValueError("--trial-length is a share above 0 and at most 1.")
     if not defenses and not options.checkpoint:
         raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
     trainer = build_trainer(options)
     plan = AttackPlan(
-        tuple(build_attack(name, vars(options)) for name in options.attacks),
-        Threat(Linf(), trainer.setup.eps),
+        attacks,
+        Threat(NORMS[options.norm](), trainer.setup.eps),
         options.toolkit,
         options.attack_images,
         options.jsma_images,
         options.curve_images,
         options.test_images,
+        tuple((options.eps or [])[1:]),
     )
+    factors = tuple(sorted(options.decay_factors))
+    tuning = TuningPlan(options.tuning, decay_factors=factors, trial_length=options.trial_length)
     checkpoints = list(dict.fromkeys(options.checkpoint))
     table = Table(
         trainer,
         plan,
         defenses,
+        baseline,
         checkpoints,
         options.seeds,
-        TuningPlan(options.tuning),
+        tuning,
         options.preset,
     )
     with joined_workers() as workers:

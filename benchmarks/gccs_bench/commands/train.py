@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from ..checkpoints import save_trained
-from ..defenses import BASELINE, Defense
+from ..defenses import BASELINE
 from ..table import digest
-from ..training import correct
+from ..training import Setup, correct
 from ..user_code import source_digest
-from ._options import add_data_options, add_training_options, build_trainer, whole
+from ._options import add_data_options, add_training_options, build_trainer, configured_rows, whole
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
-    out, defense = options.out, Defense.parse(options.defense)
+    out, (defense, baseline) = options.out, configured_rows([options.defense, BASELINE], options)
+    options.config.check_tables([options.defense, defense.name, *[BASELINE] * defense.fine_tuned])
+    if len(options.eps or []) > 1:
+        raise ValueError("Training takes one --eps.")
     if out.is_dir():
         raise ValueError(f"--out must name a file; {out} is a folder.")
     if out.exists() and not options.overwrite:
@@ -31,10 +34,13 @@ def run(options: argparse.Namespace) -> str:
     trainer = build_trainer(options)
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    stages = [Defense.parse(BASELINE), defense] if defense.fine_tuned else [defense]
+    stages = [baseline, defense] if defense.fine_tuned else [defense]
     references = [trainer.setup.model, defense.parts[0].name]
     sources = [source_digest(reference) for reference in references if ":" in reference]
     identity = [trainer.data.fingerprint, repr(trainer.setup), options.seed, sources]
+    # Only where they are given, so that earlier snapshots keep their names.
+    identity += [options.norm] * (options.norm != Setup.norm)
+    identity += [stage.options for stage in stages if stage.options]
     snapshots = [out.with_name(f".{out.name}.{digest([identity, s.name])}.resume") for s in stages]
     model = None
     for stage, snapshot in zip(stages, snapshots, strict=True):

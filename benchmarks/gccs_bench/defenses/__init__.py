@@ -1,6 +1,6 @@
 """Defenses: the parts that they are made of, and their names."""
 
-from ._defense import ALL, BASELINE, FINE_TUNED, SLIDES, Defense, built_in_parts
+from ._defense import ALL, BASELINE, FINE_TUNED, RATE_SETTING, SLIDES, Defense, built_in_parts
 from ._kinds import PARTS, Context, Criterion, Loss, Objective, Part, Penalty, Setting
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "BASELINE",
     "FINE_TUNED",
     "PARTS",
+    "RATE_SETTING",
     "SLIDES",
     "Context",
     "Criterion",

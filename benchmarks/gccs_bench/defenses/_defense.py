@@ -1,16 +1,22 @@
 """Defense names, such as `gccs+jacobian=0.1:fine-tuned`, and the losses that they stand for."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from gccs_plugin import Simplex
 from gccs_plugin.common.checks import suggest
 from gccs_plugin.common.defaults import DEFAULT_MEAN
+from gccs_plugin.common.registry import option_types
 
+from ..configured import checked_options
 from ..user_code import source_digest
 from ._kinds import (
+    GRID_SIZE,
     PARTS,
     Context,
     Forward,
@@ -18,6 +24,7 @@ from ._kinds import (
     Objective,
     Part,
     Penalty,
+    Setting,
     Step,
     WholeLoss,
     Wrapper,
@@ -34,11 +41,24 @@ SLIDES = tuple(
 )
 ALL = (*SLIDES, "mmc", "pgd-at", "trades")
 
+# Factors on the table's learning rate, for a row that has no setting of its own to tune.
+RATE_SETTING = Setting("rate ×", (0.5, 1, 2, 4), 1, allow_zero=False)
+_ROW_OPTIONS = {
+    "weight_decay": NonNegativeFloat,
+    "learning_rate": PositiveFloat,
+    "grid": list[float],
+}
+
 
 @dataclass(frozen=True)
 class Defense:
     parts: tuple[Part, ...]
     fine_tuned: bool = False
+    # The next three replace what the table has.
+    weight_decay: float | None = None
+    learning_rate: float | None = None
+    grid: list[float] | None = field(default=None, hash=False)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # As the user gave them.
 
     @classmethod
     def parse(cls, text: str) -> "Defense":
@@ -53,6 +73,28 @@ class Defense:
                     f"{text!r} adds to it."
                 )
         return cls(parts, text.strip().endswith(FINE_TUNED))
+
+    def configured(self, options: Mapping[str, Any]) -> "Defense":
+        """With options of its own, and those of its parts."""
+        by_part = [_option_types(part) for part in self.parts]
+        types = _ROW_OPTIONS | {key: kind for own in by_part for key, kind in own.items()}
+        checked = checked_options(self.name, options, types)
+        parts = tuple(
+            replace(part, **{key: checked[key] for key in checked.keys() & own})
+            for part, own in zip(self.parts, by_part, strict=True)
+        )
+        own = {key: checked[key] for key in checked.keys() & _ROW_OPTIONS}
+        defense = replace(self, parts=parts, options=checked, **own)
+        if defense.weight_decay is not None and defense.decay_factor is not None:
+            raise ValueError(f"{self.name} has a weight decay in its name and in its options.")
+        if defense.grid is not None:
+            setting = self.open_setting or RATE_SETTING
+            if not len(defense.grid) == len(set(filter(setting.allows, defense.grid))) == GRID_SIZE:
+                raise ValueError(
+                    f"The grid of {self.name} needs {GRID_SIZE} different values of its "
+                    f"{setting.label}, so that every row gets as many trials; got {defense.grid}."
+                )
+        return defense
 
     @property
     def name(self) -> str:
@@ -83,19 +125,30 @@ class Defense:
     @property
     def open_part(self) -> Part | None:
         """The part to tune: the last one without a setting. The others take their defaults."""
-        return next((p for p in reversed(self.parts) if p.setting and p.given is None), None)
+        tunable = (p for p in reversed(self.parts) if p.setting and p.setting.grid)
+        return next((part for part in tunable if part.given is None), None)
+
+    @property
+    def open_setting(self) -> Setting | None:
+        return self.open_part.setting if self.open_part else None
 
     def with_setting(self, setting: float) -> "Defense":
         parts = (replace(p, given=setting) if p is self.open_part else p for p in self.parts)
         return replace(self, parts=tuple(parts))
 
     @property
-    def settings_text(self) -> str:
-        return ", ".join(f"{p.setting.label} {p.value:g}" for p in self.parts if p.setting)
+    def settings_texts(self) -> list[str]:
+        return [
+            f"{p.setting.label} {p.value:g}" for p in self.parts if p.setting and p.setting.grid
+        ]
 
     @property
-    def decay_factor(self) -> float:
-        return next((part.value for part in self.parts if isinstance(part, CrossEntropy)), 1)
+    def decay_factor(self) -> float | None:
+        return next((p.decay_factor for p in self.parts if p.decay_factor is not None), None)
+
+    @property
+    def revision(self) -> int:
+        return sum(part.revision for part in self.parts)
 
     def simplex(self, num_classes: int) -> Simplex:
         mean = next((part.target_mean for part in self.parts if part.target_mean), DEFAULT_MEAN)
@@ -123,6 +176,11 @@ def built_in_parts(row: str) -> list[Part]:
     """Those that a stored row's name mentions. Unlike parsing it, this imports nothing."""
     names = (text.partition("=")[0] for text in row.removesuffix(FINE_TUNED).split("+"))
     return [PARTS[name]() for name in names if name in PARTS]
+
+
+def _option_types(part: Part) -> dict[str, Any]:
+    own = option_types(part).items()
+    return {} if isinstance(part, OwnLoss) else {k: kind for k, kind in own if k != "given"}
 
 
 def _depth(part: Wrapper) -> tuple[bool, int]:

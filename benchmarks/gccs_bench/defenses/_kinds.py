@@ -41,7 +41,10 @@ class Context:
 
 @dataclass(frozen=True)
 class Setting:
-    """The one number of a part that is tuned, and that `name=value` fixes."""
+    """The one number of a part that is tuned, and that `name=value` fixes.
+
+    With an empty grid it is not tuned, and the row spends those trials on its learning rate.
+    """
 
     label: str
     grid: tuple[float, ...]
@@ -50,7 +53,7 @@ class Setting:
     most: float = math.inf
 
     def __post_init__(self) -> None:
-        if len(set(self.grid)) != GRID_SIZE or self.default not in self.grid:
+        if self.grid and (len(set(self.grid)) != GRID_SIZE or self.default not in self.grid):
             raise ValueError(
                 f"A grid needs {GRID_SIZE} different values, so that every row gets as many "
                 f"trials, and one must be the default, {self.default:g}; got {self.grid}."
@@ -69,6 +72,8 @@ class Part:
     setting: ClassVar[Setting | None] = None
     # Whether it starts from the network's own head, or from a new one with small weights.
     keeps_head: ClassVar[bool] = True
+    # Raised when its loss is corrected, so that no half-trained model of the old one is resumed.
+    revision: ClassVar[int] = 0
 
     given: float | None = None
 
@@ -88,6 +93,11 @@ class Part:
     @property
     def target_mean(self) -> float | None:
         """For a part that trains towards GCCS's targets."""
+        return None
+
+    @property
+    def decay_factor(self) -> float | None:
+        """For a part that fixes the row's weight decay."""
         return None
 
     def footnote(self, context: Context) -> str | None:

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
 
 from gccs_plugin import GCCSLoss, robust_loss
 from gccs_plugin.common.ascent import training_examples
 from gccs_plugin.common.defaults import DEFAULT_MEAN, DEFAULT_STD
+from gccs_plugin.common.modules import in_mode
 from gccs_plugin.common.norms import Ball
 
 from ..user_code import import_object
@@ -38,17 +41,58 @@ def target_std(mean: float) -> float:
 @PARTS.add
 class CrossEntropy(Objective):
     name, title = "cross-entropy", "Cross-entropy"
-    setting = Setting("decay ×", (1, 4, 16, 64), 1)
+    setting = Setting("decay ×", grid=(), default=1)
+
+    @property
+    def decay_factor(self) -> float | None:
+        return self.given
 
     def criterion(self, context: Context) -> Criterion:
         return cross_entropy
 
 
 @PARTS.add
+class LabelSmoothing(Objective):
+    name, title = "label-smoothing", "Label smoothing"
+    setting = Setting("smoothing", (0.03, 0.1, 0.3, 0.6), 0.1, most=0.99)
+
+    def criterion(self, context: Context) -> Criterion:
+        return partial(cross_entropy, label_smoothing=self.value)
+
+
+@PARTS.add
+class BalancedSoftmax(Objective):
+    """The class counts join the logits in training only, so the model itself has an even prior."""
+
+    name, title = "balanced-softmax", "Balanced softmax"
+
+    def criterion(self, context: Context) -> Criterion:
+        assert context.class_counts is not None
+        log_counts = context.class_counts.clamp_min(1).log()
+        return lambda z, y: cross_entropy(z + log_counts, y)
+
+
+@PARTS.add
+class GeneralisedCrossEntropy(Objective):
+    name, title = "gce", "GCE"
+    setting = Setting("q", (0.3, 0.5, 0.7, 0.9), 0.7, allow_zero=False, most=1)
+
+    def criterion(self, context: Context) -> Criterion:
+        # From log p, since p to the power q has no finite gradient where p rounds to zero.
+        q = self.value
+        return lambda z, y: -(-q * cross_entropy(z, y, reduction="none")).expm1().mean() / q
+
+
+@PARTS.add
+@dataclass(frozen=True)
 class GCCS(Objective):
     name, title = "gccs", "GCCS"
     setting = Setting("mean", (7, 30, 100, 300), DEFAULT_MEAN, allow_zero=False)
     keeps_head = False
+
+    kurtosis_weight: float = 0.2
+    kurtosis: str = "signed"
+    covariance: str = "diagonal"
 
     @property
     def target_mean(self) -> float:
@@ -57,17 +101,26 @@ class GCCS(Objective):
     def criterion(self, context: Context) -> Criterion:
         added = context.gccs_cross_entropy
         loss = GCCSLoss(
-            target_mean=self.value, target_std=target_std(self.value), cross_entropy=added
+            target_mean=self.value,
+            target_std=target_std(self.value),
+            cross_entropy=added,
+            kurtosis_weight=self.kurtosis_weight,
+            kurtosis=self.kurtosis,
+            covariance=self.covariance,
         )
         # Kept at cross-entropy's size, which the learning rate and the penalties are set for.
         return lambda z, y: loss(z, y) / max(1, added)
 
 
 @PARTS.add
+@dataclass(frozen=True)
 class RobustGCCS(WholeLoss):
     name, title = "gccs-robust", "GCCS, robust"
     setting = Setting("eps ×", _EPS_FACTORS, 1.25)
     keeps_head = False
+
+    steps: PositiveInt = 1
+    wall_weight: NonNegativeFloat = 8.0
 
     @property
     def target_mean(self) -> float:
@@ -78,7 +131,17 @@ class RobustGCCS(WholeLoss):
         criterion, norm = GCCSLoss(cross_entropy=added), context.norm.name
 
         def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-            return robust_loss(model, criterion, x, y, eps=eps, norm=norm) / max(1, added)
+            value = robust_loss(
+                model,
+                criterion,
+                x,
+                y,
+                eps=eps,
+                norm=norm,
+                steps=self.steps,
+                wall_weight=self.wall_weight,
+            )
+            return value / max(1, added)
 
         return loss
 
@@ -137,7 +200,10 @@ class CrossLipschitz(Penalty):
         return _squared_jacobian(x, z - z.mean(dim=1, keepdim=True)) * 2 / z.shape[1]
 
 
+@dataclass(frozen=True)
 class _Adversarial(Wrapper):
+    steps: PositiveInt | None = None  # In place of the table's.
+
     def footnote(self, context: Context) -> str:
         return f"Adversarial training takes {context.attack_steps} steps."
 
@@ -146,18 +212,22 @@ class _Adversarial(Wrapper):
 class TRADES(_Adversarial):
     name, title = "trades", "TRADES"
     setting = Setting("β", (1, 3, 6, 12), 6)
+    revision = 1
 
     def around(self, inner: Step, context: Context) -> Step:
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
-            z, fit, loss = inner(model, x, y)
-            fixed = z.detach()
+            # Both sides of the attack's divergence are in eval mode. With batch norm, a train-mode
+            # p(x) differs from p(x') before any step, and the attack would climb that difference.
+            with torch.no_grad(), in_mode(model, training=False):
+                fixed = model(x)
             worst = training_examples(
                 model,
                 Ball(x.detach(), context.eps, context.norm),
-                context.attack_steps,
+                self.steps or context.attack_steps,
                 lambda moved: _divergence(fixed, moved),
                 noise=1e-3 * torch.randn_like(x),  # The divergence has no gradient at x itself.
             )
+            z, fit, loss = inner(model, x, y)
             return Forward(z, fit, loss + self.value * _divergence(z, model(worst)))
 
         return step if self.value else inner
@@ -172,7 +242,10 @@ class PGDTraining(_Adversarial):
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
             ball = Ball(x, context.eps * self.value, context.norm)
             worst = training_examples(
-                model, ball, context.attack_steps, lambda z: cross_entropy(z.float(), y)
+                model,
+                ball,
+                self.steps or context.attack_steps,
+                lambda z: cross_entropy(z.float(), y),
             )
             return inner(model, worst, y)
 

@@ -10,7 +10,15 @@ from ._text import csv_table, latex_table, markdown_table, terminal_table
 
 __all__ = ["FILES", "STYLE", "encoded", "terminal_table", "write_report"]
 
-FILES = ("table.md", "table.tex", "table.csv", "report.html", "curves.pdf", "outputs.pdf")
+FILES = (
+    "table.md",
+    "table.tex",
+    "table.csv",
+    "report.html",
+    "curves.pdf",
+    "outputs.pdf",
+    "trials.pdf",
+)
 
 
 def write_report(results: Results, folder: Path) -> None:

@@ -1,13 +1,15 @@
 """The report's figures."""
 
 import math
+from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..defenses import FINE_TUNED
-from ..results import WORST_CASE, Results
+from ..results import WORST_CASE, Results, Trial
 from ._style import STYLE
 from ._summary import Row, attack_columns, rows_of
 from ._text import one_line
@@ -23,6 +25,8 @@ def draw(results: Results) -> dict[str, Figure]:
             figures["curves"] = _curves(rows, results)
         if rows:
             figures["outputs"] = _outputs(rows, results.protocol.data.class_names)
+        if tuned := [row for row in rows_of(results) if row.name in results.tuning]:
+            figures["trials"] = _trials(tuned, results)
     return figures
 
 
@@ -54,6 +58,34 @@ def _curves(rows: list[Row], results: Results) -> Figure:
     panels[0].set_ylabel("accuracy, %")
     titles = [_label(row, rows) for row in rows]
     figure.legend(panels[0].lines, titles, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _trials(rows: list[Row], results: Results) -> Figure:
+    """A panel for each row's trials, over those of all rows in grey."""
+    down, across = math.ceil(len(rows) / _PANELS_ACROSS), min(len(rows), _PANELS_ACROSS)
+    figure = Figure(figsize=(11, 0.8 + 2.2 * down), layout="constrained")
+    every = [trial for row in rows for trial in results.tuning[row.name].trials]
+    # Collapsed trials go to the left edge, or they would squeeze the rest into a corner.
+    left = min((100 * trial.clean for trial in every if not trial.collapsed), default=2) - 2
+
+    def plot(panel: Axes, trials: list[Trial], marker: str, **style: Any) -> None:
+        clean = [max(left, 100 * trial.clean) for trial in trials]
+        panel.plot(clean, [100 * trial.worst_case for trial in trials], marker, **style)
+
+    for position, row in enumerate(rows, 1):
+        panel, tuning = figure.add_subplot(down, across, position), results.tuning[row.name]
+        trials = [trial for trial in tuning.trials if not trial.collapsed]
+        plot(panel, every, ".", color="0.8")
+        plot(panel, [trial for trial in trials if not trial.warnings], "o", color="C0", ms=4)
+        plot(panel, [trial for trial in trials if trial.warnings], "x", color="C3")
+        plot(panel, [trial for trial in tuning.trials if trial.collapsed], "<", color="C3")
+        plot(panel, list(filter(tuning.picked, tuning.trials)), "o", color="k", mfc="none", ms=10)
+        panel.set_title(_label(row, rows) + " †" * row.is_old)
+    figure.supxlabel("clean accuracy on validation images, %", fontsize="medium")
+    figure.supylabel("worst case, %", fontsize="medium")
+    kinds = ["all rows", "this row", "with a warning", "collapsed", "the pick"]
+    figure.legend(panel.lines, kinds, loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..defenses import BASELINE
 from ..presets import PRESETS
 from ..results import CLEAN, WORST_CASE, Column, Results, Run
-from ..statistics import Comparison, Interval, accuracy_interval, paired_difference
+from ..statistics import Comparison, Interval, accuracy_interval, class_weights, paired_difference
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Measure:
     title: str
     outcomes: str
     images: int | None = None
+    balanced: bool = False  # The mean over the classes that those images have.
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,33 @@ class Row:
         return list({text.partition(":")[0]: text for text in reversed(found)}.values())[::-1]
 
     @property
-    def at_grid_edge(self) -> bool:
+    def at_grid_ends(self) -> list[str]:
         tuning = self.results.tuning.get(self.name)
-        return tuning is not None and tuning.at_grid_edge
+        return tuning.at_grid_ends if tuning else []
+
+    @property
+    def is_old(self) -> bool:
+        return self.name in self.results.old_rows
+
+    @property
+    def caveats(self) -> list[str]:
+        """How its training differs from that of the other rows."""
+        found = []
+        for caveat in dict.fromkeys(run.caveat for run in self.runs if run.caveat):
+            seeds = ", ".join(str(run.seed) for run in self.runs if run.caveat == caveat)
+            found.append(f"seed {seeds}: {caveat}.")
+        if options := self.results.row_options.get(self.name):
+            found.append(f"options {', '.join(f'{k}={v}' for k, v in options.items())}.")
+        tuning = self.results.tuning.get(self.name)
+        decays = {trial.weight_decay for trial in tuning.trials} if tuning else set()
+        others = ({t.weight_decay for t in one.trials} for one in self.results.tuning.values())
+        if (
+            self.runs[0].epochs
+            and not self.is_old
+            and len(decays) < 2 <= max(map(len, others), default=0)
+        ):
+            found.append("its weight decay was given, where other rows had theirs tuned.")
+        return found
 
     @property
     def published(self) -> float | None:
@@ -68,7 +93,12 @@ class Row:
 
     def accuracy(self, measure: Measure) -> tuple[float, Interval] | None:
         table = self.outcomes(measure)
-        return None if table is None else (float(table.mean()), accuracy_interval(table))
+        if table is None or (measure.balanced and self.results.labels is None):
+            return None
+        if not measure.balanced:
+            return float(table.mean()), accuracy_interval(table)
+        weights = class_weights(np.asarray(self.results.labels)[: table.shape[1]])
+        return float((table * weights).mean()), accuracy_interval(table, weights)
 
     def against_baseline(self, measure: Measure) -> Comparison | None:
         baseline = next((row for row in rows_of(self.results) if row.name == BASELINE), None)
@@ -108,8 +138,10 @@ def measures_of(results: Results) -> list[Measure]:
             counted.append(measure)
     return [
         Measure(CLEAN, "Clean", CLEAN),
+        Measure("balanced_clean", "Clean, balanced", CLEAN, balanced=True),
         Measure("clean_attacked", "Clean, sample", CLEAN, sizes.images),
         *counted,
         Measure(WORST_CASE, "Worst case", WORST_CASE),
+        Measure("balanced_worst_case", "Worst case, balanced", WORST_CASE, balanced=True),
         *apart,
     ]

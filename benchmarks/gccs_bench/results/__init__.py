@@ -4,8 +4,10 @@ from ._file import from_json, read_results, to_json, write_results
 from ._protocol import AttackRecord, Column, DataRecord, Protocol, TuningPlan
 from ._records import (
     CLEAN,
+    CLEAN_TOLERANCE,
+    PROTOCOL_VERSION,
     WORST_CASE,
-    Audited,
+    Attacked,
     Curves,
     GaussianFit,
     Outcomes,
@@ -19,9 +21,11 @@ from ._records import (
 
 __all__ = [
     "CLEAN",
+    "CLEAN_TOLERANCE",
+    "PROTOCOL_VERSION",
     "WORST_CASE",
     "AttackRecord",
-    "Audited",
+    "Attacked",
     "Column",
     "Curves",
     "DataRecord",

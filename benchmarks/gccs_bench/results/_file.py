@@ -14,7 +14,7 @@ from ._records import Results
 from ._version_1 import upgraded
 
 FORMAT = "gccs-table"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """All that a table's figures depend on, apart from their row and seed."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from gccs_adapters.attacks import Attack, Threat
@@ -20,8 +20,9 @@ class DataRecord:
 @dataclass(frozen=True)
 class TuningPlan:
     mode: str  # "stored", "always" or "never"
-    train_images: int = 10_000
     validation_images: int = 500
+    decay_factors: tuple[float, ...] = (1, 4, 16, 64, 256, 1024)
+    trial_length: float = 1  # A share of the real run's steps.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class AttackRecord:
     jsma_images: int  # The sample of each attack that has a budget of its own.
     curve_images: int
     stock: dict[str, dict[str, Any]]  # Each attack's settings.
+    other_eps: tuple[float, ...] = ()
+
+
+_ADDED_SINCE_FORMAT_1 = (
+    ("training", "norm", Linf.name),
+    ("tuning", "decay_factors", TuningPlan.decay_factors),
+    ("tuning", "trial_length", TuningPlan.trial_length),
+    ("attacks", "other_eps", AttackRecord.other_eps),
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,16 @@ class Protocol:
 
     @property
     def threat(self) -> Threat:
-        return Threat(NORMS[Linf.name](), self.attacks.eps)
+        return Threat(NORMS[self.training.norm](), self.attacks.eps)
+
+    def identity(self) -> dict[str, Any]:
+        """What a folder is named after. Settings that format 1 had give the name that it gave."""
+        plain = asdict(self)
+        for section, key, default in _ADDED_SINCE_FORMAT_1:
+            if plain[section][key] == default:
+                del plain[section][key]
+        plain["tuning"]["train_images"] = 10_000
+        return plain
 
 
 @dataclass(frozen=True)

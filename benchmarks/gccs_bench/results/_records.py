@@ -1,6 +1,7 @@
 """Runs, trials and results."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +10,11 @@ from ._protocol import Column, Protocol
 
 # The outcomes that every run has besides its attacks'.
 CLEAN, WORST_CASE = "clean", "worst_case"
+# In protocol 1, trials were short and only cross-entropy had its weight decay tuned.
+PROTOCOL_VERSION = 2
+# The clean accuracy that a pick may give up. Without a limit, a decay so strong that the network
+# forgets whole classes wins on the mean, and every fine-tuned row would start from that network.
+CLEAN_TOLERANCE = 0.05
 
 # For each attack, (budget, accuracy) points.
 Curves = dict[str, list[tuple[float, float]]]
@@ -36,20 +42,55 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Trial:
-    setting: int | float
+    """Its accuracies are on validation images. A collapsed trial is not attacked."""
+
+    setting: int | float | None  # None where the row has none to tune.
+    weight_decay: float
+    learning_rate: float
     clean: float
     worst_case: float
+    warnings: list[str] = field(default_factory=list)
+    collapsed: str | None = None
 
 
 @dataclass(frozen=True)
 class Tuning:
-    pick: int | float
+    """The first three fields are those of the trial that won."""
+
+    pick: int | float | None
+    weight_decay: float
+    learning_rate: float
     trials: list[Trial]
+    protocol_version: int = PROTOCOL_VERSION
+
+    @classmethod
+    def best_of(cls, trials: list[Trial]) -> "Tuning":
+        """A figure that the audit doubts never beats one that it trusts."""
+        left = [trial for trial in trials if not trial.collapsed] or trials
+        left = [trial for trial in left if not trial.warnings] or left
+        least_clean = max(trial.clean for trial in left) - CLEAN_TOLERANCE
+        left = [trial for trial in left if trial.clean >= least_clean]
+        best = max(left, key=lambda trial: trial.clean + trial.worst_case)
+        return cls(best.setting, best.weight_decay, best.learning_rate, trials)
+
+    def picked(self, trial: Trial) -> bool:
+        ours = self.pick, self.weight_decay, self.learning_rate
+        return ours == (trial.setting, trial.weight_decay, trial.learning_rate)
 
     @property
-    def at_grid_edge(self) -> bool:
-        # No setting lies below zero.
-        return self.pick != 0 and self.pick in (self.trials[0].setting, self.trials[-1].setting)
+    def at_grid_ends(self) -> list[str]:
+        """The knobs whose picks are the least or the most that was tried. None lies below zero."""
+        picks = {
+            "setting": self.pick,
+            "weight_decay": self.weight_decay,
+            "learning_rate": self.learning_rate,
+        }
+        tried = {knob: {getattr(trial, knob) for trial in self.trials} for knob in picks}
+        return [
+            knob.replace("_", " ")
+            for knob, values in tried.items()
+            if len(values) > 1 and picks[knob] and picks[knob] in (min(values), max(values))
+        ]
 
 
 @dataclass(frozen=True)
@@ -80,11 +121,13 @@ class OutputSummary:
 
 
 @dataclass(frozen=True)
-class Audited:
-    survived: Outcomes
+class Attacked:
+    """What the attacks left at one eps."""
+
+    eps: float
+    outcomes: dict[str, Outcomes]
     by_attack: dict[str, float]
     warnings: list[str]
-    samples: Samples
 
 
 @dataclass(frozen=True)
@@ -107,6 +150,20 @@ class Run:
     outputs: OutputSummary | None = None
     curves: Curves | None = None
     environment: str = ""
+    at_other_eps: list[Attacked] = field(default_factory=list)
+    weight_decay: float | None = None
+    learning_rate: float | None = None
+    checkpoint: str | None = None  # From the folder.
+    protocol_version: int = PROTOCOL_VERSION
+    caveat: str | None = None
+
+    def at(self, eps: float) -> "Run":
+        """As if one of the other budgets were the first."""
+        for other in self.at_other_eps:
+            if other.eps == eps:
+                outcomes = {CLEAN: self.outcomes[CLEAN]} | other.outcomes
+                return replace(self, outcomes=outcomes, warnings=other.warnings)
+        return self
 
 
 @dataclass(frozen=True)
@@ -116,3 +173,22 @@ class Results:
     columns: list[Column]
     tuning: dict[str, Tuning]
     runs: list[Run]
+    row_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    labels: list[int] | None = None  # Of the test images, in the outcomes' order.
+
+    @property
+    def old_rows(self) -> set[str]:
+        """Those of an earlier protocol. More seeds of them keep its picks."""
+        versions = [(name, tuning.protocol_version) for name, tuning in self.tuning.items()]
+        versions += [(run.row, run.protocol_version) for run in self.runs]
+        return {name for name, version in versions if version < PROTOCOL_VERSION}
+
+    def by_eps(self) -> list["Results"]:
+        """A view for each budget. Attacks with a budget of their own are in the first alone."""
+        shared = [column for column in self.columns if not column.has_own_budget]
+        views = [self]
+        for eps in self.protocol.attacks.other_eps:
+            protocol = replace(self.protocol, attacks=replace(self.protocol.attacks, eps=eps))
+            runs = [run.at(eps) for run in self.runs]
+            views.append(replace(self, protocol=protocol, columns=shared, runs=runs))
+        return views

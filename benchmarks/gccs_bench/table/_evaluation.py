@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import safetensors.torch
@@ -16,10 +17,22 @@ from gccs_plugin.common.storage import write_atomically
 from ..auditing import audit_with_examples, curve
 from ..data import Dataset, ImagesInMemory, Split
 from ..progress import track
-from ..results import CLEAN, WORST_CASE, AttackRecord, Audited, Column, Curves, Outcomes, Run
+from ..results import (
+    CLEAN,
+    WORST_CASE,
+    Attacked,
+    AttackRecord,
+    Column,
+    Curves,
+    Outcomes,
+    Run,
+    Samples,
+)
 from ..training import correct, outputs
 from ._analysis import collapse, describe_outputs, samples
 from ._folder import Folder
+
+_REHEARSAL_IMAGES = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,23 @@ class AttackPlan:
     jsma_images: int
     curve_images: int
     test_images: int | None = None
+    other_eps: tuple[float, ...] = ()
+
+    @property
+    def budgets(self) -> tuple[float, ...]:
+        return self.threat.eps, *self.other_eps
+
+    def test_split(self, data: Dataset) -> Split:
+        """Shuffled, so that each smaller sample is the start of the larger one."""
+        return data.test.sample(self.test_images)
+
+    def rehearse(self, model: nn.Module, data: Dataset) -> None:
+        """Try other people's attacks out, so that a broken one costs no training."""
+        images = data.train.sample(_REHEARSAL_IMAGES)
+        x, y = images.tensors()[0], outputs(model, images).argmax(dim=1)
+        for attack in self.attacks:
+            if attack.needs_rehearsal:
+                perturb(attack, model, x, y, self.threat_for(attack, data))
 
     def threat_for(self, attack: Attack, data: Dataset) -> Threat:
         return attack.threat(self.threat, math.prod(data.shape))
@@ -49,10 +79,17 @@ class AttackPlan:
             jsma_images=min(self.jsma_images, images),
             curve_images=min(self.curve_images, images),
             stock={one.name: one.settings(self.threat_for(one, data)) for one in self.attacks},
+            other_eps=self.other_eps,
         )
 
     def columns(self, data: Dataset) -> list[Column]:
         return [Column.of(attack, self.threat_for(attack, data)) for attack in self.attacks]
+
+
+@dataclass(frozen=True)
+class Audited:
+    by_eps: list[Attacked]
+    samples: Samples
 
 
 @dataclass
@@ -65,8 +102,7 @@ class Evaluation:
     key: object
 
     def __post_init__(self) -> None:
-        # Shuffled, so that each smaller sample is the start of the larger one.
-        self.test = self.data.test.sample(self.plan.test_images)
+        self.test = self.plan.test_split(self.data)
         self.x, self.y = self.test[: self.plan.images].tensors()
         self.counted = [attack for attack in self.plan.attacks if not attack.has_own_budget]
 
@@ -77,27 +113,29 @@ class Evaluation:
         if collapsed := collapse(z, self.test.labels, run.diverged):
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):
-            outcomes[attack.name] = self._outcomes(attack)
+            outcomes[attack.name] = self._outcomes(attack, self.plan.threat_for(attack, self.data))
         audited = self.folder.once([self.key, "audit"], Audited, self._audit)
+        first, *others = audited.by_eps
         curves = None
         if self.plan.curve_images:
             curves = self.folder.once([self.key, "curves"], Curves, self._curves)
         return replace(
             run,
-            outcomes=outcomes | {WORST_CASE: audited.survived},
-            warnings=audited.warnings,
-            by_attack=audited.by_attack,
+            outcomes=outcomes | first.outcomes,
+            warnings=first.warnings,
+            by_attack=first.by_attack,
+            at_other_eps=others,
             samples=audited.samples,
             outputs=describe_outputs(z, self.test.labels, simplex),
             curves=curves,
         )
 
     def discard_examples(self) -> None:
-        for attack in self.counted:
-            self._examples_file(attack).unlink(missing_ok=True)
+        for attack, eps in product(self.counted, self.plan.budgets):
+            self._examples_file(attack, eps).unlink(missing_ok=True)
 
-    def _examples_file(self, attack: Attack) -> Path:
-        return self.folder.file([self.key, attack.name], ".safetensors")
+    def _examples_file(self, attack: Attack, eps: float) -> Path:
+        return self.folder.file([self.key, attack.name, eps], ".safetensors")
 
     def _perturbed(self, attack: Attack, threat: Threat, count: int) -> Tensor:
         return perturb(attack, self.model, self.x[:count], self.y[:count], threat, seed=self.seed)
@@ -109,32 +147,35 @@ class Evaluation:
         """An attacker may always leave an image alone, so it must be right both ways."""
         return self._right(self.x[: len(adversarial)]) & self._right(adversarial)
 
-    def _outcomes(self, attack: Attack) -> Outcomes:
+    def _outcomes(self, attack: Attack, threat: Threat) -> Outcomes:
         def run() -> Outcomes:
             count = self.plan.jsma_images if attack.has_own_budget else len(self.x)
-            examples = self._perturbed(attack, self.plan.threat_for(attack, self.data), count)
+            examples = self._perturbed(attack, threat, count)
             if not attack.has_own_budget:
                 content = safetensors.torch.save({"images": examples.contiguous()})
-                write_atomically(self._examples_file(attack), content)
+                write_atomically(self._examples_file(attack, threat.eps), content)
             return Outcomes.of(self._survived(examples))
 
-        return self.folder.once([self.key, attack.name], Outcomes, run)
+        return self.folder.once([self.key, attack.name, threat.eps], Outcomes, run)
 
     def _audit(self) -> Audited:
-        threat = self.plan.threat
-        examples = {
-            attack.name: safetensors.torch.load_file(self._examples_file(attack))["images"]
-            for attack in self.counted
-        }
-        (report,) = audit_with_examples(
-            self.model, self.x, self.y, threat.norm.name, self.seed, {threat.eps: examples}
-        )
-        shown = samples(self.model, self.x, report.adversarial, self.y)
-        return Audited(Outcomes.of(report.survived), report.by_attack, report.warnings, shown)
+        norm = self.plan.threat.norm
+        outcomes: dict[float, dict[str, Outcomes]] = {eps: {} for eps in self.plan.budgets}
+        examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in self.plan.budgets}
+        for eps, attack in product(self.plan.budgets, self.counted):
+            outcomes[eps][attack.name] = self._outcomes(attack, Threat(norm, eps))
+            stored = safetensors.torch.load_file(self._examples_file(attack, eps))
+            examples[eps][attack.name] = stored["images"]
+        reports = audit_with_examples(self.model, self.x, self.y, norm.name, self.seed, examples)
+        by_eps = []
+        for report in reports:
+            left = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
+            by_eps.append(Attacked(report.eps, left, report.by_attack, report.warnings))
+        return Audited(by_eps, samples(self.model, self.x, reports[0].adversarial, self.y))
 
     def _curves(self) -> Curves:
         threat, count = self.plan.threat, self.plan.curve_images
-        budgets = Attack.curve_budgets(threat, self.x[0].numel())
+        budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.plan.other_eps})
         x, y = self.x[:count], self.y[:count]
         reports = curve(self.model, x, y, eps=budgets, norm=threat.norm.name, seed=self.seed)
         standing = torch.stack([report.survived for report in reports])
@@ -154,11 +195,7 @@ class Evaluation:
         threat, values = self.plan.threat_for(attack, self.data), self.x[0].numel()
         points = []
         for eps in attack.curve_budgets(threat, values):
-            if eps == threat.eps:
-                outcomes = self._outcomes(attack)
-            else:
-                examples = self._perturbed(attack, replace(threat, eps=eps), self.plan.jsma_images)
-                outcomes = Outcomes.of(self._survived(examples))
+            outcomes = self._outcomes(attack, replace(threat, eps=eps))
             points.append((threat.norm.on_axis(eps, values), outcomes.accuracy))
         return points
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from gccs_plugin.common.storage import write_atomically
 
 from ..report import FILES
-from ..results import Column, Protocol, Results, from_json, read_results, to_json, write_results
+from ..results import Protocol, Results, from_json, read_results, to_json, write_results
 
 T = TypeVar("T")
 
@@ -27,12 +27,16 @@ class Folder:
     def __init__(self, path: Path, protocol: Protocol) -> None:
         self.path, self.results_file = path, path / "results.json"
         self.protocol = protocol
+        self.checkpoints = path / "checkpoints"
         # Named after the protocol, so that no piece can ever serve other settings or data.
-        self.work = path / "work" / digest(protocol)
+        self.work = path / "work" / digest(protocol.identity())
 
     @contextmanager
-    def claimed(self, command: str, columns: list[Column], overwrite: bool) -> Iterator[None]:
-        """Hold the folder against other runs, after checking that it is this run's."""
+    def claimed(self, fresh: Results, overwrite: bool) -> Iterator[None]:
+        """Hold the folder against other runs, after checking that it is this run's.
+
+        `fresh` is what this run knows before it measures anything.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:
@@ -42,9 +46,7 @@ class Folder:
         try:
             if overwrite:
                 self._clear()
-            results = self._checked_results()
-            commands = list(dict.fromkeys([*results.commands, command]))
-            self.write(replace(results, commands=commands, columns=columns))
+            self.write(self._joined(fresh))
             self.work.mkdir(parents=True, exist_ok=True)
             yield
         finally:
@@ -66,12 +68,12 @@ class Folder:
             write_atomically(path, to_json(compute()).encode())
         return from_json(kind, json.loads(path.read_bytes()))
 
-    def _checked_results(self) -> Results:
+    def _joined(self, fresh: Results) -> Results:
         advice = "Change --out, or pass --overwrite to replace it."
         if not self.results_file.exists():
             if taken := [name for name in FILES if (self.path / name).exists()]:
                 raise ValueError(f"{self.path} already has a {taken[0]}. {advice}")
-            return Results(self.protocol, commands=[], columns=[], tuning={}, runs=[])
+            return fresh
         try:
             results = self.read()
         except ValueError as error:
@@ -82,15 +84,29 @@ class Folder:
             for key in {**old, **new}
             if old.get(key) != new.get(key)
         ]
+        changes += [
+            f"the options of {row} were {results.row_options[row]} and are now {options}"
+            for row, options in fresh.row_options.items()
+            if results.row_options.get(row, options) != options
+        ]
         if changes:
             raise ValueError(f"{self.path} holds another run: {'; '.join(changes[:4])}. {advice}")
-        return results
+        return replace(
+            fresh,
+            commands=list(dict.fromkeys([*results.commands, *fresh.commands])),
+            tuning=results.tuning,
+            runs=results.runs,
+            row_options=results.row_options | fresh.row_options,
+        )
 
     def _clear(self) -> None:
         """Remove what a table wrote here, and nothing else."""
         works = [self.work]
         with suppress(FileNotFoundError, ValueError):
-            works.append(self.work.with_name(digest(self.read().protocol)))
+            for run in self.read().runs:
+                if run.checkpoint:  # By its name alone, since the file could say anything.
+                    (self.checkpoints / Path(run.checkpoint).name).unlink(missing_ok=True)
+            works.append(self.work.with_name(digest(self.read().protocol.identity())))
         for work in works:
             if work.is_dir():
                 shutil.rmtree(work)

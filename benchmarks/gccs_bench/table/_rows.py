@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import nn
 
 from gccs_plugin import GCCSClassifier
 from gccs_plugin.common.storage import write_atomically
 
-from ..checkpoints import check_fits, load
-from ..defenses import BASELINE, Defense
+from ..checkpoints import check_fits, load, save_trained
+from ..defenses import Defense
 from ..progress import note
-from ..results import Run, Tuning
+from ..results import PROTOCOL_VERSION, Run, Tuning
 from ..training import Trainer
 from ..user_code import file_digest
 from ._evaluation import AttackPlan, Evaluation
 from ._folder import Folder
 from ._tuning import picked
+from ._weights import KeptModel, Training
 
 _PACKAGES = ("gccs-plugin", "torch", "torchvision", "timm", "adversarial-robustness-toolbox")
 
@@ -45,64 +45,92 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Training:
-    """The epochs include those of the model that a fine-tuned row starts from."""
-
-    epochs: int | float = 0
-    chosen_epoch: int | float = 0
-    diverged: bool = False
-
-
-@dataclass(frozen=True)
 class RowRunner:
     trainer: Trainer
     plan: AttackPlan
+    baseline: Defense  # What fine-tuned rows start from.
     folder: Folder
     tuning: dict[str, Tuning]
+    old_rows: set[str]
 
     def run(self, job: Job) -> Run:
-        return self.folder.once(["run", job.key], Run, lambda: self._measure(job))
+        run = self.folder.once(["run", *self._key(job)], Run, lambda: self._measure(job))
+        if isinstance(job.row, Defense):
+            self._kept(job).discard()
+        return run
 
     def has_run(self, job: Job) -> bool:
-        return self.folder.file(["run", job.key], ".json").exists()
+        return self.folder.file(["run", *self._key(job)], ".json").exists()
 
     def trained(self, job: Job) -> tuple[GCCSClassifier, Training]:
-        assert isinstance(job.row, Defense)
-        defense = picked(job.row, self.tuning)
-        weights = self.folder.file(["weights", job.key], ".safetensors")
-        snapshot = self.folder.file(["snapshot", job.key], ".safetensors")
+        kept = self._kept(job)
 
-        def fit() -> Training:
+        def fit(snapshot: Path) -> tuple[GCCSClassifier, Training]:
             start, earlier = None, Training()
-            if defense.fine_tuned:
-                start, earlier = self.trained(Job(Defense.parse(BASELINE), job.seed))
-            model, outcome = self.trainer.fit(defense, job.seed, start=start, snapshot=snapshot)
-            state = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
-            write_atomically(weights, safetensors.torch.save(state))
-            setup = self.trainer.setup
-            own = setup.fine_tune_epochs if defense.fine_tuned else setup.schedule.epochs
-            return Training(earlier.epochs + own, earlier.epochs + outcome.epoch, outcome.diverged)
+            if kept.defense.fine_tuned:
+                start, earlier = self.trained(Job(self.baseline, job.seed))
+            model, outcome = self.trainer.fit(
+                kept.defense, job.seed, start=start, snapshot=snapshot
+            )
+            epochs = earlier.epochs + self.trainer.schedule(kept.defense).epochs
+            return model, Training(epochs, earlier.epochs + outcome.epoch, outcome.diverged)
 
-        training = self.folder.once(["training", job.key], Training, fit)
-        snapshot.unlink(missing_ok=True)
-        # Read back even when just trained, so that a resumed run attacks the very same model.
-        model = self.trainer.untrained(Defense.parse(BASELINE), job.seed)
-        model.load_state_dict(safetensors.torch.load(weights.read_bytes()))
-        model.head.simplex = defense.simplex(model.num_classes)
-        return model.to(memory_format=torch.channels_last).eval(), training
+        return kept.trained(fit)
+
+    def with_checkpoint(self, job: Job, run: Run) -> Run:
+        """Format 1 kept bare weights in work/. Those that are still there become checkpoints."""
+        if isinstance(job.row, Path):
+            return replace(run, checkpoint=self._copy(job.row))
+        kept = replace(self._kept(job), key=job.key)
+        return replace(run, checkpoint=self._save(job, kept.read())) if kept.file.exists() else run
+
+    def _key(self, job: Job) -> list[object]:
+        return [PROTOCOL_VERSION, *job.key]
+
+    def _kept(self, job: Job) -> KeptModel:
+        assert isinstance(job.row, Defense)
+        # An old row goes on from what the old protocol trained.
+        unchanged = job.name in self.old_rows and not job.row.revision
+        key = job.key if unchanged else [*self._key(job), job.row.revision]
+        return KeptModel(self.trainer, self.folder, picked(job.row, self.tuning), key)
+
+    def _checkpoint_path(self, name: str) -> Path:
+        self.folder.checkpoints.mkdir(exist_ok=True)
+        return self.folder.checkpoints / name.replace(":", "-")  # Windows allows no colon.
+
+    def _save(self, job: Job, model: GCCSClassifier) -> str:
+        path = self._checkpoint_path(f"{job.name}-seed{job.seed}.safetensors")
+        save_trained(model, path, self.trainer, self._kept(job).defense, job.seed)
+        return path.relative_to(self.folder.path).as_posix()
+
+    def _copy(self, file: Path) -> str:
+        path = self._checkpoint_path(f"given-{file.name}")
+        write_atomically(path, file.read_bytes())
+        return path.relative_to(self.folder.path).as_posix()
 
     def _measure(self, job: Job) -> Run:
         model: nn.Module
         if isinstance(job.row, Path):
-            model = load_row(job.row, self.trainer)
-            run, is_gccs = Run(job.name, job.seed, job.source, job.row.stem), True
+            model, is_gccs = load_row(job.row, self.trainer), True
+            run = Run(job.name, job.seed, job.source, job.row.stem, checkpoint=self._copy(job.row))
         else:
-            model, training = self.trained(job)
-            setting = picked(job.row, self.tuning).settings_text
-            run = Run(job.name, job.seed, job.source, job.row.title, setting, **vars(training))
-            is_gccs = job.row.is_gccs
+            (model, training), defense = self.trained(job), self._kept(job).defense
+            schedule, is_gccs = self.trainer.schedule(defense), defense.is_gccs
+            run = Run(
+                job.name,
+                job.seed,
+                job.source,
+                job.row.title,
+                self.trainer.settings_text(defense),
+                **vars(training),
+                weight_decay=schedule.weight_decay,
+                learning_rate=schedule.learning_rate,
+                checkpoint=self._save(job, model),
+                protocol_version=1 if job.name in self.old_rows else PROTOCOL_VERSION,
+            )
 
-        evaluation = Evaluation(model, self.trainer.data, self.plan, job.seed, self.folder, job.key)
+        data, key = self.trainer.data, self._key(job)
+        evaluation = Evaluation(model, data, self.plan, job.seed, self.folder, key)
         simplex = model.simplex if is_gccs and isinstance(model, GCCSClassifier) else None
         run = evaluation.completed(run, simplex)
         evaluation.discard_examples()

@@ -13,7 +13,7 @@ from ..user_code import source_digest
 from ._evaluation import AttackPlan
 from ._folder import Folder, digest
 from ._rows import Job, RowRunner, load_row
-from ._tuning import Tuner, stored_tuning
+from ._tuning import Tuner, needs_tuning, stored_tuning
 from ._workers import Workers
 
 
@@ -22,6 +22,7 @@ class Table:
     trainer: Trainer
     plan: AttackPlan
     defenses: list[Defense]
+    baseline: Defense  # What fine-tuned rows start from.
     checkpoints: list[Path]
     seeds: list[int]
     tuning: TuningPlan
@@ -40,6 +41,28 @@ class Table:
             attacks=self.plan.record(data),
         )
 
+    def trained_rows(self) -> list[Defense]:
+        needs_baseline = any(row.fine_tuned for row in self.defenses)
+        return list(dict.fromkeys([self.baseline] * needs_baseline + self.defenses))
+
+    def before_measuring(self, command: str) -> Results:
+        """It also refuses whatever would fail later, so that no training is wasted."""
+        trainer, protocol = self.trainer, self.protocol()
+        models = [trainer.untrained(row, 0) for row in self.defenses[:1]]
+        for row in self.defenses:
+            trainer.loss(row, trainer.data.train)
+        loaded = [load_row(path, trainer) for path in self.checkpoints]
+        self.plan.rehearse([*models, *loaded][0], trainer.data)
+        return Results(
+            protocol,
+            commands=[command],
+            columns=self.plan.columns(trainer.data),
+            tuning={},
+            runs=[],
+            row_options={row.name: dict(row.options) for row in self.trained_rows()},
+            labels=self.plan.test_split(trainer.data).labels.tolist(),
+        )
+
     def jobs(self) -> list[Job]:
         trained = [Job(defense, seed) for seed in self.seeds for defense in self.defenses]
         return trained + [Job(path, self.seeds[0]) for path in self.checkpoints]
@@ -48,19 +71,16 @@ class Table:
 def run_table(
     table: Table, out: Path | None, command: str, overwrite: bool, workers: Workers
 ) -> Folder:
-    protocol = table.protocol()
-    if table.defenses:
-        table.trainer.untrained(table.defenses[0], 0)
-    for path in table.checkpoints:
-        load_row(path, table.trainer)
-    default = Path("runs") / f"{Path(protocol.dataset).stem}-{digest(protocol)[:6]}"
-    folder = Folder(out or default, protocol)
+    fresh = table.before_measuring(command)
+    name = f"{Path(fresh.protocol.dataset).stem}-{digest(fresh.protocol.identity())[:6]}"
+    folder = Folder(out or Path("runs") / name, fresh.protocol)
+    for path in table.checkpoints if overwrite else ():
+        if path.resolve().parent == folder.checkpoints.resolve():
+            raise ValueError(f"--overwrite would delete {path}. Copy it elsewhere first.")
 
     with ExitStack() as stack:
         if workers.is_main:
-            stack.enter_context(
-                folder.claimed(command, table.plan.columns(table.trainer.data), overwrite)
-            )
+            stack.enter_context(folder.claimed(fresh, overwrite))
         workers.barrier()
         if not folder.work.is_dir():
             raise ValueError(f"Every host must see the same folder; {folder.path} is not shared.")
@@ -68,12 +88,26 @@ def run_table(
         jobs = _unfinished(table.jobs(), results, folder)
         workers.barrier()  # Everyone has read what the main process is about to rewrite.
         _tune(table, jobs, results, folder, workers)
-        _measure(
-            RowRunner(table.trainer, table.plan, folder, results.tuning), jobs, results, workers
+        runner = RowRunner(
+            table.trainer, table.plan, table.baseline, folder, results.tuning, results.old_rows
         )
+        if workers.is_main:
+            results = _with_checkpoints(results, table.jobs(), runner)
+        _measure(runner, jobs, results, workers)
         if workers.is_main:
             write_report(folder.read(), folder.path)
     return folder
+
+
+def _with_checkpoints(results: Results, jobs: list[Job], runner: RowRunner) -> Results:
+    rows = {job.name: job.row for job in jobs}
+    runs = [
+        runner.with_checkpoint(Job(rows[run.row], run.seed), run)
+        if run.row in rows and run.checkpoint is None
+        else run
+        for run in results.runs
+    ]
+    return replace(results, runs=runs)
 
 
 def _unfinished(jobs: list[Job], results: Results, folder: Folder) -> list[Job]:
@@ -100,19 +134,20 @@ def _tune(
 ) -> None:
     if table.tuning.mode == "never":
         return
-    rows = [job.row for job in jobs if isinstance(job.row, Defense) and job.row.open_part]
-    if any(map(_fine_tuned, jobs)):
-        rows.insert(0, Defense.parse(BASELINE))
     known = results.tuning
-    if table.tuning.mode == "stored":
-        stored = stored_tuning(folder.protocol)
-        known |= {row.name: stored[row.name] for row in rows if row.name in stored.keys() - known}
+    wanted = {job.name for job in jobs} | ({BASELINE} if any(map(_fine_tuned, jobs)) else set())
+    wanted -= known.keys() | results.old_rows
+    rows = [row for row in table.trained_rows() if row.name in wanted and needs_tuning(row)]
+    stored = stored_tuning(folder.protocol) if table.tuning.mode == "stored" else {}
     for fine_tuned in (False, True):
-        group = [row for row in rows if row.fine_tuned == fine_tuned and row.name not in known]
-        if group:
-            known |= Tuner(table.trainer, folder, workers).tune(list(dict.fromkeys(group)), known)
-    if workers.is_main:
-        folder.write(results)
+        if fine_tuned and known.get(BASELINE) != stored.get(BASELINE):
+            stored = {}  # Those trials started from another model.
+        group = [row for row in rows if row.fine_tuned == fine_tuned]
+        known |= {r.name: stored[r.name] for r in group if r.name in stored and not r.options}
+        if group := [row for row in group if row.name not in known]:
+            known |= Tuner(table.trainer, table.baseline, folder, workers).tune(group, known)
+        if workers.is_main:
+            folder.write(results)
 
 
 def _measure(runner: RowRunner, jobs: list[Job], results: Results, workers: Workers) -> None:
@@ -122,7 +157,7 @@ def _measure(runner: RowRunner, jobs: list[Job], results: Results, workers: Work
             runner.folder.write(replace(results, runs=runs))
 
     for seed in workers.share(sorted({job.seed for job in jobs if _fine_tuned(job)})):
-        runner.trained(Job(Defense.parse(BASELINE), seed))
+        runner.trained(Job(runner.baseline, seed))
     workers.barrier()
     for job in workers.share(track(jobs, "Rows")):
         runner.run(job)

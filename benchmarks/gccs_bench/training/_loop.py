@@ -33,6 +33,10 @@ class Schedule:
     augmentation: str = "none"
     precision: str = "fp32"
 
+    def steps_per_epoch(self, images: int) -> int:
+        # Batches are of nearly equal size: a last one of one image would crash batch norm.
+        return max(1, min(math.ceil(images / self.batch_size), images // 2))
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -99,8 +103,7 @@ def _run_epoch(
 ) -> bool:
     """Whether the loss stayed finite."""
     device = placement(model)[0]
-    # Batches of nearly equal size: a last batch of one image would crash batch norm.
-    count = max(1, min(math.ceil(len(split) / schedule.batch_size), len(split) // 2))
+    count = schedule.steps_per_epoch(len(split))
     batches = torch.randperm(len(split)).tensor_split(count)
     total = torch.zeros((), device=device)
     for step, rows in enumerate(track(batches, f"  epoch {epoch + 1}")):

@@ -1,7 +1,7 @@
 """From a defense, a data set and a seed to a trained model."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from gccs_plugin import GCCSClassifier
 from gccs_plugin.common.norms import NORMS, Linf
 
 from ..data import Dataset, Split
-from ..defenses import Context, Defense
+from ..defenses import Context, Defense, Loss
 from ..models import build_network
 from ._loop import Outcome, Schedule, train
 
@@ -31,6 +31,7 @@ class Setup:
     gccs_cross_entropy: float = 0.0
     best_epoch: bool = False
     train_images: int | None = None
+    norm: str = field(default=Linf.name, repr=False)  # `gccs train` names its snapshots by repr.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,34 @@ class Trainer:
             images = images.sample(self.setup.train_images)
         return images.hold_out(VALIDATION_SHARE) if self.setup.best_epoch else (images, None)
 
+    def schedule(self, defense: Defense) -> Schedule:
+        """The table's, with whatever the row has of its own."""
+        shared, decay = self.setup.schedule, defense.weight_decay
+        if decay is None:
+            factor = defense.decay_factor
+            decay = shared.weight_decay * (1 if factor is None else factor)
+        return replace(
+            shared,
+            epochs=self.setup.fine_tune_epochs if defense.fine_tuned else shared.epochs,
+            learning_rate=defense.learning_rate or shared.learning_rate,
+            weight_decay=decay,
+        )
+
+    def settings_text(self, defense: Defense) -> str:
+        shared, own = self.setup.schedule, self.schedule(defense)
+        texts = defense.settings_texts
+        if own.learning_rate != shared.learning_rate:
+            texts.append(_over("rate", own.learning_rate, shared.learning_rate))
+        return ", ".join([*texts, _over("decay", own.weight_decay, shared.weight_decay)])
+
+    def loss(self, defense: Defense, images: Split) -> Loss:
+        setup = self.setup
+        counts = images.labels.bincount(minlength=len(self.data.class_names)).to(self.device)
+        norm = NORMS[setup.norm]()
+        return defense.loss(
+            Context(setup.eps, norm, setup.attack_steps, setup.gccs_cross_entropy, counts)
+        )
+
     def fit(
         self,
         defense: Defense,
@@ -64,28 +93,18 @@ class Trainer:
         *,
         start: GCCSClassifier | None = None,
         images: Split | None = None,
+        epochs: float | None = None,
         snapshot: Path | None = None,
     ) -> tuple[GCCSClassifier, Outcome]:
         """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
-        setup = self.setup
-        schedule = replace(
-            setup.schedule,
-            epochs=setup.fine_tune_epochs if start else setup.schedule.epochs,
-            weight_decay=setup.schedule.weight_decay * defense.decay_factor,
-        )
+        schedule = self.schedule(defense)
+        schedule = replace(schedule, epochs=epochs or schedule.epochs)
         model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
         model.head.simplex = defense.simplex(model.num_classes)
         images, validation = self.splits() if images is None else (images, None)
-        context = Context(
-            setup.eps,
-            NORMS[Linf.name](),
-            setup.attack_steps,
-            setup.gccs_cross_entropy,
-            images.labels.bincount(minlength=model.num_classes).to(self.device),
-        )
         outcome = train(
             model,
-            defense.loss(context),
+            self.loss(defense, images),
             images,
             schedule,
             seed,
@@ -94,6 +113,10 @@ class Trainer:
             label=defense.name,
         )
         return model, outcome
+
+
+def _over(name: str, value: float, shared: float) -> str:
+    return f"{name} × {value / shared:g}" if shared else f"{name} {value:g}"
 
 
 @torch.no_grad()

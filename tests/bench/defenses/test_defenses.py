@@ -83,10 +83,6 @@ def test_each_baseline_is_more_robust_than_cross_entropy(trained, images, name):
     assert defended > plain + 0.1
 
 
-def test_every_row_gets_the_same_number_of_trials():
-    assert {len(PARTS[name].setting.grid) for name in PARTS} == {4}
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -94,6 +90,8 @@ def test_every_row_gets_the_same_number_of_trials():
         ("gccs:finetuned", ":fine-tuned"),
         ("gccs+mmc", "more than one"),
         ("gccs-robust+pgd-at", "its own objective and adversary"),
+        ("gce=2", "up to 1"),
+        ("balanced-softmax=1", "no setting"),
         ("trades=much", "positive number"),
         ("trades=-1", "positive number"),
         ("no_such_module:loss", "Cannot import"),

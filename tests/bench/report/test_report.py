@@ -10,13 +10,13 @@ import torch
 from markdown_it import MarkdownIt
 
 from gccs_bench.cli import main
-from gccs_bench.report import FILES
 from gccs_bench.report._figures import draw
 from gccs_bench.results import read_results
 from gccs_bench.table._analysis import describe_outputs
 from gccs_plugin import Simplex
 from support import ROOT
 
+FILES = ("table.md", "table.tex", "table.csv", "report.html", "curves.pdf", "outputs.pdf")
 HOSTILE = r"=1|<script>x</script> *b* [a](b) $\input{x}$ 5% & _"
 
 
@@ -50,6 +50,7 @@ def hostile(written, tmp_path_factory):
         json.loads((written / "results.json").read_text()),
     )
     results["protocol"]["data"]["class_names"] = [HOSTILE] * 10
+    results["columns"][0]["title"] = results["columns"][0]["label"] = HOSTILE
     for run in results["runs"][1::2]:
         run["row"] = run["title"] = HOSTILE
     (out / "results.json").write_text(json.dumps(results))
@@ -86,7 +87,7 @@ def test_rows_that_share_a_title_are_told_apart_in_figures(written):
     twin = replace(results.runs[1], row="gccs=30", setting="mean 30")
     figure = draw(replace(results, runs=[*results.runs, twin]))["curves"]
     labels = [text.get_text() for text in figure.legends[0].texts]
-    assert labels == ["Cross-entropy", "GCCS, mean 7", "GCCS, mean 30"]
+    assert labels == ["Cross-entropy", "GCCS, mean 7, decay × 1", "GCCS, mean 30"]
 
 
 def test_names_stay_text_in_html(hostile):

@@ -1,17 +1,21 @@
 import errno
-import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 
 import numpy as np
 import pytest
+import torch
 from filelock import FileLock
+from sklearn.metrics import balanced_accuracy_score
 
+import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.results import Outcomes
-from support import ONE_THREAD, torchrun
+from gccs_plugin import GCCSClassifier
+from support import ONE_THREAD, accuracy, csv_in, results_in, torchrun
 
 QUICK = ["table", "--epochs", "4", "--attack-images", "40", "--jsma-images", "10"]
 QUICK += ["--curve-images", "0", "--tuning", "never"]
@@ -22,12 +26,8 @@ def table(out, *arguments):
     return main([*QUICK, "--out", str(out), *map(str, arguments)])
 
 
-def results(out):
-    return json.loads((out / "results.json").read_text())
-
-
 def outcomes(out):
-    return {(run["row"], run["seed"]): run["outcomes"] for run in results(out)["runs"]}
+    return {(run["row"], run["seed"]): run["outcomes"] for run in results_in(out)["runs"]}
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +43,11 @@ def test_the_default_rows_with_their_stored_picks(tmp_path, capsys, monkeypatch)
         main(["table", "--attack-images", "30", "--jsma-images", "5", "--curve-images", "0"]) == 0
     )
     (out,), printed = (tmp_path / "runs").iterdir(), capsys.readouterr()
-    runs = results(out)["runs"]
+    runs = results_in(out)["runs"]
     assert [run["epochs"] for run in runs] == [20, 28] * 5
     assert all(run["outcomes"]["clean"]["correct"] > 0.9 * 450 for run in runs)
-    assert "Tuning" not in printed.err and len(results(out)["tuning"]) == 10
+    assert {len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()} == {9}
+    assert "Tuning" not in printed.err and len(results_in(out)["tuning"]) == 10
     for text in ("Cross-Lipschitz, fine-tuned", "20 steps of 0.025, random start", "Seeds: 0"):
         assert text in " ".join(printed.out.split()) and text in (out / "table.md").read_text()
 
@@ -56,22 +57,6 @@ def test_the_worst_case_lies_within_every_linf_attack(unbroken):
         bits = {name: Outcomes(**packed).unpacked() for name, packed in stored.items()}
         assert (bits["worst_case"] <= bits["pgd"] & bits["tgsm"] & bits["clean"][:40]).all()
         assert 0 < bits["pgd"].sum() < bits["clean"][:40].sum()
-
-
-def test_tuning_picks_by_its_rule_and_never_reads_the_test_images(tmp_path, digits):
-
-    x, y = (part.numpy() for part in digits.train.sample(400).tensors())
-    picks = []
-    for name, x_test in (("real", x[:50]), ("blank", 0 * x[:50])):
-        np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x_test, y_test=y[:50])
-        options = ["--dataset", tmp_path / "data.npz", "--tuning", "always", "--attacks", ""]
-        assert table(tmp_path / name, "--defenses", "jacobian", *options) == 0
-        picks.append(results(tmp_path / name)["tuning"]["jacobian"])
-    assert picks[0] == picks[1]
-    scores = {
-        trial["setting"]: trial["clean"] + trial["worst_case"] for trial in picks[0]["trials"]
-    }
-    assert scores[picks[0]["pick"]] == max(scores.values()) > min(scores.values())
 
 
 def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
@@ -98,7 +83,7 @@ def test_adding_a_row_or_seed_reuses_what_is_finished(unbroken, tmp_path, capsys
     (tmp_path / "results.json").write_bytes((unbroken / "results.json").read_bytes())
     assert table(tmp_path, "--defenses", "cross-entropy,mmc", "--seeds", "2") == 0
     assert "Reusing 1 finished" in capsys.readouterr().err
-    assert results(tmp_path)["runs"][:3] == results(unbroken)["runs"]
+    assert results_in(tmp_path)["runs"][:3] == results_in(unbroken)["runs"]
     added = outcomes(tmp_path)
     assert len(added) == 6 and added["mmc", 0] != added["mmc", 1]
 
@@ -126,7 +111,7 @@ def test_foreign_files_are_left_alone(tmp_path, name):
 
 def test_a_full_disk_loses_nothing(unbroken, tmp_path, monkeypatch, capsys):
     def fills_up(_):
-        if (tmp_path / "results.json").exists() and results(tmp_path)["runs"]:
+        if (tmp_path / "results.json").exists() and results_in(tmp_path)["runs"]:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
@@ -165,3 +150,63 @@ def test_torchattacks_and_the_reference_as_columns(tmp_path):
     text = (tmp_path / "table.md").read_text()
     assert "| AutoAttack |" in text and "JSMA (torchattacks)" in text
     assert outcomes(tmp_path)["gccs", 0]["autoattack"]["correct"] == 0
+
+
+def test_every_row_is_a_checkpoint_to_take_away(unbroken, digits, capsys):
+    for run in results_in(unbroken)["runs"]:
+        model = gccs_bench.load(unbroken / run["checkpoint"])
+        assert isinstance(model, GCCSClassifier) == run["row"].startswith("gccs")
+        assert (
+            round(450 * accuracy(model, *digits.test.tensors()))
+            == run["outcomes"]["clean"]["correct"]
+        )
+    audit = ["audit", str(unbroken / run["checkpoint"]), "--dataset=digits", "--attack-images=40"]
+    assert main(audit) == 0
+    assert f"worst case  {run['by_attack']['square']:.1%}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "torchvision/shufflenet_v2_x0_5"])
+def test_a_library_network_with_a_grey_stem_loads_by_itself(tmp_path, digits, name):
+    options = ["--model", name, "--epochs", 1, "--attacks=", "--attack-images", 1]
+    assert table(tmp_path, "--defenses", "cross-entropy", *options) == 0
+    (run,) = results_in(tmp_path)["runs"]
+    found = accuracy(gccs_bench.load(tmp_path / run["checkpoint"]), *digits.test.tensors())
+    assert round(450 * found) == run["outcomes"]["clean"]["correct"]
+
+
+def test_overwrite_spares_what_is_not_its_own(tmp_path, capsys):
+    assert table(tmp_path, "--defenses", "gccs") == 0
+    kept = tmp_path / results_in(tmp_path)["runs"][0]["checkpoint"]
+    assert table(tmp_path, "--defenses", "none", "--checkpoint", kept, "--overwrite") == 2
+    assert "would delete" in capsys.readouterr().err
+    mine = shutil.copy(kept, kept.with_name("mine"))
+    assert table(tmp_path, "--defenses", "mmc", "--overwrite") == 0
+    assert mine.exists() and not kept.exists()
+
+
+def test_balanced_accuracy_on_a_long_tail(tmp_path, digits):
+    arrays = {}
+    for name, split in (("train", digits.train), ("test", digits.test)):
+        x, y = split.tensors()
+        kept = (y < 3) | (torch.arange(len(y)) % (25 if name == "train" else 3) == 0)
+        arrays |= {f"x_{name}": x[kept], f"y_{name}": y[kept]}
+    np.savez(tmp_path / "tail.npz", **arrays)
+    options = [
+        "--dataset",
+        tmp_path / "tail.npz",
+        "--attacks=",
+        "--attack-images",
+        1000,
+        "--epochs",
+        15,
+    ]
+    assert table(tmp_path, "--defenses", "cross-entropy,balanced-softmax", *options) == 0
+    x, y, rows = arrays["x_test"], arrays["y_test"], csv_in(tmp_path)
+    for run, row in zip(results_in(tmp_path)["runs"], rows, strict=True):
+        predictions = gccs_bench.load(tmp_path / run["checkpoint"])(x).argmax(dim=1)
+        expected = 100 * balanced_accuracy_score(y, predictions)
+        assert float(row["balanced_clean"]) == pytest.approx(expected, abs=0.01)
+        assert float(row["balanced_clean_low"]) < expected < float(row["balanced_clean_high"])
+        assert float(row["balanced_worst_case"]) < float(row["worst_case"])
+    assert float(rows[1]["balanced_clean"]) > float(rows[0]["balanced_clean"]) + 10
+    assert "| Clean | Clean, balanced |" in (tmp_path / "table.md").read_text()

@@ -1,0 +1,106 @@
+from pathlib import Path
+
+import pytest
+
+from gccs_bench.cli import main
+from support import results_in
+
+EXPERIMENT = """
+defenses = ["cross-entropy", "pgd-at"]
+attacks = "pgd,tgsm"
+seeds = [3]
+epochs = 2
+eps = ["8/255", 0.1]
+tuning = "never"
+best-epoch = true
+pretrained = false
+attack-images = 20
+curve-images = 0
+steps = 9
+out = "out"
+
+[pgd]
+steps = 4
+step-size = "2/255"
+
+[pgd-at]
+steps = 1
+weight-decay = 0.5
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_file_holds_a_whole_experiment(capsys):
+    # As Notepad saves it.
+    Path("run.toml").write_text(EXPERIMENT, encoding="utf-8-sig", newline="\r\n")
+    assert main(["table", "--config", "run.toml"]) == 0
+    results = results_in("out")
+    attacks = results["protocol"]["attacks"]
+    assert (attacks["eps"], attacks["other_eps"], attacks["images"]) == (8 / 255, [0.1], 20)
+    assert (attacks["stock"]["pgd"]["steps"], attacks["stock"]["pgd"]["step_size"]) == (4, 2 / 255)
+    assert results["protocol"]["training"]["best_epoch"]
+    found = [(run["row"], run["seed"], run["weight_decay"]) for run in results["runs"]]
+    assert found == [("cross-entropy", 3, 0.05), ("pgd-at", 3, 0.5)]
+    assert "PGD-AT: options steps=1, weight_decay=0.5" in capsys.readouterr().out
+
+    flags = "--defenses pgd-at --attacks= --seeds 3, --epochs 2 --eps 8/255 --tuning never"
+    flags += " --best-epoch --curve-images 0 --train-attack-steps 1 --weight-decay 0.5 --out flags"
+    assert main(["table", *flags.split(), "--attack-images=20"]) == 0
+    assert results_in("flags")["runs"][0]["outputs"] == results["runs"][1]["outputs"]
+
+    Path("run.toml").write_text(EXPERIMENT.replace("steps = 1", "steps = 2"))
+    assert main(["table", "--config", "run.toml"]) == 2
+    assert "the options of pgd-at were" in capsys.readouterr().err
+
+
+def test_a_flag_wins():
+    Path("run.toml").write_text(EXPERIMENT)
+    flags = ["--steps=2", "--no-best-epoch", "--eps", "0.05", "--defenses=gccs", "--attacks=pgd"]
+    assert main(["table", *flags, "--config=run.toml"]) == 0
+    results = results_in("out")
+    protocol = results["protocol"]
+    assert protocol["attacks"]["stock"]["pgd"]["steps"] == 2
+    assert (protocol["attacks"]["eps"], protocol["attacks"]["other_eps"]) == (0.05, [])
+    assert not protocol["training"]["best_epoch"]
+    assert [run["row"] for run in results["runs"]] == ["gccs"]
+
+
+def test_the_other_commands_take_one(capsys):
+    Path("train.toml").write_text('epochs = 2\nout = "m"\n[gccs]\nkurtosis-weight = 0\n')
+    Path("audit.toml").write_text('dataset = "digits"\neps = [0.01, 0.02]\nattack-images = 10\n')
+    assert main(["train", "--config=train.toml"]) == 0
+    assert main(["audit", "m", "--config=audit.toml"]) == 0
+    assert capsys.readouterr().out.count("10 images, linf") == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("attack_images = 5", "Did you mean 'attack-images'?"),
+        ("epoch = 5", "Did you mean 'epochs'?"),
+        ("[pdg]\nsteps = 5", "Did you mean 'pgd'?"),
+        ("[attacks.pgd]\nsteps = 5", "such as [pgd]"),
+        ("[gccs]\ncovarience = 'full'", "covariance"),
+        ("[gccs]\ncovariance = 'dense'", "diagonal, full"),
+        ("[gccs]\ngrid = [7, 30]", "4 different values"),
+        ("[gccs]\nweight-decay = -1", "greater than or equal to 0"),
+        ("[pgd]\nstep-size = '2/0'", "not a number"),
+        ("pretrained = 'no'", "true or false"),
+        ("epochs = true", "not true or false"),
+        ("epochs = 2.5", "whole number"),
+        ("eps = 8/255", "line 1"),
+        ("out = 2026-01-01", "dates"),
+    ],
+)
+def test_mistakes(text, message, capsys):
+    Path("run.toml").write_text(text)
+    try:
+        status = main(["table", "--config", "run.toml"])
+    except SystemExit as stop:
+        status = stop.code
+    assert status == 2 and message in capsys.readouterr().err.splitlines()[-1]
+    assert not Path("runs").exists()

@@ -1,0 +1,133 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from gccs_bench import audit, load
+from gccs_bench.cli import main
+from gccs_bench.results import Trial, Tuning
+from support import results_in
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+
+QUICK = ["table", "--epochs=3", "--attacks=", "--attack-images=20", "--curve-images=0"]
+QUICK += ["--train-images=400", "--batch-size=32", "--eps=0.05", "--out=out"]
+
+
+@pytest.fixture
+def optimizers(monkeypatch):
+    """Every AdamW that is built, with its first learning rate."""
+    built = []
+
+    class Watched(torch.optim.AdamW):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            built.append(self)
+
+    monkeypatch.setattr(torch.optim, "AdamW", Watched)
+    return built
+
+
+def used(optimizer):
+    steps = int(next(iter(optimizer.state.values()))["step"])
+    return optimizer.defaults["weight_decay"], optimizer.defaults["lr"], steps
+
+
+def test_every_row_gets_the_same_decays_trials_and_steps(optimizers):
+    rows = "cross-entropy,gccs,gccs:fine-tuned,jacobian=0.01"
+    assert main([*QUICK, f"--defenses={rows}", "--decay-factors=1,8,64"]) == 0
+    results = results_in("out")
+    recorded = []
+    for run in results["runs"]:
+        tuning = results["tuning"][run["row"]]
+        first, second = tuning["trials"][:3], tuning["trials"][3:]
+        assert [trial["weight_decay"] for trial in first] == [0.05, 0.4, 3.2]
+        assert len(second) == 3 and len({trial["weight_decay"] for trial in second}) == 1
+        knob = "setting" if run["row"].startswith("gccs") else "learning_rate"
+        assert len({trial[knob] for trial in tuning["trials"]}) == 4
+        assert (run["weight_decay"], run["learning_rate"]) == (
+            tuning["weight_decay"],
+            tuning["learning_rate"],
+        )
+        steps = 13 * (2 if "fine-tuned" in run["row"] else 3)
+        recorded += [
+            (one["weight_decay"], one["learning_rate"], steps) for one in (run, *tuning["trials"])
+        ]
+    assert sorted(map(used, optimizers)) == sorted(recorded)
+
+    page = Path("out/report.html").read_text()
+    assert "Worst case against clean accuracy" in page and Path("out/trials.pdf").exists()
+
+
+def test_short_trials_are_declared(optimizers, capsys):
+    assert main([*QUICK, "--defenses=gccs", "--decay-factors=1", "--trial-length=1/3"]) == 0
+    assert [used(optimizer)[2] for optimizer in optimizers] == [13] * 4 + [39]
+    assert "33% of the steps" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_given_decay_is_kept_and_declared(capsys):
+    assert main([*QUICK, "--defenses=cross-entropy=4,gce", "--decay-factors=1,2"]) == 0
+    results = results_in("out")
+    assert results["runs"][0]["weight_decay"] == 0.2 and list(results["tuning"]) == ["gce"]
+    assert "Cross-entropy: its weight decay was given" in capsys.readouterr().out
+
+
+def test_tuning_never_reads_the_test_images(digits):
+    x, y = (part.numpy() for part in digits.train.sample(400).tensors())
+    tunings = []
+    for name, x_test in (("real", x[:50]), ("blank", 0 * x[:50])):
+        np.savez("data.npz", x_train=x, y_train=y, x_test=x_test, y_test=y[:50])
+        options = ["--dataset=data.npz", "--defenses=jacobian", "--decay-factors=1", "--device=cpu"]
+        assert main([*QUICK, *options, f"--out={name}"]) == 0
+        tunings.append(results_in(name)["tuning"]["jacobian"])
+    assert tunings[0] == tunings[1]
+    scores = {one["setting"]: one["clean"] + one["worst_case"] for one in tunings[0]["trials"]}
+    assert scores[tunings[0]["pick"]] == max(scores.values()) > min(scores.values())
+
+
+def test_tuning_is_in_the_tables_norm():
+    options = ["--defenses=gccs", "--decay-factors=1", "--norm=l2", "--eps=0.3"]
+    assert main([*QUICK, *options]) == 0
+    # At L∞ 0.3, no image would be left.
+    assert results_in("out")["tuning"]["gccs"]["trials"][0]["worst_case"] > 0.3
+
+
+def test_a_saturated_model_is_not_picked(digits):
+    Path("run.toml").write_text("[gccs]\ngrid = [7, 60, 80, 100]\n")
+    options = [
+        "--defenses=gccs",
+        "--decay-factors=1",
+        "--epochs=12",
+        "--learning-rate=0.02",
+        "--config=run.toml",
+    ]
+    assert main([*QUICK, *options]) == 0
+    results = results_in("out")
+    saturated = [t["setting"] for t in results["tuning"]["gccs"]["trials"] if t["warnings"]]
+    assert saturated == [60, 80, 100] and results["tuning"]["gccs"]["pick"] == 7
+    model = load(f"out/{results['runs'][0]['checkpoint']}")
+    assert not audit(model, *digits.test.sample(50).tensors(), eps=0.05).warnings
+
+
+def trial(setting, score, decay=1.0, **doubts):
+    return Trial(setting, decay, 0.1, score, score, **doubts)
+
+
+def test_the_order_of_preference():
+    sound, warned = trial(1, 0.5), trial(2, 0.9, warnings=["saturated softmax: "])
+    collapsed = trial(3, 0.95, collapsed="it nearly always predicts one class")
+    assert Tuning.best_of([collapsed, warned, sound, trial(4, 0.4)]).pick == 1
+    assert Tuning.best_of([collapsed, warned]).pick == 2
+    figures = [(0.99, 0.1), (0.95, 0.3), (0.96, 0.2), (0.8, 0.6)]
+    assert Tuning.best_of([Trial(at, 1, 1, *pair) for at, pair in enumerate(figures)]).pick == 1
+
+
+@pytest.mark.parametrize(
+    ("best", "ends"),
+    [(0, ["weight decay"]), (1, []), (2, ["weight decay"]), (3, ["setting"]), (4, ["setting"])],
+)
+def test_a_pick_at_an_end_of_either_grid_is_starred(best, ends):
+    knobs = [(5, 1), (5, 2), (5, 4), (1, 2), (9, 2)]
+    trials = [trial(setting, at == best, decay) for at, (setting, decay) in enumerate(knobs)]
+    assert Tuning.best_of(trials).at_grid_ends == ends
