@@ -1,9 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from gccs_bench.cli import main
-from support import results_in
+from support import ROOT, results_in
 
 EXPERIMENT = """
 defenses = ["cross-entropy", "pgd-at"]
@@ -55,6 +56,14 @@ def test_a_file_holds_a_whole_experiment(capsys):
     Path("run.toml").write_text(EXPERIMENT.replace("steps = 1", "steps = 2"))
     assert main(["table", "--config", "run.toml"]) == 2
     assert "the options of pgd-at were" in capsys.readouterr().err
+
+
+def test_the_docs_example():
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/table.md").read_text(), re.DOTALL)
+    Path("run.toml").write_text(text)
+    quick = "--epochs=1 --seeds=1 --tuning=never --attack-images=5 --curve-images=0 --out=out"
+    assert main(["table", "--config=run.toml", *quick.split()]) == 0
+    assert results_in("out")["protocol"]["attacks"]["stock"]["torchattacks/APGD"]["steps"] == 100
 
 
 def test_a_flag_wins():
