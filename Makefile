@@ -9,7 +9,7 @@ install: $(VENV)/.installed
 # torchattacks goes in without its dependencies, which would only downgrade requests.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable '.[dev,autoattack]'
+	$(BIN)/python -m pip install --editable '.[dev,docs,autoattack,huggingface]'
 	$(BIN)/python -m pip install --no-deps 'torchattacks>=3.5.1,<3.6'
 	touch $@
 

@@ -1,11 +1,18 @@
 """The Gaussian class-conditional simplex (GCCS) loss and Voronoi head for any classifier."""
 
+from importlib.metadata import PackageNotFoundError, version
+
 from ._classifier import GCCSClassifier
 from ._loss import GCCSLoss
 from ._robust import robust_loss
 from ._simplex import Simplex, VoronoiHead
 from ._wrap import wrap
 from .checkpoint import load, save
+
+try:
+    __version__ = version("gccs-plugin")
+except PackageNotFoundError:  # A source tree on the path.
+    __version__ = "0+unknown"
 
 __all__ = [
     "GCCSClassifier",

@@ -11,6 +11,7 @@ from ._simplex import Simplex, VoronoiHead
 from .common.checks import check_number
 from .common.inputs import Normalize, Statistics, warn_if_already_scaled, warn_if_pixels_ignored
 from .common.modules import in_mode, placement
+from .common.outputs import logits_in
 
 
 class GCCSClassifier(nn.Module):
@@ -47,7 +48,7 @@ class GCCSClassifier(nn.Module):
         return self.simplex.num_classes
 
     def forward(self, x: Tensor) -> Tensor:
-        z = self.head(self.backbone(self.normalize(x)))
+        z = self.head(logits_in(self.backbone(self.normalize(x)), self.backbone))
         if not torch.compiler.is_compiling() and not self._seen_a_batch:
             self._inspect_first_batch(x)
         return z

@@ -5,6 +5,7 @@ import copy
 from torch import fx, nn
 
 from .common.checks import suggest
+from .common.inputs import is_hugging_face
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -93,6 +94,8 @@ def _output_layers(module: nn.Module, allow_convolution: bool = False) -> list[L
         return [module] if allow_convolution else None
     if is_timm(module):
         return _timm_layers(module)
+    if is_hugging_face(module):
+        return _hugging_face_layers(module)
     if is_torchvision(module, "SqueezeNet"):
         _replace_with_identity(module, "classifier.2")  # A ReLU, which would clip the logits.
         return _output_layers(module.get_submodule("classifier"), allow_convolution=True)
@@ -122,6 +125,13 @@ def _timm_layers(model: nn.Module) -> list[Layer] | None:
             found = inside
         layers += found
     return layers
+
+
+def _hugging_face_layers(model: nn.Module) -> list[Layer] | None:
+    """Distilled models have two children with such names, and average them."""
+    heads = [part for name, part in model.named_children() if "classifier" in name]
+    layers = [[one for one in head.modules() if isinstance(one, Layer)] for head in heads]
+    return [inside[-1] for inside in layers if inside] or None
 
 
 class _ShallowTracer(fx.Tracer):

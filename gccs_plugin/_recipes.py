@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-import torch
 from torch import nn
 
 from ._heads import is_timm, is_torchvision
 from .common.inputs import fixed_size, likely_shape
+from .common.limits import check_classes, check_image_shape, outline
 
 Recipe = dict[str, Any]
 
@@ -24,6 +24,10 @@ def build(recipe: Recipe) -> nn.Module:
     library, name, arguments = recipe["library"], recipe["name"], recipe["arguments"]
     if library not in _ALLOWED_ARGUMENTS or not set(arguments) <= _ALLOWED_ARGUMENTS[library]:
         raise ValueError(f"The checkpoint asks for a backbone that load does not build: {recipe}.")
+    check_classes(arguments.get("num_classes", 0), "Its backbone")
+    size = arguments.get("img_size", arguments.get("image_size", 1))
+    sides = [size] * 2 if isinstance(size, int) else size
+    check_image_shape([arguments.get("in_chans", 1), *sides], "Its backbone")
     if library == "timm":
         import timm
 
@@ -87,10 +91,8 @@ def may_fit(recipe: Recipe, network: nn.Module) -> bool:
     """A quick test on shapes alone, which spares building gigabytes of siblings."""
     if recipe["library"] != "torchvision":
         return True
-    try:
-        with torch.device("meta"):
-            sibling = build(recipe)
-    except (RuntimeError, NotImplementedError):
-        return True  # RegNet computes its widths with tensors.
+    sibling = outline(lambda: build(recipe))
+    if sibling is None:
+        return True
     ours, theirs = ([weight.shape for weight in net.parameters()] for net in (network, sibling))
     return len(ours) == len(theirs) and ours[:-2] == theirs[:-2]  # All but the head.

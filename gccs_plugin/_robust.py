@@ -10,6 +10,7 @@ from .common.checks import check_count, check_number, describe
 from .common.defaults import DEFAULT_MEAN
 from .common.margins import margins
 from .common.norms import NORMS, Ball, Linf
+from .common.outputs import logits_in
 
 _OWN_AXIS_WEIGHT = 2.0
 # In outputs at the default target mean: the scale of the wall term, and of the soft maximum.
@@ -45,7 +46,8 @@ def robust_loss(
     steps = check_count("steps", steps)
     _check(criterion, x, y)
 
-    z = model(_attacked(model, criterion, Ball(x.detach(), eps, measure), y, steps))
+    attacked = _attacked(model, criterion, Ball(x.detach(), eps, measure), y, steps)
+    z = logits_in(model(attacked), model)
     fit = criterion(z, y)
     z, own = _for_own_class(z, y, criterion)
     mean, smoothing = criterion.target_mean, criterion.label_smoothing
@@ -96,7 +98,7 @@ def _check(criterion: GCCSLoss, x: Tensor, y: Tensor) -> None:
     if not ((x >= 0) & (x <= 1)).all():
         raise ValueError(
             f"Images must lie in [0, 1]; these span {float(x.min()):g} to {float(x.max()):g}. "
-            "Leave normalisation to the model, with wrap's normalize=."
+            "Leave normalisation to the model: pass normalize= when you wrap it."
         )
     if not isinstance(y, Tensor) or y.shape != x.shape[:1]:
         raise ValueError(

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,12 @@ from .common.defaults import DEFAULT_MEAN, DEFAULT_STD
 from .common.inputs import (
     NormalizeOption,
     declared_statistics,
+    is_hugging_face,
     likely_shape,
     warn_if_pixels_ignored,
 )
 from .common.modules import in_mode, placement
+from .common.outputs import logits_in
 
 # Outputs that start small reach their centres sooner than outputs that start as noise.
 _HEAD_INITIAL_SCALE = 0.1
@@ -39,7 +42,7 @@ def wrap(
     """Return a copy of `backbone` with a head for GCCS. The original is not changed.
 
     Args:
-        backbone: A timm or torchvision classifier, or a network of one's own.
+        backbone: A timm, torchvision or Hugging Face classifier, or a network of one's own.
         num_classes: The number of classes, and so of outputs.
         target_mean: A centre's distance from the origin.
         target_std: The standard deviation of each class's target.
@@ -75,7 +78,12 @@ def wrap(
     )
     model = GCCSClassifier(network, simplex, normalize=statistics)
     model._surgery = {"head": head, "feature_width": feature_width}
-    if shape is not None or is_timm(backbone) or is_torchvision(backbone):
+    if (
+        shape is not None
+        or is_timm(backbone)
+        or is_torchvision(backbone)
+        or is_hugging_face(backbone)
+    ):
         _try_out(model, shape or likely_shape(backbone), must_run=shape is not None)
     return model
 
@@ -111,6 +119,11 @@ def with_head(
             holder.set_submodule(name, replacements[part])
     if is_timm(network):
         network.num_classes = num_classes  # type: ignore[assignment]
+    if is_hugging_face(network):
+        config: Any = network.config
+        config.id2label = {index: f"LABEL_{index}" for index in range(num_classes)}
+        config.label2id = {label: index for index, label in config.id2label.items()}
+        network.num_labels = num_classes  # type: ignore[assignment]
     return holder[0]
 
 
@@ -167,7 +180,7 @@ def _try_out(model: GCCSClassifier, shape: tuple[int, ...], must_run: bool) -> N
         if must_run:
             raise ValueError(f"The wrapped model fails on input_shape={shape}: {error}") from error
         return  # The shape was only a guess. The first batch gets the same checks.
-    model.head(output)
+    model.head(logits_in(output, model.backbone))
     model._input_shape = shape
     if len(shape) == 3:
         warn_if_pixels_ignored(model.backbone, shape[1:])

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from ._classifier import GCCSClassifier
 from ._simplex import Simplex
 from ._wrap import with_head
 from .common.inputs import likely_shape
+from .common.limits import MAX_IMAGE_VALUES, built_within, check_image_shape
 from .common.modules import placement
+from .common.outputs import logits_in
 from .common.storage import read_checkpoint, write_checkpoint
 
 _PROBE_OUTPUT = "probe_output"
@@ -43,7 +46,7 @@ def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
     # Rebuilding draws initial weights, and saving must not change the course of training.
     with torch.random.fork_rng(devices=[]):
         shape = model._input_shape or likely_shape(model.backbone)
-        output = _repeatable_probe(model, shape)
+        output = _repeatable_probe(model, shape) if math.prod(shape) <= MAX_IMAGE_VALUES else None
         if output is not None:
             tensors[_PROBE_OUTPUT], config["input_shape"] = output, shape
             config["recipe"] = _verified_recipe(model, tensors, config)
@@ -73,12 +76,30 @@ def rebuild(
                     "you did for wrap, and call load(path, backbone=network). gccs_bench.load "
                     "knows the built-in networks of `gccs train`."
                 )
-            network = _recipes.build(config["recipe"]) if backbone is None else backbone
-            return _restore(network, tensors, config)
-    except (KeyError, TypeError, AttributeError) as error:
+            _check_sizes(tensors, config)
+            if backbone is None:
+                build = partial(_recipes.build, config["recipe"])
+                backbone = built_within(build, stored_values(tensors))
+            return _restore(backbone, tensors, config)
+    except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{path} has a damaged config ({error!r}).") from error
     except ValueError as error:
         raise ValueError(f"Cannot load {path}. {error}") from error
+
+
+def stored_values(tensors: dict[str, Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors.values())
+
+
+def _check_sizes(tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    """A few digits in a config must not be able to ask for all the memory there is."""
+    if config["input_shape"] is not None:
+        check_image_shape(config["input_shape"], "It")
+    if surgery := config["surgery"]:
+        classes, width = config["simplex"]["num_classes"], surgery["feature_width"]
+        heads = [tensor.shape for tensor in tensors.values() if tensor.shape[:1] == (classes,)]
+        if not any(len(shape) > 1 and width in (None, shape[1]) for shape in heads):
+            raise ValueError(f"Its config is damaged: it has no head for {classes} classes.")
 
 
 def _unwrapped(model: nn.Module) -> GCCSClassifier:
@@ -172,7 +193,7 @@ def _repeatable_probe(model: GCCSClassifier, shape: tuple[int, ...]) -> Tensor |
     network.to("cpu", torch.float32).eval()
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            first, second = model.head(network(images)), network(images)
+            first, second = (model.head(logits_in(network(images), network)) for _ in range(2))
     except (RuntimeError, AssertionError, ValueError):
         return None
     return first if _agree(first, second) else None

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from gccs_plugin.common.checks import check_choice
+from gccs_plugin.common.inputs import Statistics
 from gccs_plugin.common.norms import NORMS, Linf
 from gccs_plugin.common.registry import option_types
 
 from .attacks import STOCK_ATTACKS, Threat, perturb
 from .checks import checked_images
+from .guard import with_normalization
 
 
 def attack(
@@ -26,6 +28,7 @@ def attack(
     random_start: bool | None = None,
     target: Tensor | int | None = None,
     pixel_budget: float | None = None,
+    normalize: Statistics | None = None,
     batch_size: int = 128,
     seed: int = 0,
 ) -> Tensor:
@@ -48,6 +51,7 @@ def attack(
         target: For TGSM and JSMA, one class or one for each image. By default, a seeded draw
             from the other classes.
         pixel_budget: The share of an image's values that JSMA may change; 0.05 by default.
+        normalize: `(mean, std)`, if the model expects normalised input. `x` stays in [0, 1].
         batch_size: The most images that are attacked at once.
         seed: Fixes the random start and the drawn targets.
     """
@@ -72,4 +76,5 @@ def attack(
     method, measure = kind(toolkit=toolkit, **given), NORMS[norm or Linf.name]()
     asked = Threat(measure, measure.checked(eps or 0))
     threat = method.threat(asked, checked_images(x)[0].numel())
+    model = with_normalization(model, normalize)
     return perturb(method, model, x, y, threat, seed=seed, batch_size=batch_size, target=target)

@@ -1,36 +1,63 @@
 """Checks on what goes into an attack and what comes out."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gccs_plugin.common.checks import check_class_indices, describe
+from gccs_plugin.common.inputs import Normalize, Statistics
+
+# Undoing a normalisation leaves pixels a little outside [0, 1].
+_LEAST_ROUNDING, _ROUNDING_STEPS = 1e-5, 4
 
 
-def checked_images(x: Tensor) -> Tensor:
-    """`x` as contiguous float32, on its own device."""
+def checked_images(x: Tensor, undone: Statistics | None = None) -> Tensor:
+    """`x` as contiguous float32, on its own device, with the normalisation `undone`."""
     if not isinstance(x, Tensor) or x.ndim != 4:
         raise ValueError(f"Images must be one N×C×H×W tensor; got {describe(x)}.")
     if x.numel() == 0:
         raise ValueError(f"The batch is empty: there is no image in {describe(x)}.")
     if not x.is_floating_point():
         raise ValueError(f"Images must be floats in [0, 1]; got {x.dtype}. Divide bytes by 255.")
-    low, high = (float(bound) for bound in x.detach().aminmax())
-    if not 0 <= low <= high <= 1:
+    rounding = max(_LEAST_ROUNDING, _ROUNDING_STEPS * torch.finfo(x.dtype).eps)
+    x = x.detach().float().contiguous()
+    if undone is not None:
+        x = Normalize(undone).to(x.device).undo(x)
+    low, high = (float(bound) for bound in x.aminmax())
+    if -rounding <= low <= high <= 1 + rounding:
+        return x if 0 <= low <= high <= 1 else x.clamp(0, 1)
+    if undone is not None:
         raise ValueError(
-            f"Images must lie in [0, 1]; these run from {low:.8g} to {high:.8g}. Normalisation "
-            "belongs inside the model, as with wrap(..., normalize=(mean, std))."
+            f"With normalize={undone!r} undone, the images run from {low:.4g} to {high:.4g}, not "
+            "within [0, 1]. They were normalised with other statistics."
         )
-    return x.detach().float().contiguous()
+    raise ValueError(
+        f"Images must lie in [0, 1]; these run from {low:.8g} to {high:.8g}. If the model expects "
+        "normalised input, pass [0, 1] images and normalize=(mean, std). The audit also takes "
+        "normalised ones, with normalize=(mean, std), already_normalized=True."
+    )
 
 
-def checked_labels(y: Tensor, count: int, num_classes: int, name: str = "Labels") -> Tensor:
-    labels = torch.as_tensor(y)
-    if labels.shape != (count,):
+def checked_labels(y: object, count: int, num_classes: int, name: str = "Labels") -> Tensor:
+    labels = label_tensor(y, count, name)
+    check_class_indices(labels, num_classes, name)
+    return labels.long()
+
+
+def label_tensor(y: Any, count: int, name: str = "Labels") -> Tensor:
+    """A copy. Binary losses want a column of floats, so whole floats count as indices."""
+    try:
+        labels = torch.as_tensor(y).detach().clone()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{name} are needed, as one class index for each image; got {describe(y)}."
+        ) from error
+    if labels.shape not in ((count,), (count, 1)):
         raise ValueError(
             f"{name} must be {count} class indices, one for each image; got {describe(labels)}."
         )
-    check_class_indices(labels, num_classes, name)
-    return labels.detach().long().clone()
+    return (labels.long() if (labels == labels.long()).all() else labels).view(count)
 
 
 def check_finite(z: Tensor, what: str) -> None:

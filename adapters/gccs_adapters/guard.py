@@ -2,8 +2,9 @@
 
 import copy
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.common.checks import describe
+from gccs_plugin.common.gradients import has_inference_tensors, without_reentrant_checkpoints
+from gccs_plugin.common.inputs import Normalize, Statistics
 from gccs_plugin.common.modules import in_mode, placement
+from gccs_plugin.common.outputs import logits_in
+
+_GRAPHS = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
 class Guarded(nn.Module):
@@ -23,9 +29,8 @@ class Guarded(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"The model must be a torch.nn.Module; got {describe(model)}.")
-        self.model = model
+        self.model = model = _as_module(model)
+        self.is_graph = any(isinstance(part, _GRAPHS) for part in model.modules())
         self.training = False
         # torchattacks looks for the device among the parameters.
         if next(model.parameters(), None) is None:
@@ -48,19 +53,71 @@ class Guarded(nn.Module):
             with in_mode(self.model, training=True):
                 z = self.model(x)
         else:
-            with in_mode(self.model, training=False), _frozen(self.model):
-                z = _without_autocast(self.model, x)
-        if not isinstance(z, Tensor) or z.ndim != 2 or len(z) != len(x) or z.shape[1] < 2:
+            with (
+                in_mode(self.model, training=False),
+                _frozen(self.model),
+                without_reentrant_checkpoints(),
+                torch.autocast(x.device.type, enabled=False),
+            ):
+                z = self._through_graph(x) if self.is_graph else self.model(x)
+        z = logits_in(z, self.model)
+        if z.shape in ((len(x),), (len(x), 1)) or (len(x), z.ndim) == (1, 0):
+            z = nn.functional.pad(z.reshape(-1, 1), (1, 0))  # Class 0 has a logit of zero.
+        if z.ndim != 2 or len(z) != len(x) or not z.is_floating_point():
             raise ValueError(
                 f"For {len(x)} images the model must return one ({len(x)}, classes) tensor of "
-                f"logits, with 2 classes or more; got {describe(z)}."
+                f"logits; got {describe(z)} and type {z.dtype}."
             )
         return z.float()
 
+    def _through_graph(self, x: Tensor) -> object:
+        """A traced or exported model has its batch size and its mode baked in."""
+        buffers = [buffer for name, buffer in self.model.named_buffers() if "running_" in name]
+        before = [buffer.clone() for buffer in buffers]
+        try:
+            z = self.model(x)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"The exported or traced model fails on images of shape {tuple(x.shape)} "
+                f"({str(error).strip().splitlines()[-1]}). Attacks change the batch size, so "
+                "export it with dynamic_shapes=({0: torch.export.Dim.AUTO},)."
+            ) from error
+        if not all(map(torch.equal, buffers, before)):
+            for buffer, old in zip(buffers, before, strict=True):
+                buffer.detach().copy_(old)
+            raise ValueError(
+                "The model was exported or traced in train mode, so its batch norm still uses "
+                "each batch's statistics. Call .eval() before you export or trace it."
+            )
+        return z
 
-def _without_autocast(model: nn.Module, x: Tensor) -> object:
-    with torch.autocast(x.device.type, enabled=False):
-        return model(x)
+
+def _as_module(model: object) -> nn.Module:
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module; got {describe(model)}.")
+    if not has_inference_tensors(model):
+        return model
+    with torch.inference_mode(False):  # Autograd cannot use such weights, but can a copy.
+        return copy.deepcopy(model)
+
+
+def with_normalization(model: nn.Module, statistics: Statistics | None) -> nn.Module:
+    """A model for images in [0, 1], from one that expects them normalised."""
+    if statistics is None or statistics is False:
+        return model
+    model = _as_module(model)
+    if any(isinstance(part, Normalize) for part in model.modules()):
+        raise ValueError(
+            "The model normalises its own input, so a mean and std would be applied twice."
+        )
+    with torch.inference_mode(False):
+        joined = nn.Sequential(Normalize(statistics).to(placement(model)[0]), model)
+    joined.training = getattr(model, "training", False)
+    return joined
 
 
 @contextmanager
@@ -78,13 +135,20 @@ def _frozen(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
     """The model in fp32 at least, with gradients on and the global generators borrowed."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), _uncompiled():
         guarded = Guarded(model)
-        if placement(model)[1] in (torch.float16, torch.bfloat16):
-            guarded = Guarded(copy.deepcopy(model).float())
+        if placement(guarded.model)[1] in (torch.float16, torch.bfloat16):
+            guarded = Guarded(copy.deepcopy(guarded.model).float())
         # Entered once here, these spare each call the switch.
         with seeded(seed), in_mode(guarded.model, training=False), _frozen(guarded.model):
             yield guarded
+
+
+def _uncompiled() -> AbstractContextManager[object]:
+    """Attacks keep changing the batch size, and each change would compile the model again."""
+    # Asking for the stance would import the compiler, which takes seconds.
+    in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def to_art(
 
     guarded = Guarded(model)
     shape = tuple(check_count("Each side of input_shape", side) for side in input_shape)
-    device = placement(model)[0]
+    device = placement(guarded)[0]
     current = torch.cuda.current_device() if device.type == "cuda" else None
     if device.type not in ("cpu", "cuda") or device.index not in (None, current):
         raise ValueError(

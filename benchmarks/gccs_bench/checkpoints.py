@@ -3,13 +3,16 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.checkpoint import contents, rebuild
+from gccs_plugin.checkpoint import contents, rebuild, stored_values
+from gccs_plugin.common.limits import built_within, check_classes, check_image_shape
+from gccs_plugin.common.outputs import logits_in
 from gccs_plugin.common.storage import read_checkpoint, write_checkpoint
 
 from .data import Dataset
@@ -26,7 +29,7 @@ class Baseline(nn.Module):
         self.normalize, self.backbone = model.normalize, model.backbone
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.backbone(self.normalize(x))
+        return logits_in(self.backbone(self.normalize(x)), self.backbone)
 
 
 def save_trained(
@@ -57,11 +60,16 @@ def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> 
     if training := config.get("training"):
         try:
             class_names, shape = tuple(training["class_names"]), tuple(training["input_shape"])
+            check_classes(len(class_names), "It")
+            check_image_shape(shape, "It")
             # A name with a colon would import code or reach a hub, which a file must not cause.
             if backbone is None and not config["recipe"] and ":" not in training["model"]:
                 with torch.random.fork_rng(devices=[]):
-                    backbone = build_network(training["model"], shape, len(class_names))
-        except (KeyError, TypeError, ValueError) as error:
+                    build = partial(build_network, training["model"], shape, len(class_names))
+                    backbone = built_within(build, stored_values(tensors))
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path}. {error}") from error
+        except (KeyError, TypeError) as error:
             raise ValueError(f"{path} has a damaged config ({error!r}).") from error
     wrapped = rebuild(Path(path), tensors, config, backbone)
     model = Baseline(wrapped).eval() if config.get("baseline") else wrapped

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from .gradients import has_inference_tensors, is_quantised, without_reentrant_checkpoints
 from .modules import in_mode
 from .norms import Ball
+from .outputs import logits_in
 
 # From points to the values to raise, and to a mask of the points that go on (None for all).
 Score = Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -46,10 +48,27 @@ def training_examples(
     noise: Tensor | None = None,
 ) -> Tensor:
     """Raise a score of the model's eval-mode outputs, from the images plus random `noise`."""
+    if has_inference_tensors(model):
+        raise ValueError(
+            "The model was built under torch.inference_mode(), so it cannot be trained. Build it "
+            "outside, or use copy.deepcopy(model)."
+        )
+    if is_quantised(model):
+        raise ValueError("The model is quantised, so it has no gradients to train or attack with.")
     if noise is None:
         noise = ball.norm.noise(ball.centre, ball.eps)
     # Madry et al.'s 2.5 eps in all, and Wong et al.'s 1.25 eps for a single step.
     sizes = [ball.eps * min(2.5 / steps, 1.25)] * steps
-    with in_mode(model, training=False):
-        start = ball.project(ball.centre + noise)
-        return ascend(ball, start, sizes, lambda points: (score(model(points)), None))
+
+    def scored(points: Tensor) -> tuple[Tensor, None]:
+        values = score(logits_in(model(points), model))
+        if not values.requires_grad:
+            raise ValueError("Adversarial training needs gradients; the model's outputs have none.")
+        return values, None
+
+    with (
+        torch.inference_mode(False),
+        in_mode(model, training=False),
+        without_reentrant_checkpoints(),
+    ):
+        return ascend(ball, ball.project(ball.centre + noise), sizes, scored)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -43,16 +43,55 @@ class Normalize(nn.Module):
         self.register_buffer("std", std.clone())
 
     def forward(self, x: Tensor) -> Tensor:
+        return (self._checked(x) - self.mean) / self.std
+
+    def undo(self, x: Tensor) -> Tensor:
+        return self._checked(x) * self.std + self.mean
+
+    def _checked(self, x: Tensor) -> Tensor:
         channels = len(self.mean)
         if channels > 1 and (x.ndim != 4 or x.shape[1] != channels):
-            raise ValueError(f"Expected N×{channels}×H×W images; got shape {tuple(x.shape)}.")
-        return (x - self.mean) / self.std
+            raise ValueError(
+                f"The mean and std are for N×{channels}×H×W images; got shape {tuple(x.shape)}."
+            )
+        return x
+
+
+def is_hugging_face(module: nn.Module) -> bool:
+    """Whether this is one of transformers' models, without importing it."""
+    return any(
+        kind.__name__ == "PreTrainedModel" and kind.__module__.startswith("transformers.")
+        for kind in type(module).__mro__
+    )
+
+
+def image_processor(model: nn.Module) -> Any | None:
+    """That of a Hugging Face model, from where the model came from; None for a fresh one."""
+    source = getattr(model, "name_or_path", None) if is_hugging_face(model) else None
+    if not source:
+        return None
+    from transformers import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Cannot read the image processor of {source}, which says how images are normalised. "
+            "Give the mean and std yourself."
+        ) from error
+
+
+def processor_statistics(processor: Any) -> Statistics | Literal[False]:
+    normalises = getattr(processor, "do_normalize", False)
+    return (processor.image_mean, processor.image_std) if normalises else False
 
 
 def declared_statistics(backbone: nn.Module) -> Statistics | Literal[False]:
     config = getattr(backbone, "pretrained_cfg", None) or {}
     if "mean" in config and "std" in config:
         mean, std = config["mean"], config["std"]
+    elif processor := image_processor(backbone):
+        return processor_statistics(processor)
     elif getattr(backbone, "transform_input", False):
         mean, std = _IMAGENET  # torchvision's transform_input starts by undoing these.
     else:

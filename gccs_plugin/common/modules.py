@@ -19,16 +19,26 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
 @contextmanager
 def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch to train or eval mode, then give each submodule its own mode back."""
-    modes = [(part, part.training) for part in module.modules()]
+    # A frozen TorchScript module has no mode.
+    modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     if any(mode != training for _, mode in modes):
-        module.train(training)
+        _set_mode(module, training)
     try:
         yield
     finally:
         # Through train(), parents first: some layers clear their eval-mode caches there.
         for part, mode in modes:
             if part.training != mode:
-                part.train(mode)
+                _set_mode(part, mode)
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)
+    except NotImplementedError:  # From torch.export, whose graph has one mode for good.
+        module.training = training
+        for child in module.children():
+            _set_mode(child, training)
 
 
 def first_convolution(module: nn.Module) -> nn.Conv2d | None:

@@ -95,7 +95,7 @@ def test_other_dtypes_and_layouts(toolkit, dtype):
         ({"y": torch.tensor([0, 10])}, "from 0 to 9"),
         ({"y": torch.tensor([0])}, "one for each image"),
         ({"name": "tgsm", "target": 10}, "Targets"),
-        ({"model": tiny_network(1)}, "2 classes or more"),
+        ({"y": None}, "Labels are needed"),
         ({"model": Then(tiny_network(), lambda z: z * torch.nan)}, "NaN"),
         ({"model": Then(tiny_network(), torch.Tensor.detach)}, "no gradient"),
     ],

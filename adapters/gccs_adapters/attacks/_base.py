@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.common.checks import check_count, describe
+from gccs_plugin.common.gradients import gradient_failure
 from gccs_plugin.common.modules import placement
 
 from ..checks import check_finite, checked_images, checked_labels
@@ -128,14 +129,13 @@ def _targets(target: Tensor | int | None, labels: Tensor, num_classes: int, seed
 
 
 def _checked_run(attack: Attack, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-    z = model(x.clone().requires_grad_(attack.needs_gradient))
-    check_finite(z, "the clean images")
-    if attack.needs_gradient and not z.requires_grad:
+    with torch.no_grad():
+        check_finite(model(x), "the clean images")
+    if attack.needs_gradient and (cause := gradient_failure(model, x[:2])):
         raise ValueError(
-            f"The model's outputs have no gradient with respect to the images, so {attack.name} "
-            "cannot run. gccs_bench.audit has a gradient-free attack."
+            f"The model's outputs have no gradient with respect to the images ({cause}), so "
+            f"{attack.name} cannot run. gccs_bench.audit has a gradient-free attack."
         )
-    del z
     returned = attack.run(model, x.clone(), y.clone(), threat)
     if not isinstance(returned, Tensor | np.ndarray):
         raise AttackError(f"{attack.name} must return images; got {describe(returned)}.")

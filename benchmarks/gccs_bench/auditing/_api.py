@@ -1,30 +1,36 @@
 """`audit` and `curve`."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import Guarded, under_attack
+from gccs_adapters.guard import Guarded, seeded, under_attack, with_normalization
 from gccs_plugin.common.checks import check_count
+from gccs_plugin.common.inputs import Statistics
 from gccs_plugin.common.norms import NORMS
 
+from ._batches import Chunks, joined
 from ._cascade import run_cascade
 from ._model import ModelUnderAttack
 from ._report import AuditReport
 from ._search import Search
-from ._warnings import model_warnings, search_warnings
+from ._tally import AttackTally, CleanTally
+from ._warnings import attack_warnings, clean_warnings, model_warnings, spared_by_stock_pgd
 
 
 def audit(
     model: nn.Module,
-    x: Tensor,
-    y: Tensor,
+    x: Tensor | Iterable[Any],
+    y: Tensor | None = None,
     *,
     eps: float,
     norm: str = "linf",
+    normalize: Statistics | None = None,
+    already_normalized: bool = False,
     surrogate: nn.Module | None = None,
     batch_size: int = 128,
     seed: int = 0,
@@ -32,34 +38,42 @@ def audit(
     """Find each image's worst case within `eps`. The model and random state stay as they were.
 
     Args:
-        model: Any classifier from N×C×H×W images in [0, 1] to logits.
-        x: The images.
-        y: Their true labels.
-        eps: The budget, on the scale of [0, 1] pixels.
+        model: Any classifier of N×C×H×W images. Its logits may be in a dict, a tuple or an
+            object with `.logits`. A single logit is above zero for class 1.
+        x: The images, in [0, 1]; or any iterable of (images, labels) batches, which is read once.
+        y: The true labels, unless `x` holds them.
+        eps: The budget, on the scale of [0, 1] pixels whatever the normalisation.
         norm: "linf" or "l2".
+        normalize: `(mean, std)`, if the model expects normalised input.
+        already_normalized: The images come normalised with those statistics.
         surrogate: A model whose gradients are followed too, such as a smooth version of `model`.
+            It takes the same input.
         batch_size: The most images that the model sees at once.
         seed: Fixes the attacks' random choices.
     """
-    return _reports(model, x, y, [eps], norm, surrogate, batch_size, seed)[0]
+    plan = _Audit([eps], norm, normalize, already_normalized, surrogate, batch_size, seed)
+    return plan.run(model, x, y)[0]
 
 
 def curve(
     model: nn.Module,
-    x: Tensor,
-    y: Tensor,
+    x: Tensor | Iterable[Any],
+    y: Tensor | None = None,
     *,
     eps: Iterable[float],
     norm: str = "linf",
+    normalize: Statistics | None = None,
+    already_normalized: bool = False,
     surrogate: nn.Module | None = None,
     batch_size: int = 128,
     seed: int = 0,
 ) -> list[AuditReport]:
-    """A report for each budget, in the order given. Accuracy never rises with eps."""
+    """As `audit`, with a report for each budget in the order given. Accuracy never rises."""
     budgets = eps.tolist() if isinstance(eps, Tensor) else eps
     if not isinstance(budgets, Iterable) or not (budgets := list(budgets)):
         raise ValueError(f"curve needs a list of budgets, such as eps=[0.01, 0.02]; got {eps!r}.")
-    return _reports(model, x, y, budgets, norm, surrogate, batch_size, seed)
+    plan = _Audit(budgets, norm, normalize, already_normalized, surrogate, batch_size, seed)
+    return plan.run(model, x, y)
 
 
 def audit_with_examples(
@@ -71,50 +85,81 @@ def audit_with_examples(
     examples: Mapping[float, Mapping[str, Tensor]],
 ) -> list[AuditReport]:
     """A report for each budget in `examples`, which also counts those other attacks' images."""
-    return _reports(model, x, y, list(examples), norm, None, 128, seed, examples)
+    return _Audit(list(examples), norm, seed=seed, examples=examples).run(model, x, y)
 
 
-def _reports(
-    model: nn.Module,
-    x: Tensor,
-    y: Tensor,
-    eps: list[float],
-    norm: str,
-    surrogate: nn.Module | None,
-    batch_size: int,
-    seed: int,
-    examples: Mapping[float, Mapping[str, Tensor]] | None = None,
-) -> list[AuditReport]:
-    measure = NORMS[norm]()
-    budgets = [measure.checked(budget) for budget in eps]
-    batch_size, seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
-    with ExitStack() as stack:
-        victim = ModelUnderAttack(stack.enter_context(under_attack(model, seed)), x, y, batch_size)
-        guide = None
-        if surrogate is not None:
-            guide = stack.enter_context(under_attack(surrogate, seed))
+@dataclass
+class _Audit:
+    budgets: list[float]
+    norm: str
+    normalize: Statistics | None = None
+    already_normalized: bool = False
+    surrogate: nn.Module | None = None
+    batch_size: int = 128
+    seed: int = 0
+    examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.measure = NORMS[self.norm]()
+        self.budgets = [self.measure.checked(budget) for budget in self.budgets]
+        self.batch_size = check_count("batch_size", self.batch_size)
+        self.seed = check_count("seed", self.seed, 0)
+        if self.already_normalized and (self.normalize is None or self.normalize is False):
+            raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
+        self.clean, self.warnings = CleanTally(), list[str]()
+        self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
+
+    def run(self, model: nn.Module, x: Any, y: Any) -> list[AuditReport]:
+        chunks = Chunks(x, y, self.normalize if self.already_normalized else None)
+        with ExitStack() as stack:
+            network = stack.enter_context(self._guarded(model))
+            guide = None
+            if self.surrogate is not None:
+                guide = stack.enter_context(self._guarded(self.surrogate))
+            for number, (images, labels) in enumerate(chunks):
+                with seeded(self.seed + number):  # Whatever a loader has drawn.
+                    victim = ModelUnderAttack(network, images, labels, self.batch_size)
+                    if number == 0:
+                        self._look_over(victim, guide)
+                    self._attack(victim, guide)
+        self.warnings += clean_warnings(self.clean, chunks.seem_unnormalised)
+        reports = {budget: self._report(budget) for budget in self.tallies}
+        return [reports[budget] for budget in self.budgets]
+
+    def _guarded(self, model: nn.Module) -> AbstractContextManager[Guarded]:
+        return under_attack(with_normalization(model, self.normalize), self.seed)
+
+    def _look_over(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
+        if guide is not None:
             _check_surrogate(guide, victim)
-        general, identity = list(model_warnings(victim, measure)), _identity(victim)
+        self.warnings += model_warnings(victim, self.measure, guide is not None)
 
-        reports, search = {}, None
-        for budget in sorted(set(budgets)):
-            search = Search(victim, budget, measure, smaller=search)
+    def _attack(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
+        self.clean.add(victim)
+        search = None
+        for budget, tally in self.tallies.items():
+            search = Search(victim, budget, self.measure, smaller=search)
             if budget > 0:
                 run_cascade(search, guide)
-            for name, images in (examples[budget] if examples else {}).items():
+            for name, images in self.examples.get(budget, {}).items():
                 search.offer(images)
                 search.finish(name)
-            reports[budget] = AuditReport(
-                budget,
-                norm,
-                victim.correct,
-                search.standing,
-                search.accuracy_after,
-                search.worst,
-                [*general, *search_warnings(search)],
-                identity,
-            )
-    return [reports[budget] for budget in budgets]
+            tally.add(search, spared_by_stock_pgd(search))
+
+    def _report(self, budget: float) -> AuditReport:
+        tally = self.tallies[budget]
+        return AuditReport(
+            budget,
+            self.norm,
+            self.clean.correct,
+            torch.cat(tally.survived),
+            {stage: left / tally.total for stage, left in tally.left_after.items()},
+            joined(tally.adversarial),
+            [*self.warnings, *attack_warnings(tally, self.surrogate is not None)],
+            self.clean.identity,
+            self.clean.labels,
+            _exhibits=dict(tally.gallery.by_class),
+        )
 
 
 def _check_surrogate(surrogate: Guarded, victim: ModelUnderAttack) -> None:
@@ -126,10 +171,3 @@ def _check_surrogate(surrogate: Guarded, victim: ModelUnderAttack) -> None:
         )
     if probe.gradient_failure:
         raise ValueError(f"The surrogate cannot be differentiated ({probe.gradient_failure}).")
-
-
-def _identity(victim: ModelUnderAttack) -> str:
-    digest = hashlib.sha256(victim.y.numpy().data)
-    for images in victim.x.split(victim.batch_size):
-        digest.update(images.cpu().numpy().data)
-    return digest.hexdigest()

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from gccs_adapters.checks import check_finite, checked_images, checked_labels
 from gccs_adapters.guard import Guarded
+from gccs_plugin.common.gradients import gradient_failure
 from gccs_plugin.common.margins import rival_outputs
 from gccs_plugin.common.modules import placement
 
 from ._schedule import SCHEDULE
 
 _SUM_TOLERANCE = 1e-3
+_LEAST_FOR_RANGE = 8
 
 
 class ModelUnderAttack:
@@ -31,7 +33,12 @@ class ModelUnderAttack:
         self.gives_probabilities = bool(
             (z >= 0).all() and ((z.sum(dim=1) - 1).abs() < _SUM_TOLERANCE).all()
         )
-        self.gradient_failure = self._gradient_failure(first[:2])
+        # One output, which Guarded has put beside a zero.
+        lone = self.num_classes == 2 and not z[:, 0].any()
+        self.gives_sigmoid = (
+            lone and len(z) >= _LEAST_FOR_RANGE and bool(((z >= 0) & (z <= 1)).all())
+        )
+        self.gradient_failure = gradient_failure(network, first[:2])
 
         batches = [self._survey(rows) for rows in torch.arange(len(self.x)).split(batch_size)]
         self.predictions, self.top_gap, self.rivals, self.rival_margins = (
@@ -60,13 +67,3 @@ class ModelUnderAttack:
         nearest = rival_outputs(z, labels).topk(min(self.num_classes - 1, SCHEDULE.most_rivals))
         gaps = nearest.values - z.gather(1, labels[:, None])
         return z.argmax(dim=1), top[:, 0] - top[:, 1], nearest.indices, gaps
-
-    def _gradient_failure(self, images: Tensor) -> str | None:
-        points = images.clone().requires_grad_()
-        try:
-            torch.autograd.grad(self.network(points)[:, 0].sum(), points)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:  # It has just run without gradients, so they are the cause.
-            return str(error).splitlines()[0]
-        return None

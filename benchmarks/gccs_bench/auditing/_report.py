@@ -1,10 +1,27 @@
 """What an audit returns."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..statistics import Comparison, Interval, accuracy_interval, paired_difference
+from ._files import save_reports
+from ._gallery import Exhibit
+
+_WEAKEST_PRINTED = 3
+
+
+class _ClassResult(NamedTuple):
+    robust: float
+    clean: float
+    label: int
+    images: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +36,8 @@ class AuditReport:
         by_attack: The accuracy left after each attack, in the order in which they ran.
         adversarial: The worst version found of each image. Accuracy on these is `robust`.
         warnings: Signs that the figure is not real; empty for a sound model.
+        labels: Each image's true class.
+        class_names: The classes' names, where `gccs audit` knows them.
     """
 
     eps: float
@@ -29,9 +48,13 @@ class AuditReport:
     adversarial: Tensor = field(repr=False)
     warnings: list[str]
     _images: str = field(repr=False)
+    labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long), repr=False)
+    class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    _exhibits: Mapping[int, list[Exhibit]] = field(default_factory=dict, repr=False)
 
     @property
     def clean(self) -> float:
+        """The accuracy on the images as they are."""
         return int(self.correct.sum()) / len(self.correct)
 
     @property
@@ -41,11 +64,65 @@ class AuditReport:
 
     @property
     def clean_interval(self) -> Interval:
+        """Wilson's 95% interval."""
         return accuracy_interval(self.correct.numpy())
 
     @property
     def robust_interval(self) -> Interval:
+        """Wilson's 95% interval."""
         return accuracy_interval(self.survived.numpy())
+
+    @property
+    def by_class(self) -> dict[int | str, float]:
+        """The worst-case accuracy of each class that has images, by its index or its name."""
+        return {self._name(one.label): one.robust for one in self._classes()}
+
+    @property
+    def balanced_clean(self) -> float:
+        """The mean of those classes' clean accuracies."""
+        return fmean(one.clean for one in self._classes())
+
+    @property
+    def balanced_robust(self) -> float:
+        """The mean of those classes' worst-case accuracies."""
+        return fmean(one.robust for one in self._classes())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but `adversarial`, as plain JSON with keys named like the fields."""
+        numbers = ("eps", "norm", "clean", "robust", "balanced_clean", "balanced_robust")
+        return {
+            **{name: getattr(self, name) for name in numbers},
+            "clean_interval": list(self.clean_interval),
+            "robust_interval": list(self.robust_interval),
+            "by_class": {str(name): value for name, value in self.by_class.items()},
+            "by_attack": dict(self.by_attack),
+            "warnings": list(self.warnings),
+            "class_names": {str(index): name for index, name in self.class_names.items()},
+            **{name: getattr(self, name).tolist() for name in ("correct", "survived", "labels")},
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write `audit.json`, `examples.safetensors` and the page `audit.html` into `folder`."""
+        save_reports([self], Path(folder))
+
+    def _name(self, label: int) -> int | str:
+        return self.class_names.get(label, label)
+
+    def _classes(self) -> list[_ClassResult]:
+        if not len(self.labels):
+            return []
+        sizes = self.labels.bincount().tolist()
+        clean, robust = (
+            self.labels.bincount(right.double()).tolist() for right in (self.correct, self.survived)
+        )
+        return [
+            _ClassResult(robust[label] / size, clean[label] / size, label, size)
+            for label, size in enumerate(sizes)
+            if size
+        ]
+
+    def _weakest_first(self) -> list[_ClassResult]:
+        return sorted(self._classes())
 
     def __str__(self) -> str:
         stages = ", ".join(f"{name} {left:.1%}" for name, left in self.by_attack.items())
@@ -55,6 +132,13 @@ class AuditReport:
             "worst case  {:.1%} ({:.1%} to {:.1%})".format(self.robust, *self.robust_interval),
             f"left after  {stages or 'no attack'}",
         ]
+        if weakest := self._weakest_first()[:_WEAKEST_PRINTED]:
+            classes = ", ".join(f"{self._name(one.label)} at {one.robust:.1%}" for one in weakest)
+            lines += [
+                f"balanced    {self.balanced_clean:.1%} unattacked, "
+                f"{self.balanced_robust:.1%} attacked",
+                f"weakest     {classes}",
+            ]
         return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
 
 

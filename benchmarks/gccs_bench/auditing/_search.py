@@ -18,6 +18,7 @@ class Search:
     standing: Tensor
     worst: Tensor
     margin: Tensor
+    predictions: Tensor
 
     def __init__(
         self, model: ModelUnderAttack, eps: float, norm: Norm, smaller: "Search | None" = None
@@ -28,8 +29,9 @@ class Search:
         self.standing = self.attacked.clone()
         self.worst = (smaller.worst if smaller else model.x).clone()
         self.margin = (smaller.margin if smaller else model.margin).clone()
+        self.predictions = (smaller.predictions if smaller else model.predictions).clone()
         self.without_gradient = torch.zeros_like(self.standing)
-        self.accuracy_after: dict[str, float] = {}
+        self.left_after: dict[str, int] = {}
         self.broken_by: dict[str, int] = {}
         self._confirmed = ~self.standing
 
@@ -73,11 +75,12 @@ class Search:
         for rows in self.batches((~self.standing & ~self._confirmed).nonzero().squeeze(1)):
             clean, points = self.model.images(rows), self.worst[rows].to(self.model.device)
             Threat(self.norm, self.eps).check(points, clean, stage)
-            fooled = self.model.scores(points).argmax(dim=1).cpu() != self.model.y[rows]
+            self.predictions[rows] = self.model.scores(points).argmax(dim=1).cpu()
+            fooled = self.predictions[rows] != self.model.y[rows]
             self._confirmed[rows[fooled]] = True
             self.broken_by[stage] = self.broken_by.get(stage, 0) + int(fooled.sum())
             failed = rows[~fooled]
             self.standing[failed] = True
             self.worst[failed] = self.model.x[failed]
             self.margin[failed] = self.model.margin[failed]
-        self.accuracy_after[stage] = int(self.standing.sum()) / len(self.standing)
+        self.left_after[stage] = int(self.standing.sum())

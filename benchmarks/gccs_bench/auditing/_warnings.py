@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from gccs_plugin.common.gradients import is_quantised
 from gccs_plugin.common.norms import Norm
 
 from ._cascade import GRADIENT_FREE, LONG, TRANSFER, WHITE_BOX
 from ._gradient import ascend_margin, survivors_of_stock_pgd
 from ._model import ModelUnderAttack
 from ._search import Search
+from ._tally import AttackTally, CleanTally
 
 _DEAD_SHARE = 0.02
 _SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
@@ -16,48 +18,88 @@ _CONSTANT_SHARE = 0.95
 _STOCK_GAP = 0.2  # Sound models reach 0.14, because untargeted PGD picks the wrong rival.
 _LATE_GAP = 0.02
 _LEAST_IMAGES = 3
+_NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8  # The share is of the way from guessing to perfect.
+_DARK = 0.25
 _UNBOUNDED_SAMPLE, _UNBOUNDED_SHARE, _UNBOUNDED_STEPS = 16, 0.1, 20
 
 
-def model_warnings(model: ModelUnderAttack, norm: Norm) -> Iterator[str]:
-    """Those that do not depend on eps."""
+def model_warnings(model: ModelUnderAttack, norm: Norm, has_surrogate: bool) -> Iterator[str]:
+    """Those about how the model works, which the first images are enough to show."""
     if model.gradient_failure:
+        ran = "the surrogate's gradients and " * has_surrogate or "only "
         yield (
             f"no gradient: the model cannot be differentiated ({model.gradient_failure}), so "
-            "only the gradient-free search ran. Pass a differentiable version as surrogate=."
+            f"{ran}the gradient-free search ran.{_advice(has_surrogate)}"
+        )
+    elif is_quantised(model.network):
+        yield (
+            "quantised: gradients do not pass through the quantised layers, so the figure may be "
+            f"too high.{_advice(has_surrogate)}"
         )
     if model.gives_probabilities:
         yield (
             "probabilities: the outputs are non-negative and sum to 1 (within 0.001). The audit "
             "attacked their logarithms; toolkits apply a second softmax. Return logits instead."
         )
-    saturated = float((model.top_gap > _SATURATED_GAP).float().mean())
+    if model.gives_sigmoid:
+        yield (
+            "probabilities: the one output always lies in [0, 1], but was read as a logit, which "
+            "is above zero for class 1. If the model ends in a sigmoid, remove it."
+        )
+    if model.jitter > _JITTER:
+        baked = " Was it exported or traced in train mode?" * model.network.is_graph
+        yield (
+            f"random outputs: the same image's outputs moved by {model.jitter:.2%} of their size "
+            f"(threshold {_JITTER:.1%}) in another batch, so examples may not repeat. Fix the "
+            f"randomness, or attack the average of many draws (EOT).{baked}"
+        )
+    if not model.gradient_failure:
+        yield from _unbounded(model, norm, has_surrogate)
+
+
+def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[str]:
+    """Those about the clean images, and the outputs for them."""
+    saturated = float((tally.top_gaps > _SATURATED_GAP).float().mean())
     if saturated > _SATURATED_SHARE:
         yield (
             f"saturated softmax: on {saturated:.0%} of the images (threshold "
             f"{_SATURATED_SHARE:.0%}) the top logit leads by more than {_SATURATED_GAP}, where "
             "cross-entropy's gradient rounds away. Do not quote stock attacks for this model."
         )
-    if model.jitter > _JITTER:
-        yield (
-            f"random outputs: the same image's outputs moved by {model.jitter:.2%} of their size "
-            f"(threshold {_JITTER:.1%}) in another batch, so examples may not repeat. Fix the "
-            "randomness, or attack the average of many draws (EOT)."
-        )
-    usual = int(model.predictions.mode().values)
-    share = float((model.predictions == usual).float().mean())
-    others = model.correct[model.y != usual]
+    usual = int(tally.predictions.mode().values)
+    share = float((tally.predictions == usual).float().mean())
+    others = tally.correct[tally.labels != usual]
     if share >= _CONSTANT_SHARE and len(others) and others.float().mean() < 0.5:
         yield (
             f"constant prediction: the model says class {usual} for {share:.0%} of the images "
             f"(threshold {_CONSTANT_SHARE:.0%}), so its accuracy is that class's frequency, not "
             "robustness. Check the training and the input scaling."
         )
-    if not model.gradient_failure:
-        yield from _unbounded(model, norm)
+    clean, chance = float(tally.correct.float().mean()), 1 / tally.num_classes
+    if len(tally.labels) >= _LEAST_FOR_CHANCE and clean < chance + _NEAR_CHANCE * (1 - chance):
+        yield (
+            f"near chance: clean accuracy is {clean:.1%}, where guessing gives {chance:.1%}. The "
+            "likely causes are a normalisation other than the model's (normalize=, or --mean and "
+            "--std) and another class order (--classes)."
+        )
+    if tally.brightest <= _DARK:
+        yield (
+            f"narrow range: the brightest pixel is {tally.brightest:.3g} on a scale of 0 to 1, so "
+            "the images are nearly black and eps is large beside them. Were they divided by 255 "
+            "twice, or are they 12 bits stored in 16?"
+        )
+    if seem_unnormalised:
+        yield (
+            "not normalised: already_normalized=True, but every value lies in [0, 1]. If the "
+            "images are raw, the model saw them without its normalisation."
+        )
 
 
-def _unbounded(model: ModelUnderAttack, norm: Norm) -> Iterator[str]:
+def _advice(has_surrogate: bool) -> str:
+    return "" if has_surrogate else " Pass a smooth version of the model as surrogate=."
+
+
+def _unbounded(model: ModelUnderAttack, norm: Norm, has_surrogate: bool) -> Iterator[str]:
     search = Search(model, norm.diameter(model.x[0].numel()), norm)
     sample = search.rows()[:_UNBOUNDED_SAMPLE]
     for first_step in (0.25, 1.0, 0.1):
@@ -69,23 +111,33 @@ def _unbounded(model: ModelUnderAttack, norm: Norm) -> Iterator[str]:
         yield (
             f"unbounded eps: {left} of {len(sample)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
             "withstood gradient attacks that could change every pixel at will. The gradients "
-            "mislead: pass a smooth version of the model as surrogate=."
+            f"mislead.{_advice(has_surrogate)}"
         )
 
 
-def search_warnings(search: Search) -> Iterator[str]:
+def spared_by_stock_pgd(search: Search) -> int:
+    """Zero without a run, where too few images are broken for the answer to matter."""
+    broken = (search.attacked & ~search.standing).nonzero().squeeze(1)
+    matters = len(broken) >= _LEAST_IMAGES and len(broken) / len(search.standing) > _STOCK_GAP
+    return (
+        survivors_of_stock_pgd(search, broken)
+        if matters and not search.model.gradient_failure
+        else 0
+    )
+
+
+def attack_warnings(tally: AttackTally, has_surrogate: bool) -> Iterator[str]:
     """Those that come from how the attacks fared at one eps."""
-    total = len(search.standing)
-    dead = int(search.without_gradient.sum()) / max(1, int(search.attacked.sum()))
+    total, dead = tally.total, tally.without_gradient / max(1, tally.attacked)
     if dead > _DEAD_SHARE:
         yield (
             f"dead gradients: the gradient is zero or not finite on {dead:.0%} of the attacked "
-            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them. Pass a "
-            "smooth version of the model as surrogate=."
+            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them."
+            + _advice(has_surrogate)
         )
-    if search.model.gradient_failure:
+    if LONG not in tally.left_after:  # No gradient attack ran.
         return
-    late = search.broken_by.get(LONG, 0)
+    late = tally.broken_by[LONG]
     if late >= _LEAST_IMAGES and late / total > _LATE_GAP:
         yield (
             f"flat margins: {late / total:.1%} of the images (threshold {_LATE_GAP:.0%}) fell only "
@@ -93,7 +145,7 @@ def search_warnings(search: Search) -> Iterator[str]:
             "luck, so the true figure may be lower still: repeat with other seeds, and run "
             "AutoAttack too."
         )
-    missed = sum(search.broken_by.get(stage, 0) for stage in (TRANSFER, GRADIENT_FREE))
+    missed = sum(tally.broken_by[stage] for stage in (TRANSFER, GRADIENT_FREE))
     if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
         yield (
             f"black box wins: gradient-free or transferred attacks broke {missed / total:.1%} of "
@@ -101,12 +153,10 @@ def search_warnings(search: Search) -> Iterator[str]:
             "failed. The gradients are masked, and the true figure may be lower still: design an "
             "attack for this defense."
         )
-    broken = (search.attacked & ~search.standing).nonzero().squeeze(1)
-    if len(broken) >= _LEAST_IMAGES and len(broken) / total > _STOCK_GAP:
-        spared = survivors_of_stock_pgd(search, broken)
-        if spared >= _LEAST_IMAGES and spared / total > _STOCK_GAP:
-            yield (
-                f"stock PGD misleads: PGD-20 on cross-entropy leaves {100 * spared / total:.1f} "
-                f"points more than the worst case (threshold {100 * _STOCK_GAP:.0f}). Quote the "
-                "worst case, not PGD."
-            )
+    spared = tally.spared_by_stock_pgd
+    if spared >= _LEAST_IMAGES and spared / total > _STOCK_GAP:
+        yield (
+            f"stock PGD misleads: PGD-20 on cross-entropy leaves {100 * spared / total:.1f} "
+            f"points more than the worst case (threshold {100 * _STOCK_GAP:.0f}). Quote the "
+            "worst case, not PGD."
+        )

@@ -21,7 +21,8 @@ class DataRecord:
 class TuningPlan:
     mode: str  # "stored", "always" or "never"
     validation_images: int = 500
-    decay_factors: tuple[float, ...] = (1, 4, 16, 64, 256, 1024)
+    # Closer at the top, where a step buys the most robustness and the next one collapses.
+    decay_factors: tuple[float, ...] = (1, 4, 16, 64, 128, 256)
     trial_length: float = 1  # A share of the real run's steps.
 
 

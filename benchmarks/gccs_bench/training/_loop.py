@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from gccs_plugin.common.gradients import without_reentrant_checkpoints
 from gccs_plugin.common.modules import in_mode, placement
 from gccs_plugin.common.storage import write_atomically
 
@@ -113,7 +114,8 @@ def _run_epoch(
         optimizer.param_groups[0]["lr"] = schedule.learning_rate * rate_factor(progress)
         x, y = (tensor.to(device, non_blocking=True) for tensor in split[rows].tensors())
         x = augment(x, schedule.augmentation).to(memory_format=torch.channels_last)
-        with torch.autocast(device.type, torch.bfloat16, enabled=schedule.precision == "bf16"):
+        autocast = torch.autocast(device.type, torch.bfloat16, enabled=schedule.precision == "bf16")
+        with autocast, without_reentrant_checkpoints():
             value = loss(model, x, y)
         optimizer.zero_grad()
         value.backward(inputs=optimizer.param_groups[0]["params"])

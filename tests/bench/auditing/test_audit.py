@@ -114,8 +114,8 @@ def test_compare_pairs_the_same_images(trained, images):
     [
         (lambda z: z * torch.nan, "NaN"),
         (lambda z: z[:, :, None], "tensor of logits"),
-        (lambda z: z[:, :1], "2 classes"),
-        (lambda z: (z, z), "tuple"),
+        (lambda z: z.argmax(dim=1), "torch.int64"),
+        (lambda z: {"a": z.repeat(1, 3), "b": z.repeat(1, 2)}, "Cannot tell"),
     ],
 )
 def test_unusable_outputs_are_errors(images, after, message):

@@ -1,0 +1,110 @@
+"""From tensors or any iterable of batches to chunks of checked images, reading them once."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gccs_adapters.checks import checked_images, label_tensor
+from gccs_plugin.common.checks import describe
+from gccs_plugin.common.inputs import Statistics
+
+# The cascade shares its effort among the images of a chunk, so a chunk should not be small.
+CHUNK_BYTES = 128 * 2**20
+_IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x")
+_LABEL_KEYS = ("labels", "label", "target", "y")
+
+
+class Chunks:
+    def __init__(self, x: Any, y: Any, undone: Statistics | None) -> None:
+        """`undone` is the normalisation that the images already have."""
+        self.undone, self.looks_raw = undone, True
+        self.pair, self.batches = None, x
+        if isinstance(x, Tensor | np.ndarray):
+            self.pair = x, y
+        elif y is not None:
+            raise ValueError(
+                f"With y, x must be one N×C×H×W tensor; got {describe(x)}. Batches hold their "
+                "own labels."
+            )
+        elif isinstance(x, tuple | list) and x and isinstance(x[0], Tensor | np.ndarray):
+            self.pair = _unpacked(x)
+        elif not isinstance(x, Iterable) or isinstance(x, str | Mapping):
+            raise ValueError(
+                "Pass images and labels, or an iterable of (images, labels) batches such as a "
+                f"DataLoader; got {describe(x)}."
+            )
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        if self.pair is not None:
+            yield self._checked(*self.pair)
+            return
+        chunk = shape = None
+        filled, labels = 0, []
+        for batch in self.batches:
+            x, y = _unpacked(batch)
+            if not len(x):
+                continue
+            x, y = self._checked(x, y)
+            if (shape := shape or x.shape[1:]) != x.shape[1:]:
+                raise ValueError(
+                    f"All images must have one shape; got {tuple(shape)} and {tuple(x.shape[1:])}."
+                )
+            while len(x):
+                if chunk is None:  # Its pages cost nothing until they are written to.
+                    chunk = torch.empty(max(1, CHUNK_BYTES // x[0].nbytes), *shape)
+                count = min(len(x), len(chunk) - filled)
+                chunk[filled : filled + count] = x[:count]  # A loader may reuse its buffer.
+                labels.append(y[:count].cpu())
+                x, y, filled = x[count:], y[count:], filled + count
+                if filled == len(chunk):
+                    yield chunk, torch.cat(labels)
+                    filled, labels = 0, []
+        if chunk is None:
+            raise ValueError("There are no images. A generator can be read only once.")
+        if filled:
+            yield chunk[:filled], torch.cat(labels)
+
+    def _checked(self, x: Any, y: Any) -> tuple[Tensor, Tensor]:
+        given = torch.as_tensor(x) if isinstance(x, np.ndarray) else x
+        images = checked_images(given, self.undone)
+        if self.undone is not None and self.looks_raw:
+            self.looks_raw = bool(0 <= given.min() <= given.max() <= 1)
+        return images, label_tensor(y, len(images))
+
+    @property
+    def seem_unnormalised(self) -> bool:
+        """Whether images that were said to be normalised all lay in [0, 1]."""
+        shifted = self.undone is not None and bool(torch.as_tensor(self.undone[0]).any())
+        return shifted and bool(self.looks_raw)
+
+
+def _unpacked(batch: Any) -> tuple[Any, Any]:
+    found = describe(batch)
+    if isinstance(batch, Mapping):
+        found = f"a dict with the keys {list(batch)}"
+        keys = [[key for key in usual if key in batch] for usual in (_IMAGE_KEYS, _LABEL_KEYS)]
+        batch = [batch[present[0]] for present in keys if present]
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise ValueError(f"Each batch must hold images and labels; got {found}.")
+    if getattr(batch[0], "ndim", None) != 4:
+        raise ValueError(
+            f"A batch's images must be one N×C×H×W tensor; got {describe(batch[0])}. Put a "
+            "Dataset in a DataLoader."
+        )
+    return batch[0], batch[1]
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """As torch.cat, but it empties the list as it goes, so that memory never doubles."""
+    if len(parts) == 1:
+        return parts.pop()
+    whole = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
+    start = 0
+    while parts:
+        part = parts.pop(0)
+        whole[start : start + len(part)] = part
+        start += len(part)
+    return whole

@@ -1,0 +1,66 @@
+"""What an audit has found so far, over all its chunks of images."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ._gallery import Gallery
+from ._model import ModelUnderAttack
+from ._search import Search
+
+
+@dataclass
+class CleanTally:
+    labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    predictions: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    top_gaps: Tensor = field(default_factory=lambda: torch.zeros(0))
+    brightest: float = 0.0
+    num_classes: int = 0
+    _pixels: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+
+    def add(self, model: ModelUnderAttack) -> None:
+        self.labels = torch.cat([self.labels, model.y])
+        self.predictions = torch.cat([self.predictions, model.predictions])
+        self.top_gaps = torch.cat([self.top_gaps, model.top_gap])
+        self.brightest = max(self.brightest, float(model.x.max()))
+        self.num_classes = model.num_classes
+        for images in model.x.split(model.batch_size):
+            self._pixels.update(images.cpu().numpy().data)
+
+    @property
+    def correct(self) -> Tensor:
+        return self.predictions == self.labels
+
+    @property
+    def identity(self) -> str:
+        """The same for the same images and labels in the same order, however they were batched."""
+        return hashlib.sha256(self._pixels.digest() + self.labels.numpy().tobytes()).hexdigest()
+
+
+@dataclass
+class AttackTally:
+    """At one budget. The counts are of images."""
+
+    survived: list[Tensor] = field(default_factory=list)
+    adversarial: list[Tensor] = field(default_factory=list)
+    gallery: Gallery = field(default_factory=Gallery)
+    left_after: Counter[str] = field(default_factory=Counter)
+    broken_by: Counter[str] = field(default_factory=Counter)
+    total: int = 0
+    attacked: int = 0
+    without_gradient: int = 0
+    spared_by_stock_pgd: int = 0
+
+    def add(self, search: Search, spared_by_stock_pgd: int) -> None:
+        self.survived.append(search.standing)
+        self.adversarial.append(search.worst)
+        self.gallery.add(search)
+        self.left_after.update(search.left_after)
+        self.broken_by.update(search.broken_by)
+        self.total += len(search.standing)
+        self.attacked += int(search.attacked.sum())
+        self.without_gradient += int(search.without_gradient.sum())
+        self.spared_by_stock_pgd += spared_by_stock_pgd
