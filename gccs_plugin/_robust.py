@@ -8,6 +8,7 @@ from ._loss import GCCSLoss
 from .common.ascent import training_examples
 from .common.checks import check_count, check_number, describe
 from .common.defaults import DEFAULT_MEAN
+from .common.gradients import without_reentrant_checkpoints
 from .common.margins import margins
 from .common.norms import NORMS, Ball, Linf
 from .common.outputs import logits_in
@@ -47,7 +48,8 @@ def robust_loss(
     _check(criterion, x, y)
 
     attacked = _attacked(model, criterion, Ball(x.detach(), eps, measure), y, steps)
-    z = logits_in(model(attacked), model)
+    with without_reentrant_checkpoints():
+        z = logits_in(model(attacked), model)
     fit = criterion(z, y)
     z, own = _for_own_class(z, y, criterion)
     mean, smoothing = criterion.target_mean, criterion.label_smoothing

@@ -1,10 +1,13 @@
 import copy
 import importlib
+import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
+from gccs_bench.cli import main
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
 from gccs_bench.training import Schedule, Setup, Trainer
@@ -24,6 +27,12 @@ def pytest_xdist_setupnodes():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +57,20 @@ def trained(digits):
         return copy.deepcopy(models[name])
 
     return model_for
+
+
+@pytest.fixture
+def gccs_audit(in_tmp, capsys):
+    """Run `gccs audit` for its status, all that it printed, and its first report if it has one."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(["audit", "--out=audit", "--eps=0.1", *map(str, arguments)])
+        except SystemExit as stop:
+            status = stop.code
+        file, printed = in_tmp / "audit/audit.json", "".join(capsys.readouterr())
+        report = json.loads(file.read_text())["reports"][0] if status < 2 else None
+        return SimpleNamespace(status=status, text=printed, report=report)
+
+    return run

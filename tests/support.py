@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
+from torchvision.transforms.functional import to_pil_image
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
@@ -84,3 +85,15 @@ def bits(outcomes):
     return np.array([int(bit) for d in outcomes["bits"] for bit in f"{int(d, 16):04b}"])[
         : outcomes["images"]
     ]
+
+
+def save_images(root, x, y, names=None, start=0):
+    """As PNG files in class folders."""
+    for number, (image, label) in enumerate(zip(x, y.tolist(), strict=True), start):
+        folder = Path(root) / str(names[label] if names else label)
+        folder.mkdir(parents=True, exist_ok=True)
+        to_pil_image((image * 255).round().byte()).save(folder / f"{number:04}.png")
+
+
+def kinds(warnings):
+    return {warning.partition(":")[0] for warning in warnings}

@@ -17,6 +17,7 @@ from gccs_plugin.common.inputs import Normalize, Statistics
 from gccs_plugin.common.modules import in_mode, placement
 from gccs_plugin.common.outputs import logits_in
 
+_BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPHS = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
@@ -72,7 +73,8 @@ class Guarded(nn.Module):
 
     def _through_graph(self, x: Tensor) -> object:
         """A traced or exported model has its batch size and its mode baked in."""
-        buffers = [buffer for name, buffer in self.model.named_buffers() if "running_" in name]
+        named = self.model.named_buffers()
+        buffers = [buffer for name, buffer in named if name.endswith(_BATCH_STATISTICS)]
         before = [buffer.clone() for buffer in buffers]
         try:
             z = self.model(x)

@@ -1,21 +1,24 @@
 """The checkpoints of `gccs train`: gccs_plugin's format, plus what the model was trained on."""
 
+import base64
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin import GCCSClassifier
+from gccs_plugin import GCCSClassifier, Simplex
 from gccs_plugin.checkpoint import contents, rebuild, stored_values
+from gccs_plugin.common.inputs import Statistics
 from gccs_plugin.common.limits import built_within, check_classes, check_image_shape
 from gccs_plugin.common.outputs import logits_in
-from gccs_plugin.common.storage import read_checkpoint, write_checkpoint
+from gccs_plugin.common.storage import read_checkpoint, read_config, write_checkpoint
 
-from .data import Dataset
+from .data import DIGEST_BYTES
 from .defenses import Defense
 from .models import build_network
 from .training import Trainer
@@ -46,49 +49,89 @@ def save_trained(
         "options": defense.options,
         **asdict(replace(trainer.setup, schedule=trainer.schedule(defense))),
     }
+    if trainer.data.on_disk:  # A folder can change, and its held-out fifth with it.
+        digests = sorted({one.digest for one in trainer.data.train.facts()})
+        config["training"]["images"] = base64.b64encode(b"".join(digests)).decode()
     write_checkpoint(path, tensors, config)
 
 
+def save_plain(
+    network: nn.Module,
+    statistics: Statistics | None,
+    path: Path,
+    name: str,
+    shape: Sequence[int],
+    class_names: Sequence[str],
+) -> None:
+    """A network that was trained elsewhere, and that `name` builds."""
+    model = GCCSClassifier(network, Simplex(len(class_names)), normalize=statistics or False)
+    model._input_shape = tuple(shape)
+    tensors, config = contents(model)
+    training = {"model": name, "input_shape": shape, "class_names": class_names}
+    write_checkpoint(
+        path, tensors, config | {"baseline": True, "recipe": None, "training": training}
+    )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a checkpoint says about its training. `gccs_plugin.save` records none of it."""
+
+    needs_backbone: bool
+    dataset: str | None = None
+    shape: tuple[int, int, int] | None = None
+    classes: int | None = None
+    trained_on: frozenset[bytes] | None = None  # Digests of images.
+
+
+def read_origin(path: Path) -> Origin | None:
+    """None for a file that is not one of this project's checkpoints."""
+    config = read_config(path)
+    return None if config is None else _origin(path, config)
+
+
+def _origin(path: Path, config: dict[str, Any]) -> Origin:
+    try:
+        if not (training := config.get("training")):
+            return Origin(needs_backbone=not config["recipe"])
+        (channels, height, width), classes = training["input_shape"], len(training["class_names"])
+        check_classes(classes, "It")
+        check_image_shape((channels, height, width), "It")
+        digests = None
+        if "images" in training:
+            joined, size = base64.b64decode(training["images"]), DIGEST_BYTES
+            digests = frozenset(joined[at : at + size] for at in range(0, len(joined), size))
+        # A name with a colon would import code or reach a hub, which a file must not cause.
+        needs_backbone = not config["recipe"] and ":" in training["model"]
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}. {error}") from error
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} has a damaged config ({error!r}).") from error
+    return Origin(
+        needs_backbone, training.get("dataset"), (channels, height, width), classes, digests
+    )
+
+
 def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> nn.Module:
-    """Read what `gccs train` or `gccs_plugin.save` wrote. It comes back on the CPU, in eval mode.
+    """Read what a command or `gccs_plugin.save` wrote. It comes back on the CPU, in eval mode.
 
     The model's `class_names` and `input_shape` are those of its training data, or None where the
     file does not say. A network from `module:factory` needs a fresh instance as `backbone`.
     """
     tensors, config = read_checkpoint(Path(path))
-    class_names = shape = None
-    if training := config.get("training"):
-        try:
-            class_names, shape = tuple(training["class_names"]), tuple(training["input_shape"])
-            check_classes(len(class_names), "It")
-            check_image_shape(shape, "It")
-            # A name with a colon would import code or reach a hub, which a file must not cause.
-            if backbone is None and not config["recipe"] and ":" not in training["model"]:
+    origin, class_names = _origin(Path(path), config), None
+    if origin.shape and origin.classes:
+        class_names = tuple(config["training"]["class_names"])
+        if backbone is None and not config["recipe"] and not origin.needs_backbone:
+            build = partial(
+                build_network, config["training"]["model"], origin.shape, origin.classes
+            )
+            try:
                 with torch.random.fork_rng(devices=[]):
-                    build = partial(build_network, training["model"], shape, len(class_names))
                     backbone = built_within(build, stored_values(tensors))
-        except ValueError as error:
-            raise ValueError(f"Cannot load {path}. {error}") from error
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{path} has a damaged config ({error!r}).") from error
+            except ValueError as error:
+                raise ValueError(f"Cannot load {path}. {error}") from error
     wrapped = rebuild(Path(path), tensors, config, backbone)
     model = Baseline(wrapped).eval() if config.get("baseline") else wrapped
-    model.class_names, model.input_shape = class_names, shape  # type: ignore[assignment]
+    model.class_names, model.input_shape = class_names, origin.shape  # type: ignore[assignment]
     return model
-
-
-def check_fits(model: nn.Module, data: Dataset, source: str) -> None:
-    """Refuse data whose labels or size would mean something else to a loaded model."""
-    names: Sequence[str] | None = getattr(model, "class_names", None)
-    shape = getattr(model, "input_shape", None)
-    if shape is not None and tuple(shape) != data.shape:
-        raise ValueError(f"{source} was trained on {shape} images; {data.name} has {data.shape}.")
-    numbered = tuple(map(str, range(len(data.class_names))))
-    if names is None or tuple(names) == data.class_names:
-        return
-    # Labels that are only 0, 1, 2, ... name no class, so they cannot disagree with names.
-    if len(names) != len(numbered) or numbered not in (tuple(names), data.class_names):
-        raise ValueError(
-            f"{source} was trained on the classes {list(names)[:12]}; {data.name} has "
-            f"{list(data.class_names)[:12]}."
-        )

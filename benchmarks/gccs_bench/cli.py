@@ -5,13 +5,13 @@ import shlex
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 
 import torch
 
 from gccs_adapters.attacks import AttackError
+from gccs_plugin import __version__
 
-from .commands import Config, audit, report, table, train
+from .commands import Config, Failure, audit, report, table, train
 from .progress import note, showing_progress
 
 __all__ = ["main"]
@@ -39,6 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # The commands give this advice themselves, with the flag's name.
             warnings.filterwarnings("ignore", "With .* classes the published")
             text = _COMMANDS[options.command].run(options)
+    except Failure as failure:
+        _print(failure.text)
+        print(f"gccs {options.command}: {failure}", file=sys.stderr)
+        return failure.status
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return _INTERRUPTED
@@ -48,15 +52,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"gccs {options.command}: error: {error}", file=sys.stderr)
         return 2
     if text:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "replace").decode(encoding))
+        _print(text)
     return 0
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     # No abbreviations: a new flag would break a script that relied on one.
     parser = argparse.ArgumentParser(prog="gccs", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("gccs-plugin"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(

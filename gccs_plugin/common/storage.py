@@ -47,8 +47,18 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except SafetensorError as error:
         raise ValueError(
             f"{path} is truncated or is not a safetensors file ({error}). Files from torch.save "
-            "are never opened, because unpickling can run code."
+            "are never opened here; `gccs audit FILE --model NAME` reads their weights."
         ) from error
+
+
+def read_config(path: Path) -> dict[str, Any] | None:
+    """None for a file that this package did not write."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+    except SafetensorError:
+        return None
+    return _parse_config(path, metadata) if _CONFIG_KEY in metadata else None
 
 
 def _parse_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
@@ -57,7 +67,7 @@ def _parse_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
     try:
         config = json.loads(metadata[_CONFIG_KEY])
         newer = config["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} has a damaged config ({error!r}).") from error
     if newer:
         raise ValueError(

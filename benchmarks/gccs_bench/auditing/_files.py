@@ -33,10 +33,16 @@ def prepare_folder(folder: Path) -> None:
         raise ValueError(f"{folder} has a {taken[0]} that no audit wrote. Choose another folder.")
 
 
-def save_reports(reports: Sequence["AuditReport"], folder: Path, notes: Sequence[str] = ()) -> None:
+def save_reports(
+    reports: Sequence["AuditReport"],
+    folder: Path,
+    notes: Sequence[str] = (),
+    sources: Sequence[str | int] = (),
+) -> None:
     prepare_folder(folder)
     summary = {"format": FORMAT, "format_version": FORMAT_VERSION, "version": __version__}
-    summary |= {"notes": list(notes), "reports": [report.to_dict() for report in reports]}
+    summary |= {"notes": list(notes), "sources": list(sources)}
+    summary |= {"reports": [report.to_dict() for report in reports]}
     write_atomically(folder / _SUMMARY, f"{json.dumps(summary)}\n".encode())
 
     source = (files(__package__) / "audit.html.jinja").read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ._options import names, number
+from ._numbers import names, number
 
 Options = dict[str, Any]
 
@@ -37,7 +37,7 @@ class Config:
         try:
             plain = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             json.dumps(plain, allow_nan=False)  # It goes into results.json.
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{path} must be UTF-8 TOML without dates or NaN: {error}") from error
         tables = {key: _options(plain.pop(key)) for key in list(plain) if type(plain[key]) is dict}
         return cls(path, plain, tables, overridden)
@@ -84,6 +84,8 @@ class Config:
             return list(action.option_strings[:1] if value else action.option_strings[1:])
         if not isinstance(value, list):
             return [f"--{key}={value}"]
+        if action.nargs == "+":
+            return [f"--{key}", *map(str, value)]
         if isinstance(action, argparse._AppendAction):
             return [f"--{key}={item}" for item in value]
         return [f"--{key}={_joined(value)}"]

@@ -3,63 +3,29 @@
 import argparse
 import math
 import os
-from fractions import Fraction
 from pathlib import Path
 
 import torch
 
 from gccs_plugin.common.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from gccs_plugin.common.inputs import Normalize
 from gccs_plugin.common.norms import NORMS, Linf, Norm
 
-from ..data import BUILT_IN, Dataset, load_dataset
+from ..data import BUILT_IN, load_dataset
 from ..defenses import Defense
 from ..presets import PRESETS
 from ..progress import note
 from ..training import AUGMENTATIONS, OPTIMIZERS, Schedule, Setup, Trainer, fastest_precision
+from ..user_models import ModelOptions
+from ._numbers import count, number, numbers, repeats, size
 
 _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
 
 
-def number(text: str) -> float:
-    """Zero or more, as a decimal or a fraction."""
-    try:
-        value = float(Fraction(text.replace(" ", "")))
-    except (ValueError, ZeroDivisionError, OverflowError):
-        value = -1
-    if value < 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.03 or 8/255")
-    return value
-
-
-def whole(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def count(text: str) -> int:
-    if whole(text) == 0:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
-def names(text: str) -> list[str]:
-    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
-
-
-def numbers(text: str) -> list[float]:
-    return list(dict.fromkeys(number(part) for part in names(text) or [text]))
-
-
-def size(text: str) -> tuple[int, int]:
-    height, _, width = text.lower().partition("x")
-    return count(height), count(width or height)
-
-
-def budgets(given: list[float] | None, norm: Norm, data: Dataset) -> list[float]:
+def budgets(given: list[float] | None, norm: Norm, dataset: str) -> list[float]:
     """Those of --eps, or else the usual one."""
     check_budgets(given, norm)
-    return given or [0.1 if data.name in ("digits", "mnist") else 8 / 255]
+    return given or [0.1 if dataset in ("digits", "mnist") else 8 / 255]
 
 
 def check_budgets(given: list[float] | None, norm: Norm) -> None:
@@ -81,6 +47,30 @@ def add_data_options(parser: argparse.ArgumentParser, required: bool = False) ->
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 
+def add_user_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a model that was trained elsewhere").add_argument
+    add("--mean", type=number, nargs="+", help="of its normalisation: one, or one for each channel")
+    add("--std", type=number, nargs="+", help="likewise; both are for pixels in [0, 1]")
+    add("--classes", help="its outputs' classes in order: a,b,c or a file with one on each line")
+    add("--weights-key", help="which weights to use, where a file holds several sets")
+
+
+def user_model_options(options: argparse.Namespace, network: str | None = None) -> ModelOptions:
+    if (options.mean is None) != (options.std is None):
+        raise ValueError("--mean and --std go together.")
+    statistics = None if options.mean is None else (options.mean, options.std)
+    if statistics:
+        Normalize(statistics)
+    classes = None
+    if options.classes is not None:
+        if "," in options.classes:
+            written = options.classes.split(",")
+        else:
+            written = Path(options.classes).read_text(encoding="utf-8-sig").splitlines()
+        classes = [name.strip() for name in written if name.strip()]
+    return ModelOptions(network or options.model, statistics, classes, options.weights_key)
+
+
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--preset", choices=PRESETS, help="an experiment from the GCCS slides; flags override it")
@@ -96,8 +86,8 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
         "A table takes a list, and trains for the first",
     )
     add("--norm", choices=list(NORMS), default=Linf.name)
-    add("--epochs", type=count, help="default: 20 for digits, else 5")
-    add("--fine-tune-epochs", type=count, help="default: two fifths of --epochs, rounded up")
+    add("--epochs", type=repeats, help="default: 20 for digits, else 5")
+    add("--fine-tune-epochs", type=repeats, help="default: two fifths of --epochs, rounded up")
     add("--train-images", type=count, help="train on a fixed sample of this size")
     add("--batch-size", type=count, help="default: 64 for digits, else 128")
     add("--optimizer", choices=OPTIMIZERS, help="default: adamw")
@@ -105,7 +95,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--weight-decay", type=number, help="default: 0.05 for adamw, 0.0005 for sgd")
     add("--augmentation", choices=AUGMENTATIONS, help="default: none")
     add("--precision", choices=("fp32", "bf16"), help="in training (default: the faster one)")
-    add("--train-attack-steps", type=count, default=7, help="for pgd-at and trades (default: 7)")
+    add("--train-attack-steps", type=repeats, default=7, help="for pgd-at and trades (default: 7)")
     add("--gccs-cross-entropy", type=number, default=0.0, help="GCCSLoss's cross_entropy weight")
     add(
         "--best-epoch",
@@ -177,7 +167,7 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
     setup = Setup(
         model=chosen("model", "small"),
         schedule=schedule,
-        eps=budgets(options.eps, norm, data)[0],
+        eps=budgets(options.eps, norm, data.name)[0],
         fine_tune_epochs=chosen("fine_tune_epochs", math.ceil(schedule.epochs * 2 / 5)),
         pretrained=options.pretrained,
         attack_steps=options.train_attack_steps,
@@ -191,6 +181,8 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
         f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images of {shape}, "
         f"{classes} classes. Model {setup.model} on {device}."
     )
+    for warning in data.warnings:
+        note(f"Warning: {warning}")
     if classes >= MANY_CLASSES and not setup.gccs_cross_entropy:
         note(
             f"With {classes} classes the published GCCS loss is likely to trail cross-entropy. "

@@ -10,28 +10,18 @@ from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
 from ..defenses import ALL, BASELINE, PARTS, SLIDES
 from ..report import terminal_table
 from ..results import TuningPlan
-from ..table import AttackPlan, Table, joined_workers, run_table
+from ..table import AttackPlan, GivenFile, Table, joined_workers, run_table
+from ._numbers import count, names, number, numbers, repeats, seeds, whole
 from ._options import (
     add_data_options,
     add_training_options,
+    add_user_model_options,
     build_trainer,
     configured_rows,
-    count,
-    names,
-    number,
-    numbers,
-    whole,
+    user_model_options,
 )
 
 _GROUPS = {"slides": SLIDES, "all": ALL, "none": ()}
-
-
-def _seeds(text: str) -> list[int]:
-    if "," in text and names(text):
-        return list(dict.fromkeys(whole(seed) for seed in names(text)))
-    if whole(text) == 0:
-        raise argparse.ArgumentTypeError("a lone number counts the seeds; for seed 0 write 1 or 0,")
-    return list(range(int(text)))
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +33,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="slides (default), all, none, or names such as gccs+jacobian,trades=6 and "
         f"module:function. The parts are {', '.join(PARTS)}",
     )
-    add("--checkpoint", type=Path, action="append", default=[], help="a saved model, as a row")
-    add("--seeds", type=_seeds, default="1", help="how many (default: 1), or a list such as 3,4")
+    add(
+        "--checkpoint",
+        type=Path,
+        action="append",
+        default=[],
+        help="a checkpoint, or weights for --model, as a row",
+    )
+    add("--seeds", type=seeds, default="1", help="how many (default: 1), or a list such as 3,4")
     add(
         "--tuning",
         choices=("stored", "always", "never"),
@@ -66,6 +62,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add_data_options(parser)
     add_training_options(parser)
+    add_user_model_options(parser)
     add = parser.add_argument_group("attacks").add_argument
     add(
         "--attacks",
@@ -75,7 +72,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "module:function from (model, x, y, eps) to images",
     )
     add("--toolkit", choices=TOOLKITS, default="art")
-    add("--steps", type=count, default=20, help="of PGD (default: 20)")
+    add("--steps", type=repeats, default=20, help="of PGD (default: 20)")
     add("--pixel-budget", type=number, help="the share of values for JSMA (default: 0.05)")
     add("--test-images", type=count, help="for clean accuracy (default: all)")
     add("--attack-images", type=count, default=1000, help="default: 1000")
@@ -104,6 +101,8 @@ def run(options: argparse.Namespace) -> str:
         raise ValueError("--trial-length is a share above 0 and at most 1.")
     if not defenses and not options.checkpoint:
         raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
+    if (options.mean or options.classes or options.weights_key) and not options.checkpoint:
+        raise ValueError("--mean, --std, --classes and --weights-key describe a --checkpoint.")
     trainer = build_trainer(options)
     plan = AttackPlan(
         attacks,
@@ -117,7 +116,8 @@ def run(options: argparse.Namespace) -> str:
     )
     factors = tuple(sorted(options.decay_factors))
     tuning = TuningPlan(options.tuning, decay_factors=factors, trial_length=options.trial_length)
-    checkpoints = list(dict.fromkeys(options.checkpoint))
+    given = user_model_options(options, trainer.setup.model)
+    checkpoints = [GivenFile(path, given) for path in dict.fromkeys(options.checkpoint)]
     table = Table(
         trainer,
         plan,

@@ -8,14 +8,15 @@ from ..defenses import BASELINE
 from ..table import digest
 from ..training import Setup, correct
 from ..user_code import source_digest
-from ._options import add_data_options, add_training_options, build_trainer, configured_rows, whole
+from ._numbers import seed
+from ._options import add_data_options, add_training_options, build_trainer, configured_rows
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--defense", default="gccs", help="such as gccs (default), gccs-robust or trades=6"
     )
-    parser.add_argument("--seed", type=whole, default=0)
+    parser.add_argument("--seed", type=seed, default=0)
     parser.add_argument("--out", type=Path, required=True, help="the checkpoint file")
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     add_data_options(parser)

@@ -1,6 +1,25 @@
 """Data sets: built-in ones, .npz files and image folders."""
 
 from ._catalogue import BUILT_IN, load_dataset
-from ._dataset import Dataset, ImagesInMemory, Split
+from ._dataset import DIGEST_BYTES, Dataset, ImagesInMemory, Split
+from ._flaws import overlap
+from ._folder import is_number
+from ._images import MAX_SIDE, Resize, Size, check_size
+from ._test_set import TestSet, load_test_set
 
-__all__ = ["BUILT_IN", "Dataset", "ImagesInMemory", "Split", "load_dataset"]
+__all__ = [
+    "BUILT_IN",
+    "DIGEST_BYTES",
+    "MAX_SIDE",
+    "Dataset",
+    "ImagesInMemory",
+    "Resize",
+    "Size",
+    "Split",
+    "TestSet",
+    "check_size",
+    "is_number",
+    "load_dataset",
+    "load_test_set",
+    "overlap",
+]

@@ -3,15 +3,32 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _STATISTICS_SAMPLE = 2000
 _LEAST_STD = 1e-3
+DIGEST_BYTES = 8
+
+
+class Facts(NamedTuple):
+    """About one image as it is stored, before any resizing."""
+
+    digest: bytes
+    low: float
+    high: float
+    coloured: bool = False
+    deep: bool = False  # Whether its file has 16 bits a pixel.
+
+
+def image_digest(pixels: np.ndarray) -> bytes:
+    """Of H×W×3 pixels. Checkpoints store these, so the formula is part of their format."""
+    return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:DIGEST_BYTES]
 
 
 class Images(Protocol):
@@ -20,6 +37,8 @@ class Images(Protocol):
 
     def digest(self) -> str:
         """A text that changes when any image does."""
+
+    def facts(self, positions: Tensor) -> list[Facts]: ...
 
 
 class ImagesInMemory:
@@ -33,6 +52,14 @@ class ImagesInMemory:
 
     def digest(self) -> str:
         return hashlib.sha256(self.pixels.numpy().data).hexdigest()
+
+    def facts(self, positions: Tensor) -> list[Facts]:
+        white = 255 if self.pixels.dtype == torch.uint8 else 1
+        images = self.pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+        return [
+            Facts(image_digest(image), float(image.min()) / white, float(image.max()) / white)
+            for image in (images[at] for at in positions.tolist())
+        ]
 
 
 @dataclass(frozen=True)
@@ -53,6 +80,9 @@ class Split:
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         return self.images.read(self.positions), self.labels
+
+    def facts(self) -> list[Facts]:
+        return self.images.facts(self.positions)
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(self), size):
@@ -83,12 +113,22 @@ class Dataset:
     train: Split
     test: Split
     class_names: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    on_disk: bool = False
 
     def __post_init__(self) -> None:
         if len(self.class_names) < 2:
             raise ValueError(
                 f"{self.name} has one class, {self.class_names[0]!r}; a classifier needs two."
             )
+
+    def in_text_order(self) -> "Dataset":
+        """With numbered folders ordered 0, 1, 10, 2, as runs of format 1 had them."""
+        names = tuple(sorted(self.class_names))
+        places = {name: index for index, name in enumerate(names)}
+        moved = torch.tensor([places[name] for name in self.class_names])
+        train, test = (replace(one, labels=moved[one.labels]) for one in (self.train, self.test))
+        return replace(self, train=train, test=test, class_names=names)
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:

@@ -70,6 +70,7 @@ def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = 
     import timm
     from torchvision import models
 
+    name = name.removeprefix("timm/")
     if timm.is_model(name):
         return _timm_network(name, shape, num_classes, pretrained)
     stock = models.list_models(models)
@@ -79,6 +80,15 @@ def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = 
     if pretrained:
         raise ValueError(f"--pretrained needs a timm model; {name} is torchvision's.")
     return _torchvision_network(name.removeprefix("torchvision/"), shape, num_classes)
+
+
+def same_name_in_torchvision(name: str) -> str | None:
+    """For a name that means timm's network, whose weights may be named otherwise."""
+    import timm
+    from torchvision import models
+
+    shared = ":" not in name and timm.is_model(name) and name in models.list_models(models)
+    return f"torchvision/{name}" if shared else None
 
 
 def _timm_network(name: str, shape: Shape, num_classes: int, pretrained: bool) -> nn.Module:

@@ -31,6 +31,7 @@ def lay_out(results: Results) -> Layout:
     numbered: dict[str, int] = {}
     blocks = [_block(view, numbered) for view in results.by_eps()]
     marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
+    marks += [f"WARNING {text}" for text in results.data_warnings]
     if ends := [f"{r.title} ({', '.join(r.at_grid_ends)})" for r in rows if r.at_grid_ends]:
         marks.append(
             f"* A pick is at an end of its grid, and a wider one may do better: {'; '.join(ends)}."

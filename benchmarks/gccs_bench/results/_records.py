@@ -175,6 +175,7 @@ class Results:
     runs: list[Run]
     row_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     labels: list[int] | None = None  # Of the test images, in the outcomes' order.
+    data_warnings: list[str] = field(default_factory=list)
 
     @property
     def old_rows(self) -> set[str]:

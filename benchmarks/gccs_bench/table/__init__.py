@@ -2,6 +2,7 @@
 
 from ._evaluation import AttackPlan
 from ._folder import digest
+from ._given import GivenFile
 from ._runner import Table, run_table
 from ._tuning import STORED_PICKS, StoredPicks
 from ._workers import joined_workers
@@ -9,6 +10,7 @@ from ._workers import joined_workers
 __all__ = [
     "STORED_PICKS",
     "AttackPlan",
+    "GivenFile",
     "StoredPicks",
     "Table",
     "digest",

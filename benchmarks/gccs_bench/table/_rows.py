@@ -9,16 +9,15 @@ import torch
 from torch import nn
 
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.common.storage import write_atomically
 
-from ..checkpoints import check_fits, load, save_trained
+from ..checkpoints import save_trained
 from ..defenses import Defense
 from ..progress import note
 from ..results import PROTOCOL_VERSION, Run, Tuning
 from ..training import Trainer
-from ..user_code import file_digest
 from ._evaluation import AttackPlan, Evaluation
 from ._folder import Folder
+from ._given import GivenFile, GivenModel
 from ._tuning import picked
 from ._weights import KeptModel, Training
 
@@ -27,7 +26,7 @@ _PACKAGES = ("gccs-plugin", "torch", "torchvision", "timm", "adversarial-robustn
 
 @dataclass(frozen=True)
 class Job:
-    row: Defense | Path
+    row: Defense | GivenFile
     seed: int
 
     @property
@@ -37,7 +36,7 @@ class Job:
     @property
     def source(self) -> str | None:
         """For a user's file or function, a digest that changes when it does."""
-        return file_digest(self.row) if isinstance(self.row, Path) else self.row.source
+        return self.row.source
 
     @property
     def key(self) -> list[object]:
@@ -79,8 +78,8 @@ class RowRunner:
 
     def with_checkpoint(self, job: Job, run: Run) -> Run:
         """Format 1 kept bare weights in work/. Those that are still there become checkpoints."""
-        if isinstance(job.row, Path):
-            return replace(run, checkpoint=self._copy(job.row))
+        if isinstance(job.row, GivenFile):
+            return replace(run, checkpoint=self._copy(GivenModel(job.row, self.trainer)))
         kept = replace(self._kept(job), key=job.key)
         return replace(run, checkpoint=self._save(job, kept.read())) if kept.file.exists() else run
 
@@ -103,16 +102,26 @@ class RowRunner:
         save_trained(model, path, self.trainer, self._kept(job).defense, job.seed)
         return path.relative_to(self.folder.path).as_posix()
 
-    def _copy(self, file: Path) -> str:
-        path = self._checkpoint_path(f"given-{file.name}")
-        write_atomically(path, file.read_bytes())
+    def _copy(self, given: GivenModel) -> str:
+        path = self._checkpoint_path(
+            f"given-{given.file.name.removesuffix('.safetensors')}.safetensors"
+        )
+        given.save(path)
         return path.relative_to(self.folder.path).as_posix()
 
     def _measure(self, job: Job) -> Run:
         model: nn.Module
-        if isinstance(job.row, Path):
-            model, is_gccs = load_row(job.row, self.trainer), True
-            run = Run(job.name, job.seed, job.source, job.row.stem, checkpoint=self._copy(job.row))
+        if isinstance(job.row, GivenFile):
+            given = GivenModel(job.row, self.trainer)
+            model, is_gccs, caveat = given.model, True, " ".join(given.warnings).rstrip(".") or None
+            run = Run(
+                job.name,
+                job.seed,
+                job.source,
+                job.row.path.stem,
+                checkpoint=self._copy(given),
+                caveat=caveat,
+            )
         else:
             (model, training), defense = self.trained(job), self._kept(job).defense
             schedule, is_gccs = self.trainer.schedule(defense), defense.is_gccs
@@ -140,19 +149,6 @@ class RowRunner:
         )
         note(f"{job.name}, seed {job.seed}: {run.collapsed or ', '.join(scores)}")
         return replace(run, environment=_environment(self.trainer.device, self.plan))
-
-
-def load_row(path: Path, trainer: Trainer) -> nn.Module:
-    model = load(path)
-    check_fits(model, trainer.data, str(path))
-    try:
-        with torch.no_grad():
-            width = model(trainer.data.test[:1].tensors()[0]).shape[1]
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"{path} fails on the images of {trainer.data.name}: {error}") from error
-    if width != len(trainer.data.class_names):
-        raise ValueError(f"{path} has {width} outputs for {len(trainer.data.class_names)} classes.")
-    return model.to(trainer.device)
 
 
 def _environment(device: torch.device, plan: AttackPlan) -> str:

@@ -1,8 +1,10 @@
 """The whole table: check, tune, train, attack, and keep results.json up to date."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from torch import nn
 
 from ..defenses import BASELINE, Defense
 from ..progress import note, track
@@ -12,7 +14,8 @@ from ..training import Trainer
 from ..user_code import source_digest
 from ._evaluation import AttackPlan
 from ._folder import Folder, digest
-from ._rows import Job, RowRunner, load_row
+from ._given import GivenFile, GivenModel
+from ._rows import Job, RowRunner
 from ._tuning import Tuner, needs_tuning, stored_tuning
 from ._workers import Workers
 
@@ -23,7 +26,7 @@ class Table:
     plan: AttackPlan
     defenses: list[Defense]
     baseline: Defense  # What fine-tuned rows start from.
-    checkpoints: list[Path]
+    checkpoints: list[GivenFile]
     seeds: list[int]
     tuning: TuningPlan
     preset: str | None
@@ -48,11 +51,14 @@ class Table:
     def before_measuring(self, command: str) -> Results:
         """It also refuses whatever would fail later, so that no training is wasted."""
         trainer, protocol = self.trainer, self.protocol()
-        models = [trainer.untrained(row, 0) for row in self.defenses[:1]]
+        models: list[nn.Module] = [trainer.untrained(row, 0) for row in self.defenses[:1]]
         for row in self.defenses:
             trainer.loss(row, trainer.data.train)
-        loaded = [load_row(path, trainer) for path in self.checkpoints]
-        self.plan.rehearse([*models, *loaded][0], trainer.data)
+        for given in (GivenModel(file, trainer) for file in self.checkpoints):
+            models = models or [given.model]
+            for text in given.notes:
+                note(f"{given.file.name}: {text}")
+        self.plan.rehearse(models[0], trainer.data)
         return Results(
             protocol,
             commands=[command],
@@ -61,6 +67,7 @@ class Table:
             runs=[],
             row_options={row.name: dict(row.options) for row in self.trained_rows()},
             labels=self.plan.test_split(trainer.data).labels.tolist(),
+            data_warnings=list(trainer.data.warnings),
         )
 
     def jobs(self) -> list[Job]:
@@ -71,10 +78,10 @@ class Table:
 def run_table(
     table: Table, out: Path | None, command: str, overwrite: bool, workers: Workers
 ) -> Folder:
+    table = table if overwrite and out else _as_stored(table, out)
     fresh = table.before_measuring(command)
-    name = f"{Path(fresh.protocol.dataset).stem}-{digest(fresh.protocol.identity())[:6]}"
-    folder = Folder(out or Path("runs") / name, fresh.protocol)
-    for path in table.checkpoints if overwrite else ():
+    folder = _folder(fresh.protocol, out)
+    for path in (file.path for file in table.checkpoints if overwrite):
         if path.resolve().parent == folder.checkpoints.resolve():
             raise ValueError(f"--overwrite would delete {path}. Copy it elsewhere first.")
 
@@ -97,6 +104,24 @@ def run_table(
         if workers.is_main:
             write_report(folder.read(), folder.path)
     return folder
+
+
+def _folder(protocol: Protocol, out: Path | None) -> Folder:
+    name = f"{Path(protocol.dataset).stem}-{digest(protocol.identity())[:6]}"
+    return Folder(out or Path("runs") / name, protocol)
+
+
+def _as_stored(table: Table, out: Path | None) -> Table:
+    """A run that ordered numbered class folders as text keeps that order."""
+    data = table.trainer.data
+    if not data.on_disk or sorted(data.class_names) == list(data.class_names):
+        return table
+    earlier = replace(table, trainer=replace(table.trainer, data=data.in_text_order()))
+    folder = _folder(earlier.protocol(), out)
+    with suppress(FileNotFoundError, ValueError):
+        if folder.read().protocol.data == folder.protocol.data:
+            return earlier
+    return table
 
 
 def _with_checkpoints(results: Results, jobs: list[Job], runner: RowRunner) -> Results:

@@ -3,12 +3,9 @@
 import pytest
 import torch
 
+import linear
 from gccs_bench import audit
-from support import Then
-
-
-def kinds(report):
-    return {warning.partition(":")[0] for warning in report.warnings}
+from support import Then, kinds
 
 
 def quantised(x):
@@ -47,7 +44,7 @@ def test_sound_models_earn_none(trained, images, name, norm, eps):
 )
 def test_flawed_models(trained, few, change, expected):
     model = Then(trained("cross-entropy"), **change)
-    assert expected <= kinds(audit(model, *few, eps=0.15))
+    assert expected <= kinds(audit(model, *few, eps=0.15).warnings)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.13), ("l2", 0.8)])
@@ -70,7 +67,7 @@ def test_a_surrogate_sees_through_masking(trained, few):
     smooth = trained("cross-entropy")
     report = audit(Then(smooth, before=quantised), *few, eps=0.15, surrogate=smooth)
     assert report.by_attack["transfer"] < report.by_attack["long"] - 0.4
-    assert "black box wins" in kinds(report)
+    assert "black box wins" in kinds(report.warnings)
 
 
 class Corridor(torch.nn.Module):
@@ -95,4 +92,34 @@ def test_long_runs_find_what_the_near_misses_hide():
     report = audit(Corridor(), x, torch.zeros(60).long(), eps=0.1)
     assert report.by_attack["restarts"] > 0.9
     assert report.by_attack["long"] == report.robust == 45 / 60
-    assert "flat margins" in kinds(report)
+    assert "flat margins" in kinds(report.warnings)
+
+
+def test_with_a_surrogate_none_is_asked_for():
+    net = linear.trained()
+    report = audit(Then(net, torch.Tensor.detach), linear.X, linear.Y, eps=0.5, surrogate=net)
+    assert "transfer" in report.by_attack and kinds(report.warnings) == {"no gradient"}
+    assert "only" not in report.warnings[0] and "surrogate=" not in report.warnings[0]
+
+
+def test_accuracy_near_chance_names_the_likely_causes():
+    (warning,) = audit(linear.trained(), linear.X, (linear.Y + 1) % 10, eps=0).warnings
+    assert "near chance" in warning and "normalisation" in warning and "class order" in warning
+
+
+@pytest.mark.parametrize("scale", [255, 16])
+def test_nearly_black_images(scale):
+    assert "narrow range" in kinds(
+        audit(linear.trained(), linear.X / scale, linear.Y, eps=0).warnings
+    )
+
+
+def test_raw_images_that_are_said_to_be_normalised():
+    options = {"normalize": (linear.MEAN, linear.STD), "already_normalized": True, "eps": 0}
+    report = audit(linear.for_normalised_input(), linear.X, linear.Y, **options)
+    assert "not normalised" in kinds(report.warnings)
+
+
+def test_one_sigmoid_output():
+    model = Then(linear.trained(2), lambda z: z.diff().sigmoid())
+    assert "probabilities" in kinds(audit(model, linear.X, linear.Y % 2, eps=0).warnings)

@@ -8,10 +8,7 @@ import gccs_plugin
 from gccs_bench.cli import main
 from gccs_bench.presets import PRESETS
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp")
 
 
 def save_named_digits(digits, names, path="named.npz"):

@@ -30,9 +30,7 @@ weight-decay = 0.5
 """
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp")
 
 
 def test_a_file_holds_a_whole_experiment(capsys):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from gccs_bench.data import _folder, load_dataset
+from gccs_bench.data import _listing, load_dataset
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -107,6 +107,6 @@ def test_ambiguous_folders(root, name, image, message):
 def test_empty_classes_and_too_many_images(root, monkeypatch):
     with pytest.raises(ValueError, match="has no images"):
         load_dataset(str(root))
-    monkeypatch.setattr(_folder, "MAX_IMAGES", 3)
+    monkeypatch.setattr(_listing, "MAX_IMAGES", 3)
     with pytest.raises(ValueError, match="limit of 3"):
         load_dataset(str(root))

@@ -3,12 +3,6 @@ import pytest
 from gccs_bench.cli import main
 
 
-@pytest.fixture
-def in_tmp(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """The arguments that make a saved model the table's only row."""

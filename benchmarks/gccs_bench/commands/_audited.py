@@ -1,0 +1,167 @@
+"""Bringing a user's model and test images together: which images, at what size, and how scaled."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gccs_adapters.guard import with_normalization
+from gccs_plugin.common.inputs import Statistics, fixed_size
+from gccs_plugin.common.modules import first_convolution
+
+from ..data import Size, Split, TestSet, check_size, is_number, overlap
+from ..user_models import (
+    ModelOptions,
+    UserModel,
+    count_outputs,
+    mapping_notes,
+    match_classes,
+    open_model,
+)
+
+
+@dataclass
+class Audited:
+    """`model` takes images in [0, 1], and the labels of `images` are its outputs' indices."""
+
+    target: str
+    options: ModelOptions
+    data: TestSet
+    image_size: Size | None
+    count: int
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        data = self.data
+        if self.image_size and data.on_disk:
+            check_size(self.image_size, data.sizes)
+        shape = data.shape[0], *(self.image_size or data.shape[1:])
+        self.opened = open_model(self.target, self.options, shape, len(data.class_names))
+        self.notes, self.warnings = list(self.opened.notes), list[str]()
+        unseen = self._unseen()
+        sample = unseen.sample(self.count) if len(unseen) > self.count else unseen
+        self.sources = data.sources(sample)
+        self.warnings += data.flaws(sample)
+        if self.opened.origin and self.opened.origin.trained_on:
+            self.warnings += overlap(sample, self.opened.origin.trained_on)
+
+        self.statistics = self._statistics()
+        self.model = self.prepared(self.opened)
+        self.images, self.outputs = self._fitted(sample)
+        outputs = self.outputs
+        indices, how = match_classes(
+            data.class_names, outputs, self.opened.class_names, self.options.classes, self.target
+        )
+        self.notes += mapping_notes(data.class_names, indices, how)
+        if how == "by number" and data.on_disk and _differs_as_text(data.class_names, outputs):
+            self.notes.append(
+                "torchvision's ImageFolder would order these as text. If the model was trained "
+                f"so, pass --classes {','.join(sorted(data.class_names)[:4])},…"
+            )
+        self.class_names = dict(zip(indices, data.class_names, strict=True))
+        self.images = replace(self.images, labels=torch.tensor(indices)[self.images.labels])
+
+    def prepared(self, opened: UserModel) -> nn.Module:
+        """A surrogate gets the same normalisation, unless it is a checkpoint that has its own."""
+        statistics = None if opened.origin and opened is not self.opened else self.statistics
+        return with_normalization(opened.network.to(self.device), statistics)
+
+    def _unseen(self) -> Split:
+        """From a folder with no split, leave out what a checkpoint was trained on."""
+        data, origin = self.data, self.opened.origin
+        if data.unsplit_folder is None or origin is None:
+            return data.split
+        if origin.trained_on is not None:
+            unseen = [one.digest not in origin.trained_on for one in data.split.facts()]
+            if not any(unseen):
+                raise ValueError(f"{self.target} was trained on every image in {data.name}.")
+            if not all(unseen):
+                self.notes.append(
+                    f"Left out {unseen.count(False):,} images that it was trained on."
+                )
+            return data.split[torch.tensor(unseen)]
+        if origin.dataset != data.name:
+            return data.split
+        self.notes.append(f"It was trained on {data.name}, so only the held-out fifth is used.")
+        if _changed_since(data.unsplit_folder, Path(self.target).expanduser()):
+            self.warnings.append(
+                f"changed folder: {data.name} is newer than this checkpoint, which does not record "
+                "its training images. If files were added or removed, the held-out fifth now has "
+                "images that it was trained on."
+            )
+        return data.held_out_fifth()
+
+    @property
+    def _uses_own_preprocessing(self) -> bool:
+        """Small images of one size are a data set that the user's weights took as it is."""
+        own, sizes = self.opened.preprocessing, self.data.sizes
+        if own is None or self.opened.is_published:
+            return own is not None
+        small = len(sizes) == 1 and min(self.data.shape[1:]) < min(own.size)
+        fixed_elsewhere = fixed_size(self.opened.network) not in (None, self.data.shape[1:])
+        return self.data.on_disk and (not small or fixed_elsewhere)
+
+    def _statistics(self) -> Statistics | None:
+        own, statistics, source = self.opened.preprocessing, self.options.statistics, "as given"
+        if statistics is None and own and self._uses_own_preprocessing:
+            statistics, source = own.statistics, "the model's own"
+        if statistics is not None:
+            mean, std = (
+                " ".join(f"{value:.4g}" for value in torch.as_tensor(part).flatten().tolist())
+                for part in statistics
+            )
+            self.notes.append(f"Normalisation, {source}: mean {mean}, std {std}.")
+        elif self.opened.origin is None:
+            self.notes.append(
+                "Normalisation: none, so the model gets [0, 1]. See --mean and --std."
+            )
+        return statistics
+
+    def _fitted(self, sample: Split) -> tuple[Split, int]:
+        """The images as the model takes them, and its number of outputs."""
+        data, opened, resize = self.data, self.opened, None
+        own, trained_shape = opened.preprocessing, opened.origin and opened.origin.shape
+        size = self.image_size or (trained_shape[1:] if trained_shape else None)
+        if trained_shape and size != trained_shape[1:]:
+            raise ValueError(f"{self.target} was trained on {trained_shape} images, not at {size}.")
+        if own and data.on_disk and self._uses_own_preprocessing and size in (None, own.size):
+            # Images that already have the size were made for the user's own weights.
+            ready = set(data.sizes) == {own.size} and not opened.is_published
+            size, resize = own.size, None if ready else own.resize
+        elif size is None and data.on_disk:
+            check_size(None, data.sizes)
+        height, width = size or data.shape[1:]
+
+        stem = first_convolution(opened.network)
+        likely = trained_shape[0] if trained_shape else stem.in_channels if stem else None
+        natural = data.shape[0]
+        # torchvision's loader makes every file RGB, and Grayscale() makes any file grey.
+        choices = [1, 3] if data.on_disk or natural == 1 else [natural]
+        choices.sort(key=lambda channels: (channels != likely, channels != natural))
+        if stem and not trained_shape and not opened.built_as and not own:
+            choices.sort(key=lambda channels: channels != natural)  # A factory may adapt itself.
+        failures = []
+        for channels in choices:
+            images = data.fitted(sample, (channels, height, width), resize)
+            try:
+                outputs = count_outputs(self.model, images[:2].tensors()[0], self.target)
+            except ValueError as error:
+                failures.append(error)
+                continue
+            how = f", by {own.description}" if own and resize else ""
+            self.notes.insert(
+                0, f"{data.name}: {len(images):,} test images at {channels}×{height}×{width}{how}."
+            )
+            return images, outputs
+        raise failures[0]
+
+
+def _differs_as_text(names: tuple[str, ...], outputs: int) -> bool:
+    return len(names) == outputs and all(map(is_number, names)) and sorted(names) != list(names)
+
+
+def _changed_since(folder: Path, file: Path) -> bool:
+    """Adding or removing a file changes its folder's time."""
+    folders = (path for path in folder.rglob("*") if path.is_dir())
+    return any(path.stat().st_mtime > file.stat().st_mtime for path in folders)

@@ -1,0 +1,39 @@
+"""Faults in a user's data that would bend a figure. Each warning starts with its name."""
+
+from collections.abc import Collection, Iterator
+
+from ._dataset import Facts, Split
+
+_NARROW_RANGE = 0.25
+_OVERLAP_SHARE = 0.002  # CIFAR-100 itself has about half of this.
+
+
+def flaws(test: Split, train: Split | None = None) -> Iterator[str]:
+    tested = test.facts()
+    yield from _narrow_range(tested, "test")
+    if train is not None:
+        trained = train.facts()
+        yield from _narrow_range(trained, "training")
+        yield from overlap(test, {one.digest for one in trained})
+
+
+def overlap(test: Split, trained: Collection[bytes]) -> Iterator[str]:
+    count = sum(one.digest in trained for one in test.facts())
+    if count > _OVERLAP_SHARE * len(test):
+        yield (
+            f"train-test overlap: {count:,} of {len(test):,} test images are duplicates of "
+            "training images, which inflates every figure. Remove them from the test set."
+        )
+
+
+def _narrow_range(facts: list[Facts], split: str) -> Iterator[str]:
+    for group, which in (([one for one in facts if one.deep], "16-bit "), (facts, "")):
+        low = min((one.low for one in group), default=0)
+        high = max((one.high for one in group), default=1)
+        if high - low <= _NARROW_RANGE:
+            yield (
+                f"narrow range: the {which}{split} images use only {low:.3g} to {high:.3g} of the "
+                "range 0 to 1, so they are nearly blank and eps is large beside them. Are they 12 "
+                "bits stored in 16, or divided by 255 twice? Rescale them."
+            )
+            return

@@ -1,0 +1,127 @@
+"""Reading a file of weights as people save it, without running anything in it."""
+
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+_SAVE = "torch.save(model.state_dict(), 'weights.pth')"
+_MOST_NESTING = 4
+# torch.save never compresses, so an archive that unpacks to much more is not one of its files.
+_MOST_UNPACKED_RATIO, _ALWAYS_UNPACKED = 4, 2**28
+
+
+class _Skipped:
+    """Stands in for a run's settings and scores, so that the real classes are never called."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+class _SkippedDict:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+_SKIPPED = [
+    "argparse.Namespace",
+    "types.SimpleNamespace",
+    "datetime.datetime",
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(
+        f"numpy.{core}.multiarray.{name}"
+        for core in ("core", "_core")
+        for name in ("scalar", "_reconstruct")
+    ),
+    *(
+        f"{module}.{name}Path"
+        for module in ("pathlib", "pathlib._local")
+        for name in ("Posix", "Windows")
+    ),
+]
+_SKIPPED_DICTS = [
+    f"{package}.utilities.{name}.AttributeDict"
+    for package, name in [
+        ("lightning.fabric", "data"),
+        ("lightning_fabric", "data"),
+        ("pytorch_lightning", "parsing"),
+    ]
+]
+
+
+def read_weights(path: Path) -> dict[str, Weights]:
+    """Every dict of tensors in the file, by the keys that lead to it."""
+    found = dict(_dicts_of_tensors(_read(path), "", _MOST_NESTING, set()))
+    if not found:
+        raise ValueError(f"{path} holds no named weights. Save them with {_SAVE}.")
+    return found
+
+
+def _read(path: Path) -> object:
+    with path.open("rb") as file:
+        if file.read(9)[8:] == b"{":  # Its header follows the header's length.
+            try:
+                return safetensors.torch.load_file(path)
+            except SafetensorError as error:
+                raise ValueError(f"{path} is truncated or damaged ({error}).") from error
+    stand_ins: list[Any] = [(_Skipped, name) for name in _SKIPPED]
+    stand_ins += [(_SkippedDict, name) for name in _SKIPPED_DICTS]
+    try:
+        mapped = zipfile.is_zipfile(path) and _is_plain_archive(path)
+        with torch.serialization.safe_globals(stand_ins):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        if named := re.search(r"GLOBAL (\S+)", str(error)):
+            raise ValueError(
+                f"{path} holds a pickled whole model or other object ({named[1]}), and unpickling "
+                f"can run code. Where you trust it, save the weights alone: {_SAVE}."
+            ) from error
+        raise ValueError(
+            f"{path} is not a file of plain weights. Save them with {_SAVE}."
+        ) from error
+    except (RuntimeError, EOFError, IndexError, KeyError, OSError, zipfile.BadZipFile) as error:
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise ValueError(f"{path} is truncated, or holds no PyTorch weights ({cause}).") from error
+
+
+def _is_plain_archive(path: Path) -> bool:
+    """Whether it can be mapped. It refuses what torch.load must not be given."""
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+    if any(entry.filename.endswith(("constants.pkl", "archive_format")) for entry in entries):
+        raise ValueError(
+            f"{path} is a whole TorchScript or exported model, which is code. Load it in a "
+            f"module:factory of your own, or save the weights alone: {_SAVE}."
+        )
+    unpacked = sum(entry.file_size for entry in entries)
+    if unpacked > max(_ALWAYS_UNPACKED, _MOST_UNPACKED_RATIO * path.stat().st_size):
+        raise ValueError(
+            f"{path} unpacks to {unpacked:,} bytes, past the limit of {_MOST_UNPACKED_RATIO} times "
+            "its size."
+        )
+    return all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
+
+
+def _dicts_of_tensors(
+    value: object, name: str, depth: int, seen: set[int]
+) -> Iterator[tuple[str, Weights]]:
+    if not isinstance(value, Mapping | list | tuple) or depth < 0 or id(value) in seen:
+        return
+    seen.add(id(value))
+    items = dict(value if isinstance(value, Mapping) else enumerate(value))
+    if tensors := {k: v for k, v in items.items() if isinstance(k, str) and isinstance(v, Tensor)}:
+        yield name, tensors
+    for key, inner in items.items():
+        yield from _dicts_of_tensors(inner, f"{name}.{key}".lstrip("."), depth - 1, seen)
