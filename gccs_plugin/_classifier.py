@@ -18,6 +18,11 @@ class GCCSClassifier(nn.Module):
     """What `wrap` returns: images in [0, 1] go in, and one (N, D) tensor of logits comes out.
 
     Built directly, it uses `backbone` as it is, which must already have D outputs.
+
+    Attributes:
+        normalize: What scales the images.
+        backbone: The network.
+        head: Its VoronoiHead.
     """
 
     def __init__(
@@ -41,10 +46,12 @@ class GCCSClassifier(nn.Module):
 
     @property
     def simplex(self) -> Simplex:
+        """The class targets."""
         return self.head.simplex
 
     @property
     def num_classes(self) -> int:
+        """D, the number of outputs."""
         return self.simplex.num_classes
 
     def forward(self, x: Tensor) -> Tensor:

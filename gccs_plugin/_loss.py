@@ -20,6 +20,10 @@ _SAMPLES_FOR_KURTOSIS = 4  # That of 2 or 3 samples is a constant.
 class GCCSLoss(nn.Module):
     """Pulls each class's outputs to its target Gaussian; stands where CrossEntropyLoss stood.
 
+    It takes soft labels such as those of timm's Mixup. Model and loss work under autocast,
+    channels-last, `torch.compile(fullgraph=True)` and `torch.export`. Under `torch.compile`, a bad
+    label gives a NaN loss instead of an error.
+
     Args:
         target_mean: A centre's distance from the origin.
         target_std: The standard deviation of each target.
@@ -27,13 +31,15 @@ class GCCSLoss(nn.Module):
         kurtosis: "signed" is the published K - 3; "absolute" is |K - 3|.
         covariance: "diagonal", or "full" for up to 128 classes.
         cross_entropy: Weight of an added cross-entropy term, which is not in the paper.
-        reduction: "mean" or "sum", over the classes in the batch.
+        reduction: "mean" or "sum", over the classes in the batch. "none" is refused: the
+            statistics belong to a class, not to a sample.
         rescale: Give the gradient the size of cross-entropy's. With `reduction="sum"`,
             False is the published formula.
         weight: One weight for each class.
         ignore_index: A label whose samples take no part.
         label_smoothing: Moves each sample's centre towards the middle of the simplex.
-        pool_ranks: Take the statistics over the batches of all distributed ranks.
+        pool_ranks: Take the statistics over the batches of all distributed ranks. Every rank must
+            then call the loss in each step.
     """
 
     weight: Tensor | None

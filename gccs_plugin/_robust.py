@@ -33,12 +33,14 @@ def robust_loss(
 
     Args:
         model: A wrapped model, or a wrapper around one such as DistributedDataParallel.
-        criterion: The model's `criterion()`.
+        criterion: The model's `criterion()`. Class weights, `ignore_index` and label smoothing
+            carry over; `rescale=False` and `reduction="sum"` are refused.
         x: Images in [0, 1].
-        y: Their class indices.
+        y: Their class indices. Soft labels have no cell to stay in.
         eps: The radius of the attack. It may change from call to call.
         norm: "linf" or "l2".
-        steps: The attack's steps. Raise it if the audit finds far less robustness than training.
+        steps: The attack's steps, each eps·min(1.25, 2.5/steps) long. Raise it if the audit finds
+            far less robustness than training.
         wall_weight: Weight of the smooth count of images that are outside their cells.
     """
     measure = NORMS[norm]()

@@ -41,14 +41,22 @@ def wrap(
 ) -> GCCSClassifier:
     """Return a copy of `backbone` with a head for GCCS. The original is not changed.
 
+    Device, dtype, each module's mode and frozen parameters are kept. Auxiliary heads and a final
+    softmax module are removed. Build the optimiser after wrapping. It warns when a patch size
+    ignores part of the image, which flatters robustness, and when the first batch looks
+    normalised already.
+
     Args:
         backbone: A timm, torchvision or Hugging Face classifier, or a network of one's own.
         num_classes: The number of classes, and so of outputs.
         target_mean: A centre's distance from the origin.
         target_std: The standard deviation of each class's target.
-        normalize: `(mean, std)` or False. By default, what the backbone declares, if anything.
+        normalize: `(mean, std)` or False. It happens inside the model, so take it out of your
+            data pipeline. By default, what a timm model or a Hugging Face model's image processor
+            declares. torchvision models declare nothing, unless `transform_input` is set.
         keep_head: Keep a trained head of the right size. Needs an explicit `normalize`.
-        head: The name of the layer to replace, where it cannot be found.
+        head: The name of the layer to replace, where following the output back through `forward`
+            does not find it.
         feature_width: For a network with no head: the width of the features that it returns.
         input_shape: (C, H, W) of one image, to try the model out at once.
     """

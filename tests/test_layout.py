@@ -19,7 +19,7 @@ def private_imports(source, package):
         for alias in node.names:
             full = f"{resolve_name(module, package)}.{alias.name}" if module else alias.name
             owner, private, _ = full.partition("._")
-            if private and not f"{package}.".startswith(f"{owner}."):
+            if private and not full.endswith("__") and not f"{package}.".startswith(f"{owner}."):
                 yield full
 
 

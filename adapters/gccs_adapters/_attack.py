@@ -34,7 +34,8 @@ def attack(
 ) -> Tensor:
     """Return float32 adversarial images, shaped like `x` and on its device.
 
-    The model and the global random state are left as they were.
+    It runs in fp32 or better, and checks the budget, range and predictions of what comes back. The
+    model and the global random state are left as they were.
 
     Args:
         model: Any classifier from N×C×H×W images in [0, 1] to logits.
@@ -50,7 +51,8 @@ def attack(
         random_start: For PGD; on by default.
         target: For TGSM and JSMA, one class or one for each image. By default, a seeded draw
             from the other classes.
-        pixel_budget: The share of an image's values that JSMA may change; 0.05 by default.
+        pixel_budget: The share of an image's values that JSMA may change, rounded down to whole
+            pairs; 0.05 by default.
         normalize: `(mean, std)`, if the model expects normalised input. `x` stays in [0, 1].
         batch_size: The most images that are attacked at once.
         seed: Fixes the random start and the drawn targets.

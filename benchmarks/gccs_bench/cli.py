@@ -21,6 +21,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `gccs` command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser, commands = _parsers()
     configured = arguments
