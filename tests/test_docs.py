@@ -34,7 +34,7 @@ def commands(page):
 def test_the_tutorial(capsys):
     """With a tiny network that is not pretrained, so that nothing downloads."""
     Path("photos.toml").write_text(blocks("docs/tutorial.md", "toml")[0].replace("true", "false"))
-    smaller = ["--model=test_resnet", "--image-size=16", "--epochs=6", "--batch-size=12"]
+    smaller = ["--model=test_resnet", "--image-size=32", "--epochs=6", "--batch-size=12"]
     shorter = ["--curve-images=0", "--decay-factors=1", "--trial-length=0.1", "--seeds=1"]
     added = {"train": smaller, "audit": [], "table": smaller + shorter}
     for command in commands("docs/tutorial.md"):

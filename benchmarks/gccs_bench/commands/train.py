@@ -48,8 +48,8 @@ def run(options: argparse.Namespace) -> str:
         model, outcome = trainer.fit(stage, options.seed, start=model, snapshot=snapshot)
         if outcome.diverged:
             raise ValueError(
-                f"The loss of {stage.name} was not finite in epoch {outcome.epoch}, so nothing "
-                "was saved. Lower --learning-rate or the defense's weight."
+                f"The loss or a weight of {stage.name} was not finite in epoch {outcome.epoch}, so "
+                "nothing was saved. Lower --learning-rate or the setting, or use --precision fp32."
             )
     assert model is not None
     save_trained(model, out, trainer, defense, options.seed)

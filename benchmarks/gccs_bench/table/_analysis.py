@@ -22,7 +22,7 @@ _CONSTANT_SHARE = 0.95
 def collapse(z: Tensor, labels: Tensor, diverged: bool) -> str | None:
     """Why a model with these outputs is not worth attacking, if it is not."""
     if diverged:
-        return "its loss was not finite"
+        return "its loss or a weight was not finite"
     if not z.isfinite().all():
         return "its outputs are not finite"
     predictions = z.argmax(dim=1)

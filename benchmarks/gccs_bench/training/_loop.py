@@ -102,7 +102,7 @@ def _run_epoch(
     optimizer: torch.optim.Optimizer,
     epoch: int,
 ) -> bool:
-    """Whether the loss stayed finite."""
+    """Whether the loss and the weights stayed finite."""
     device = placement(model)[0]
     count = schedule.steps_per_epoch(len(split))
     batches = torch.randperm(len(split)).tensor_split(count)
@@ -121,7 +121,9 @@ def _run_epoch(
         value.backward(inputs=optimizer.param_groups[0]["params"])
         optimizer.step()
         total += value.detach()
-    return bool(total.isfinite())
+    # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
+    largest = [weight.detach().abs().max() for weight in model.parameters() if weight.numel()]
+    return bool(torch.stack([total, *largest]).isfinite().all())
 
 
 def rate_factor(progress: float) -> float:

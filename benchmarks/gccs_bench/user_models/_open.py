@@ -66,7 +66,12 @@ def open_model(
         network = download(str(path))
     else:
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
-    own = own_preprocessing(network)
+    try:
+        own = own_preprocessing(network)
+    except ValueError:
+        if options.statistics is None:
+            raise
+        own = None
     return UserModel(
         network, own_class_names(network), own, not is_factory or is_hugging_face(network)
     )

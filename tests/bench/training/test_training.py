@@ -84,6 +84,12 @@ def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer):
     torch.testing.assert_close(resumed, run(plain, None), rtol=0, atol=0)
 
 
+def test_a_weight_that_the_loss_never_meets_still_counts_as_divergence(digits):
+    model = tiny_network()
+    model.unused = torch.nn.Parameter(torch.tensor(torch.nan))
+    assert train(model, plain, digits.train.sample(50), Schedule(1), 0).diverged
+
+
 def test_the_best_epoch_on_validation_is_kept(digits):
     steps, model = [], tiny_network()
 

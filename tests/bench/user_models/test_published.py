@@ -62,6 +62,13 @@ def test_a_hugging_face_model_on_photographs(gccs_audit, photographs, kind):
     torch.testing.assert_close((audited_images(done) - mean) / 0.2, expected, atol=1e-4, rtol=0)
 
 
+def test_without_its_processor_the_statistics_must_be_given(gccs_audit, photographs):
+    hugging_face_folder("resnet")
+    Path("own-model/preprocessor_config.json").unlink()
+    assert "Give the mean and std" in gccs_audit("own-model", "--dataset=photos").text
+    assert gccs_audit("own-model", "--dataset=photos", "--eps=0", "--mean=0", "--std=1").status == 0
+
+
 def test_timm_weights_on_photographs(gccs_audit, photographs):
     model = timm.create_model("test_resnet", num_classes=2).eval()
     torch.save(model.state_dict(), "weights.pth")
