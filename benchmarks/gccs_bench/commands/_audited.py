@@ -10,7 +10,7 @@ from gccs_adapters.guard import with_normalization
 from gccs_plugin.common.inputs import Statistics, fixed_size
 from gccs_plugin.common.modules import first_convolution
 
-from ..data import Size, Split, TestSet, check_size, is_number, overlap
+from ..data import Size, Split, TestSet, changed_since, check_size, is_number, overlap
 from ..user_models import (
     ModelOptions,
     UserModel,
@@ -82,14 +82,13 @@ class Audited:
                 )
             return data.split[torch.tensor(unseen)]
         if origin.dataset != data.name:
+            if origin.dataset:
+                self.notes.append(
+                    f"It was trained on {origin.dataset}, so all of {data.name} is taken as unseen."
+                )
             return data.split
         self.notes.append(f"It was trained on {data.name}, so only the held-out fifth is used.")
-        if _changed_since(data.unsplit_folder, Path(self.target).expanduser()):
-            self.warnings.append(
-                f"changed folder: {data.name} is newer than this checkpoint, which does not record "
-                "its training images. If files were added or removed, the held-out fifth now has "
-                "images that it was trained on."
-            )
+        self.warnings += changed_since(data.unsplit_folder, Path(self.target).expanduser())
         return data.held_out_fifth()
 
     @property
@@ -159,9 +158,3 @@ class Audited:
 
 def _differs_as_text(names: tuple[str, ...], outputs: int) -> bool:
     return len(names) == outputs and all(map(is_number, names)) and sorted(names) != list(names)
-
-
-def _changed_since(folder: Path, file: Path) -> bool:
-    """Adding or removing a file changes its folder's time."""
-    folders = (path for path in folder.rglob("*") if path.is_dir())
-    return any(path.stat().st_mtime > file.stat().st_mtime for path in folders)

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ._numbers import names, number
+from ._numbers import MAX_REPEATS, names, number
 
 Options = dict[str, Any]
 
@@ -98,6 +98,8 @@ def _joined(value: Any) -> str:
 
 def _options(table: Options) -> Options:
     """Keys as Python spells them, and "2/255" as a number."""
+    if isinstance(steps := table.get("steps"), int) and steps > MAX_REPEATS:
+        raise ValueError(f"steps = {steps} is past the limit of {MAX_REPEATS:,}.")
     return {key.replace("-", "_"): _value(value) for key, value in table.items()}
 
 

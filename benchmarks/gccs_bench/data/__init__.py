@@ -2,7 +2,7 @@
 
 from ._catalogue import BUILT_IN, load_dataset
 from ._dataset import DIGEST_BYTES, Dataset, ImagesInMemory, Split
-from ._flaws import overlap
+from ._flaws import changed_since, overlap
 from ._folder import is_number
 from ._images import MAX_SIDE, Resize, Size, check_size
 from ._test_set import TestSet, load_test_set
@@ -17,6 +17,7 @@ __all__ = [
     "Size",
     "Split",
     "TestSet",
+    "changed_since",
     "check_size",
     "is_number",
     "load_dataset",

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -115,6 +116,7 @@ class Dataset:
     class_names: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     on_disk: bool = False
+    unsplit_folder: Path | None = None  # Where the test set is a held-out fifth.
 
     def __post_init__(self) -> None:
         if len(self.class_names) < 2:

@@ -1,6 +1,7 @@
 """Faults in a user's data that would bend a figure. Each warning starts with its name."""
 
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from ._dataset import Facts, Split
 
@@ -23,6 +24,17 @@ def overlap(test: Split, trained: Collection[bytes]) -> Iterator[str]:
         yield (
             f"train-test overlap: {count:,} of {len(test):,} test images are duplicates of "
             "training images, which inflates every figure. Remove them from the test set."
+        )
+
+
+def changed_since(folder: Path, checkpoint: Path) -> Iterator[str]:
+    """For a checkpoint with no record of its images. A new file changes its folder's time."""
+    folders = (path for path in folder.rglob("*") if path.is_dir())
+    if any(path.stat().st_mtime > checkpoint.stat().st_mtime for path in folders):
+        yield (
+            f"changed folder: {folder.resolve().name} is newer than this checkpoint, which does "
+            "not record its training images. If files were added or removed, the held-out fifth "
+            "now has images that it was trained on."
         )
 
 

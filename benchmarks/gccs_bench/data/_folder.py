@@ -33,7 +33,8 @@ def read_folder(root: Path, image_size: Size | None) -> Dataset:
         boundary = sum(map(len, training.values()))
         train, test = everything[:boundary], everything[boundary:]
     warnings = (*layout.warnings, *flaws(test, train))
-    return Dataset(root.resolve().name, train, test, names, warnings, on_disk=True)
+    unsplit = None if layout.test else root
+    return Dataset(root.resolve().name, train, test, names, warnings, True, unsplit)
 
 
 def is_number(name: str) -> bool:

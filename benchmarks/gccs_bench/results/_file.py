@@ -37,7 +37,7 @@ def read_results(path: Path) -> Results:
             raise ValueError(plain["format"])
         if (version := plain["format_version"]) <= FORMAT_VERSION:
             return from_json(Results, upgraded(plain) if version == 1 else plain)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or `gccs table` did not write it.") from error
     raise ValueError(
         f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. "

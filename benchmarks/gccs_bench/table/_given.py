@@ -9,7 +9,7 @@ from gccs_adapters.guard import Guarded, with_normalization
 from gccs_plugin.common.storage import write_atomically
 
 from ..checkpoints import save_plain
-from ..data import overlap
+from ..data import changed_since, overlap
 from ..training import Trainer
 from ..user_code import file_digest
 from ..user_models import (
@@ -73,10 +73,12 @@ class GivenModel:
 
     @property
     def warnings(self) -> list[str]:
-        origin = self.opened.origin
-        return (
-            list(overlap(self.data.test, origin.trained_on)) if origin and origin.trained_on else []
-        )
+        origin, data = self.opened.origin, self.data
+        if origin and origin.trained_on:
+            return list(overlap(data.test, origin.trained_on))
+        if origin and origin.dataset == data.name and data.unsplit_folder:
+            return list(changed_since(data.unsplit_folder, self.file.path))
+        return []
 
     def save(self, path: Path) -> None:
         """In a form that `gccs_bench.load` opens."""

@@ -146,6 +146,9 @@ def test_an_earlier_checkpoint_keeps_its_fifth(gccs_audit, digits):
     assert gccs_audit("m", "--dataset=data").report == expected
     os.utime("m", (0, 0))
     assert "changed folder" in kinds(gccs_audit("m", "--dataset=data").report["warnings"])
+    flags = ["--defenses=none", "--checkpoint=m", "--attacks=", "--curve-images=0", "--out=out"]
+    assert main(["table", "--dataset=data", *flags]) == 0
+    assert "changed folder" in Path("out/table.md").read_text()
 
 
 def sixteen_bits(place, rows):

@@ -96,6 +96,7 @@ def test_the_other_commands_take_one(capsys):
         ("[gccs]\ngrid = [7, 30]", "4 different values"),
         ("[gccs]\nweight-decay = -1", "greater than or equal to 0"),
         ("[pgd]\nstep-size = '2/0'", "not a number"),
+        ("[pgd]\nsteps = 1_000_000_000", "limit"),
         ("pretrained = 'no'", "true or false"),
         ("epochs = true", "not true or false"),
         ("epochs = 2.5", "whole number"),
