@@ -61,7 +61,15 @@ def training_examples(
     sizes = [ball.eps * min(2.5 / steps, 1.25)] * steps
 
     def scored(points: Tensor) -> tuple[Tensor, None]:
-        values = score(logits_in(model(points), model))
+        try:
+            output = model(points)
+        except AssertionError as error:
+            if not any(isinstance(part, torch.fx.GraphModule) for part in model.modules()):
+                raise
+            raise ValueError(
+                f"The model was exported for other shapes ({error}). Export it with dynamic_shapes."
+            ) from error
+        values = score(logits_in(output, model))
         if not values.requires_grad:
             raise ValueError("Adversarial training needs gradients; the model's outputs have none.")
         return values, None

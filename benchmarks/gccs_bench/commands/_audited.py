@@ -1,5 +1,6 @@
 """Bringing a user's model and test images together: which images, at what size, and how scaled."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from gccs_adapters.guard import with_normalization
 from gccs_plugin.common.inputs import Statistics, fixed_size
 from gccs_plugin.common.modules import first_convolution
 
-from ..data import Size, Split, TestSet, changed_since, check_size, is_number, overlap
+from ..data import Size, Split, TestSet, changed_since, check_size, overlap
 from ..user_models import (
     ModelOptions,
     UserModel,
@@ -49,16 +50,7 @@ class Audited:
         self.statistics = self._statistics()
         self.model = self.prepared(self.opened)
         self.images, self.outputs = self._fitted(sample)
-        outputs = self.outputs
-        indices, how = match_classes(
-            data.class_names, outputs, self.opened.class_names, self.options.classes, self.target
-        )
-        self.notes += mapping_notes(data.class_names, indices, how)
-        if how == "by number" and data.on_disk and _differs_as_text(data.class_names, outputs):
-            self.notes.append(
-                "torchvision's ImageFolder would order these as text. If the model was trained "
-                f"so, pass --classes {','.join(sorted(data.class_names)[:4])},…"
-            )
+        indices = self._class_indices()
         self.class_names = dict(zip(indices, data.class_names, strict=True))
         self.images = replace(self.images, labels=torch.tensor(indices)[self.images.labels])
 
@@ -66,6 +58,24 @@ class Audited:
         """A surrogate gets the same normalisation, unless it is a checkpoint that has its own."""
         statistics = None if opened.origin and opened is not self.opened else self.statistics
         return with_normalization(opened.network.to(self.device), statistics)
+
+    def _class_indices(self) -> list[int]:
+        classes, names = self.data.class_names, self.opened.class_names
+        try:
+            indices, how = match_classes(
+                classes, self.outputs, names, self.options.classes, self.target
+            )
+        except ValueError as error:  # A misread folder is the likelier cause.
+            raise ValueError(" Also, ".join([str(error), *self.data.warnings])) from error
+        self.notes += mapping_notes(classes, indices, how)
+        by_position = indices == list(range(self.outputs)) and not (names or self.options.classes)
+        other = next((one for one in _likely_orders(classes) if one != list(classes)), None)
+        if by_position and other and self.data.on_disk:
+            self.notes.append(
+                "torchvision's ImageFolder would order these as text, and other code by their "
+                f"numbers. For the other order, pass --classes {','.join(other[:4])},…"
+            )
+        return indices
 
     def _unseen(self) -> Split:
         """From a folder with no split, leave out what a checkpoint was trained on."""
@@ -156,5 +166,8 @@ class Audited:
         raise failures[0]
 
 
-def _differs_as_text(names: tuple[str, ...], outputs: int) -> bool:
-    return len(names) == outputs and all(map(is_number, names)) and sorted(names) != list(names)
+def _likely_orders(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    def padded(name: str) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+    return sorted(names), sorted(names, key=padded)

@@ -139,6 +139,9 @@ def test_a_quantised_model_is_named_as_such():
 def test_a_model_exported_for_one_batch_size():
     with pytest.raises(ValueError, match="dynamic_shapes"):
         audit(torch.export.export(linear.trained(), (X,)), X, Y, eps=EPS)
+    with pytest.raises(ValueError, match="dynamic_shapes"):
+        model = torch.export.export(linear.trained(), (X[:4],)).module()
+        robust_loss(model, GCCSLoss(), X, Y, eps=EPS)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

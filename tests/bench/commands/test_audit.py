@@ -90,6 +90,9 @@ def test_numbered_folders_go_by_number(gccs_audit):
     twelve_patterns()
     done = gccs_audit("weights.pt", "--model=linear:build", "--dataset=data")
     assert done.report["clean"] == 1 and "ImageFolder would order" in done.text
+    save_images("named", torch.rand(12, 1, 8, 8), torch.arange(12), [f"c{n}" for n in range(12)])
+    named = gccs_audit("weights.pt", "--model=linear:build", "--dataset=named", "--eps=0")
+    assert "--classes c0,c1,c2,c3" in named.text
     assert main(["train", "--dataset=data", "--epochs=1", "--out=m"]) == 0
     assert gccs_bench.load("m").class_names == tuple(map(str, range(12)))
 
@@ -199,6 +202,7 @@ def test_flawed_data_is_warned_of(gccs_audit, capsys, flaw, warning):
     assert main(["train", data, "--epochs=1", "--out=m"]) == 0
     printed = capsys.readouterr().err
     assert f"Warning: {warning}:" in printed if warning else "Warning" not in printed
+    assert flaw != "odd splits" or warning in gccs_audit("linear:trained", data).text
     names = ["--classes=a,b,2,3,4,5,6,7,8,9"] * (flaw == "odd splits")
     done = gccs_audit("linear:trained", data, *names, "--fail-on-warning")
     assert done.status == bool(warning) and kinds(done.report["warnings"]) >= {warning} - {None}

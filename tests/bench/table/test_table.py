@@ -79,6 +79,15 @@ def test_torchrun_gives_the_same_result(unbroken, tmp_path):
     assert outcomes(tmp_path) == outcomes(unbroken)
 
 
+def test_torchrun_tunes_as_one_process_does(tmp_path):
+    rows = ["--defenses=gccs:fine-tuned", "--tuning=always", "--decay-factors=1,16", "--attacks="]
+    rows += ["--train-images=200", "--epochs=3", "--batch-size=20", "--eps=0.02"]
+    torchrun("-m", "gccs_bench", *QUICK, *rows, "--out", tmp_path / "two")
+    assert table(tmp_path / "one", *rows) == 0
+    assert results_in(tmp_path / "two")["tuning"] == results_in(tmp_path / "one")["tuning"]
+    assert outcomes(tmp_path / "two") == outcomes(tmp_path / "one")
+
+
 def test_adding_a_row_or_seed_reuses_what_is_finished(unbroken, tmp_path, capsys):
     (tmp_path / "results.json").write_bytes((unbroken / "results.json").read_bytes())
     assert table(tmp_path, "--defenses", "cross-entropy,mmc", "--seeds", "2") == 0
