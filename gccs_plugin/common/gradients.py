@@ -39,12 +39,8 @@ def gradient_failure(model: nn.Module, images: Tensor) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        return failure_cause(model, error)
+        return "it is quantised" if is_quantised(model) else str(error).splitlines()[0]
     return None
-
-
-def failure_cause(model: nn.Module, error: RuntimeError) -> str:
-    return "it is quantised" if is_quantised(model) else str(error).splitlines()[0]
 
 
 def is_quantised(model: nn.Module) -> bool:

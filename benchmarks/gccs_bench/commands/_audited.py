@@ -127,6 +127,18 @@ class Audited:
             )
         return statistics
 
+    def _channel_counts(self) -> list[int]:
+        """Those to try, likeliest first."""
+        opened, natural = self.opened, self.data.shape[0]
+        likely, stem = natural, first_convolution(opened.network)
+        if opened.origin and opened.origin.shape:
+            likely = opened.origin.shape[0]
+        elif stem and (opened.built_as or opened.preprocessing):  # A factory may adapt itself.
+            likely = stem.in_channels
+        # torchvision's loader makes every file RGB, and Grayscale() makes any file grey.
+        counts = [1, 3] if self.data.on_disk or natural == 1 else [natural]
+        return sorted(counts, key=lambda channels: (channels != likely, channels != natural))
+
     def _fitted(self, sample: Split) -> tuple[Split, int]:
         """The images as the model takes them, and its number of outputs."""
         data, opened, resize = self.data, self.opened, None
@@ -142,16 +154,8 @@ class Audited:
             check_size(None, data.sizes)
         height, width = size or data.shape[1:]
 
-        stem = first_convolution(opened.network)
-        likely = trained_shape[0] if trained_shape else stem.in_channels if stem else None
-        natural = data.shape[0]
-        # torchvision's loader makes every file RGB, and Grayscale() makes any file grey.
-        choices = [1, 3] if data.on_disk or natural == 1 else [natural]
-        choices.sort(key=lambda channels: (channels != likely, channels != natural))
-        if stem and not trained_shape and not opened.built_as and not own:
-            choices.sort(key=lambda channels: channels != natural)  # A factory may adapt itself.
         failures = []
-        for channels in choices:
+        for channels in self._channel_counts():
             images = data.fitted(sample, (channels, height, width), resize)
             try:
                 outputs = count_outputs(self.model, images[:2].tensors()[0], self.target)

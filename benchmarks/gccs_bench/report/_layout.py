@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..results import WORST_CASE, Protocol, Results
 from ..statistics import Comparison
 from ._footer import footer
-from ._summary import Row, measures_of, rows_of
+from ._summary import Measure, Row, measures_of, rows_of
 
 TEXT_COLUMNS = 2  # The rest hold numbers.
 _BLANK = "–"
@@ -82,9 +82,9 @@ def _cells(row: Row, results: Results) -> dict[str, str]:
             if accuracy is not None:
                 mean, (low, high) = accuracy
                 cells[title] = f"{100 * mean:.1f} ({100 * low:.1f}–{100 * high:.1f})"
-            gain = _gain(row.against_baseline(measure))
-        elif measure.outcomes == WORST_CASE:
-            cells["Gain on cross-entropy"] = gain
+        elif measure.outcomes == WORST_CASE:  # The balanced one, which the gain follows.
+            gain = row.against_baseline(Measure(WORST_CASE, title, WORST_CASE))
+            cells["Gain on cross-entropy"] = _gain(gain)
     return cells
 
 

@@ -87,7 +87,7 @@ class AttackPlan:
 
 
 @dataclass(frozen=True)
-class Audited:
+class Findings:
     by_eps: list[Attacked]
     samples: Samples
 
@@ -114,7 +114,7 @@ class Evaluation:
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):
             outcomes[attack.name] = self._outcomes(attack, self.plan.threat_for(attack, self.data))
-        audited = self.folder.once([self.key, "audit"], Audited, self._audit)
+        audited = self.folder.once([self.key, "audit"], Findings, self._audit)
         first, *others = audited.by_eps
         curves = None
         if self.plan.curve_images:
@@ -158,7 +158,7 @@ class Evaluation:
 
         return self.folder.once([self.key, attack.name, threat.eps], Outcomes, run)
 
-    def _audit(self) -> Audited:
+    def _audit(self) -> Findings:
         norm = self.plan.threat.norm
         outcomes: dict[float, dict[str, Outcomes]] = {eps: {} for eps in self.plan.budgets}
         examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in self.plan.budgets}
@@ -171,7 +171,7 @@ class Evaluation:
         for report in reports:
             left = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
             by_eps.append(Attacked(report.eps, left, report.by_attack, report.warnings))
-        return Audited(by_eps, samples(self.model, self.x, reports[0].adversarial, self.y))
+        return Findings(by_eps, samples(self.model, self.x, reports[0].adversarial, self.y))
 
     def _curves(self) -> Curves:
         threat, count = self.plan.threat, self.plan.curve_images

@@ -1,6 +1,7 @@
 """A row that is a user's file, from `--checkpoint`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
@@ -32,7 +33,7 @@ class GivenFile:
     def name(self) -> str:
         return self.path.name
 
-    @property
+    @cached_property  # Every look at a job's key would read the whole file again.
     def source(self) -> str:
         flags = [self.options.statistics, self.options.classes, self.options.weights_key]
         return file_digest(self.path) + (f"-{digest(flags)}" if any(flags) else "")
