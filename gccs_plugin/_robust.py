@@ -38,7 +38,7 @@ def robust_loss(
         x: Images in [0, 1].
         y: Their class indices. Soft labels have no cell to stay in.
         eps: The radius of the attack. It may change from call to call.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         steps: The attack's steps, each eps·min(1.25, 2.5/steps) long. Raise it if the audit finds
             far less robustness than training.
         wall_weight: Weight of the smooth count of images that are outside their cells.

@@ -44,7 +44,7 @@ def attack(
         name: "pgd", "tgsm" (targeted FGSM in steps) or "jsma".
         toolkit: "art" or "torchattacks".
         eps: The budget of PGD and TGSM, which need it.
-        norm: For PGD and TGSM, "linf" (the default) or "l2".
+        norm: For PGD and TGSM, "linf" (the default), "l2" or, with ART, "l1".
         steps: By default 20 for PGD and 5 for TGSM.
         step_size: By default eps / steps for TGSM. For PGD it is eps / 4, or with fewer than 10
             steps 2.5 eps / steps, up to eps.

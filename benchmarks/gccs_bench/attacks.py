@@ -28,7 +28,7 @@ class AutoAttack(Attack):
     """The reference, from the optional pyautoattack package."""
 
     name, title = "autoattack", "AutoAttack"
-    norms = ("linf", "l2")
+    norms = ("linf", "l2", "l1")
     has_curve = False  # It would take longer than the rest of the table.
     needs_rehearsal = False
     _LEAST_CLASSES = 10

@@ -5,39 +5,56 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from .devices import rows_of
 from .gradients import has_inference_tensors, is_quantised, without_reentrant_checkpoints
 from .modules import in_mode
 from .norms import Ball
 from .outputs import logits_in
 
-# From points to the values to raise, and to a mask of the points that go on (None for all).
-Score = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+# From points to the gradient to follow, and to a mask, on the host, of the points that go on
+# (None for all).
+Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 # A number, or a function from the gradient to a size for each point.
 StepSize = float | Callable[[Tensor], Tensor]
 
 
-@torch.enable_grad()  # A validation loop asks for the loss under no_grad.
-def ascend(ball: Ball, start: Tensor, step_sizes: Iterable[StepSize], score: Score) -> Tensor:
+def ascend(
+    ball: Ball, start: Tensor, step_sizes: Iterable[StepSize], slope: Slope, momentum: float = 0
+) -> Tensor:
     """Return where the points that went on to the end have come to.
 
     Steps follow the gradient's direction only, so the scale of the score has no effect.
     """
-    points = start
+    points, trend, momentum = start.detach(), None, max(momentum, ball.norm.momentum)
     for size in step_sizes:
-        points = points.detach().requires_grad_()
-        values, going = score(points)
-        if going is not None and not going.any():
-            return points.detach()[:0]
-        (gradient,) = torch.autograd.grad(values.sum(), points)
-        points = points.detach()
+        gradient, going = slope(points)
+        if momentum:
+            gradient = _scaled(gradient)
+            trend = gradient if trend is None else gradient.lerp_(trend, momentum)
         if going is not None and not going.all():
-            ball, points, gradient = ball[going], points[going], gradient[going]
-        direction = ball.norm.steepest(gradient, points)
-        if callable(size):
-            points = ball.project(points + size(gradient) * direction)
-        else:
-            points = ball.project(points.add(direction, alpha=size))
+            ball, points, gradient = ball[going], rows_of(points, going), rows_of(gradient, going)
+            trend = None if trend is None else gradient
+        if not len(points):
+            break
+        points = ball.norm.step(ball, points, gradient, size(gradient) if callable(size) else size)
     return points
+
+
+def slope_of(score: Callable[[Tensor], Tensor]) -> Slope:
+    """From a function that gives the values to raise."""
+
+    @torch.enable_grad()  # A validation loop asks for the loss under no_grad.
+    def slope(points: Tensor) -> tuple[Tensor, None]:
+        points = points.detach().requires_grad_()
+        return torch.autograd.grad(score(points).sum(), points)[0], None
+
+    return slope
+
+
+def _scaled(gradient: Tensor) -> Tensor:
+    gradient = gradient.nan_to_num(0, 0, 0)
+    scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
+    return gradient.div_(scale.clamp_min_(1e-37))
 
 
 def training_examples(
@@ -60,7 +77,7 @@ def training_examples(
     # Madry et al.'s 2.5 eps in all, and Wong et al.'s 1.25 eps for a single step.
     sizes = [ball.eps * min(2.5 / steps, 1.25)] * steps
 
-    def scored(points: Tensor) -> tuple[Tensor, None]:
+    def scored(points: Tensor) -> Tensor:
         try:
             output = model(points)
         except AssertionError as error:
@@ -72,11 +89,11 @@ def training_examples(
         values = score(logits_in(output, model))
         if not values.requires_grad:
             raise ValueError("Adversarial training needs gradients; the model's outputs have none.")
-        return values, None
+        return values
 
     with (
         torch.inference_mode(False),
         in_mode(model, training=False),
         without_reentrant_checkpoints(),
     ):
-        return ascend(ball, ball.project(ball.centre + noise), sizes, scored)
+        return ascend(ball, ball.project(ball.centre + noise), sizes, slope_of(scored))

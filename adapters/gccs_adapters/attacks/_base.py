@@ -74,7 +74,8 @@ class Attack(ABC):
     @staticmethod
     def curve_budgets(threat: Threat, values: int) -> list[float]:
         largest = threat.norm.diameter(values)
-        return sorted({float(min(largest, threat.eps * factor)) for factor in _CURVE_FACTORS})
+        budgets = (threat.norm.scaled(threat.eps, factor) for factor in _CURVE_FACTORS)
+        return sorted({float(min(largest, eps)) for eps in budgets})
 
 
 @contextmanager

@@ -34,8 +34,10 @@ class Traits:
 
 
 _ANY, _NO_NORM = Traits(("linf", "l2")), Traits(())
-_L0, _L1, _L2, _LINF = (Traits((name,)) for name in ("l0", "l1", "l2", "linf"))
-_SMALLEST_L2 = Traits(("l2",), minimises=True)
+_L2, _LINF = Traits(("l2",)), Traits(("linf",))
+_SMALLEST_L0, _SMALLEST_L1, _SMALLEST_L2 = (
+    Traits((name,), minimises=True) for name in ("l0", "l1", "l2")
+)
 
 
 class ToolkitAttack(Attack):
@@ -125,8 +127,8 @@ class ToolkitAttack(Attack):
 class ARTAttack(ToolkitAttack):
     toolkit = "art"
     exceptions: ClassVar = {
-        **dict.fromkeys(("CarliniL0Method", "PixelAttack", "SaliencyMapMethod"), _L0),
-        "ElasticNet": _L1,
+        **dict.fromkeys(("CarliniL0Method", "PixelAttack", "SaliencyMapMethod"), _SMALLEST_L0),
+        "ElasticNet": _SMALLEST_L1,
         **dict.fromkeys(("BoundaryAttack", "CarliniL2Method", "DeepFool"), _SMALLEST_L2),
         **dict.fromkeys(("SignOPTAttack", "ZooAttack"), _SMALLEST_L2),
         **dict.fromkeys(("NewtonFool", "SimBA"), Traits(("l2",), True, needs_probabilities=True)),
@@ -162,8 +164,8 @@ class ARTAttack(ToolkitAttack):
 class TorchattacksAttack(ToolkitAttack):
     toolkit = "torchattacks"
     exceptions: ClassVar = {
-        **dict.fromkeys(("JSMA", "OnePixel", "Pixle", "SparseFool"), _L0),
-        **dict.fromkeys(("EADEN", "EADL1"), _L1),
+        **dict.fromkeys(("JSMA", "OnePixel", "Pixle", "SparseFool"), _SMALLEST_L0),
+        **dict.fromkeys(("EADEN", "EADL1"), _SMALLEST_L1),
         **dict.fromkeys(("PGDL2", "PGDRSL2"), _L2),
         **dict.fromkeys(("CW", "DeepFool"), _SMALLEST_L2),
     }

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from gccs_plugin.common.checks import check_choice, check_count, check_number
-from gccs_plugin.common.norms import L0, L2, Linf
+from gccs_plugin.common.norms import L0, L1, L2, Linf
 
 from ..guard import Guarded
 from ..toolkits import generate_with_art, import_torchattacks, to_art
@@ -75,7 +75,6 @@ class StockAttack(Attack):
 @dataclass(frozen=True, kw_only=True)
 class PGD(StockAttack):
     name, title = "pgd", "PGD"
-    norms = tuple(_TORCHATTACKS_PGD)
     flags: ClassVar[tuple[str, ...]] = ("toolkit", "steps")
 
     steps: int = 20
@@ -87,6 +86,10 @@ class PGD(StockAttack):
         check_count("steps", self.steps)
         if self.step_size is not None:
             check_number("step_size", self.step_size)
+
+    @property
+    def norms(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*_TORCHATTACKS_PGD, L1.name) if self.in_art else tuple(_TORCHATTACKS_PGD)
 
     def usual_step(self) -> float:
         """As a share of eps."""
@@ -165,7 +168,8 @@ class JSMA(StockAttack):
                 f"limit is {MAX_TORCHATTACKS_JSMA_VALUES:,}. Use ART's."
             )
         given = self.pixel_budget is not None
-        share = check_number("pixel_budget", self.pixel_budget if given else 0.05)
+        usual = asked.eps / values if isinstance(asked.norm, L0) else 0.05
+        share = check_number("pixel_budget", self.pixel_budget if given else usual)
         pairs = int(share * values / 2 + 1e-9)
         if share > 1 or (pairs == 0 and given):
             raise ValueError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gccs_plugin.common.checks import describe
-from gccs_plugin.common.norms import Distance
+from gccs_plugin.common.norms import Norm
 
 
 class AttackError(RuntimeError):
@@ -14,7 +14,7 @@ class AttackError(RuntimeError):
 
 @dataclass(frozen=True)
 class Threat:
-    norm: Distance
+    norm: Norm
     eps: float
 
     def __str__(self) -> str:

@@ -5,10 +5,14 @@ from ._files import prepare_folder, save_reports
 from ._gradient import ascend_margin
 from ._model import ModelUnderAttack
 from ._report import AuditReport, compare
+from ._schedule import DEFAULT_EFFORT, EFFORTS, Course
 from ._search import Search
 
 __all__ = [
+    "DEFAULT_EFFORT",
+    "EFFORTS",
     "AuditReport",
+    "Course",
     "ModelUnderAttack",
     "Search",
     "ascend_margin",

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from gccs_adapters.guard import Guarded, seeded, under_attack, with_normalization
-from gccs_plugin.common.checks import check_count
+from gccs_plugin.common.checks import check_choice, check_count
 from gccs_plugin.common.inputs import Statistics
 from gccs_plugin.common.norms import NORMS
 
 from ._batches import Chunks, joined
-from ._cascade import run_cascade
+from ._cascade import Cascade
+from ._diagnosis import Diagnosis, diagnose
+from ._expectation import chances, likeliest, settle
 from ._model import ModelUnderAttack
 from ._report import AuditReport
+from ._schedule import DEFAULT_EFFORT, EFFORTS
 from ._search import Search
 from ._tally import AttackTally, CleanTally
 from ._warnings import attack_warnings, clean_warnings, model_warnings, spared_by_stock_pgd
@@ -34,6 +37,7 @@ def audit(
     surrogate: nn.Module | None = None,
     batch_size: int = 128,
     seed: int = 0,
+    effort: str = DEFAULT_EFFORT,
 ) -> AuditReport:
     """Find each image's worst case within `eps`. The model and random state stay as they were.
 
@@ -43,15 +47,16 @@ def audit(
         x: The images, in [0, 1]; or any iterable of (images, labels) batches, which is read once.
         y: The true labels, unless `x` holds them.
         eps: The budget, on the scale of [0, 1] pixels whatever the normalisation.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1", or "l0", where eps is the number of values that may change.
         normalize: `(mean, std)`, if the model expects normalised input.
         already_normalized: The images come normalised with those statistics.
         surrogate: A model whose gradients are followed too, such as a smooth version of `model`.
             It takes the same input.
         batch_size: The most images that the model sees at once.
         seed: Fixes the attacks' random choices.
+        effort: "quick" for a first look, "standard", or "thorough" for a figure to publish.
     """
-    plan = _Audit([eps], norm, normalize, already_normalized, surrogate, batch_size, seed)
+    plan = _Audit([eps], norm, normalize, already_normalized, surrogate, batch_size, seed, effort)
     return plan.run(model, x, y)[0]
 
 
@@ -67,12 +72,13 @@ def curve(
     surrogate: nn.Module | None = None,
     batch_size: int = 128,
     seed: int = 0,
+    effort: str = DEFAULT_EFFORT,
 ) -> list[AuditReport]:
     """As `audit`, with a report for each budget in the order given. Accuracy never rises."""
     budgets = eps.tolist() if isinstance(eps, Tensor) else eps
     if not isinstance(budgets, Iterable) or not (budgets := list(budgets)):
         raise ValueError(f"curve needs a list of budgets, such as eps=[0.01, 0.02]; got {eps!r}.")
-    plan = _Audit(budgets, norm, normalize, already_normalized, surrogate, batch_size, seed)
+    plan = _Audit(budgets, norm, normalize, already_normalized, surrogate, batch_size, seed, effort)
     return plan.run(model, x, y)
 
 
@@ -82,10 +88,13 @@ def audit_with_examples(
     y: Tensor,
     norm: str,
     seed: int,
+    effort: str,
     examples: Mapping[float, Mapping[str, Tensor]],
 ) -> list[AuditReport]:
     """A report for each budget in `examples`, which also counts those other attacks' images."""
-    return _Audit(list(examples), norm, seed=seed, examples=examples).run(model, x, y)
+    return _Audit(list(examples), norm, seed=seed, effort=effort, examples=examples).run(
+        model, x, y
+    )
 
 
 @dataclass
@@ -97,6 +106,7 @@ class _Audit:
     surrogate: nn.Module | None = None
     batch_size: int = 128
     seed: int = 0
+    effort: str = DEFAULT_EFFORT
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -104,9 +114,11 @@ class _Audit:
         self.budgets = [self.measure.checked(budget) for budget in self.budgets]
         self.batch_size = check_count("batch_size", self.batch_size)
         self.seed = check_count("seed", self.seed, 0)
+        check_choice("effort", self.effort, EFFORTS)
         if self.already_normalized and (self.normalize is None or self.normalize is False):
             raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
         self.clean, self.warnings = CleanTally(), list[str]()
+        self.diagnosis = Diagnosis()
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
 
     def run(self, model: nn.Module, x: Any, y: Any) -> list[AuditReport]:
@@ -118,7 +130,8 @@ class _Audit:
                 guide = stack.enter_context(self._guarded(self.surrogate))
             for number, (images, labels) in enumerate(chunks):
                 with seeded(self.seed + number):  # Whatever a loader has drawn.
-                    victim = ModelUnderAttack(network, images, labels, self.batch_size)
+                    draws = EFFORTS[self.effort].draws
+                    victim = ModelUnderAttack(network, images, labels, self.batch_size, draws)
                     if number == 0:
                         self._look_over(victim, guide)
                     self._attack(victim, guide)
@@ -130,20 +143,32 @@ class _Audit:
         return under_attack(with_normalization(model, self.normalize), self.seed)
 
     def _look_over(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
+        self.measure.checked(max(self.budgets), victim.x[0].numel())
         if guide is not None:
             _check_surrogate(guide, victim)
-        self.warnings += model_warnings(victim, self.measure, guide is not None)
+        self.diagnosis = victim.within_memory(lambda: diagnose(victim))
+        self.warnings += model_warnings(victim, self.diagnosis, guide is not None)
 
     def _attack(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
+        chance = None
+        if victim.is_random:
+            chance = chances(victim, victim.x)
+            victim.correct = likeliest(chance, torch.ones_like(victim.correct))
+            self.clean.chances.append(chance)
         self.clean.add(victim)
         search = None
         for budget, tally in self.tallies.items():
+            earlier = search.worst if search else victim.x
             search = Search(victim, budget, self.measure, smaller=search)
+            cascade = Cascade(search, EFFORTS[self.effort], self.diagnosis, guide)
             if budget > 0:
-                run_cascade(search, guide)
+                cascade.run()
             for name, images in self.examples.get(budget, {}).items():
                 search.offer(images)
                 search.finish(name)
+            if chance is not None:
+                chance = settle(search, list(cascade.guides().values()), earlier, chance)
+                tally.chances.append(chance)
             tally.add(search, spared_by_stock_pgd(search))
 
     def _report(self, budget: float) -> AuditReport:
@@ -159,6 +184,9 @@ class _Audit:
             self.clean.identity,
             self.clean.labels,
             _exhibits=dict(tally.gallery.by_class),
+            _chances=(
+                (torch.cat(self.clean.chances), torch.cat(tally.chances)) if tally.chances else None
+            ),
         )
 
 

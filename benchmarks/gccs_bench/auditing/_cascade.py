@@ -1,143 +1,123 @@
-"""The order of the attacks, and how much effort each image gets."""
+"""The order of the attacks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from torch import Tensor
-
-from gccs_adapters.guard import Guarded
 
 from ..progress import track
+from ._diagnosis import Diagnosis
 from ._gradient import ascend_margin
-from ._schedule import SCHEDULE
+from ._guide import Guide
+from ._pairs import Pairs
+from ._schedule import Effort
 from ._search import Search
+from ._smoothing import Network
 from ._square import square_search
 
-LONG, TRANSFER, GRADIENT_FREE = "long", "transfer", "square"
+LONG = "long"
 WHITE_BOX = ("margin", "targeted", "restarts", LONG)
+TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE = "transfer", "bypass", "averaged", "square"
+DETOURS = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
+
+_PROBES = 8
+_BLUR = 0.25  # Of the change that the budget allows in every value at once.
+# The search grows to about AutoAttack's 5,000 queries while it breaks an image, or beats the
+# gradients' margin on this share of them.
+_QUERY_GROWTH, _MOST_QUERIES, _OUTDONE_SHARE, _LEAST_SEARCHED = 4, 5120, 0.1, 20
 
 
-def run_cascade(search: Search, surrogate: Guarded | None) -> None:
-    stages = [*(() if search.model.gradient_failure else WHITE_BOX), GRADIENT_FREE]
-    if surrogate:
-        stages.insert(-1, TRANSFER)
-    pairs = _Pairs(search)
-    for stage in track(stages, "Audit"):
-        if stage == "margin":
-            ascend_margin(search, search.rows(), SCHEDULE.margin_steps)
-        elif stage == "targeted":
-            _targeted(search, pairs)
-        elif stage == "restarts":
-            _restarts(search, pairs)
-        elif stage == LONG:
-            _long_runs(search, pairs)
-        elif stage == TRANSFER:
-            for start in ("clean", "random"):
-                ascend_margin(
-                    search, search.rows(), SCHEDULE.transfer_steps, start=start, surrogate=surrogate
-                )
-        else:
-            _gradient_free(search)
-        search.finish(stage)
+@dataclass
+class Cascade:
+    search: Search
+    effort: Effort
+    diagnosis: Diagnosis
+    surrogate: Network | None
 
+    def run(self) -> None:
+        for name, stage in track(list(self._stages().items()), "Audit"):
+            stage()
+            self.search.finish(name)
 
-class _Pairs:
-    """For each image and each of its nearest rivals, the share of the clean gap closed so far."""
+    def guides(self) -> dict[str, Guide]:
+        """The model's own gradient, if it has one, and the ways around it."""
+        model, diagnosis = self.search.model, self.diagnosis
+        own = Guide(model, draws=model.draws)
+        guides = {} if model.gradient_failure else {"own": own}
+        if self.surrogate:
+            guides[TRANSFER] = replace(own, stand_in=self.surrogate)
+        if diagnosis.bypassed:
+            guides[BYPASS] = replace(own, stand_in=diagnosis.bypassed)
+        if diagnosis.needs_averaging:
+            even = self.search.eps / self.search.norm.diameter(model.x[0].numel())
+            blur = max(_BLUR * even, diagnosis.LONG_STEP)
+            guides[AVERAGED] = replace(guides.get(BYPASS, own), draws=self.effort.draws, blur=blur)
+        return guides
 
-    def __init__(self, search: Search) -> None:
-        self.search = search
-        self.closed = torch.full_like(search.model.rival_margins, -torch.inf)
-        self.spent = torch.zeros_like(self.closed)
-        self.found_flat_margin = False
+    def _stages(self) -> dict[str, Callable[[], None]]:
+        guides, stages = self.guides(), {}
+        if own := guides.pop("own", None):
+            stages = self._following(own)
+        for name, guide in guides.items():
+            stages[name] = partial(self._detour, guide)
+        return stages | {GRADIENT_FREE: self._gradient_free}
 
-    def attack(self, rows: Tensor, ranks: Tensor, steps: int) -> None:
-        model = self.search.model
-        rivals, clean = model.rivals[rows, ranks], model.rival_margins[rows, ranks]
-        reached = ascend_margin(self.search, rows, steps, rivals=rivals, start="random")
-        closed = 1 - reached / clean.clamp_max(-1e-30)
-        before = self.closed[rows, ranks]
-        gains = (closed.clamp_max(1) - before.clamp_min(0))[self.spent[rows, ranks] > 0]
-        self.found_flat_margin |= bool((gains > SCHEDULE.sudden_gain).any())
-        self.closed[rows, ranks] = torch.maximum(before, closed)
-        self.spent[rows, ranks] += steps
+    def _following(self, guide: Guide) -> dict[str, Callable[[], None]]:
+        pairs = Pairs(self.search, guide.smoothed_for(self.search))
+        stages = self._margin, self._targeted, self._restarts, self._long
+        return {name: partial(stage, pairs) for name, stage in zip(WHITE_BOX, stages, strict=True)}
 
-    def most_promising(self, runs_per_image: float) -> tuple[Tensor, Tensor]:
-        rows = self.search.rows()
-        closed = (
-            self.closed[rows] + SCHEDULE.optimism / self.spent[rows].clamp_min(1).sqrt()
-        ).flatten()
-        count = min(
-            max(round(runs_per_image * len(rows)), SCHEDULE.least_runs),
-            int((closed > -torch.inf).sum()),
-        )
-        chosen = closed.topk(count).indices
-        return rows[chosen // self.closed.shape[1]], chosen % self.closed.shape[1]
+    def _detour(self, guide: Guide) -> None:
+        for stage in self._following(guide).values():
+            stage()
 
+    def _margin(self, pairs: Pairs) -> None:
+        ascend_margin(self.search, self.search.rows(), self.effort.margin, guide=pairs.guide)
 
-def _targeted(search: Search, pairs: _Pairs) -> None:
-    """A few steps towards each near rival, to learn which are worth more."""
-    for group in torch.arange(search.model.rivals.shape[1]).split(SCHEDULE.rivals_at_once):
-        before = len(search.rows())
-        for rank in group.tolist():
+    def _targeted(self, pairs: Pairs) -> None:
+        """A few steps towards each near rival, to learn which are worth more."""
+        search, effort = self.search, self.effort
+        for group in torch.arange(search.model.rivals.shape[1]).split(effort.rivals_at_once):
+            before = search.rows()
+            ranks, rows = torch.cartesian_prod(group, before).T
+            pairs.attack(rows, ranks, effort.targeted)
+            if len(search.rows()) == len(before):
+                break  # These rivals broke nothing, so farther ones are unlikely to.
+
+    def _restarts(self, pairs: Pairs) -> None:
+        for planned in self.effort.restarts:
+            pairs.race(planned)
+
+    def _long(self, pairs: Pairs) -> None:
+        idle = 0
+        for number, planned in enumerate(self.effort.long):
+            before = len(self.search.rows())
+            pairs.race(planned, probes=0 if number else _PROBES)
+            idle = idle + 1 if len(self.search.rows()) == before else 0
+            if idle == self.effort.idle_rounds:
+                return
+
+    def _gradient_free(self) -> None:
+        """A short search that grows while it finds what the gradients missed."""
+        search, effort = self.search, self.effort
+        white_box, rows, queries = search.margin.clone(), search.rows(), effort.first_queries
+        blind = search.without_gradient | bool(search.model.gradient_failure)
+        least = (blind | self.diagnosis.is_wrong) * effort.masked_queries
+        if not self.diagnosis.bypassed:
+            least = least.maximum(blind * 4 * effort.masked_queries)
+        sample = max(round(effort.square_images * len(rows)), _LEAST_SEARCHED)
+        chosen = least[rows] > 0
+        # On a random model, a lucky draw would pass for progress.
+        chosen[white_box[rows].argsort(descending=True)[:sample]] |= not search.model.is_random
+        rows = rows[chosen]
+        while len(rows) and queries <= _MOST_QUERIES:
+            outdone = square_search(search, rows, queries) > white_box[rows]
+            pays = not search.standing[rows].all() or outdone.float().mean() >= _OUTDONE_SHARE
             rows = search.rows()
-            pairs.attack(rows, torch.full_like(rows, rank), SCHEDULE.targeted_steps)
-        if len(search.rows()) == before:
-            break  # These rivals broke nothing, so farther ones are unlikely to.
-
-
-def _restarts(search: Search, pairs: _Pairs) -> None:
-    """Ever longer runs on ever fewer near misses. A round that pays widens the next."""
-    broken_share = 0.0
-    for number in range(SCHEDULE.most_rounds):
-        planned = SCHEDULE.rounds[min(number, len(SCHEDULE.rounds) - 1)]
-        before = len(search.rows())
-        runs = planned.runs_per_image + SCHEDULE.widening * broken_share
-        pairs.attack(*pairs.most_promising(runs), planned.steps)
-        broken_share = 1 - len(search.rows()) / max(before, 1)
-        if not len(search.rows()) or (number >= len(SCHEDULE.rounds) - 1 and not broken_share):
-            return
-
-
-def _long_runs(search: Search, pairs: _Pairs) -> None:
-    """Long runs on every image, for a model whose margin is flat and then falls away.
-
-    There a short run says nothing about which images will fall, so the restarts miss them.
-    """
-    if not pairs.found_flat_margin:
-        rows = search.rows()
-        probed = rows[torch.randperm(len(rows))[: SCHEDULE.probes]]
-        pairs.attack(probed, torch.zeros_like(probed), SCHEDULE.probe_steps)
-    if not pairs.found_flat_margin:
-        return
-    # With few classes the same rivals come round again, from new starts.
-    ranks = (
-        torch.arange(SCHEDULE.most_sweeps * SCHEDULE.rivals_per_sweep)
-        % search.model.rivals.shape[1]
-    )
-    for group in search.model.rivals[:, ranks].split(SCHEDULE.rivals_per_sweep, dim=1):
-        before = len(search.rows())
-        ascend_margin(
-            search,
-            search.rows(),
-            SCHEDULE.long_steps,
-            start="random",
-            first_step=SCHEDULE.long_first_step,
-            decay=SCHEDULE.long_step_decay,
-        )
-        for rivals in group.T:
-            rows = search.rows()
-            ascend_margin(
-                search, rows, SCHEDULE.long_targeted_steps, rivals=rivals[rows], start="random"
-            )
-        if before - len(search.rows()) <= SCHEDULE.idle_share * len(search.standing):
-            return
-
-
-def _gradient_free(search: Search) -> None:
-    """A short search that grows while it finds what the gradients missed."""
-    white_box, queries = search.margin.clone(), SCHEDULE.first_queries
-    blind = search.without_gradient | bool(search.model.gradient_failure)
-    rows = search.rows()
-    while len(rows) and queries <= SCHEDULE.most_queries:
-        outdone = square_search(search, rows, queries) > white_box[rows]
-        if search.standing[rows].all() and outdone.float().mean() < SCHEDULE.outdone_share:
-            rows = rows[blind[rows]]  # For these, this search is the only real attack.
-        rows, queries = rows[search.standing[rows]], queries * SCHEDULE.query_growth
+            if not pays or search.model.is_random:
+                rows = rows[least[rows] > queries * search.model.draws]
+            queries *= _QUERY_GROWTH
+        if self.diagnosis.is_wrong and not search.model.is_random:
+            # What is right in the gradient has already been used there.
+            square_search(search, search.rows(), effort.masked_queries, from_worst=True)

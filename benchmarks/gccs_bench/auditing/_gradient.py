@@ -4,12 +4,14 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from gccs_adapters.guard import Guarded
 from gccs_plugin.common.ascent import ascend
+from gccs_plugin.common.devices import sent
 from gccs_plugin.common.margins import margins
 
-from ._schedule import SCHEDULE
+from ._guide import Guide
+from ._schedule import Course
 from ._search import Search
 
 Start = Literal["clean", "random"]
@@ -20,65 +22,70 @@ _STOCK_STEPS, _STOCK_STEP = 20, 0.25
 def ascend_margin(
     search: Search,
     rows: Tensor,
-    steps: int,
+    course: Course,
     *,
     rivals: Tensor | None = None,
     start: Start = "clean",
-    first_step: float = SCHEDULE.first_step,
-    decay: float = SCHEDULE.step_decay,
-    surrogate: Guarded | None = None,
+    guide: Guide | None = None,
 ) -> Tensor:
-    """Raise each image's margin, towards `rivals` if given; return the highest that it reached.
-
-    The step falls from `first_step` times eps, with the share of steps left to the power `decay`.
-    """
+    """Raise each image's margin, towards `rivals` if given; return the highest that it reached."""
     reached = torch.full((len(rows),), -torch.inf)
     model = search.model
-    shares = [SCHEDULE.last_step + first_step * (1 - at / steps) ** decay for at in range(steps)]
-    places, at_clean_images = rows[:0], False  # Of the batch in hand.
+    guide = guide or Guide(model)
+    places, widths = rows[:0], iter(())  # Of the pool in hand.
+    at_clean_images = False
 
-    def score(points: Tensor) -> tuple[Tensor, Tensor]:
-        nonlocal places, at_clean_images
-        attacked = rows[places]
-        if at_clean_images and points.requires_grad:
-            points.register_hook(lambda gradient: search.note_gradient(attacked, gradient))
-        at_clean_images = False
-        z = model.scores(points) if surrogate else model.logits(points)
-        aims = None if rivals is None else rivals[places].to(z.device)
-        margin = margins(
-            surrogate(points) if surrogate else z, model.y[attacked].to(z.device), aims
-        )
-        reached[places] = torch.maximum(reached[places], margin.detach().cpu())
-        going = search.record(attacked, points.detach(), z.detach())
+    def aims() -> tuple[Tensor, Tensor | None]:
+        return model.y[rows[places]], None if rivals is None else rivals[places]
+
+    def judge(points: Tensor, z: Tensor) -> Tensor:
+        nonlocal places
+        reached[places] = torch.maximum(reached[places], margins(z, *aims()))
+        going = search.record(rows[places], points, z)
         places = places[going]
-        return margin, going
+        return going
 
-    for batch in search.batches(torch.arange(len(rows))):
-        places = batch
-        ball = search.ball(rows[places])
-        at_clean_images = start == "clean" and rivals is None and not surrogate
+    def slope(points: Tensor) -> tuple[Tensor, Tensor]:
+        nonlocal at_clean_images
+        gradient, z = guide.slope(points, *aims(), next(widths))
+        if at_clean_images:
+            search.note_gradient(rows[places], gradient)
+        at_clean_images = False
+        return gradient, judge(points, z)
+
+    waiting = torch.arange(len(rows))
+    while len(waiting := waiting[search.standing[rows[waiting]]]):
+        places, waiting = waiting[: search.pool_size], waiting[search.pool_size :]
+        ball, widths = search.ball(rows[places]), course.widths()
+        at_clean_images = start == "clean" and guide.stand_in is None and not guide.blur
         first = ball.random_point() if start == "random" else ball.centre
-        last = ascend(ball, first, (search.eps * share for share in shares), score)
+        last = ascend(ball, first, course.sizes(search.eps), slope, course.momentum)
         if len(last):
-            score(last)
+            judge(last, model.scores(last))
     return reached
 
 
 def survivors_of_stock_pgd(search: Search, rows: Tensor) -> int:
     """How many of these images withstand PGD as toolkits run it: on cross-entropy, fixed steps."""
-    labels: Tensor
+    model, labels = search.model, rows[:0]
 
-    def score(points: Tensor) -> tuple[Tensor, Tensor]:
+    def slope(points: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal labels
-        z = search.model.network(points)
-        loss = torch.nn.functional.cross_entropy(z, labels, reduction="none")
-        going = z.argmax(dim=1) == labels
+
+        def batch(part: slice) -> tuple[Tensor, Tensor]:
+            z = model.network(near := points[part].requires_grad_())
+            loss = cross_entropy(z, sent(labels[part], z.device), reduction="sum")
+            return torch.autograd.grad(loss, near)[0], z.argmax(dim=1)
+
+        parts = zip(*model.in_batches(batch, len(points)), strict=True)
+        gradient, predictions = map(torch.cat, parts)
+        going = predictions.cpu() == labels
         labels = labels[going]
-        return loss, going
+        return gradient, going
 
     survivors = 0
-    for batch in search.batches(rows):
-        ball, labels = search.ball(batch), search.model.y[batch].to(search.model.device)
-        last = ascend(ball, ball.random_point(), [_STOCK_STEP * search.eps] * _STOCK_STEPS, score)
-        survivors += int(score(last)[1].sum()) if len(last) else 0
+    for pool in search.pools(rows):
+        ball, labels = search.ball(pool), model.y[pool]
+        last = ascend(ball, ball.random_point(), [_STOCK_STEP * search.eps] * _STOCK_STEPS, slope)
+        survivors += int((model.scores(last).argmax(dim=1) == labels).sum()) if len(last) else 0
     return survivors

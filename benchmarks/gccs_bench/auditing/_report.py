@@ -28,9 +28,12 @@ class _ClassResult(NamedTuple):
 class AuditReport:
     """Accuracies are fractions of all the images.
 
+    For a random model they are expected values, and `correct` and `survived` mark that many images:
+    those on which it is most often right.
+
     Attributes:
         eps: The budget.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         correct: For each image, whether the model is right on it as it is.
         survived: For each image, whether the model stayed right under every attack.
         by_attack: The accuracy left after each attack, in the order in which they ran.
@@ -51,16 +54,17 @@ class AuditReport:
     labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long), repr=False)
     class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
     _exhibits: Mapping[int, list[Exhibit]] = field(default_factory=dict, repr=False)
+    _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
 
     @property
     def clean(self) -> float:
         """The accuracy on the images as they are."""
-        return int(self.correct.sum()) / len(self.correct)
+        return float(self._right()[0].sum()) / len(self.correct)
 
     @property
     def robust(self) -> float:
         """An upper bound on the true robust accuracy, not a certificate."""
-        return int(self.survived.sum()) / len(self.survived)
+        return float(self._right()[1].sum()) / len(self.survived)
 
     @property
     def clean_interval(self) -> Interval:
@@ -105,6 +109,10 @@ class AuditReport:
         """Write `audit.json`, `examples.safetensors` and the page `audit.html` into `folder`."""
         save_reports([self], Path(folder))
 
+    def _right(self) -> tuple[Tensor, Tensor]:
+        """How often the model is right on each image, clean and attacked."""
+        return self._chances or (self.correct.double(), self.survived.double())
+
     def _name(self, label: int) -> int | str:
         return self.class_names.get(label, label)
 
@@ -112,9 +120,7 @@ class AuditReport:
         if not len(self.labels):
             return []
         sizes = self.labels.bincount().tolist()
-        clean, robust = (
-            self.labels.bincount(right.double()).tolist() for right in (self.correct, self.survived)
-        )
+        clean, robust = (self.labels.bincount(right).tolist() for right in self._right())
         return [
             _ClassResult(robust[label] / size, clean[label] / size, label, size)
             for label, size in enumerate(sizes)

@@ -1,61 +1,104 @@
-"""How much effort each stage of the cascade gets, and why."""
+"""How much effort each stage of the cascade gets, and why.
 
+The values were chosen on the tuning half of the audit's study, and are the same for every model.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+# The best rival on the clean image is often not the easiest to reach. Nine is every rival of a
+# ten-class model; the cap bounds the cost on a model with a thousand.
+MOST_RIVALS = 36
+
+
+_LAST_STEP = 0.02  # Small enough to settle in a corner.
+_SMOOTHED_SHARE = 0.8  # The rest of a run follows the exact gradient.
+
+
+@dataclass(frozen=True)
+class Course:
+    """How one run goes. Step sizes are in units of eps."""
+
+    steps: int
+    first_step: float = 2.0  # It can cross the whole ball.
+    width: float = 0.5  # Of the smoothing, at the start.
+    momentum: float = 0.0
+
+    def sizes(self, eps: float) -> Iterator[float]:
+        return (eps * (_LAST_STEP + self.first_step * (1 - done) ** 2) for done in self._shares())
+
+    def widths(self) -> Iterator[float]:
+        return (self.width * max(0, 1 - done / _SMOOTHED_SHARE) for done in self._shares())
+
+    def _shares(self) -> Iterator[float]:
+        return (at / self.steps for at in range(self.steps))
 
 
 @dataclass(frozen=True)
 class Round:
-    steps: int
-    runs_per_image: float  # For each image that still stands.
+    """The two shares are runs for each image that still stands."""
+
+    course: Course
+    least: float
+    most: float
 
 
 @dataclass(frozen=True)
-class CascadeSchedule:
-    """Step sizes are in units of eps. The values were tuned on half of the audit's study."""
-
-    # The first step can cross the whole ball, and the last is small enough to settle in a corner.
-    first_step: float = 2.0
-    last_step: float = 0.02
-    step_decay: float = 2.0
-
-    # margin: most images that fall at all fall here, and then cost nothing more.
-    margin_steps: int = 6
-
-    # targeted: the best rival on the clean image is often not the easiest to reach. Nine is every
-    # rival of a ten-class model; the cap bounds the cost on a model with a thousand.
-    targeted_steps: int = 3
-    rivals_at_once: int = 9
-    most_rivals: int = 36
-
-    # restarts: ever longer runs on ever fewer near misses. The last round repeats while it pays.
-    rounds: tuple[Round, ...] = (Round(10, 0.7), Round(30, 0.25), Round(80, 0.06))
-    most_rounds: int = 10
-    least_runs: int = 8  # Or a small audit's late rounds would be empty.
-    widening: float = 6  # More runs for each image, times the share that the last round broke.
-    optimism: float = 0.25  # Over the root of a pair's steps: one with few has more left to gain.
-
-    # long: a run that closes this much more of its gap than any before it shows a margin that is
-    # flat and then falls away, so that near misses are a poor guide. Random probes look for one.
-    sudden_gain: float = 0.4
-    probes: int = 16
-    probe_steps: int = 30
-    long_steps: int = 300
-    long_first_step: float = 1.0  # These steps shrink slowly, to keep moving across the plateau.
-    long_step_decay: float = 1.0
-    long_targeted_steps: int = 100
-    rivals_per_sweep: int = 2
-    most_sweeps: int = 5
-    idle_share: float = 0.002  # A sweep that breaks no more than this share of images is the last.
-
-    # transfer: a surrogate's gradients are only a guide, so its runs stay short.
-    transfer_steps: int = 20
-
-    # square: nearly free on a sound model. It grows to about the 5,000 queries of AutoAttack's
-    # while it breaks an image, or beats the gradients' margin on this share of them.
-    first_queries: int = 20
-    query_growth: int = 4
-    most_queries: int = 5120
-    outdone_share: float = 0.1
+class Effort:
+    margin: Course  # Most images that fall at all fall here, and then cost nothing more.
+    targeted: Course
+    rivals_at_once: int
+    restarts: tuple[Round, ...]  # Ever longer runs on ever fewer near misses.
+    long: tuple[Round, ...]  # Their courses differ, since each finds what the others miss.
+    idle_rounds: int  # The long rounds end after this many in a row have broken nothing.
+    square_images: float  # The share of the images, nearest misses first, that it starts on.
+    first_queries: int
+    masked_queries: int  # The least that an image gets where gradients cannot be trusted.
+    draws: int  # For each gradient of a random model, or of one with ripples.
 
 
-SCHEDULE = CascadeSchedule()
+def _long_rounds(steps: int, least: float, most: float) -> tuple[Round, ...]:
+    crossing = Course(steps, first_step=1, width=0.3, momentum=0.5)  # Best on plateaus.
+    courses = crossing, Course(steps, 1, width=0.1), Course(steps, width=1), crossing
+    return tuple(Round(course, least, most) for course in courses)
+
+
+EFFORTS = {
+    "quick": Effort(
+        margin=Course(4),
+        targeted=Course(2),
+        rivals_at_once=3,
+        restarts=(Round(Course(10), 0.1, 0.5),),
+        long=(),
+        idle_rounds=0,
+        square_images=0.1,
+        first_queries=20,
+        masked_queries=320,
+        draws=4,
+    ),
+    "standard": Effort(
+        margin=Course(5),
+        targeted=Course(3),
+        rivals_at_once=9,
+        restarts=(Round(Course(10), 0.5, 3), Round(Course(25), 0.15, 1.2)),
+        long=_long_rounds(60, 0.05, 1.2),
+        idle_rounds=2,
+        square_images=0.2,
+        first_queries=20,
+        masked_queries=1280,
+        draws=8,
+    ),
+    "thorough": Effort(
+        margin=Course(10),
+        targeted=Course(10),
+        rivals_at_once=MOST_RIVALS,
+        restarts=(Round(Course(30), 2, 9),),
+        long=_long_rounds(150, 0.2, 2) * 3,
+        idle_rounds=4,
+        square_images=1,
+        first_queries=320,
+        masked_queries=5120,
+        draws=20,
+    ),
+}
+DEFAULT_EFFORT = "standard"

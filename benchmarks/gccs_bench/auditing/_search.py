@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 from gccs_adapters.attacks import Threat
+from gccs_plugin.common.devices import rows_of, sent
 from gccs_plugin.common.margins import margins
 from gccs_plugin.common.norms import Ball, Norm
 
 from ._model import ModelUnderAttack
 
+# Attacks step this many batches together, so that those left still fill one as images fall.
+_POOLED_BATCHES = 4
+
 
 class Search:
-    """Holds one image and a few numbers for each image. Attacks see a batch at a time."""
+    """Holds one image and a few numbers for each image. Attacks see a pool at a time."""
 
     standing: Tensor
     worst: Tensor
@@ -31,33 +35,43 @@ class Search:
         self.margin = (smaller.margin if smaller else model.margin).clone()
         self.predictions = (smaller.predictions if smaller else model.predictions).clone()
         self.without_gradient = torch.zeros_like(self.standing)
-        self.left_after: dict[str, int] = {}
+        self.left_after: dict[str, float] = {}
         self.broken_by: dict[str, int] = {}
         self._confirmed = ~self.standing
 
     def rows(self) -> Tensor:
         return self.standing.nonzero().squeeze(1)
 
-    def batches(self, rows: Tensor) -> Iterator[Tensor]:
-        return iter(rows.split(self.model.batch_size) if len(rows) else ())
+    @property
+    def pool_size(self) -> int:
+        return _POOLED_BATCHES * self.model.batch_size
+
+    def pools(self, rows: Tensor) -> Iterator[Tensor]:
+        return iter(rows.split(self.pool_size) if len(rows) else ())
+
+    def on_device(self, images: Tensor, rows: Tensor) -> Tensor:
+        return sent(rows_of(images, rows), self.model.device)
 
     def ball(self, rows: Tensor) -> Ball:
         return Ball(self.model.images(rows), self.eps, self.norm)
 
     def record(self, rows: Tensor, points: Tensor, z: Tensor) -> Tensor:
         """Keep the points that are worse than any before; return which rows still stand."""
-        labels = self.model.y[rows].to(z.device)
-        fooled = (z.argmax(dim=1) != labels).cpu()
-        margin = margins(z, labels).cpu()
+        labels = self.model.y[rows]
+        fooled, margin = z.argmax(dim=1) != labels, margins(z, labels)
         score = margin.masked_fill(fooled, torch.inf)
         chosen = (self.standing[rows] & (score > self.margin[rows])).nonzero().squeeze(1)
-        # An image may be in the batch once for each of several rivals: take its best point alone.
-        order = chosen[score[chosen].argsort(stable=True)].tolist()
-        best = list(dict(zip(rows[order].tolist(), order, strict=True)).values())
-        self.worst[rows[best]] = points[best].to(self.worst.device)
-        self.margin[rows[best]] = margin[best]
+        if len(chosen):
+            # An image may be in the batch once for each of several rivals: take its best alone.
+            order = chosen[score[chosen].argsort(stable=True)].tolist()
+            best = torch.tensor([*dict(zip(rows[order].tolist(), order, strict=True)).values()])
+            self.keep(rows[best], rows_of(points, best))
+            self.margin[rows[best]] = margin[best]
         self.standing[rows[fooled]] = False
         return self.standing[rows]
+
+    def keep(self, rows: Tensor, points: Tensor) -> None:
+        self.worst.index_copy_(0, sent(rows, self.worst.device), sent(points, self.worst.device))
 
     def note_gradient(self, rows: Tensor, gradient: Tensor) -> None:
         """Remember the clean images at which the gradient is all zero or not finite."""
@@ -66,21 +80,21 @@ class Search:
 
     def offer(self, examples: Tensor) -> None:
         """Try images that something else found."""
-        for rows in self.batches(self.rows()):
-            points = examples[rows].to(self.model.device)
+        for rows in self.pools(self.rows()):
+            points = self.on_device(examples, rows)
             self.record(rows, points, self.model.scores(points))
 
     def finish(self, stage: str) -> None:
         """Check the stage's examples afresh. An image whose example fails stands again."""
-        for rows in self.batches((~self.standing & ~self._confirmed).nonzero().squeeze(1)):
-            clean, points = self.model.images(rows), self.worst[rows].to(self.model.device)
+        for rows in self.pools((~self.standing & ~self._confirmed).nonzero().squeeze(1)):
+            clean, points = self.model.images(rows), self.on_device(self.worst, rows)
             Threat(self.norm, self.eps).check(points, clean, stage)
-            self.predictions[rows] = self.model.scores(points).argmax(dim=1).cpu()
+            self.predictions[rows] = self.model.scores(points).argmax(dim=1)
             fooled = self.predictions[rows] != self.model.y[rows]
             self._confirmed[rows[fooled]] = True
             self.broken_by[stage] = self.broken_by.get(stage, 0) + int(fooled.sum())
             failed = rows[~fooled]
             self.standing[failed] = True
-            self.worst[failed] = self.model.x[failed]
+            self.keep(failed, rows_of(self.model.x, failed))
             self.margin[failed] = self.model.margin[failed]
         self.left_after[stage] = int(self.standing.sum())

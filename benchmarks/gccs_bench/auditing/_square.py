@@ -7,35 +7,39 @@ this search outdoes the gradients before it has broken anything.
 import torch
 from torch import Tensor
 
+from gccs_plugin.common.devices import rows_of, sent
 from gccs_plugin.common.margins import margins
 
 from ._search import Search
 
-_FIRST_AREA, _LAST_AREA = 0.4, 0.004  # Shares of the image.
+_FIRST_AREA, _REFINING_AREA, _LAST_AREA = 0.4, 0.04, 0.004  # Shares of the image.
 
 
-def square_search(search: Search, rows: Tensor, queries: int) -> Tensor:
-    """Return the highest margin that each image reached, starting from random stripes."""
+def square_search(search: Search, rows: Tensor, queries: int, from_worst: bool = False) -> Tensor:
+    """Return the highest margin that each image reached, from random stripes or its worst point."""
+    first_area = _REFINING_AREA if from_worst else _FIRST_AREA
     reached = torch.full((len(rows),), -torch.inf)
     model = search.model
-    for places in search.batches(torch.arange(len(rows))):
+    for places in search.pools(torch.arange(len(rows))):
         ball = search.ball(rows[places])
-        best = ball.centre
+        best = search.on_device(search.worst, rows[places]) if from_worst else ball.centre
         for query in range(queries):
-            area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** ((query / queries) ** 0.5)
-            patch = _squares(best, area) if query else _stripes(best)
-            points = ball.norm.patched(ball, best, patch)
+            area = first_area * (_LAST_AREA / first_area) ** ((query / queries) ** 0.5)
+            if query:
+                points = ball.norm.patched(ball, best, _squares(best, area))
+            else:
+                points = best if from_worst else ball.norm.patched(ball, best, _stripes(best))
             z = model.scores(points)
-            margin = margins(z, model.y[rows[places]].to(z.device)).cpu()
+            margin = margins(z, model.y[rows[places]])
             # Ties move too, which lets the search cross the plateaus of a masked model.
-            better = (margin >= reached[places]).to(z.device)
+            better = sent(margin >= reached[places], model.device)
             best = torch.where(better[:, None, None, None], points, best)
             reached[places] = torch.maximum(reached[places], margin)
             going = search.record(rows[places], points, z)
             if not going.any():
                 break
             if not going.all():
-                places, ball, best = places[going], ball[going], best[going]
+                places, ball, best = places[going], ball[going], rows_of(best, going)
     return reached
 
 

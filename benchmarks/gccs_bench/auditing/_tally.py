@@ -16,12 +16,15 @@ from ._search import Search
 class CleanTally:
     labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     predictions: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    correct: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
     top_gaps: Tensor = field(default_factory=lambda: torch.zeros(0))
+    chances: list[Tensor] = field(default_factory=list)  # Of a random model alone.
     brightest: float = 0.0
     num_classes: int = 0
     _pixels: "hashlib._Hash" = field(default_factory=hashlib.sha256)
 
     def add(self, model: ModelUnderAttack) -> None:
+        self.correct = torch.cat([self.correct, model.correct])
         self.labels = torch.cat([self.labels, model.y])
         self.predictions = torch.cat([self.predictions, model.predictions])
         self.top_gaps = torch.cat([self.top_gaps, model.top_gap])
@@ -29,10 +32,6 @@ class CleanTally:
         self.num_classes = model.num_classes
         for images in model.x.split(model.batch_size):
             self._pixels.update(images.cpu().numpy().data)
-
-    @property
-    def correct(self) -> Tensor:
-        return self.predictions == self.labels
 
     @property
     def identity(self) -> str:
@@ -46,8 +45,9 @@ class AttackTally:
 
     survived: list[Tensor] = field(default_factory=list)
     adversarial: list[Tensor] = field(default_factory=list)
+    chances: list[Tensor] = field(default_factory=list)
     gallery: Gallery = field(default_factory=Gallery)
-    left_after: Counter[str] = field(default_factory=Counter)
+    left_after: dict[str, float] = field(default_factory=dict)
     broken_by: Counter[str] = field(default_factory=Counter)
     total: int = 0
     attacked: int = 0
@@ -58,7 +58,8 @@ class AttackTally:
         self.survived.append(search.standing)
         self.adversarial.append(search.worst)
         self.gallery.add(search)
-        self.left_after.update(search.left_after)
+        for stage, left in search.left_after.items():
+            self.left_after[stage] = self.left_after.get(stage, 0) + left
         self.broken_by.update(search.broken_by)
         self.total += len(search.standing)
         self.attacked += int(search.attacked.sum())

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 
 from gccs_plugin.common.gradients import is_quantised
-from gccs_plugin.common.norms import Norm
+from gccs_plugin.common.norms import Linf
 
-from ._cascade import GRADIENT_FREE, LONG, TRANSFER, WHITE_BOX
+from ._cascade import DETOURS, LONG, WHITE_BOX
+from ._diagnosis import Diagnosis
+from ._expectation import MEASURING_DRAWS
 from ._gradient import ascend_margin, survivors_of_stock_pgd
-from ._model import ModelUnderAttack
+from ._guide import Guide
+from ._model import JITTER, ModelUnderAttack
+from ._schedule import Course
 from ._search import Search
 from ._tally import AttackTally, CleanTally
 
 _DEAD_SHARE = 0.02
 _SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
-_JITTER = 1e-3
 _CONSTANT_SHARE = 0.95
 _STOCK_GAP = 0.2  # Sound models reach 0.14, because untargeted PGD picks the wrong rival.
 _LATE_GAP = 0.02
@@ -23,10 +26,13 @@ _DARK = 0.25
 _UNBOUNDED_SAMPLE, _UNBOUNDED_SHARE, _UNBOUNDED_STEPS = 16, 0.1, 20
 
 
-def model_warnings(model: ModelUnderAttack, norm: Norm, has_surrogate: bool) -> Iterator[str]:
+def model_warnings(
+    model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool
+) -> Iterator[str]:
     """Those about how the model works, which the first images are enough to show."""
     if model.gradient_failure:
-        ran = "the surrogate's gradients and " * has_surrogate or "only "
+        ran = "the surrogate's gradients and " * has_surrogate
+        ran = ran + "gradients that bypass the cut and " * bool(diagnosis.bypassed) or "only "
         yield (
             f"no gradient: the model cannot be differentiated ({model.gradient_failure}), so "
             f"{ran}the gradient-free search ran.{_advice(has_surrogate)}"
@@ -35,6 +41,20 @@ def model_warnings(model: ModelUnderAttack, norm: Norm, has_surrogate: bool) -> 
         yield (
             "quantised: gradients do not pass through the quantised layers, so the figure may be "
             f"too high.{_advice(has_surrogate)}"
+        )
+    elif diagnosis.is_wrong:
+        yield (
+            f"wrong gradients: over very short steps, the gradient misses the outputs' true change "
+            f"by {diagnosis.error:.0%} (threshold {diagnosis.WRONG:.0%}). Part of the model is "
+            "detached, under no_grad, outside autograd or rounded. The audit tried ways around "
+            f"that, but the figure may be too high.{_advice(has_surrogate)}"
+        )
+    elif diagnosis.is_rough:
+        yield (
+            f"rough gradients: over a step of {diagnosis.LONG_STEP * 255:.0f}/255, the gradient's "
+            f"error is {diagnosis.roughness:.1f} times the outputs' true change (threshold "
+            f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
+            f"points, but the figure may be too high.{_advice(has_surrogate)}"
         )
     if model.gives_probabilities:
         yield (
@@ -46,15 +66,20 @@ def model_warnings(model: ModelUnderAttack, norm: Norm, has_surrogate: bool) -> 
             "probabilities: the one output always lies in [0, 1], but was read as a logit, which "
             "is above zero for class 1. If the model ends in a sigmoid, remove it."
         )
-    if model.jitter > _JITTER:
+    if model.jitter > JITTER:
+        consequence = "in another batch, so examples may not repeat. Make it ignore the batch."
+        if model.is_random:
+            consequence = (
+                f"between two calls. The audit averaged {model.draws} draws for each gradient "
+                f"(EOT), and reports the expected accuracy over {MEASURING_DRAWS} fresh ones."
+            )
         baked = " Was it exported or traced in train mode?" * model.network.is_graph
         yield (
             f"random outputs: the same image's outputs moved by {model.jitter:.2%} of their size "
-            f"(threshold {_JITTER:.1%}) in another batch, so examples may not repeat. Fix the "
-            f"randomness, or attack the average of many draws (EOT).{baked}"
+            f"(threshold {JITTER:.1%}) {consequence}{baked}"
         )
     if not model.gradient_failure:
-        yield from _unbounded(model, norm, has_surrogate)
+        yield from _unbounded(model, has_surrogate)
 
 
 def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[str]:
@@ -99,13 +124,14 @@ def _advice(has_surrogate: bool) -> str:
     return "" if has_surrogate else " Pass a smooth version of the model as surrogate=."
 
 
-def _unbounded(model: ModelUnderAttack, norm: Norm, has_surrogate: bool) -> Iterator[str]:
-    search = Search(model, norm.diameter(model.x[0].numel()), norm)
+def _unbounded(model: ModelUnderAttack, has_surrogate: bool) -> Iterator[str]:
+    search = Search(model, Linf.largest_eps, Linf())
     sample = search.rows()[:_UNBOUNDED_SAMPLE]
+    guide = Guide(model, draws=model.draws)
     for first_step in (0.25, 1.0, 0.1):
-        ascend_margin(
-            search, sample[search.standing[sample]], _UNBOUNDED_STEPS, first_step=first_step
-        )
+        ascend_margin(search, sample, Course(_UNBOUNDED_STEPS, first_step), guide=guide)
+        if search.standing[sample].any() and not guide.smoothing:
+            guide = guide.smoothed_for(search)
     left = int(search.standing[sample].sum())
     if left > _UNBOUNDED_SHARE * len(sample):
         yield (
@@ -119,11 +145,8 @@ def spared_by_stock_pgd(search: Search) -> int:
     """Zero without a run, where too few images are broken for the answer to matter."""
     broken = (search.attacked & ~search.standing).nonzero().squeeze(1)
     matters = len(broken) >= _LEAST_IMAGES and len(broken) / len(search.standing) > _STOCK_GAP
-    return (
-        survivors_of_stock_pgd(search, broken)
-        if matters and not search.model.gradient_failure
-        else 0
-    )
+    applies = not (search.model.gradient_failure or search.model.is_random or search.norm.is_sparse)
+    return survivors_of_stock_pgd(search, broken) if matters and applies else 0
 
 
 def attack_warnings(tally: AttackTally, has_surrogate: bool) -> Iterator[str]:
@@ -142,14 +165,14 @@ def attack_warnings(tally: AttackTally, has_surrogate: bool) -> Iterator[str]:
         yield (
             f"flat margins: {late / total:.1%} of the images (threshold {_LATE_GAP:.0%}) fell only "
             "to long runs, after short ones had made little headway. Finding such examples takes "
-            "luck, so the true figure may be lower still: repeat with other seeds, and run "
-            "AutoAttack too."
+            "luck, so the true figure may be lower still: repeat with the thorough effort."
         )
-    missed = sum(tally.broken_by[stage] for stage in (TRANSFER, GRADIENT_FREE))
+    missed = sum(tally.broken_by[stage] for stage in DETOURS)
     if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
         yield (
-            f"black box wins: gradient-free or transferred attacks broke {missed / total:.1%} of "
-            f"the images (threshold {_LATE_GAP:.0%}) after {', '.join(WHITE_BOX)} had "
+            f"black box wins: attacks that avoid the model's own gradient broke "
+            f"{missed / total:.1%} of the images (threshold {_LATE_GAP:.0%}) after "
+            f"{', '.join(WHITE_BOX)} had "
             "failed. The gradients are masked, and the true figure may be lower still: design an "
             "attack for this defense."
         )

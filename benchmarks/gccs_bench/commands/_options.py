@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from gccs_plugin.common.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
 from gccs_plugin.common.inputs import Normalize
 from gccs_plugin.common.norms import NORMS, Linf, Norm
 
+from ..auditing import DEFAULT_EFFORT, EFFORTS
 from ..data import BUILT_IN, load_dataset
 from ..defenses import Defense
 from ..presets import PRESETS
@@ -30,12 +32,22 @@ def budgets(given: list[float] | None, norm: Norm, dataset: str) -> list[float]:
 
 def check_budgets(given: list[float] | None, norm: Norm) -> None:
     if given is None and not norm.has_usual_eps:
-        raise ValueError(f"--norm {norm.name} needs --eps, such as 0.5.")
+        raise ValueError(f"--norm {norm.name} needs --eps, such as {norm.example_eps:g}.")
     for eps in given or []:
         if eps >= norm.largest_eps:
             raise ValueError(
                 f"--eps {eps:g} covers the whole [0, 1] range of a pixel. Did you mean {eps:g}/255?"
             )
+        norm.checked(eps)
+
+
+def add_effort_option(add: Callable[..., object]) -> None:
+    add(
+        "--effort",
+        choices=list(EFFORTS),
+        default=DEFAULT_EFFORT,
+        help=f"of the audit (default: {DEFAULT_EFFORT})",
+    )
 
 
 def add_data_options(parser: argparse.ArgumentParser, required: bool = False) -> None:

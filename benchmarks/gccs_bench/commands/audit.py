@@ -20,6 +20,7 @@ from ._failure import Failure
 from ._numbers import count, number, numbers, seed
 from ._options import (
     add_data_options,
+    add_effort_option,
     add_user_model_options,
     budgets,
     check_budgets,
@@ -39,6 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--model", help="the network of those weights: any name that `gccs table --model` takes")
     add("--eps", type=numbers, help="one budget, or several for a curve, such as 2/255,8/255")
     add("--norm", choices=list(NORMS), default=Linf.name)
+    add_effort_option(add)
     add("--surrogate", help="a checkpoint or module:factory whose gradients are followed too")
     add("--attacks", choices=(AutoAttack.name,), help="also run reference AutoAttack")
     add("--attack-images", type=count, default=1000, help="test images (default: 1000)")
@@ -70,6 +72,7 @@ def run(options: argparse.Namespace) -> str:
             open_model(options.surrogate, ModelOptions(options.model), *hints)
         )
     if options.attacks:
+        AutoAttack().threat(Threat(norm, 0), 0)
         AutoAttack().check(audited.outputs)
     if options.out:
         prepare_folder(options.out)
@@ -79,7 +82,7 @@ def run(options: argparse.Namespace) -> str:
         audited.images.batches(options.batch_size),
         eps=budgets(options.eps, norm, data.name),
         surrogate=surrogate,
-        **{key: getattr(options, key) for key in ("norm", "batch_size", "seed")},
+        **{key: getattr(options, key) for key in ("norm", "batch_size", "seed", "effort")},
     )
     reports = [_with_data_facts(report, audited) for report in reports]
     texts, worst = ["\n".join(audited.notes)], []

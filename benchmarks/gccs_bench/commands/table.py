@@ -14,6 +14,7 @@ from ..table import AttackPlan, GivenFile, Table, joined_workers, run_table
 from ._numbers import count, names, number, numbers, repeats, seeds, whole
 from ._options import (
     add_data_options,
+    add_effort_option,
     add_training_options,
     add_user_model_options,
     build_trainer,
@@ -67,11 +68,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--attacks",
         type=names,
-        default=",".join(DEFAULT_ATTACKS),
         help=f"of {', '.join(ATTACKS)}; a class such as torchattacks/APGD or art/SquareAttack; or "
-        "module:function from (model, x, y, eps) to images",
+        "module:function from (model, x, y, eps) to images (default: those of "
+        f"{','.join(DEFAULT_ATTACKS)} that have the norm)",
     )
     add("--toolkit", choices=TOOLKITS, default="art")
+    add_effort_option(add)
     add("--steps", type=repeats, default=20, help="of PGD (default: 20)")
     add("--pixel-budget", type=number, help="the share of values for JSMA (default: 0.05)")
     add("--test-images", type=count, help="for clean accuracy (default: all)")
@@ -90,13 +92,14 @@ def run(options: argparse.Namespace) -> str:
     defenses = list({row.name: row for row in rows}.values())
     # What the file's own groups stand for may have options too.
     groups = [row for name, group in _GROUPS.items() if name in config.listed() for row in group]
-    config.check_tables(
-        [BASELINE, *written, *(row.name for row in rows), *groups, *options.attacks]
-    )
+    named = DEFAULT_ATTACKS if options.attacks is None else options.attacks
+    config.check_tables([BASELINE, *written, *(row.name for row in rows), *groups, *named])
     attacks = tuple(
         build_attack(name, config.tables.get(name, {}), vars(options), config.overridden)
-        for name in options.attacks
+        for name in named
     )
+    if options.attacks is None:
+        attacks = tuple(one for one in attacks if one.norms is None or options.norm in one.norms)
     if not 0 < options.trial_length <= 1:
         raise ValueError("--trial-length is a share above 0 and at most 1.")
     if not defenses and not options.checkpoint:
@@ -113,6 +116,7 @@ def run(options: argparse.Namespace) -> str:
         options.curve_images,
         options.test_images,
         tuple((options.eps or [])[1:]),
+        options.effort,
     )
     factors = tuple(sorted(options.decay_factors))
     tuning = TuningPlan(options.tuning, decay_factors=factors, trial_length=options.trial_length)

@@ -127,7 +127,7 @@ class RobustGCCS(WholeLoss):
         return DEFAULT_MEAN
 
     def loss(self, context: Context) -> Loss:
-        added, eps = context.gccs_cross_entropy, context.eps * self.value
+        added, eps = context.gccs_cross_entropy, context.norm.scaled(context.eps, self.value)
         criterion, norm = GCCSLoss(cross_entropy=added), context.norm.name
 
         def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -240,7 +240,7 @@ class PGDTraining(_Adversarial):
 
     def around(self, inner: Step, context: Context) -> Step:
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
-            ball = Ball(x, context.eps * self.value, context.norm)
+            ball = Ball(x, context.norm.scaled(context.eps, self.value), context.norm)
             worst = training_examples(
                 model,
                 ball,

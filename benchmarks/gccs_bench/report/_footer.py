@@ -1,7 +1,7 @@
 """The notes under a table, which say how its figures were made."""
 
 from ..defenses import Context, built_in_parts
-from ..results import CLEAN_TOLERANCE, Column, Protocol, Results, TuningPlan
+from ..results import CLEAN_TOLERANCE, AttackRecord, Column, Protocol, Results, TuningPlan
 from ._summary import Row
 
 
@@ -10,13 +10,14 @@ def footer(results: Results, rows: list[Row]) -> list[str]:
     attacks, norm = protocol.attacks, protocol.threat.norm
     seeds = {", ".join(map(str, row.seeds)) for row in rows}
     seed_text = "; ".join(f"{row.title} {row.seeds}" for row in rows)
+    effort = "" if attacks.effort == AttackRecord.effort else f" (effort: {attacks.effort})"
     lines = [
         f"Clean: {attacks.test_images:,} test images. The {norm.symbol} attacks share a sample of "
         f"{attacks.images:,}, at eps {norm.budget_text(attacks.eps)}. An image counts if it is "
         f"right both clean and attacked. Seeds: {seeds.pop() if len(seeds) == 1 else seed_text}.",
-        *(_attack_text(column, protocol) for column in results.columns),
-        f"Worst case: the images that survive the audit and every {norm.symbol} attack here; an "
-        "upper bound. Gain: its paired difference from cross-entropy's. Balanced: the mean over "
+        *(_attack_text(column, protocol, rows) for column in results.columns),
+        f"Worst case: the images that survive the audit{effort} and every {norm.symbol} attack "
+        "here; an upper bound. Gain: its paired difference from cross-entropy's. Balanced: the mean over "
         "classes. Brackets are 95% intervals.",
         _training_text(protocol, rows),
     ]
@@ -51,12 +52,15 @@ def _tuning_text(plan: TuningPlan) -> str:
     )
 
 
-def _attack_text(column: Column, protocol: Protocol) -> str:
+def _attack_text(column: Column, protocol: Protocol, rows: list[Row]) -> str:
     if not column.has_own_budget:
         return f"{column.label}: {column.description}."
+    beside = f" Worst case, {column.norm}: those that survive both it and the audit at that budget."
     return (
         f"{column.label}: the sample's first {protocol.attacks.jsma_images:,} images, "
         f"{column.description}. Not part of the worst case."
+        + beside
+        * any(column.worst_case in run.outcomes for row in rows for run in row.runs)
     )
 
 

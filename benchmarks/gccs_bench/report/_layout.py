@@ -38,6 +38,12 @@ def lay_out(results: Results) -> Layout:
         )
     if any(row.is_old for row in rows):
         marks.append(_old_protocol_text(results.protocol))
+    if audited := [row.title for row in rows if row.has_old_audit]:
+        whose = "" if len(audited) == len(rows) else f" of {', '.join(dict.fromkeys(audited))}"
+        marks.append(
+            f"The worst case{whose} comes from an earlier release's audit, which was weaker and "
+            "had no L0. --overwrite reruns the table."
+        )
     return Layout(blocks, marks, footer(results, rows))
 
 

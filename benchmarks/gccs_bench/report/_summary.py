@@ -6,7 +6,7 @@ import numpy as np
 
 from ..defenses import BASELINE
 from ..presets import PRESETS
-from ..results import CLEAN, WORST_CASE, Column, Results, Run
+from ..results import AUDIT_VERSION, CLEAN, WORST_CASE, Column, Results, Run
 from ..statistics import Comparison, Interval, accuracy_interval, class_weights, paired_difference
 
 
@@ -19,6 +19,7 @@ class Measure:
     outcomes: str
     images: int | None = None
     balanced: bool = False  # The mean over the classes that those images have.
+    beside_attack: bool = False  # The worst case at one attack's own budget.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Row:
         return self.name in self.results.old_rows
 
     @property
+    def has_old_audit(self) -> bool:
+        return any(run.audit_version < AUDIT_VERSION and not run.collapsed for run in self.runs)
+
+    @property
     def caveats(self) -> list[str]:
         """How its training differs from that of the other rows."""
         found = []
@@ -87,6 +92,8 @@ class Row:
     def outcomes(self, measure: Measure) -> np.ndarray | None:
         """Seeds × images."""
         if self.collapsed and (measure.outcomes != CLEAN or measure.images):
+            return None
+        if any(measure.outcomes not in run.outcomes for run in self.runs):
             return None
         table = np.stack([run.outcomes[measure.outcomes].unpacked() for run in self.runs])
         return table[:, : measure.images]
@@ -134,6 +141,8 @@ def measures_of(results: Results) -> list[Measure]:
         if column.has_own_budget:
             title = f"Clean, {column.title} sample"
             apart += [Measure(f"clean_{column.name}", title, CLEAN, sizes.jsma_images), measure]
+            key = column.worst_case
+            apart.append(Measure(key, f"Worst case, {column.norm}", key, beside_attack=True))
         else:
             counted.append(measure)
     return [

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..results import CLEAN, WORST_CASE, Results
+from ..statistics import Interval
 from ._layout import TEXT_COLUMNS, Block, lay_out
 from ._summary import Measure, Row, measures_of, rows_of
 
@@ -108,23 +109,33 @@ def _csv_record(row: Row) -> dict[str, object]:
         "collapsed": row.collapsed,
         "warnings": "; ".join(text.partition(":")[0] for text in row.warnings),
     }
-    figures = {one.key: row.accuracy(one) for one in measures if not one.balanced}
+    late = {one.key: row.accuracy(one) for one in measures if one.beside_attack}
+    figures = {
+        one.key: row.accuracy(one) for one in measures if not (one.balanced or one.beside_attack)
+    }
     for column in (CLEAN, WORST_CASE):
         gain = row.against_baseline(Measure(column, column, column))
         figures[f"{column}_gain"] = (gain.difference, gain.interval) if gain else None
     figures |= {one.key: row.accuracy(one) for one in measures if one.balanced}
-    for key, figure in figures.items():
-        name = _inert(key)
-        values = [f"{100 * part:.2f}" for part in (figure[0], *figure[1])] if figure else [""] * 3
-        record |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
     threat = row.results.protocol.threat
-    return record | {
+    record |= _csv_figures(figures) | {
         "norm": threat.norm.name,
         "eps": threat.eps,
         "weight_decay": first.weight_decay,
         "learning_rate": first.learning_rate,
         "protocol_version": min(run.protocol_version for run in row.runs),
+        "audit_version": min(run.audit_version for run in row.runs),
     }
+    return record | _csv_figures(late)
+
+
+def _csv_figures(figures: dict[str, tuple[float, Interval] | None]) -> dict[str, object]:
+    cells: dict[str, object] = {}
+    for key, figure in figures.items():
+        name = _inert(key)
+        values = [f"{100 * part:.2f}" for part in (figure[0], *figure[1])] if figure else [""] * 3
+        cells |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+    return cells
 
 
 def csv_table(results: Results) -> str:

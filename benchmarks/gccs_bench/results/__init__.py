@@ -3,6 +3,7 @@
 from ._file import from_json, read_results, to_json, write_results
 from ._protocol import AttackRecord, Column, DataRecord, Protocol, TuningPlan
 from ._records import (
+    AUDIT_VERSION,
     CLEAN,
     CLEAN_TOLERANCE,
     PROTOCOL_VERSION,
@@ -20,6 +21,7 @@ from ._records import (
 )
 
 __all__ = [
+    "AUDIT_VERSION",
     "CLEAN",
     "CLEAN_TOLERANCE",
     "PROTOCOL_VERSION",

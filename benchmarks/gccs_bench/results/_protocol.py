@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gccs_adapters.attacks import Attack, Threat
-from gccs_plugin.common.norms import NORMS, Linf
+from gccs_plugin.common.norms import L0, NORMS, Linf
 
 from ..training import Setup
 
@@ -36,6 +36,7 @@ class AttackRecord:
     curve_images: int
     stock: dict[str, dict[str, Any]]  # Each attack's settings.
     other_eps: tuple[float, ...] = ()
+    effort: str = "standard"  # Of the audit.
 
 
 _ADDED_SINCE_FORMAT_1 = (
@@ -43,6 +44,7 @@ _ADDED_SINCE_FORMAT_1 = (
     ("tuning", "decay_factors", TuningPlan.decay_factors),
     ("tuning", "trial_length", TuningPlan.trial_length),
     ("attacks", "other_eps", AttackRecord.other_eps),
+    ("attacks", "effort", AttackRecord.effort),
 )
 
 
@@ -80,8 +82,14 @@ class Column:
     description: str
     axis_label: str
     has_own_budget: bool
+    norm: str = L0.symbol  # It is shown only for an attack with a budget of its own.
+
+    @property
+    def worst_case(self) -> str:
+        """The key of a run's outcomes under this attack and the audit, at the attack's budget."""
+        return f"worst_case_{self.name}"
 
     @classmethod
     def of(cls, attack: Attack, threat: Threat) -> "Column":
         texts = attack.name, attack.title, attack.label, attack.describe(threat)
-        return cls(*texts, threat.norm.axis_label, attack.has_own_budget)
+        return cls(*texts, threat.norm.axis_label, attack.has_own_budget, threat.norm.symbol)

@@ -12,6 +12,8 @@ from ._protocol import Column, Protocol
 CLEAN, WORST_CASE = "clean", "worst_case"
 # In protocol 1, trials were short and only cross-entropy had its weight decay tuned.
 PROTOCOL_VERSION = 2
+# Audit 1 followed plain gradients, and had no worst case beside JSMA.
+AUDIT_VERSION = 2
 # The clean accuracy that a pick may give up. Without a limit, a decay so strong that the network
 # forgets whole classes wins on the mean, and every fine-tuned row would start from that network.
 CLEAN_TOLERANCE = 0.05
@@ -156,6 +158,7 @@ class Run:
     checkpoint: str | None = None  # From the folder.
     protocol_version: int = PROTOCOL_VERSION
     caveat: str | None = None
+    audit_version: int = 1
 
     def at(self, eps: float) -> "Run":
         """As if one of the other budgets were the first."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,10 +15,11 @@ from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
 from gccs_plugin.common.storage import write_atomically
 
-from ..auditing import audit_with_examples, curve
+from ..auditing import DEFAULT_EFFORT, audit, audit_with_examples, curve
 from ..data import Dataset, ImagesInMemory, Split
 from ..progress import track
 from ..results import (
+    AUDIT_VERSION,
     CLEAN,
     WORST_CASE,
     Attacked,
@@ -45,6 +47,7 @@ class AttackPlan:
     curve_images: int
     test_images: int | None = None
     other_eps: tuple[float, ...] = ()
+    effort: str = DEFAULT_EFFORT
 
     @property
     def budgets(self) -> tuple[float, ...]:
@@ -80,6 +83,7 @@ class AttackPlan:
             curve_images=min(self.curve_images, images),
             stock={one.name: one.settings(self.threat_for(one, data)) for one in self.attacks},
             other_eps=self.other_eps,
+            effort=self.effort,
         )
 
     def columns(self, data: Dataset) -> list[Column]:
@@ -109,16 +113,16 @@ class Evaluation:
     def completed(self, run: Run, simplex: Simplex | None) -> Run:
         z = outputs(self.model, self.test)
         right = (z.argmax(dim=1) == self.test.labels) & z.isfinite().all(dim=1)
-        outcomes = {CLEAN: Outcomes.of(right)}
+        outcomes, run = {CLEAN: Outcomes.of(right)}, replace(run, audit_version=AUDIT_VERSION)
         if collapsed := collapse(z, self.test.labels, run.diverged):
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):
             outcomes[attack.name] = self._outcomes(attack, self.plan.threat_for(attack, self.data))
-        audited = self.folder.once([self.key, "audit"], Findings, self._audit)
+        audited = self.folder.once([self.key, "audit", AUDIT_VERSION], Findings, self._audit)
         first, *others = audited.by_eps
         curves = None
         if self.plan.curve_images:
-            curves = self.folder.once([self.key, "curves"], Curves, self._curves)
+            curves = self.folder.once([self.key, "curves", AUDIT_VERSION], Curves, self._curves)
         return replace(
             run,
             outcomes=outcomes | first.outcomes,
@@ -166,18 +170,46 @@ class Evaluation:
             outcomes[eps][attack.name] = self._outcomes(attack, Threat(norm, eps))
             stored = safetensors.torch.load_file(self._examples_file(attack, eps))
             examples[eps][attack.name] = stored["images"]
-        reports = audit_with_examples(self.model, self.x, self.y, norm.name, self.seed, examples)
+        reports = audit_with_examples(
+            self.model, self.x, self.y, norm.name, self.seed, self.plan.effort, examples
+        )
         by_eps = []
         for report in reports:
             left = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
             by_eps.append(Attacked(report.eps, left, report.by_attack, report.warnings))
+        for attack in self.plan.attacks:
+            if attack.has_own_budget:
+                by_eps[0] = self._with_worst_case_of(attack, by_eps[0])
         return Findings(by_eps, samples(self.model, self.x, reports[0].adversarial, self.y))
+
+    def _with_worst_case_of(self, attack: Attack, found: Attacked) -> Attacked:
+        threat, count = self.plan.threat_for(attack, self.data), self.plan.jsma_images
+        options: dict[str, Any] = {"seed": self.seed, "effort": self.plan.effort}
+        x, y = self.x[:count], self.y[:count]
+        report = audit(self.model, x, y, eps=threat.eps, norm=threat.norm.name, **options)
+        survived = report.survived & torch.from_numpy(self._outcomes(attack, threat).unpacked() > 0)
+        known = {text.partition(":")[0] for text in found.warnings}
+        more = [
+            f"{text} (At {threat}.)"
+            for text in report.warnings
+            if text.partition(":")[0] not in known
+        ]
+        outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
+        return replace(found, outcomes=outcomes, warnings=found.warnings + more)
 
     def _curves(self) -> Curves:
         threat, count = self.plan.threat, self.plan.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.plan.other_eps})
         x, y = self.x[:count], self.y[:count]
-        reports = curve(self.model, x, y, eps=budgets, norm=threat.norm.name, seed=self.seed)
+        reports = curve(
+            self.model,
+            x,
+            y,
+            eps=budgets,
+            norm=threat.norm.name,
+            seed=self.seed,
+            effort=self.plan.effort,
+        )
         standing = torch.stack([report.survived for report in reports])
         curves: Curves = {}
         for attack in self.plan.attacks:

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from gccs_bench.defenses import Context, Defense, Loss
 from gccs_plugin import GCCSLoss
-from gccs_plugin.common.ascent import ascend
+from gccs_plugin.common.ascent import ascend, slope_of
 from gccs_plugin.common.defaults import DEFAULT_MEAN
 from gccs_plugin.common.margins import margins
 from gccs_plugin.common.modules import in_mode
@@ -83,7 +83,7 @@ class Candidate:
         anywhere = Ball(x, 1, Linf())
         with in_mode(model, training=False):
             start = self._start(anywhere, eps)
-            moved = ascend(anywhere, start, [eps], lambda at: (cross_entropy(model(at), y), None))
+            moved = ascend(anywhere, start, [eps], slope_of(lambda at: cross_entropy(model(at), y)))
         return cross_entropy(model(moved), y)
 
     def _start(self, ball: Ball, eps: float) -> Tensor:
@@ -101,12 +101,12 @@ class Candidate:
         reach, stride = (eps, 1.25 * eps) if self.project else (1, eps)
         overshoot = share = torch.empty(0)
 
-        def score(points: Tensor) -> tuple[Tensor, None]:
+        def score(points: Tensor) -> Tensor:
             nonlocal overshoot, share
             z = model(points)
             overshoot = self._overshoot(z, y)
             share = torch.where(z.argmax(dim=1) == y, 1, self.lenient)
-            return overshoot, None
+            return overshoot
 
         def step_size(gradient: Tensor) -> Tensor:
             if not self.past_wall:
@@ -117,7 +117,7 @@ class Candidate:
 
         ball = Ball(x, reach, Linf())
         with in_mode(model, training=False):
-            return ascend(ball, self._start(ball, eps), [step_size], score)
+            return ascend(ball, self._start(ball, eps), [step_size], slope_of(score))
 
     def _overshoot(self, z: Tensor, y: Tensor) -> Tensor:
         return margins(z, y, softness=self.softness)

@@ -6,7 +6,7 @@ With a new --out, it repeats the recorded trials. --trial runs others. Finished 
 from torch import nn
 
 from gccs_adapters.guard import under_attack
-from gccs_bench.auditing import ModelUnderAttack, Search, ascend_margin
+from gccs_bench.auditing import Course, ModelUnderAttack, Search, ascend_margin
 from gccs_bench.data import Dataset, Split
 from gccs_bench.training import VALIDATION_SHARE, correct
 from gccs_plugin.common.norms import Linf
@@ -27,7 +27,9 @@ def short_attack(model: nn.Module, images: Split, eps: float) -> float:
         for rank in (None, 0, 1):
             rows = search.standing.nonzero().flatten()
             rivals = None if rank is None else victim.rivals[rows, rank]
-            ascend_margin(search, rows, 5, rivals=rivals, start="random" if rank == 0 else "clean")
+            ascend_margin(
+                search, rows, Course(5), rivals=rivals, start="random" if rank == 0 else "clean"
+            )
     return float(search.standing.float().mean())
 
 

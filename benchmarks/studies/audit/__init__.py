@@ -1,0 +1,1 @@
+"""The audit beside its peers, on other people's models and on this project's own."""

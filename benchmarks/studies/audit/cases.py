@@ -1,0 +1,124 @@
+"""The models, images and budgets. The audit's constants were tuned on the tuning half alone."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from gccs_adapters.guard import with_normalization
+from gccs_bench.data import Dataset, load_dataset
+from gccs_bench.training import Schedule, Setup, fastest_precision
+
+from ..models import trained
+
+TUNING, HELD_OUT = "tuning", "held-out"
+
+_TUNED_ON = ("mnist_madry_tiny", "fmnist_wk_0.1", "cifar_cnn_a_adv", "mnist_trades")
+_DATASETS = {"MNIST": "mnist", "FashionMNIST": "fashion-mnist", "CIFAR10": "cifar10"}
+# Small enough to leave images standing; at JSMA's usual budget hardly any does.
+_SPARSE_BUDGETS = {
+    "mnist": {"l1": 5, "l0": 6},
+    "fashion-mnist": {"l1": 5, "l0": 4},
+    "cifar10": {"l1": 4, "l0": 4},
+}
+# Epochs, and the eps of adversarial training.
+_TRAINING = {"mnist": (3, 0.1), "fashion-mnist": (3, 0.1), "cifar10": (4, 4 / 255)}
+# The half, the data, the defense, the steps of its adversary if it has one, the norm and eps.
+_OWN = (
+    (TUNING, "mnist", "gccs", 3, "linf", "0.08"),
+    (TUNING, "fashion-mnist", "pgd-at", 1, "linf", "0.1"),
+    (TUNING, "fashion-mnist", "pgd-at", 3, "linf", "0.15"),
+    (TUNING, "cifar10", "gccs", 3, "l2", "0.15"),
+    (HELD_OUT, "mnist", "mmc", 3, "linf", "0.08"),
+    (HELD_OUT, "fashion-mnist", "gccs", 3, "linf", "6/255"),
+    (HELD_OUT, "fashion-mnist", "gccs-robust", 1, "linf", "0.1"),
+    (HELD_OUT, "cifar10", "pgd-at", 1, "l2", "0.75"),
+    (HELD_OUT, "cifar10", "cross-entropy", 3, "linf", "1/255"),
+)
+_OWN_IMAGES = 200
+
+
+@dataclass(frozen=True)
+class Sources:
+    data_dir: Path
+    cifar10: str
+    own_models: Path
+    published: Path | None
+
+    def dataset(self, name: str) -> Dataset:
+        return _loaded(self.cifar10 if name == "cifar10" else name, self.data_dir)
+
+
+_loaded = cache(load_dataset)
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    name: str
+    half: str
+    dataset: str
+    norm: str
+    eps: float
+    sources: Sources
+
+    @abstractmethod
+    def model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def images(self) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Own(Case):
+    defense: str
+    steps: int
+
+    def model(self) -> nn.Module:
+        epochs, eps = _TRAINING[self.dataset]
+        schedule = Schedule(epochs, precision=fastest_precision(torch.device("cpu")))
+        setup = Setup("small", schedule, eps, attack_steps=self.steps)
+        path = self.sources.own_models / f"{self.dataset}-{self.defense}-{self.steps}.safetensors"
+        return trained(path, self.sources.dataset(self.dataset), setup, self.defense, seed=0)
+
+    def images(self) -> tuple[Tensor, Tensor]:
+        return self.sources.dataset(self.dataset).test.sample(_OWN_IMAGES).tensors()
+
+
+@dataclass(frozen=True)
+class Published(Case):
+    weights: Path
+    entry: dict[str, Any]
+
+    def model(self) -> nn.Module:
+        layers = (getattr(nn, kind)(*arguments) for kind, *arguments in self.entry["layers"])
+        network = nn.Sequential(*layers).eval()
+        network.load_state_dict(safetensors.torch.load_file(self.weights))
+        return with_normalization(network, (self.entry["mean"], self.entry["std"]))
+
+    def images(self, key: str = "images") -> tuple[Tensor, Tensor]:
+        return self.sources.dataset(self.dataset).test[torch.tensor(self.entry[key])].tensors()
+
+    def knows(self, key: str) -> bool:
+        """A verifier's findings hold for the published budget alone."""
+        return key in self.entry and self.norm == self.entry["norm"]
+
+
+def all_cases(sources: Sources) -> list[Case]:
+    cases: list[Case] = []
+    if folder := sources.published:
+        for name, entry in json.loads((folder / "index.json").read_text()).items():
+            half, data = TUNING if name in _TUNED_ON else HELD_OUT, _DATASETS[entry["dataset"]]
+            weights = folder / f"{name}.safetensors"
+            for norm, eps in ({entry["norm"]: entry["eps"]} | _SPARSE_BUDGETS[data]).items():
+                cases.append(Published(name, half, data, norm, eps, sources, weights, entry))
+    for half, data, defense, steps, norm, budget in _OWN:
+        name = f"{data} {defense}{', one step' * (steps == 1)}"
+        cases.append(Own(name, half, data, norm, float(Fraction(budget)), sources, defense, steps))
+    return cases

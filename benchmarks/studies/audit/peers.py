@@ -1,0 +1,55 @@
+"""Other people's attacks, each as its authors run it. None is told the audit's result."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gccs_adapters.attacks import JSMA, Threat, perturb
+from gccs_bench.attacks import AutoAttack
+
+Peer = Callable[[nn.Module, Tensor, Tensor, Threat], Tensor]
+
+REFERENCE = "AutoAttack"
+_STEPS = 1000  # As in the papers on FMN and sigma-zero.
+
+
+def _jsma(toolkit: str, model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """It needs a target; the runner-up is the attacker's best guess."""
+    with torch.no_grad():
+        target = model(x).scatter(1, y[:, None], -torch.inf).argmax(dim=1)
+    return perturb(JSMA(toolkit=toolkit), model, x, y, threat, target=target)
+
+
+def _adv_lib(
+    name: str, model: nn.Module, x: Tensor, y: Tensor, _threat: Threat, **options: Any
+) -> Tensor:
+    return getattr(importlib.import_module("adv_lib.attacks"), name)(model, x, y, **options)
+
+
+def _foolbox_fmn(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    foolbox = importlib.import_module("foolbox")
+    attack = getattr(foolbox.attacks, f"{threat.norm.symbol}FMNAttack")(steps=_STEPS)
+    return attack(foolbox.PyTorchModel(model, (0, 1), x.device), x, y, epsilons=None)[0]
+
+
+_AUTOATTACK: dict[str, Peer] = {REFERENCE: partial(perturb, AutoAttack())}
+PEERS: dict[str, dict[str, Peer]] = {
+    "linf": _AUTOATTACK,
+    "l2": _AUTOATTACK,
+    "l1": {
+        **_AUTOATTACK,
+        "adv-lib PDPGD": partial(_adv_lib, "pdpgd", norm=1),
+        "Foolbox FMN": _foolbox_fmn,
+    },
+    "l0": {
+        "adv-lib sigma-zero": partial(_adv_lib, "sigma_zero", num_steps=_STEPS),
+        "adv-lib PDPGD": partial(_adv_lib, "pdpgd", norm=0),
+        "Foolbox FMN": _foolbox_fmn,
+        "ART JSMA": partial(_jsma, "art"),
+        "torchattacks JSMA": partial(_jsma, "torchattacks"),
+    },
+}
