@@ -49,7 +49,7 @@ class Effort:
     targeted: Course
     rivals_at_once: int
     restarts: tuple[Round, ...]  # Ever longer runs on ever fewer near misses.
-    long: tuple[Round, ...]  # Their courses differ, since each finds what the others miss.
+    long: tuple[Round, ...]
     idle_rounds: int  # The long rounds end after this many in a row have broken nothing.
     square_images: float  # The share of the images, nearest misses first, that it starts on.
     first_queries: int
@@ -57,10 +57,9 @@ class Effort:
     draws: int  # For each gradient of a random model, or of one with ripples.
 
 
-def _long_rounds(steps: int, least: float, most: float) -> tuple[Round, ...]:
-    crossing = Course(steps, first_step=1, width=0.3, momentum=0.5)  # Best on plateaus.
-    courses = crossing, Course(steps, 1, width=0.1), Course(steps, width=1), crossing
-    return tuple(Round(course, least, most) for course in courses)
+def _long_round(steps: int, least: float, most: float) -> Round:
+    """Momentum carries a run across the plateaus of a flat margin."""
+    return Round(Course(steps, first_step=1, width=0.3, momentum=0.5), least, most)
 
 
 EFFORTS = {
@@ -81,7 +80,7 @@ EFFORTS = {
         targeted=Course(3),
         rivals_at_once=9,
         restarts=(Round(Course(10), 0.5, 3), Round(Course(25), 0.15, 1.2)),
-        long=_long_rounds(60, 0.05, 1.2),
+        long=(_long_round(60, 0.05, 1.2),) * 4,
         idle_rounds=2,
         square_images=0.2,
         first_queries=20,
@@ -93,7 +92,7 @@ EFFORTS = {
         targeted=Course(10),
         rivals_at_once=MOST_RIVALS,
         restarts=(Round(Course(30), 2, 9),),
-        long=_long_rounds(150, 0.2, 2) * 3,
+        long=(_long_round(150, 0.2, 2), Round(Course(150, 1, width=0.1), 0.2, 2)) * 6,
         idle_rounds=4,
         square_images=1,
         first_queries=320,

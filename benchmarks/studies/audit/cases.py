@@ -43,6 +43,7 @@ _OWN = (
     (HELD_OUT, "cifar10", "cross-entropy", 3, "linf", "1/255"),
 )
 _OWN_IMAGES = 200
+_SPARSE_IMAGES = 100  # Each has up to four peers to wait for.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ class Published(Case):
         return with_normalization(network, (self.entry["mean"], self.entry["std"]))
 
     def images(self, key: str = "images") -> tuple[Tensor, Tensor]:
-        return self.sources.dataset(self.dataset).test[torch.tensor(self.entry[key])].tensors()
+        indices = self.entry[key][: None if self.norm == self.entry["norm"] else _SPARSE_IMAGES]
+        return self.sources.dataset(self.dataset).test[torch.tensor(indices)].tensors()
 
     def knows(self, key: str) -> bool:
         """A verifier's findings hold for the published budget alone."""

@@ -30,9 +30,9 @@ def _adv_lib(
     return getattr(importlib.import_module("adv_lib.attacks"), name)(model, x, y, **options)
 
 
-def _foolbox_fmn(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def _foolbox_fmn(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, **options: Any) -> Tensor:
     foolbox = importlib.import_module("foolbox")
-    attack = getattr(foolbox.attacks, f"{threat.norm.symbol}FMNAttack")(steps=_STEPS)
+    attack = getattr(foolbox.attacks, f"{threat.norm.symbol}FMNAttack")(**options)
     return attack(foolbox.PyTorchModel(model, (0, 1), x.device), x, y, epsilons=None)[0]
 
 
@@ -43,12 +43,11 @@ PEERS: dict[str, dict[str, Peer]] = {
     "l1": {
         **_AUTOATTACK,
         "adv-lib PDPGD": partial(_adv_lib, "pdpgd", norm=1),
-        "Foolbox FMN": _foolbox_fmn,
+        "Foolbox FMN": partial(_foolbox_fmn, steps=_STEPS),
     },
     "l0": {
         "adv-lib sigma-zero": partial(_adv_lib, "sigma_zero", num_steps=_STEPS),
-        "adv-lib PDPGD": partial(_adv_lib, "pdpgd", norm=0),
-        "Foolbox FMN": _foolbox_fmn,
+        "Foolbox FMN": _foolbox_fmn,  # At 1,000 steps it fails on small images.
         "ART JSMA": partial(_jsma, "art"),
         "torchattacks JSMA": partial(_jsma, "torchattacks"),
     },

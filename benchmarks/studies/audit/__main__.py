@@ -1,0 +1,60 @@
+"""The audit beside its peers: images left standing, passes and time, in one run.
+
+Give it cores that nothing else uses. This project's models are trained once and kept in --models.
+docs/benchmarks.md says what --published holds, and how to install the peers.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gccs_plugin.common.norms import NORMS
+
+from ..records import Record, study_parser
+from .cases import Case, Published, Sources, all_cases
+from .measuring import AUDIT, Contest
+from .peers import PEERS
+from .tables import print_tables
+
+
+def measure(case: Case) -> Record:
+    contest = Contest(case.model(), *case.images(), case.norm, case.eps)
+    replace(contest, x=contest.x[:8], y=contest.y[:8]).audit("quick")  # Warms the kernels for all.
+    record = {
+        "half": case.half,
+        "images": len(contest.x),
+        "clean": int(contest.standing(contest.x).sum()),
+        AUDIT: contest.audit(),
+        "peers": {name: contest.peer(name) for name in PEERS[case.norm]},
+    }
+    if not isinstance(case, Published):
+        return record
+    for key in filter(case.knows, ("broken_by_solver", "proved_robust")):
+        x, y = case.images(key)
+        broken = len(replace(contest, x=x, y=y).audit()["fallen"])
+        record[key] = {"images": len(x), "broken": broken}
+    if case.norm == case.entry["norm"]:
+        record |= {effort: contest.audit(effort) for effort in ("quick", "thorough")}
+    credit = ("repo", "path", "commit", "licence")
+    return record | {"source": {key: case.entry[key] for key in credit}}
+
+
+def main() -> None:
+    parser = study_parser(__doc__, "audit")
+    parser.add_argument("--published", type=Path, metavar="FOLDER", help="other people's models")
+    parser.add_argument("--norms", nargs="+", choices=list(NORMS), default=list(NORMS))
+    parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
+    parser.add_argument("--data-dir", type=Path, default=Path("data"))
+    parser.add_argument("--models", type=Path, default=Path("runs/audit-models"))
+    options = parser.parse_args()
+
+    sources = Sources(options.data_dir, options.cifar10, options.models, options.published)
+    for norm in options.norms:
+        for case in all_cases(sources):
+            if case.norm == norm:
+                key = {"model": case.name, "norm": norm, "eps": case.eps}
+                options.records.once(key, measure, case)
+    print_tables(options.records)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""What the study prints."""
+
+from ..records import Record, Records, print_table
+from .cases import HELD_OUT, TUNING
+from .measuring import AUDIT
+
+_GROUPS = {"L∞ and L2": ("linf", "l2"), "L1": ("l1",), "L0": ("l0",)}
+
+
+def best_peer(case: Record) -> tuple[str, Record]:
+    """The strongest, and of equally strong ones the fastest."""
+    peers: dict[str, Record] = case["peers"]
+    return min(peers.items(), key=lambda named: (named[1]["standing"], named[1]["seconds"]))
+
+
+def print_tables(records: Records) -> None:
+    everything = sorted(records.read(), key=lambda case: case["half"])
+    totals = []
+    for title, norms in _GROUPS.items():
+        if cases := [case for case in everything if case["norm"] in norms]:
+            print(f"{title}. Each pair is the audit, then its best peer.\n")
+            print_table(map(_row, cases))
+            for half in (HELD_OUT, TUNING, "all"):
+                if chosen := [case for case in cases if half in (case["half"], "all")]:
+                    totals.append({"norm": title, "half": half} | _total(chosen))
+    print_table(totals)
+    print_table(_effort(everything, name) for name in ("quick", AUDIT, "thorough"))
+    for case in everything:
+        for remark in _remarks(case):
+            print(f"- {case['model']}, {case['norm']}: {remark}")
+
+
+def _row(case: Record) -> Record:
+    ours, (name, theirs) = case[AUDIT], best_peer(case)
+    return {
+        **{key: case[key] for key in ("model", "half", "norm")},
+        "eps": f"{case['eps']:.3g}",
+        "images": case["images"],
+        "peer": name,
+        "standing": f"{ours['standing']}, {theirs['standing']}",
+        "passes per image": ", ".join(
+            f"{one['passes'] / case['images']:,.0f}" for one in (ours, theirs)
+        ),
+        "seconds": f"{ours['seconds']:.1f}, {theirs['seconds']:.1f}",
+    }
+
+
+def _total(cases: list[Record]) -> Record:
+    ours, theirs = [case[AUDIT] for case in cases], [best_peer(case)[1] for case in cases]
+
+    def ratios(key: str) -> str:
+        least = min(peer[key] / audit[key] for audit, peer in zip(ours, theirs, strict=True))
+        return f"{_sum(theirs, key) / _sum(ours, key):.1f} ({least:.1f})"
+
+    gaps = (
+        100 * (audit["standing"] - peer["standing"]) / case["images"]
+        for case, audit, peer in zip(cases, ours, theirs, strict=True)
+    )
+    return {
+        "images": _sum(cases, "images"),
+        "standing": f"{_sum(ours, 'standing')}, {_sum(theirs, 'standing')}",
+        "worst gap, points": f"{max(gaps):+.1f}",
+        "times fewer passes (least)": ratios("passes"),
+        "times faster (least)": ratios("seconds"),
+    }
+
+
+def _effort(everything: list[Record], name: str) -> Record:
+    cases = [case for case in everything if "thorough" in case]
+    runs, images = [case[name] for case in cases], _sum(cases, "images")
+    return {
+        "effort": "standard" if name == AUDIT else name,
+        "models": len(cases),
+        "standing": _sum(runs, "standing"),
+        "passes per image": round(_sum(runs, "passes") / max(images, 1)),
+    }
+
+
+def _remarks(case: Record) -> list[str]:
+    remarks = []
+    if solver := case.get("broken_by_solver"):
+        remarks.append("broke {broken} of {images} images that a solver broke.".format(**solver))
+    if proved := case.get("proved_robust"):
+        remarks.append("broke {broken} of {images} images proved robust.".format(**proved))
+    for name, run in ({"The audit": case[AUDIT]} | case["peers"]).items():
+        remarks += [f"{name} warns: {warning}" for warning in run["warnings"]]
+    return remarks
+
+
+def _sum(records: list[Record], key: str) -> float:
+    return sum(record[key] for record in records)
