@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.common.checks import describe
+from gccs_plugin.common.devices import is_out_of_memory
 from gccs_plugin.common.gradients import has_inference_tensors, without_reentrant_checkpoints
 from gccs_plugin.common.inputs import Normalize, Statistics
 from gccs_plugin.common.modules import in_mode, placement
@@ -78,9 +79,9 @@ class Guarded(nn.Module):
         before = [buffer.clone() for buffer in buffers]
         try:
             z = self.model(x)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
             raise ValueError(
                 f"The exported or traced model fails on images of shape {tuple(x.shape)} "
                 f"({str(error).strip().splitlines()[-1]}). Attacks change the batch size, so "

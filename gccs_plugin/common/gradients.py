@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from .devices import is_out_of_memory
+
 
 @contextmanager
 def without_reentrant_checkpoints() -> Iterator[None]:
@@ -36,9 +38,9 @@ def gradient_failure(model: nn.Module, images: Tensor) -> str | None:
     points = images.clone().requires_grad_()
     try:
         torch.autograd.grad(model(points)[:, -1].sum(), points)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return "it is quantised" if is_quantised(model) else str(error).splitlines()[0]
     return None
 

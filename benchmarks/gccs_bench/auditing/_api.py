@@ -118,7 +118,7 @@ class _Audit:
         if self.already_normalized and (self.normalize is None or self.normalize is False):
             raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
         self.clean, self.warnings = CleanTally(), list[str]()
-        self.diagnosis = Diagnosis()
+        self.diagnoses: dict[float, Diagnosis] = {}
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
 
     def run(self, model: nn.Module, x: Any, y: Any) -> list[AuditReport]:
@@ -146,8 +146,8 @@ class _Audit:
         self.measure.checked(max(self.budgets), victim.x[0].numel())
         if guide is not None:
             _check_surrogate(guide, victim)
-        self.diagnosis = victim.within_memory(lambda: diagnose(victim))
-        self.warnings += model_warnings(victim, self.diagnosis, guide is not None)
+        self.diagnoses = victim.within_memory(lambda: diagnose(victim, self.measure, self.budgets))
+        self.warnings += model_warnings(victim, self.diagnoses[self.budgets[0]], guide is not None)
 
     def _attack(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
         chance = None
@@ -160,7 +160,7 @@ class _Audit:
         for budget, tally in self.tallies.items():
             earlier = search.worst if search else victim.x
             search = Search(victim, budget, self.measure, smaller=search)
-            cascade = Cascade(search, EFFORTS[self.effort], self.diagnosis, guide)
+            cascade = Cascade(search, EFFORTS[self.effort], self.diagnoses[budget], guide)
             if budget > 0:
                 cascade.run()
             for name, images in self.examples.get(budget, {}).items():
@@ -173,6 +173,7 @@ class _Audit:
 
     def _report(self, budget: float) -> AuditReport:
         tally = self.tallies[budget]
+        late = attack_warnings(tally, self.diagnoses[budget], self.surrogate is not None)
         return AuditReport(
             budget,
             self.norm,
@@ -180,7 +181,7 @@ class _Audit:
             torch.cat(tally.survived),
             {stage: left / tally.total for stage, left in tally.left_after.items()},
             joined(tally.adversarial),
-            [*self.warnings, *attack_warnings(tally, self.surrogate is not None)],
+            [*self.warnings, *late],
             self.clean.identity,
             self.clean.labels,
             _exhibits=dict(tally.gallery.by_class),

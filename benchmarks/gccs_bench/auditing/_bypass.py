@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gccs_plugin.common.devices import is_out_of_memory
 from gccs_plugin.common.gradients import gradient_failure
 
 from ._calls import Call
@@ -44,10 +45,17 @@ def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
     try:
         copied = _Bypassed(network)
         return copied if not gradient_failure(copied, images) and copied.mended else None
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # The model is the user's code, run in a way that it was not written for.
+    except Exception as error:  # The user's code, run in a way that it was not written for.
+        if is_out_of_memory(error):
+            raise
         return None
+
+
+def has_steps(network: nn.Module, images: Tensor) -> bool:
+    """Whether it rounds, or compares, something that depends on the images."""
+    with _Steps() as steps:
+        network(images.clone().requires_grad_())
+    return steps.found
 
 
 def _with_gradient_of(soft: Tensor, hard: Tensor) -> Tensor:
@@ -56,6 +64,32 @@ def _with_gradient_of(soft: Tensor, hard: Tensor) -> Tensor:
 
 def _soft_step(x: Tensor) -> Tensor:
     return torch.sigmoid(x / (_STEP_WIDTH * x.detach().abs().mean()).clamp_min(1e-30))
+
+
+def _soft_form(call: Call) -> Tensor | None:
+    x = call.input
+    if call.name in _ROUNDINGS:
+        return x
+    if call.name in _DIVISIONS or call.kwargs.get("rounding_mode"):
+        return x / call.argument(1, "other")
+    if call.name in _SIGNS:
+        return 2 * _soft_step(x)
+    if call.name in _COMPARISONS:
+        return _soft_step(_COMPARISONS[call.name] * (x - call.argument(1, "other")))
+    if call.name in _CASTS and isinstance(cast := call.run(), Tensor):
+        return None if cast.is_floating_point() else x
+    return None
+
+
+class _Steps(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        self.found |= call.is_differentiated and _soft_form(call) is not None
+        return call.run()
 
 
 class _Reconnected(TorchFunctionMode):
@@ -80,7 +114,7 @@ class _Reconnected(TorchFunctionMode):
                 return x
             if call.name in _LEAVING_TORCH:
                 return call.run_on(x.detach())
-            soft = self._soft_form(call)
+            soft = _soft_form(call)
             if soft is None:
                 return call.run()
             hard = call.run_on(x.detach().clone()).detach()
@@ -90,20 +124,6 @@ class _Reconnected(TorchFunctionMode):
             self.mended = True
             result = _with_gradient_of(soft, hard)
             return x.copy_(result) if call.is_in_place else result
-
-    def _soft_form(self, call: Call) -> Tensor | None:
-        x = call.input
-        if call.name in _ROUNDINGS:
-            return x
-        if call.name in _DIVISIONS or call.kwargs.get("rounding_mode"):
-            return x / call.argument(1, "other")
-        if call.name in _SIGNS:
-            return 2 * _soft_step(x)
-        if call.name in _COMPARISONS:
-            return _soft_step(_COMPARISONS[call.name] * (x - call.argument(1, "other")))
-        if call.name in _CASTS and isinstance(cast := call.run(), Tensor):
-            return None if cast.is_floating_point() else x
-        return None
 
     def _as_floats_again(self, call: Call) -> Any:
         result = call.run()

@@ -50,8 +50,8 @@ class Cascade:
         if diagnosis.bypassed:
             guides[BYPASS] = replace(own, stand_in=diagnosis.bypassed)
         if diagnosis.needs_averaging:
-            even = self.search.eps / self.search.norm.diameter(model.x[0].numel())
-            blur = max(_BLUR * even, diagnosis.LONG_STEP)
+            even = self.search.norm.spread_evenly(self.search.eps, model.x[0].numel())
+            blur = max(_BLUR * even, diagnosis.step)
             guides[AVERAGED] = replace(guides.get(BYPASS, own), draws=self.effort.draws, blur=blur)
         return guides
 

@@ -17,12 +17,16 @@ _PUSH = Course(20, first_step=0.5)
 
 
 def chances(model: ModelUnderAttack, images: Tensor, draws: int = MEASURING_DRAWS) -> Tensor:
-    """For each image, the share of fresh draws in which the model is right."""
+    """For each image, the share of draws in which the model is right. No attack has seen them.
+
+    Calls with as many draws get the same ones, so that luck does not decide between two images.
+    """
     right = torch.zeros(len(images), dtype=torch.float64)
-    for rows in torch.arange(len(images)).split(model.batch_size):
-        points = sent(rows_of(images, rows), model.device)
-        predictions = torch.stack([model.scores(points, 1).argmax(dim=1) for _ in range(draws)])
-        right[rows] = (predictions == model.y[rows]).double().mean(dim=0)
+    with model.same_draw(hash((torch.initial_seed(), draws)) % 2**31):
+        for rows in torch.arange(len(images)).split(model.batch_size):
+            points = sent(rows_of(images, rows), model.device)
+            said = torch.stack([model.scores(points, 1).argmax(dim=1) for _ in range(draws)])
+            right[rows] = (said == model.y[rows]).double().mean(dim=0)
     return right
 
 

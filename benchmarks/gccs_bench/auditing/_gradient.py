@@ -59,7 +59,7 @@ def ascend_margin(
         ball, widths = search.ball(rows[places]), course.widths()
         at_clean_images = start == "clean" and guide.stand_in is None and not guide.blur
         first = ball.random_point() if start == "random" else ball.centre
-        last = ascend(ball, first, course.sizes(search.eps), slope, course.momentum)
+        last = ascend(ball, first, course.sizes(search.eps), slope, guide.momentum(course))
         if len(last):
             judge(last, model.scores(last))
     return reached

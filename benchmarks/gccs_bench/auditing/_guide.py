@@ -16,6 +16,7 @@ from ._search import Search
 from ._smoothing import Network, Smoothing
 
 _PROBES = 12
+_NOISY_MOMENTUM = 0.8
 _MEASURING = (Course(1, first_step=0.5), Course(3, width=1))
 
 
@@ -32,6 +33,10 @@ class Guide:
     @property
     def network(self) -> Network:
         return self.stand_in or self.model.logits
+
+    def momentum(self, course: Course) -> float:
+        """Noisy gradients are averaged over the steps too."""
+        return max(course.momentum, _NOISY_MOMENTUM * (self.draws > 1))
 
     def smoothed_for(self, search: Search) -> "Guide":
         """With the distances that a short attack moves a few images.
@@ -58,7 +63,7 @@ class Guide:
         def slope(points: Tensor) -> tuple[Tensor, None]:
             return self._in_batches(points, labels, None, next(widths))[0], None
 
-        return ascend(ball, start, course.sizes(ball.eps), slope, course.momentum)
+        return ascend(ball, start, course.sizes(ball.eps), slope, self.momentum(course))
 
     def slope(
         self, points: Tensor, labels: Tensor, rivals: Tensor | None, width: float

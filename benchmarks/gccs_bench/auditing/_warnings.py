@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from gccs_plugin.common.gradients import is_quantised
 from gccs_plugin.common.norms import Linf
 
@@ -44,17 +46,10 @@ def model_warnings(
         )
     elif diagnosis.is_wrong:
         yield (
-            f"wrong gradients: over very short steps, the gradient misses the outputs' true change "
+            f"wrong gradients: over short steps, the gradient misses the outputs' true change "
             f"by {diagnosis.error:.0%} (threshold {diagnosis.WRONG:.0%}). Part of the model is "
             "detached, under no_grad, outside autograd or rounded. The audit tried ways around "
             f"that, but the figure may be too high.{_advice(has_surrogate)}"
-        )
-    elif diagnosis.is_rough:
-        yield (
-            f"rough gradients: over a step of {diagnosis.LONG_STEP * 255:.0f}/255, the gradient's "
-            f"error is {diagnosis.roughness:.1f} times the outputs' true change (threshold "
-            f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
-            f"points, but the figure may be too high.{_advice(has_surrogate)}"
         )
     if model.gives_probabilities:
         yield (
@@ -149,7 +144,7 @@ def spared_by_stock_pgd(search: Search) -> int:
     return survivors_of_stock_pgd(search, broken) if matters and applies else 0
 
 
-def attack_warnings(tally: AttackTally, has_surrogate: bool) -> Iterator[str]:
+def attack_warnings(tally: AttackTally, diagnosis: Diagnosis, has_surrogate: bool) -> Iterator[str]:
     """Those that come from how the attacks fared at one eps."""
     total, dead = tally.total, tally.without_gradient / max(1, tally.attacked)
     if dead > _DEAD_SHARE:
@@ -157,6 +152,14 @@ def attack_warnings(tally: AttackTally, has_surrogate: bool) -> Iterator[str]:
             f"dead gradients: the gradient is zero or not finite on {dead:.0%} of the attacked "
             f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them."
             + _advice(has_surrogate)
+        )
+    standing = float(torch.cat(tally.survived).sum()) / total
+    if diagnosis.is_rough and not diagnosis.is_wrong and standing > _LATE_GAP:
+        yield (
+            f"rough gradients: over a step of {diagnosis.step * 255:.2g}/255, the gradient's "
+            f"error is {diagnosis.roughness:.1f} times the outputs' true change (threshold "
+            f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
+            f"points, but the figure may be too high.{_advice(has_surrogate)}"
         )
     if LONG not in tally.left_after:  # No gradient attack ran.
         return

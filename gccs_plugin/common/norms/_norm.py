@@ -39,6 +39,10 @@ class Norm(ABC):
         """The distance from a black image to a white one."""
         return values ** (1 / self.order)
 
+    def spread_evenly(self, eps: float, values: int) -> float:
+        """What each value moves by, if all share a change as long in L2 as the ball's longest."""
+        return eps / self.diameter(values)
+
     def with_rounding(self, eps: float, values: int) -> float:
         """The largest size that still counts as within `eps`."""
         return eps * (1 + _RELATIVE_ROUNDING) + PIXEL_ROUNDING * self.diameter(values)

@@ -26,6 +26,9 @@ class Sparse(Norm):
         gradient = gradient.nan_to_num(0)
         return ((gradient > 0).to(points.dtype) - points).masked_fill_(gradient == 0, 0)
 
+    def spread_evenly(self, eps: float, values: int) -> float:
+        return math.sqrt(min(eps, eps**2) / values)
+
     def noise(self, like: Tensor, eps: float) -> Tensor:
         return self.corner(Ball(like, eps, self), torch.randn_like(like)) - like
 

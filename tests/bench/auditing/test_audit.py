@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import brentq
+from scipy.optimize import brentq, linprog
 from torch import nn
 
+import linear
 from gccs_adapters import attack
 from gccs_adapters.attacks import Threat, perturb
 from gccs_bench import audit, compare, curve
@@ -16,19 +17,24 @@ def best_gain(direction, x, eps, norm):
     """The maximum of direction · δ over the ball, with x + δ in [0, 1]."""
     if norm == "linf":
         return direction @ np.clip(eps * np.sign(direction), -x, 1 - x)
+    room = np.where(direction > 0, 1 - x, x)
+    if norm == "l0":
+        return np.sort(np.abs(direction) * room)[-eps:].sum()
+    if norm == "l1":
+        return -linprog(-np.abs(direction), [np.ones_like(x)], [eps], bounds=np.c_[0 * x, room]).fun
     scale = brentq(lambda t: np.linalg.norm(np.clip(t * direction, -x, 1 - x)) - eps, 0, 1e6)
     return direction @ np.clip(scale * direction, -x, 1 - x)
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.02), ("l2", 0.11)])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.02), ("l2", 0.11), ("l1", 0.9), ("l0", 1)])
 @pytest.mark.parametrize("classes", [2, 3, 10])
 def test_a_linear_models_optimum_is_found(classes, norm, eps):
-    linear = nn.Linear(48, classes)
-    linear.weight.data *= torch.linspace(0.5, 2, classes)[:, None]
+    layer = nn.Linear(48, classes)
+    layer.weight.data *= torch.linspace(0.5, 2, classes)[:, None]
     x = (1.6 * torch.rand(200, 3, 4, 4) - 0.3).clamp(0, 1)
-    linear.bias.data = -linear.weight.data.sum(dim=1) / 2
-    model = nn.Sequential(nn.Flatten(), linear)
-    z, weights = model(x).detach().double().numpy(), linear.weight.detach().double().numpy()
+    layer.bias.data = -layer.weight.data.sum(dim=1) / 2
+    model = nn.Sequential(nn.Flatten(), layer)
+    z, weights = model(x).detach().double().numpy(), layer.weight.detach().double().numpy()
     y = z.argmax(axis=1)
     expected = [
         all(
@@ -38,16 +44,16 @@ def test_a_linear_models_optimum_is_found(classes, norm, eps):
         for image, logits, own in zip(x.flatten(1).double().numpy(), z, y, strict=True)
     ]
     report = audit(model, x, torch.from_numpy(y), eps=eps, norm=norm)
-    assert 0.2 < np.mean(expected) < 0.95
+    assert 0.15 < np.mean(expected) < 0.95
     assert report.survived.tolist() == expected
 
 
 def test_a_thousand_classes_in_bounded_batches():
-    linear, x, sizes = nn.Linear(64, 1000, bias=False), 0.2 + 0.6 * torch.rand(60, 1, 8, 8), []
-    model = Then(linear, before=lambda x: sizes.append(len(x)) or x.flatten(1) - 0.5)
+    layer, x, sizes = nn.Linear(64, 1000, bias=False), 0.2 + 0.6 * torch.rand(60, 1, 8, 8), []
+    model = Then(layer, before=lambda x: sizes.append(len(x)) or x.flatten(1) - 0.5)
     z = model(x).detach()
     y = z.argmax(dim=1)
-    gains = 0.003 * (linear.weight[None] - linear.weight[y][:, None]).abs().sum(dim=2)
+    gains = 0.003 * (layer.weight[None] - layer.weight[y][:, None]).abs().sum(dim=2)
     expected = (z + gains).argmax(dim=1) == y
     sizes.clear()
     assert torch.equal(audit(model, x, y, eps=0.003, batch_size=16).survived, expected)
@@ -55,7 +61,10 @@ def test_a_thousand_classes_in_bounded_batches():
     assert max(sizes) == 16
 
 
-@pytest.mark.parametrize(("norm", "order", "eps"), [("linf", torch.inf, 0.1), ("l2", 2, 0.5)])
+@pytest.mark.parametrize(
+    ("norm", "order", "eps"),
+    [("linf", torch.inf, 0.1), ("l2", 2, 0.5), ("l1", 1, 1.5), ("l0", 0, 2)],
+)
 def test_the_evidence_holds(trained, images, norm, order, eps):
     model, (x, y) = trained("gccs").train(), images
     before = everything_about(model)
@@ -98,6 +107,57 @@ def test_curves_never_rise_and_never_attack_twice(trained, images):
     assert torch.equal(largest.adversarial[broken], small.adversarial[broken])
 
 
+def test_a_sparse_curve_counts_changed_values(trained, images):
+    reports = curve(trained("gccs"), *images, eps=[0, 1, 3], norm="l0")
+    changed = [(one.adversarial != images[0]).flatten(1).sum(dim=1).max() for one in reports]
+    assert changed == [0, 1, 3]
+    assert reports[0].robust > reports[1].robust > reports[2].robust
+
+
+def test_more_effort_costs_more_and_finds_no_less(trained, images):
+    costs, left = [], []
+    for effort in ("quick", "standard", "thorough"):
+        seen = []
+        model = Then(trained("gccs"), before=lambda x, seen=seen: seen.append(len(x)) or x)
+        left.append(audit(model, images[0][:40], images[1][:40], eps=0.1, effort=effort).robust)
+        costs.append(sum(seen))
+    assert 4 * costs[0] < 2 * costs[1] < costs[2]
+    assert left[0] >= left[1] >= left[2] > 0
+
+
+@pytest.mark.parametrize("call", [1, 5, 12, 30, 60])
+def test_an_interrupt_leaves_no_trace(trained, images, call):
+    calls = iter(range(1, 10**6))
+
+    def interrupting(z):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return z
+
+    model = Then(trained("gccs"), interrupting).train()
+    before = everything_about(model)
+    with pytest.raises(KeyboardInterrupt):
+        audit(model, *images, eps=0.1)
+    assert everything_about(model) == before
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.parametrize("full", [torch.OutOfMemoryError(), RuntimeError("MPS out of memory")])
+def test_the_batch_is_halved_until_it_fits(full):
+    sizes = []
+
+    def within_twelve(x):
+        if len(x) > 12 or (len(x) > 6 and x.requires_grad):
+            raise full
+        sizes.append(len(x))
+        return x
+
+    model = Then(linear.trained(), before=within_twelve)
+    report = audit(model, linear.X, linear.Y, eps=linear.EPS, batch_size=48)
+    assert torch.equal(report.survived, linear.survivors()) and not report.warnings
+    assert sizes[0] == 12 and max(sizes[-10:]) == 6
+
+
 def test_compare_pairs_the_same_images(trained, images):
     plain, robust = (audit(trained(n), *images, eps=0.12) for n in ("cross-entropy", "pgd-at"))
     gain = compare(robust, plain)
@@ -134,7 +194,11 @@ def test_nan_that_only_an_attack_reaches_is_an_error(trained, images):
     [
         ({"eps": 8}, "8/255"),
         ({"eps": -1}, "eps"),
-        ({"eps": 0.1, "norm": "l1"}, "linf, l2"),
+        ({"eps": 0.1, "norm": "l3"}, "linf, l2, l1, l0"),
+        ({"eps": 0.1, "norm": "l0"}, "must be whole"),
+        ({"eps": 65, "norm": "l0"}, "64 values"),
+        ({"eps": 255, "norm": "l1"}, "64 values"),
+        ({"eps": 0.1, "effort": "hard"}, "quick, standard, thorough"),
         ({"eps": 0.1, "surrogate": tiny_network(3)}, "3 classes"),
     ],
 )
