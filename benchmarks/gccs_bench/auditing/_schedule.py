@@ -12,7 +12,6 @@ MOST_RIVALS = 36
 
 
 _LAST_STEP = 0.02  # Small enough to settle in a corner.
-_SMOOTHED_SHARE = 0.8  # The rest of a run follows the exact gradient.
 
 
 @dataclass(frozen=True)
@@ -22,13 +21,14 @@ class Course:
     steps: int
     first_step: float = 2.0  # It can cross the whole ball.
     width: float = 0.5  # Of the smoothing, at the start.
+    smoothed: float = 0.8  # A share of the run. The rest follows the exact gradient.
     momentum: float = 0.0
 
     def sizes(self, eps: float) -> Iterator[float]:
         return (eps * (_LAST_STEP + self.first_step * (1 - done) ** 2) for done in self._shares())
 
     def widths(self) -> Iterator[float]:
-        return (self.width * max(0, 1 - done / _SMOOTHED_SHARE) for done in self._shares())
+        return (self.width * max(0, 1 - done / self.smoothed) for done in self._shares())
 
     def _shares(self) -> Iterator[float]:
         return (at / self.steps for at in range(self.steps))
@@ -57,9 +57,12 @@ class Effort:
     draws: int  # For each gradient of a random model, or of one with ripples.
 
 
-def _long_round(steps: int, least: float, most: float) -> Round:
-    """Momentum carries a run across the plateaus of a flat margin."""
-    return Round(Course(steps, first_step=1, width=0.3, momentum=0.5), least, most)
+def _long_rounds(steps: int, least: float, most: float) -> tuple[Round, ...]:
+    # On a flat margin, small steps along the exact gradient make most of the way. Where units
+    # must be switched on first, the smoothing has to last.
+    exact = Course(steps, width=0.3, smoothed=0.4, momentum=0.3)
+    smooth = Course(steps, first_step=1, width=0.3, momentum=0.5)
+    return tuple(Round(course, least, most) for course in (exact, smooth, exact, exact))
 
 
 EFFORTS = {
@@ -80,7 +83,7 @@ EFFORTS = {
         targeted=Course(3),
         rivals_at_once=9,
         restarts=(Round(Course(10), 0.5, 3), Round(Course(25), 0.15, 1.2)),
-        long=(_long_round(60, 0.05, 1.2),) * 4,
+        long=_long_rounds(60, 0.05, 1.2),
         idle_rounds=2,
         square_images=0.2,
         first_queries=20,
@@ -92,7 +95,7 @@ EFFORTS = {
         targeted=Course(10),
         rivals_at_once=MOST_RIVALS,
         restarts=(Round(Course(30), 2, 9),),
-        long=(_long_round(150, 0.2, 2), Round(Course(150, 1, width=0.1), 0.2, 2)) * 6,
+        long=_long_rounds(150, 0.2, 2) * 3,
         idle_rounds=4,
         square_images=1,
         first_queries=320,

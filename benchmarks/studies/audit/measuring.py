@@ -55,9 +55,8 @@ class Contest:
     @torch.no_grad()
     def standing(self, examples: Tensor) -> Tensor:
         """An example counts only within the budget; some peers seek the smallest that works."""
-        examples, norm = examples.detach().clamp(0, 1), self.threat.norm
-        allowed = norm.size(examples - self.x) <= norm.with_rounding(self.eps, self.x[0].numel())
-        judged = (self.x, examples.where(allowed, self.x))
+        examples = examples.detach().clamp(0, 1)
+        judged = (self.x, examples.where(self.threat.allows(examples, self.x), self.x))
         return torch.stack([self.model(one).argmax(dim=1) == self.y for one in judged]).all(dim=0)
 
     def _measured(self, attack: Callable[[], Tensor]) -> Record:
