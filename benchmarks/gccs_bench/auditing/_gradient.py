@@ -32,7 +32,7 @@ def ascend_margin(
     reached = torch.full((len(rows),), -torch.inf)
     model = search.model
     guide = guide or Guide(model)
-    places, widths = rows[:0], iter(())  # Of the pool in hand.
+    places, widths = rows[:0], course.widths()  # Of the pool in hand.
     at_clean_images = False
 
     def aims() -> tuple[Tensor, Tensor | None]:

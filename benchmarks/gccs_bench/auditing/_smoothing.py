@@ -137,7 +137,7 @@ def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
         return None
     spans = [step * (count - 1) + 1 for step, count in zip(stride, highest.shape[2:], strict=True)]
     after = [max(0, spans[at] + size[at] - 1 - padding[at] - x.shape[2 + at]) for at in (0, 1)]
-    inside = (..., *(slice(padding[at], padding[at] + x.shape[2 + at]) for at in (0, 1)))
+    down, across = (slice(padding[at], padding[at] + x.shape[2 + at]) for at in (0, 1))
     if any((*padding, *after)):
         x = functional.pad(x, (padding[1], after[1], padding[0], after[0]), value=-torch.inf)
     # Each of these picks one place of every window.
@@ -154,7 +154,7 @@ def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
         shared, each = torch.zeros_like(x), gradient / total
         for place, weight in zip(places, weights, strict=True):
             shared[place].addcmul_(weight, each)
-        return shared[inside]
+        return shared[..., down, across]
 
     return backward
 
