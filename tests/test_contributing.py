@@ -69,7 +69,7 @@ def test_a_norm(tmp_path):
     assert torch.equal(audit(model, x, z.argmax(dim=1), eps=0.05, norm="l4").survived, expected)
 
     options = ["--norm=l4", "--eps=0.2", "--defenses=pgd-at", f"--out={tmp_path}"]
-    assert main([*QUICK, *options]) == 2
+    assert main([*QUICK, *options, "--attacks=pgd"]) == 2
     assert main([*QUICK, *options, "--attacks="]) == 0
     (row,) = csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
     assert row["norm"] == "l4" and 0 < float(row["worst_case"]) < float(row["clean_attacked"])

@@ -269,7 +269,8 @@ class OwnLoss(WholeLoss):
 
 def _divergence(z: Tensor, other: Tensor) -> Tensor:
     """KL(softmax z ‖ softmax other), averaged over the batch."""
-    first, second = z.float().log_softmax(1), other.float().log_softmax(1)
+    dtype = torch.promote_types(z.dtype, torch.float32)
+    first, second = z.log_softmax(1, dtype), other.log_softmax(1, dtype)
     return kl_div(second, first, reduction="batchmean", log_target=True)
 
 

@@ -258,3 +258,12 @@ def test_statistics_from_a_config_file(gccs_audit):
         f"mean = [{linear.MEAN}]\nstd = {linear.STD}\nfail-on-warning = true"
     )
     assert_exact(gccs_audit("linear:for_normalised_input", "--dataset=data", "--config=run.toml"))
+
+
+def test_sparse_norms_and_effort(gccs_audit):
+    assert main(["train", "--defense=cross-entropy", "--epochs=3", "--out=m"]) == 0
+    options = ["m", "--dataset=digits", "--attack-images=30", "--norm=l0", "--effort=quick"]
+    report = gccs_audit(*options, "--eps=2").report
+    assert report["norm"] == "l0" and report["robust"] < report["clean"] - 0.2
+    assert "must be whole" in gccs_audit(*options, "--eps=0.05").text
+    assert "norm here is l0" in gccs_audit(*options, "--eps=2", "--attacks=autoattack").text

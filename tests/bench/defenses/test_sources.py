@@ -101,7 +101,8 @@ def test_pgd_at_trains_on_torchattacks_pgd(with_batch_norm, batch):
 
 
 def test_trades_attacks_as_torchattacks_tpgd_does(with_batch_norm, batch):
-    (model, twin), (x, y) = with_batch_norm, batch
+    # The first gradient is tiny, and in float32 rounding decides some of its signs.
+    (model, twin), x, y = (one.double() for one in with_batch_norm), batch[0].double(), batch[1]
     torch.manual_seed(1)
     moved = torchattacks.TPGD(twin, eps=0.1, alpha=0.25 / 7, steps=7)(x)
     p, q = twin(x).softmax(dim=1), twin(moved).softmax(dim=1)

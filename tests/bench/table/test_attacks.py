@@ -21,6 +21,11 @@ SHORT = {
     "art/BoundaryAttack": "max_iter = 3",
     "art/CarliniL2Method": "binary_search_steps = 1\nmax_iter = 2",
     "art/CarliniLInfMethod": "max_iter = 2\ninitial_const = 5.0\ndecrease_factor = 0.3",
+    "art/CarliniL0Method": "binary_search_steps = 1\nmax_iter = 2",
+    "art/ElasticNet": "binary_search_steps = 1\nmax_iter = 3",
+    "art/PixelAttack": "es = 1\nth = 1\nmax_iter = 1",
+    "torchattacks/EADEN": "binary_search_steps = 1\nmax_iterations = 10",
+    "torchattacks/EADL1": "binary_search_steps = 1\nmax_iterations = 10",
     "art/DeepFool": "max_iter = 3",
     "art/HopSkipJump": "max_iter = 2\nmax_eval = 100",
     "art/NewtonFool": "max_iter = 3",
@@ -43,7 +48,7 @@ def documented(norm):
     """docs/attacks.md's lists: a row for each toolkit and set of norms."""
     page = (ROOT / "docs/attacks.md").read_text()
     rows = re.findall(r"^\| `(art|torchattacks)/` \| ([^|]+) \| ([^|]+) \|$", page, re.MULTILINE)
-    symbol = {"linf": "L∞", "l2": "L2"}[norm]
+    symbol = {"linf": "L∞"}.get(norm, norm.upper())
     return [
         f"{toolkit}/{name}"
         for toolkit, norms, names in rows
@@ -77,6 +82,22 @@ def test_every_class_of_both_toolkits_is_a_column_or_is_refused(digits, capsys, 
         assert (bits(run["outcomes"]["worst_case"]) <= bits(run["outcomes"][name])).all()
         assert name in run["by_attack"] and name in row
     assert sum(run["outcomes"][name]["correct"] < 4 for name in working) > len(working) / 2
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("l1", 2), ("l0", 2)])
+def test_a_table_in_a_sparse_norm(saved, norm, eps):
+    working = documented(norm)
+    tables = "".join(f'["{name}"]\n{SHORT[name]}\n' for name in SHORT.keys() & working)
+    Path("short.toml").write_text(tables)
+    options = [*QUICK, *saved, f"--norm={norm}", f"--eps={eps}", "--effort=quick"]
+    assert main([*options, "--curve-images=5"]) == 0
+    (row,) = csv_in("out")
+    assert ("pgd" in row) == (norm == "l1") and "effort: quick" in Path("out/table.md").read_text()
+    assert 0 < float(row["worst_case"]) < float(row["clean_attacked"])
+
+    named = [f"--attacks={','.join(working)}", "--config=short.toml", "--attack-images=3"]
+    assert main([*options, *named, "--overwrite"]) == 0
+    assert len(working) > 2 and set(working) <= results_in("out")["runs"][0]["by_attack"].keys()
 
 
 def test_a_column_is_the_toolkits_own_attack_with_the_options_given(saved, digits):

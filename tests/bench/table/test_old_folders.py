@@ -35,6 +35,7 @@ def test_it_redraws_with_every_figure(capsys):
     assert results_in(FOLDER) == OLD
     printed = " ".join(capsys.readouterr().out.split())
     assert "earlier release's protocol" in printed and "TRADES: seed 0: weaker" in printed
+    assert "earlier release's audit" in printed
 
 
 def test_it_takes_another_seed_with_its_own_picks(digits, capsys):

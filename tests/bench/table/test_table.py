@@ -59,6 +59,13 @@ def test_the_worst_case_lies_within_every_linf_attack(unbroken):
         assert 0 < bits["pgd"].sum() < bits["clean"][:40].sum()
 
 
+def test_the_l0_worst_case_lies_within_jsma(unbroken):
+    for stored, row in zip(outcomes(unbroken).values(), csv_in(unbroken), strict=True):
+        stock, worst = (Outcomes(**stored[key]).unpacked() for key in ("jsma", "worst_case_jsma"))
+        assert (worst <= stock).all() and worst.sum() < stock.sum()
+        assert float(row["worst_case_jsma"]) == pytest.approx(100 * worst.mean())
+
+
 def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
     command = [sys.executable, "-m", "gccs_bench", *QUICK, *ROWS, "--out", str(tmp_path)]
     # In the first row's training, then among the attacks of a later row.

@@ -1,0 +1,30 @@
+import logging
+
+import torch
+
+import linear
+from studies.audit import peers
+from studies.audit.measuring import Contest
+from studies.audit.tables import best_peer
+
+
+def test_a_peer_is_counted_judged_and_overheard(monkeypatch):
+    def whitening(model, x, y, threat):
+        torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+        model(x[:7])
+        logging.getLogger("auto-attack").warning("Square Attack has\n decreased it")
+        return torch.ones_like(x)
+
+    monkeypatch.setitem(peers.PEERS, "linf", {"whitening": whitening})
+    contest = Contest(linear.trained(), linear.X, linear.Y, "linf", linear.EPS)
+    record = contest.peer("whitening")
+    assert record["passes"] == 2 * 50 + 7
+    assert record["standing"] == linear.survivors(eps=0).sum()  # Its images exceed the budget.
+    assert record["warnings"] == ["Square Attack has decreased it"]
+    assert contest.audit()["standing"] == linear.survivors().sum() < record["standing"]
+
+
+def test_the_best_peer_is_the_strongest_and_then_the_fastest():
+    runs = {"weak": (9, 1), "slow": (5, 30), "best": (5, 20)}
+    case = {"peers": {name: {"standing": s, "seconds": t} for name, (s, t) in runs.items()}}
+    assert best_peer(case)[0] == "best"
