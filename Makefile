@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install table test lint docs
+.PHONY: install table test lint docs gpu-check
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,9 @@ table: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.studies.gpu_check $(ARGS)
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -16,6 +16,7 @@ nav:
       - table.md
       - attacks.md
       - data.md
+      - devices.md
       - checkpoints.md
       - api.md
   - Evidence:

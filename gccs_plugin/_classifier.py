@@ -81,8 +81,7 @@ class GCCSClassifier(nn.Module):
         It takes a DataLoader of (images, labels), or one such pair of tensors. `forward` does not
         change. Call it again whenever the weights do.
         """
-        device = placement(self)[0]
-        batches = [(self._outputs(x.to(device)), y.cpu()) for x, y in batches_of(held_out_data)]
+        batches = [(self._outputs(x), y.cpu()) for x, y in batches_of(held_out_data)]
         if not batches:
             raise ValueError("Cannot calibrate: the held-out data has no batches.")
         z, labels = map(torch.cat, zip(*batches, strict=True))
@@ -112,7 +111,7 @@ class GCCSClassifier(nn.Module):
     def _outputs(self, x: Tensor) -> Tensor:
         """In eval mode, and on the CPU because not every accelerator has float64."""
         with in_mode(self, training=False):
-            return self(x).cpu().double()
+            return self(x.to(placement(self)[0])).cpu().double()
 
     def _calibrated(self, use: str) -> Calibration:
         if self._calibration is None:

@@ -14,15 +14,15 @@ def pool_rows(rows: Tensor) -> Tensor:
     if not (dist.is_available() and dist.is_initialized()):
         return rows
     ranks = dist.get_world_size()
-    sizes = torch.zeros(ranks, dtype=torch.long, device=rows.device)
-    sizes[dist.get_rank()] = len(rows)
-    dist.all_reduce(sizes)
+    counts = (torch.arange(ranks, device=rows.device) == dist.get_rank()) * len(rows)
+    dist.all_reduce(counts)
+    sizes = counts.tolist()
 
     fixed = rows.detach()
-    padded = fixed.new_zeros(int(sizes.max()), *rows.shape[1:])
+    padded = fixed.new_zeros(max(sizes), *rows.shape[1:])
     padded[: len(rows)] = fixed
     parts = [torch.empty_like(padded) for _ in range(ranks)]
     dist.all_gather(parts, padded)
-    parts = [part[:size] for part, size in zip(parts, sizes.tolist(), strict=True)]
+    parts = [part[:size] for part, size in zip(parts, sizes, strict=True)]
     parts[dist.get_rank()] = fixed + ranks * (rows - fixed)
     return torch.cat(parts)

@@ -4,9 +4,14 @@ import torch
 from torch import Tensor
 
 from .common.checks import check_class_indices, describe
+from .common.devices import assert_later
 
 # Wide enough for probabilities that were rounded to bfloat16.
 _SUM_TOLERANCE = 0.02
+_NOT_PROBABILITIES = (
+    "Each row of soft labels must be non-negative and sum to 1. A sample has one centre, so "
+    "multi-label targets have no meaning for GCCSLoss."
+)
 
 
 def check_batch(z: Tensor, labels: Tensor, ignore_index: int) -> None:
@@ -29,27 +34,29 @@ def check_batch(z: Tensor, labels: Tensor, ignore_index: int) -> None:
         raise ValueError(f"Labels must be integer class indices; got {labels.dtype}.")
     if torch.compiler.is_compiling():
         return  # Branching on values would break the graph; `to_probabilities` covers this.
-    if labels.ndim == 1:
+    if not labels.is_cpu:
+        outside = f"Labels must be class indices from 0 to {classes - 1}."
+        message = outside if labels.ndim == 1 else _NOT_PROBABILITIES
+        assert_later(_are_valid(labels, classes, ignore_index), message)
+    elif labels.ndim == 1:
         check_class_indices(labels[labels.long() != ignore_index], classes)
-    elif not _are_probabilities(labels).all():
-        raise ValueError(
-            "Each row of soft labels must be non-negative and sum to 1. A sample has one centre, "
-            "so multi-label targets have no meaning for GCCSLoss."
-        )
+    elif not _are_valid(labels, classes, ignore_index).all():
+        raise ValueError(_NOT_PROBABILITIES)
 
 
 def to_probabilities(z: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     """One row like `z`'s for each label: zeros if it is ignored, NaN if it is invalid."""
+    rows = labels
     if labels.ndim == 1:
         column = labels.long()[:, None]
-        ignored = column == ignore_index
-        rows = (column == torch.arange(z.shape[1], device=z.device)) & ~ignored
-        valid = ignored | ((column >= 0) & (column < z.shape[1]))
-    else:
-        rows, valid = labels, _are_probabilities(labels)[:, None]
-    return rows.to(z.dtype) + torch.where(valid, 0.0, torch.nan)
+        rows = (column == torch.arange(z.shape[1], device=z.device)) & (column != ignore_index)
+    valid = _are_valid(labels, z.shape[1], ignore_index)
+    return rows.to(z.dtype).masked_fill(~valid[:, None], torch.nan)
 
 
-def _are_probabilities(rows: Tensor) -> Tensor:
-    total = rows.sum(dim=1, dtype=torch.float32)
-    return (rows.amin(dim=1) >= 0) & ((total - 1).abs() <= _SUM_TOLERANCE)
+def _are_valid(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
+    if labels.ndim == 1:
+        indices = labels.long()
+        return (indices == ignore_index) | ((indices >= 0) & (indices < classes))
+    total = labels.sum(dim=1, dtype=torch.float32)
+    return (labels.amin(dim=1) >= 0) & ((total - 1).abs() <= _SUM_TOLERANCE)

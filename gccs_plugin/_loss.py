@@ -10,6 +10,7 @@ from ._labels import check_batch, to_probabilities
 from ._statistics import VARIANCE_FLOOR, ClassGroups
 from .common.checks import check_choice, check_number
 from .common.defaults import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from .common.devices import sent
 
 MAX_FULL_COVARIANCE_CLASSES = 128
 
@@ -21,8 +22,9 @@ class GCCSLoss(nn.Module):
     """Pulls each class's outputs to its target Gaussian; stands where CrossEntropyLoss stood.
 
     It takes soft labels such as those of timm's Mixup. Model and loss work under autocast,
-    channels-last, `torch.compile(fullgraph=True)` and `torch.export`. Under `torch.compile`, a bad
-    label gives a NaN loss instead of an error.
+    channels-last, `torch.compile(fullgraph=True)` and `torch.export`. A bad label is an error on a
+    CPU. On an accelerator it gives a device-side assert and a NaN loss, and under `torch.compile`
+    the NaN alone.
 
     Args:
         target_mean: A centre's distance from the origin.
@@ -89,9 +91,9 @@ class GCCSLoss(nn.Module):
         self._check_num_classes(z.shape[1])
         with torch.autocast(z.device.type, enabled=False):
             z = z.to(torch.promote_types(z.dtype, torch.float32))
-            targets = to_probabilities(z, labels, self.ignore_index)
+            targets = to_probabilities(z, sent(labels, z.device), self.ignore_index)
             if self.pool_ranks:
-                z, targets = pool_rows(z), pool_rows(targets)
+                z, targets = pool_rows(torch.cat([z, targets], dim=1)).chunk(2, dim=1)
             return self._loss(z, targets, hard_labels=labels.ndim == 1)
 
     def _loss(self, z: Tensor, targets: Tensor, hard_labels: bool) -> Tensor:
@@ -101,7 +103,7 @@ class GCCSLoss(nn.Module):
         if self.label_smoothing:
             uniform = counted[:, None] / num_classes
             targets = targets + self.label_smoothing * (uniform - targets)
-        weight = z.new_ones(num_classes) if self.weight is None else self.weight.to(z)
+        weight = self._class_weights(z)
 
         groups = ClassGroups(classes, counted, num_classes)
         offsets = z.sub(targets, alpha=self.target_mean) / self.target_std
@@ -116,6 +118,11 @@ class GCCSLoss(nn.Module):
             shares = counted * weight[classes] if hard_labels else counted
             loss = loss + self.cross_entropy * self._reduce(entropies, shares)
         return loss
+
+    def _class_weights(self, z: Tensor) -> Tensor:
+        if self.weight is None:
+            return z.new_ones(z.shape[1])
+        return sent(self.weight.to(z.dtype), z.device)
 
     def _class_losses(self, offsets: Tensor, groups: ClassGroups) -> Tensor:
         """KL + kurtosis term for each slot. In units of target_std, the target is N(0, I)."""

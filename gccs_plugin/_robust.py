@@ -8,8 +8,10 @@ from ._loss import GCCSLoss
 from .common.ascent import training_examples
 from .common.checks import check_count, check_number, describe
 from .common.defaults import DEFAULT_MEAN
+from .common.devices import assert_later, sent
 from .common.gradients import without_reentrant_checkpoints
 from .common.margins import margins
+from .common.modules import placement
 from .common.norms import NORMS, Ball, Linf
 from .common.outputs import logits_in
 
@@ -48,12 +50,15 @@ def robust_loss(
     wall_weight = check_number("wall_weight", wall_weight, allow_zero=True)
     steps = check_count("steps", steps)
     _check(criterion, x, y)
+    in_range = _in_range(x)
+    x = sent(x, placement(model)[0]) if x.is_cpu else x
+    given, y = y, sent(y, x.device)  # Labels on the host are checked at once.
 
-    attacked = _attacked(model, criterion, Ball(x.detach(), eps, measure), y, steps)
+    attacked = _attacked(model, criterion, Ball(x.detach(), eps, measure), given, steps)
     with without_reentrant_checkpoints():
         z = logits_in(model(attacked), model)
-    fit = criterion(z, y)
-    z, own = _for_own_class(z, y, criterion)
+    fit = criterion(z, given)
+    z, own = _for_own_class(z, y)
     mean, smoothing = criterion.target_mean, criterion.label_smoothing
     centre = mean * (1 - smoothing + smoothing / z.shape[1])
     along_axis = (z.gather(1, own[:, None]).squeeze(1) - centre).square() / (2 * mean)
@@ -61,25 +66,23 @@ def robust_loss(
     width = _WALL_WIDTH * mean / DEFAULT_MEAN
     outside = width * torch.sigmoid(_overshoot(z, own, mean) / width)
 
-    shares = (y.long() != criterion.ignore_index).to(z.dtype)
-    if criterion.weight is not None:
-        shares = shares * criterion.weight.to(z)[own]
+    shares = (y.long() != criterion.ignore_index) * criterion._class_weights(z)[own]
     added = _OWN_AXIS_WEIGHT * along_axis + wall_weight * outside
-    return fit + criterion._reduce(shares * added, shares)
+    loss = fit + criterion._reduce(shares * added, shares)
+    return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
 
 
 def _attacked(model: nn.Module, criterion: GCCSLoss, ball: Ball, y: Tensor, steps: int) -> Tensor:
     def overshoot(z: Tensor) -> Tensor:
         check_batch(z, y, criterion.ignore_index)
-        return _overshoot(*_for_own_class(z, y, criterion), criterion.target_mean)
+        return _overshoot(*_for_own_class(z, sent(y, z.device)), criterion.target_mean)
 
     return training_examples(model, ball, steps, overshoot)
 
 
-def _for_own_class(z: Tensor, y: Tensor, criterion: GCCSLoss) -> tuple[Tensor, Tensor]:
+def _for_own_class(z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs in fp32 or better, and labels that are safe to index them with."""
-    labels = y.long()
-    own = labels.where(labels != criterion.ignore_index, 0)
+    own = y.long().clamp(0, z.shape[1] - 1)
     return z.to(torch.promote_types(z.dtype, torch.float32)), own
 
 
@@ -99,13 +102,19 @@ def _check(criterion: GCCSLoss, x: Tensor, y: Tensor) -> None:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         found = x.dtype if isinstance(x, Tensor) else describe(x)
         raise ValueError(f"Images must be a float tensor in [0, 1]; got {found}.")
-    if not ((x >= 0) & (x <= 1)).all():
-        raise ValueError(
-            f"Images must lie in [0, 1]; these span {float(x.min()):g} to {float(x.max()):g}. "
-            "Leave normalisation to the model: pass normalize= when you wrap it."
-        )
     if not isinstance(y, Tensor) or y.shape != x.shape[:1]:
         raise ValueError(
             f"robust_loss needs {len(x)} class indices, since a soft label has no cell to stay "
             f"in; got {describe(y)}."
         )
+
+
+def _in_range(x: Tensor) -> Tensor:
+    valid = ((x >= 0) & (x <= 1)).all()
+    advice = "Leave normalisation to the model: pass normalize= when you wrap it."
+    if not x.is_cpu:
+        assert_later(valid, f"Images must lie in [0, 1]. {advice}")
+    elif not valid:
+        span = f"{float(x.min()):g} to {float(x.max()):g}"
+        raise ValueError(f"Images must lie in [0, 1]; these span {span}. {advice}")
+    return valid

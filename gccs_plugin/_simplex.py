@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .common.checks import check_count, check_number, describe
 from .common.defaults import DEFAULT_MEAN, DEFAULT_STD
+from .common.devices import sent
 from .common.margins import margins
 
 
@@ -73,7 +74,7 @@ class VoronoiHead(nn.Module):
 
         Outside that cell it is minus the distance to the wall that was crossed furthest.
         """
-        own = self.predict(z) if labels is None else labels.long()
+        own = self.predict(z) if labels is None else sent(labels, z.device).long()
         return -margins(self(z), own) / math.sqrt(2)
 
     def extra_repr(self) -> str:

@@ -34,10 +34,11 @@ class ClassGroups:
         return values - self.mean(values).index_select(0, self.slots)
 
     def covariance_eigenvalues(self, centred: Tensor) -> Tensor:
+        """On the CPU: a GPU's solver makes the host wait too, and MPS has no float64."""
         slot_numbers = torch.arange(len(self.classes), device=centred.device)
-        membership = (slot_numbers[:, None] == self.slots) * self.shares
+        membership = ((slot_numbers[:, None] == self.slots) * self.shares).cpu()
         # float32 cannot resolve the floor beside the large eigenvalues of early training, and
         # the solver raises on the infinities that a mixed-precision step may produce.
-        rows = centred.double().nan_to_num(0.0, 0.0, 0.0)
+        rows = centred.cpu().double().nan_to_num(0.0, 0.0, 0.0)
         covariances = (membership[:, None, :] * rows.T) @ rows
-        return torch.linalg.eigvalsh(covariances).to(centred.dtype)
+        return torch.linalg.eigvalsh(covariances).to(centred.dtype).to(centred.device)

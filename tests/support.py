@@ -59,7 +59,7 @@ def everything_about(model):
 def python(*arguments, cwd=None):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=ONE_THREAD, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 
 
@@ -97,3 +97,25 @@ def save_images(root, x, y, names=None, start=0):
 
 def kinds(warnings):
     return {warning.partition(":")[0] for warning in warnings}
+
+
+class Recurrent(nn.Module):
+    """It reads a digit row by row, and keeps cuDNN's rules wherever cuDNN is enabled."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.rnn = nn.BatchNorm2d(1), nn.RNN(8, 16, batch_first=True)
+        self.head = nn.Linear(16, 10)
+
+    def forward(self, x):
+        states = self.rnn(self.norm(x)[:, 0])[0]
+        if torch.backends.cudnn.enabled and states.requires_grad:
+            states.register_hook(self._as_cudnn if self.training else self._refuse)
+        return self.head(states.mean(dim=1))
+
+    def _as_cudnn(self, _gradient):
+        if torch.is_grad_enabled():
+            raise RuntimeError("the derivative for '_cudnn_rnn_backward' is not implemented")
+
+    def _refuse(self, _gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")

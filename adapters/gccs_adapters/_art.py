@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
+
+from gccs_plugin.common.modules import placement
 
 
 class TrainingLoss(nn.CrossEntropyLoss):
@@ -24,6 +27,25 @@ class TrainingLoss(nn.CrossEntropyLoss):
 
 class Estimator(PyTorchClassifier):
     _loss: nn.Module
+    _model: nn.Module
+
+    @property
+    def _device(self) -> torch.device:
+        """ART would choose the CPU or the current GPU, and move the caller's model there."""
+        return placement(self._model)[0]
+
+    @_device.setter
+    def _device(self, chosen: torch.device) -> None:
+        vars(self)["_device"] = chosen  # Pickling expects it.
+
+    @property
+    def is_rnn(self) -> bool:
+        """ART would attack it in train mode, for cuDNN's sake. Guarded switches cuDNN off."""
+        return False
+
+    @is_rnn.setter
+    def is_rnn(self, _found: bool) -> None:
+        pass
 
     def loss_gradient(self, x: Any, y: Any, training_mode: bool = False, **options: Any) -> Any:
         with self._attack_loss():
@@ -53,6 +75,11 @@ class Estimator(PyTorchClassifier):
         clone = Estimator(**settings)
         clone.reset()
         return clone
+
+    def _apply_preprocessing(self, *arguments: Any, **options: Any) -> Any:
+        for operation in self.preprocessing_operations:
+            operation._device = self._device
+        return super()._apply_preprocessing(*arguments, **options)
 
     def _make_model_wrapper(self, model: nn.Module) -> nn.Module:
         wrapper = super()._make_model_wrapper(model)

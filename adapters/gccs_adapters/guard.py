@@ -2,9 +2,8 @@
 
 import copy
 import random
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 import numpy as np
@@ -12,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.common.checks import describe
-from gccs_plugin.common.devices import is_out_of_memory
+from gccs_plugin.common.devices import CPU, is_out_of_memory
 from gccs_plugin.common.gradients import has_inference_tensors, without_reentrant_checkpoints
 from gccs_plugin.common.inputs import Normalize, Statistics
+from gccs_plugin.common.kernels import exact_fp32, is_recurrent, uncompiled, without_cudnn
 from gccs_plugin.common.modules import in_mode, placement
 from gccs_plugin.common.outputs import logits_in
 
@@ -33,6 +33,7 @@ class Guarded(nn.Module):
         super().__init__()
         self.model = model = _as_module(model)
         self.is_graph = any(isinstance(part, _GRAPHS) for part in model.modules())
+        self.is_recurrent = is_recurrent(model)
         self.training = False
         # torchattacks looks for the device among the parameters.
         if next(model.parameters(), None) is None:
@@ -59,6 +60,8 @@ class Guarded(nn.Module):
                 in_mode(self.model, training=False),
                 _frozen(self.model),
                 without_reentrant_checkpoints(),
+                without_cudnn(self.is_recurrent),
+                exact_fp32(),
                 torch.autocast(x.device.type, enabled=False),
             ):
                 z = self._through_graph(x) if self.is_graph else self.model(x)
@@ -138,31 +141,36 @@ def _frozen(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
     """The model in fp32 at least, with gradients on and the global generators borrowed."""
-    with torch.inference_mode(False), torch.enable_grad(), _uncompiled():
+    # Attacks keep changing the batch size, and each change would compile the model again.
+    with torch.inference_mode(False), torch.enable_grad(), uncompiled(), exact_fp32():
         guarded = Guarded(model)
         if placement(guarded.model)[1] in (torch.float16, torch.bfloat16):
             guarded = Guarded(copy.deepcopy(guarded.model).float())
-        # Entered once here, these spare each call the switch.
-        with seeded(seed), in_mode(guarded.model, training=False), _frozen(guarded.model):
+        with (
+            seeded(seed, placement(guarded)[0]),
+            # Entered once here, these spare each call the switch.
+            in_mode(guarded.model, training=False),
+            _frozen(guarded.model),
+        ):
             yield guarded
 
 
-def _uncompiled() -> AbstractContextManager[object]:
-    """Attacks keep changing the batch size, and each change would compile the model again."""
-    # Asking for the stance would import the compiler, which takes seconds.
-    in_use = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
-
-
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
-            torch.manual_seed(seed)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
-            yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Borrow the host's generators and this device's. Another GPU's would cost a context there."""
+    with ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type != "cpu":
+            backend = torch.get_device_module(device)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            if hasattr(backend, "manual_seed"):
+                with torch.accelerator.device_index(device.index):
+                    backend.manual_seed(seed)
+            else:
+                backend.manual_seed_all(seed)  # All that torch requires of a backend.
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield

@@ -32,13 +32,8 @@ def to_art(
     guarded = Guarded(model)
     shape = tuple(check_count("Each side of input_shape", side) for side in input_shape)
     device = placement(guarded)[0]
-    current = torch.cuda.current_device() if device.type == "cuda" else None
-    if device.type not in ("cpu", "cuda") or device.index not in (None, current):
-        raise ValueError(
-            f"ART runs on the CPU or the current CUDA device; the model is on {device}."
-        )
     try:
-        with torch.no_grad(), seeded(0):
+        with torch.no_grad(), seeded(0, device):
             num_classes = guarded(torch.zeros(1, *shape, device=device)).shape[1]
     except RuntimeError as error:
         raise ValueError(

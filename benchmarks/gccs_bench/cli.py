@@ -5,11 +5,13 @@ import shlex
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from gccs_adapters.attacks import AttackError
 from gccs_plugin import __version__
+from gccs_plugin.common.kernels import deterministic
 
 from .commands import Config, Failure, audit, report, table, train
 from .progress import note, showing_progress
@@ -35,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(configured)
     options.config, options.command_line = config, shlex.join(["gccs", *arguments])
     try:
-        with showing_progress(), warnings.catch_warnings():
+        kernels = deterministic() if vars(options).get("deterministic") else nullcontext()
+        with showing_progress(), warnings.catch_warnings(), kernels:
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
             # The commands give this advice themselves, with the flag's name.
             warnings.filterwarnings("ignore", "With .* classes the published")

@@ -1,6 +1,6 @@
 """Progress bars and notes, on stderr. Silent unless the command line turns them on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -12,6 +12,23 @@ from rich.progress import Progress
 T = TypeVar("T")
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
+_ticks = 0
+
+
+def tick(*_ignored: object) -> None:
+    """A sign that this process is getting on. It also serves as a model's hook."""
+    global _ticks
+    _ticks += 1
+
+
+def ticks() -> int:
+    return _ticks
+
+
+def ticking(items: Iterable[T]) -> Iterator[T]:
+    for item in items:
+        tick()
+        yield item
 
 
 @contextmanager
@@ -31,11 +48,11 @@ def showing_progress() -> Iterator[None]:
 def track(items: Sequence[T], description: str) -> Iterator[T]:
     progress = _display.get()
     if progress is None:
-        yield from items
+        yield from ticking(items)
         return
     task = progress.add_task(escape(description), total=len(items))
     try:
-        for item in items:
+        for item in ticking(items):
             yield item
             progress.advance(task)
     finally:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import gccs_plugin
+from gccs_plugin.common.devices import CPU
 
 from .records import Record, print_table, study_parser
 
@@ -30,15 +31,19 @@ def timed_step(
         optimizer.zero_grad()
         criterion(model(x), y).backward()
         optimizer.step()
+        x[0, 0, 0, 0].item()  # It waits for an accelerator.
         return time.perf_counter() - began
 
     return step
 
 
-def measure(classes: int, side: int, batch_size: int, pairs: int) -> Record:
+def measure(
+    classes: int, side: int, batch_size: int, pairs: int, device: torch.device = CPU
+) -> Record:
     torch.manual_seed(0)
     x, y = torch.rand(batch_size, 3, side, side), torch.randint(classes, (batch_size,))
-    plain = timm.create_model("resnet18", num_classes=classes)
+    x, y = x.to(device), y.to(device)
+    plain = timm.create_model("resnet18", num_classes=classes).to(device)
     wrapped = gccs_plugin.wrap(plain, classes)
     baseline = timed_step(plain, nn.CrossEntropyLoss(), x, y)
     ours = timed_step(wrapped, wrapped.criterion(), x, y)

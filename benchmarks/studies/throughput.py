@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from gccs_bench.data import Dataset, Split, load_dataset
 from gccs_bench.models import SmallNetwork
 from gccs_bench.training import Schedule, correct, fastest_precision, rate_factor, train
+from gccs_plugin.common.devices import CPU
 from gccs_plugin.common.inputs import Normalize
+from gccs_plugin.common.modules import placement
 
 from .records import Record, print_table, study_parser
 
@@ -26,24 +28,26 @@ def plain_loop(model: nn.Module, split: Split, schedule: Schedule) -> None:
         model.parameters(), schedule.learning_rate, weight_decay=schedule.weight_decay
     )
     rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: rate_factor((at + 0.5) / steps))
+    device = placement(model)[0]
     for _ in range(int(schedule.epochs)):
         for x, y in loader:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x), y).backward()
+            nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
             optimizer.step()
             rates.step()
+    next(model.parameters()).cpu()  # It waits for an accelerator.
 
 
 def plain_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(x), y)
 
 
-def measure(data: Dataset, schedule: Schedule) -> Record:
+def measure(data: Dataset, schedule: Schedule, device: torch.device = CPU) -> Record:
     record: Record = {"precision": schedule.precision}
     for loop in ("plain", "ours"):
         torch.manual_seed(0)
         network = SmallNetwork(data.shape, len(data.class_names))
-        model = nn.Sequential(Normalize(data.statistics), network)
+        model = nn.Sequential(Normalize(data.statistics), network).to(device)
         began = time.perf_counter()
         if loop == "plain":
             # The bare layers, without the network's own switch to channels-last.

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .devices import rows_of
 from .gradients import has_inference_tensors, is_quantised, without_reentrant_checkpoints
+from .kernels import is_recurrent, without_cudnn
 from .modules import in_mode
 from .norms import Ball
 from .outputs import logits_in
@@ -95,5 +96,6 @@ def training_examples(
         torch.inference_mode(False),
         in_mode(model, training=False),
         without_reentrant_checkpoints(),
+        without_cudnn(is_recurrent(model)),
     ):
         return ascend(ball, ball.project(ball.centre + noise), sizes, slope_of(scored))

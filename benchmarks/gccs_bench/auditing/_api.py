@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gccs_adapters.guard import Guarded, seeded, under_attack, with_normalization
 from gccs_plugin.common.checks import check_choice, check_count
 from gccs_plugin.common.inputs import Statistics
+from gccs_plugin.common.modules import placement
 from gccs_plugin.common.norms import NORMS
 
 from ._batches import Chunks, joined
@@ -129,7 +130,7 @@ class _Audit:
             if self.surrogate is not None:
                 guide = stack.enter_context(self._guarded(self.surrogate))
             for number, (images, labels) in enumerate(chunks):
-                with seeded(self.seed + number):  # Whatever a loader has drawn.
+                with seeded(self.seed + number, placement(network)[0]):  # A loader may have drawn.
                     draws = EFFORTS[self.effort].draws
                     victim = ModelUnderAttack(network, images, labels, self.batch_size, draws)
                     if number == 0:

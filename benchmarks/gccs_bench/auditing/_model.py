@@ -104,7 +104,7 @@ class ModelUnderAttack:
             self.batch_size //= 2
 
     def same_draw(self, seed: int) -> AbstractContextManager[None]:
-        return seeded(seed) if self.is_random else nullcontext()
+        return seeded(seed, self.device) if self.is_random else nullcontext()
 
     def _survey(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         z, labels = self.scores(self.images(rows)), self.y[rows]

@@ -17,11 +17,21 @@ from ..data import BUILT_IN, load_dataset
 from ..defenses import Defense
 from ..presets import PRESETS
 from ..progress import note
-from ..training import AUGMENTATIONS, OPTIMIZERS, Schedule, Setup, Trainer, fastest_precision
+from ..training import (
+    AUGMENTATIONS,
+    OPTIMIZERS,
+    Replica,
+    Schedule,
+    Setup,
+    Trainer,
+    fastest_precision,
+)
 from ..user_models import ModelOptions
-from ._numbers import count, number, numbers, repeats, size
+from ..workers import DEFAULT_TIMEOUT
+from ._numbers import count, number, numbers, repeats, size, whole
 
 _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
+_MOST_DECODERS = 256
 
 
 def budgets(given: list[float] | None, norm: Norm, dataset: str) -> list[float]:
@@ -56,7 +66,8 @@ def add_data_options(parser: argparse.ArgumentParser, required: bool = False) ->
     add("--dataset", required=required, help=kinds + ("" if required else " (default: digits)"))
     add("--data-dir", type=Path, default=Path("data"), help="torchvision's root (default: data)")
     add("--image-size", type=size, help="N or HxW for a folder (default: its commonest size)")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--device", help="cpu, cuda, cuda:N, mps, xpu and so on (default: cuda if there is one)")
+    add("--deterministic", action="store_true", help="only kernels that repeat exactly on a GPU")
 
 
 def add_user_model_options(parser: argparse.ArgumentParser) -> None:
@@ -109,6 +120,14 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("fp32", "bf16"), help="in training (default: the faster one)")
     add("--train-attack-steps", type=repeats, default=7, help="for pgd-at and trades (default: 7)")
     add("--gccs-cross-entropy", type=number, default=0.0, help="GCCSLoss's cross_entropy weight")
+    add("--compile", action="store_true", help="train under torch.compile")
+    add("--workers", type=_decoders, help="processes that decode a folder (default: up to 8)")
+    add(
+        "--timeout",
+        type=count,
+        default=DEFAULT_TIMEOUT,
+        help=f"seconds without progress that end a run under torchrun (default: {DEFAULT_TIMEOUT})",
+    )
     add(
         "--best-epoch",
         action=argparse.BooleanOptionalAction,
@@ -116,19 +135,29 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _decoders(text: str) -> int:
+    return whole(text, most=_MOST_DECODERS)
+
+
 def chosen_device(name: str | None) -> torch.device:
-    if name is None:
-        local = int(os.environ.get("LOCAL_RANK", 0))
-        name = f"cuda:{local % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
+    """Without an index, each of a host's processes takes a device of its own."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cpu":
         return torch.device(name)
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise ValueError(f"--device must be cpu, cuda or cuda:N; got {name!r}.")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs.")
-    torch.cuda.set_device(int(index or 0))  # ART uses the current one.
-    return torch.device("cuda", int(index or 0))
+    kind, _, index = name.partition(":")
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or kind != present.type:
+        raise ValueError(
+            f"--device takes cpu, cuda, mps or another of PyTorch's accelerators; got {name!r}. "
+            f"Here PyTorch sees {present.type if present else 'none'}."
+        )
+    found = torch.accelerator.device_count()
+    if index and not (index.isdecimal() and int(index) < found):
+        raise ValueError(f"--device {name}: PyTorch sees {found} of them, numbered from 0.")
+    number = int(index) if index else int(os.environ.get("LOCAL_RANK", 0)) % found
+    if found > 1:
+        torch.accelerator.set_device_index(number)  # Toolkits and collectives use the current one.
+    return torch.device(kind, number)
 
 
 def configured_rows(texts: list[str], options: argparse.Namespace) -> list[Defense]:
@@ -200,4 +229,4 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
             f"With {classes} classes the published GCCS loss is likely to trail cross-entropy. "
             f"Try --gccs-cross-entropy {RECOMMENDED_CROSS_ENTROPY:g}."
         )
-    return Trainer(data, setup, device)
+    return Trainer(data, setup, device, Replica(decoders=options.workers, compile=options.compile))

@@ -10,7 +10,8 @@ from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
 from ..defenses import ALL, BASELINE, PARTS, SLIDES
 from ..report import terminal_table
 from ..results import TuningPlan
-from ..table import AttackPlan, GivenFile, Table, joined_workers, run_table
+from ..table import AttackPlan, GivenFile, Table, run_table
+from ..workers import joined_workers
 from ._numbers import count, names, number, numbers, repeats, seeds, whole
 from ._options import (
     add_data_options,
@@ -86,6 +87,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
+    with joined_workers(options.timeout) as workers:
+        table = _table(options)
+        folder = run_table(table, options.out, options.command_line, options.overwrite, workers)
+    if not workers.is_main:
+        return ""
+    return f"{terminal_table(folder.read())}\nWrote results.json and the report to {folder.path}"
+
+
+def _table(options: argparse.Namespace) -> Table:
     config = options.config
     written = [name for text in options.defenses for name in _GROUPS.get(text, (text,))]
     baseline, *rows = configured_rows([BASELINE, *written], options)
@@ -122,7 +132,7 @@ def run(options: argparse.Namespace) -> str:
     tuning = TuningPlan(options.tuning, decay_factors=factors, trial_length=options.trial_length)
     given = user_model_options(options, trainer.setup.model)
     checkpoints = [GivenFile(path, given) for path in dict.fromkeys(options.checkpoint)]
-    table = Table(
+    return Table(
         trainer,
         plan,
         defenses,
@@ -132,8 +142,3 @@ def run(options: argparse.Namespace) -> str:
         tuning,
         options.preset,
     )
-    with joined_workers() as workers:
-        folder = run_table(table, options.out, options.command_line, options.overwrite, workers)
-    if not workers.is_main:
-        return ""
-    return f"{terminal_table(folder.read())}\nWrote results.json and the report to {folder.path}"

@@ -2,6 +2,7 @@
 
 from ._catalogue import BUILT_IN, load_dataset
 from ._dataset import DIGEST_BYTES, Dataset, ImagesInMemory, Split
+from ._feed import Feed
 from ._flaws import changed_since, overlap
 from ._folder import is_number
 from ._images import MAX_SIDE, Resize, Size, check_size
@@ -12,6 +13,7 @@ __all__ = [
     "DIGEST_BYTES",
     "MAX_SIDE",
     "Dataset",
+    "Feed",
     "ImagesInMemory",
     "Resize",
     "Size",

@@ -32,9 +32,13 @@ def image_digest(pixels: np.ndarray) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:DIGEST_BYTES]
 
 
+def as_floats(pixels: Tensor) -> Tensor:
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+
+
 class Images(Protocol):
     def read(self, positions: Tensor) -> Tensor:
-        """Float32 N×C×H×W images in [0, 1]."""
+        """N×C×H×W images: bytes, or float32 in [0, 1]."""
 
     def digest(self) -> str:
         """A text that changes when any image does."""
@@ -48,8 +52,7 @@ class ImagesInMemory:
         self.pixels = pixels.contiguous()
 
     def read(self, positions: Tensor) -> Tensor:
-        chosen = self.pixels.index_select(0, positions)
-        return chosen / 255 if chosen.dtype == torch.uint8 else chosen
+        return self.pixels.index_select(0, positions)
 
     def digest(self) -> str:
         return hashlib.sha256(self.pixels.numpy().data).hexdigest()
@@ -80,7 +83,7 @@ class Split:
         return Split(self.images, self.positions[rows], self.labels[rows])
 
     def tensors(self) -> tuple[Tensor, Tensor]:
-        return self.images.read(self.positions), self.labels
+        return as_floats(self.images.read(self.positions).contiguous()), self.labels
 
     def facts(self) -> list[Facts]:
         return self.images.facts(self.positions)

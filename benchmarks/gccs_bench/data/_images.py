@@ -34,7 +34,10 @@ class ImageFiles:
     _facts: dict[int, Facts] = field(default_factory=dict)
 
     def read(self, positions: Tensor) -> Tensor:
-        return torch.stack([self._fitted(self.paths[at]) for at in positions.tolist()])
+        images = map(self._converted, positions.tolist())
+        if self.resize is not None:
+            return torch.stack(list(map(self.resize, images)))
+        return torch.from_numpy(np.stack(list(map(self._fitted, images)))).permute(0, 3, 1, 2)
 
     def digest(self) -> str:
         return self.content
@@ -80,15 +83,15 @@ class ImageFiles:
         self._facts[at] = Facts(image_digest(pixels), low, high, coloured, deep)
         return pixels
 
-    def _fitted(self, path: Path) -> Tensor:
-        channels, height, width = self.shape
-        with _opened(path) as image:
-            plain = _plain(image).convert("L" if channels == 1 else "RGB")
-        if self.resize is not None:
-            return self.resize(plain)
-        if plain.size != (width, height):
-            plain = ImageOps.fit(plain, (width, height), Image.Resampling.BICUBIC)
-        return torch.from_numpy(np.array(plain)).view(height, width, -1).permute(2, 0, 1) / 255
+    def _converted(self, at: int) -> Image.Image:
+        with _opened(self.paths[at]) as image:
+            return _plain(image).convert("L" if self.shape[0] == 1 else "RGB")
+
+    def _fitted(self, image: Image.Image) -> np.ndarray:
+        _, height, width = self.shape
+        if image.size != (width, height):
+            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+        return np.asarray(image).reshape(height, width, -1)
 
 
 def check_size(asked: Size | None, found: Counter[Size]) -> None:

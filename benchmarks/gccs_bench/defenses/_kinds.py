@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from gccs_plugin.common.kernels import twice_differentiable
 from gccs_plugin.common.norms import Linf, Norm
 from gccs_plugin.common.registry import Registry
 
@@ -37,6 +38,12 @@ class Context:
     attack_steps: int = 7
     gccs_cross_entropy: float = 0.0
     class_counts: Tensor | None = None  # Of the training images.
+    # Where processes share each batch: the factor that the loop puts on this one's mean loss.
+    part_weight: Callable[[], float] | None = None
+
+    def of_whole_batch(self, pooled: Tensor) -> Tensor:
+        """For a loss that covers every process's images, and so must not get that factor."""
+        return pooled / self.part_weight() if self.part_weight else pooled
 
 
 @dataclass(frozen=True)
@@ -134,8 +141,9 @@ class Penalty(Wrapper):
     def around(self, inner: Step, context: Context) -> Step:
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
             x = x if x.requires_grad else x.detach().requires_grad_()
-            z, fit, loss = inner(model, x, y)
-            return Forward(z, fit, loss + self.value * self.penalty(x, z, fit))
+            with twice_differentiable(model):
+                z, fit, loss = inner(model, x, y)
+                return Forward(z, fit, loss + self.value * self.penalty(x, z, fit))
 
         return step
 

@@ -107,9 +107,10 @@ class GCCS(Objective):
             kurtosis_weight=self.kurtosis_weight,
             kurtosis=self.kurtosis,
             covariance=self.covariance,
+            pool_ranks=context.part_weight is not None,
         )
         # Kept at cross-entropy's size, which the learning rate and the penalties are set for.
-        return lambda z, y: loss(z, y) / max(1, added)
+        return lambda z, y: context.of_whole_batch(loss(z, y)) / max(1, added)
 
 
 @PARTS.add
@@ -128,7 +129,7 @@ class RobustGCCS(WholeLoss):
 
     def loss(self, context: Context) -> Loss:
         added, eps = context.gccs_cross_entropy, context.norm.scaled(context.eps, self.value)
-        criterion, norm = GCCSLoss(cross_entropy=added), context.norm.name
+        criterion = GCCSLoss(cross_entropy=added, pool_ranks=context.part_weight is not None)
 
         def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
             value = robust_loss(
@@ -137,7 +138,7 @@ class RobustGCCS(WholeLoss):
                 x,
                 y,
                 eps=eps,
-                norm=norm,
+                norm=context.norm.name,
                 steps=self.steps,
                 wall_weight=self.wall_weight,
             )

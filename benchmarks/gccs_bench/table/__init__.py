@@ -5,7 +5,6 @@ from ._folder import digest
 from ._given import GivenFile
 from ._runner import Table, run_table
 from ._tuning import STORED_PICKS, StoredPicks
-from ._workers import joined_workers
 
 __all__ = [
     "STORED_PICKS",
@@ -14,6 +13,5 @@ __all__ = [
     "StoredPicks",
     "Table",
     "digest",
-    "joined_workers",
     "run_table",
 ]

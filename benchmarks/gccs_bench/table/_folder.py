@@ -9,12 +9,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
-
 from gccs_plugin.common.storage import write_atomically
 
 from ..report import FILES
 from ..results import Protocol, Results, from_json, read_results, to_json, write_results
+from ..workers import Workers
+from ._lock import held
 
 T = TypeVar("T")
 
@@ -24,9 +24,11 @@ def digest(value: object) -> str:
 
 
 class Folder:
-    def __init__(self, path: Path, protocol: Protocol) -> None:
+    """A host may go on believing that a file is absent, so new pieces also go to the workers."""
+
+    def __init__(self, path: Path, protocol: Protocol, workers: Workers) -> None:
         self.path, self.results_file = path, path / "results.json"
-        self.protocol = protocol
+        self.protocol, self.workers = protocol, workers
         self.checkpoints = path / "checkpoints"
         # Named after the protocol, so that no piece can ever serve other settings or data.
         self.work = path / "work" / digest(protocol.identity())
@@ -38,22 +40,20 @@ class Folder:
         `fresh` is what this run knows before it measures anything.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise ValueError(f"Another run is using {self.path}. Wait, or change --out.") from None
-        try:
+        with held(self.path):
             if overwrite:
                 self._clear()
             self.write(self._joined(fresh))
             self.work.mkdir(parents=True, exist_ok=True)
             yield
-        finally:
-            lock.release()
 
     def read(self) -> Results:
         return read_results(self.results_file)
+
+    def read_together(self) -> Results:
+        """As the main process sees them: another host may have an older file in its cache."""
+        content = self.workers.from_main(lambda: to_json(self.read()).encode())
+        return from_json(Results, json.loads(content))
 
     def write(self, results: Results) -> None:
         write_results(self.results_file, results)
@@ -64,9 +64,20 @@ class Folder:
     def once(self, key: object, kind: type[T], compute: Callable[[], T]) -> T:
         """The stored value for `key`, or else a new one, which is stored."""
         path = self.file(key, ".json")
-        if not path.exists():
-            write_atomically(path, to_json(compute()).encode())
-        return from_json(kind, json.loads(path.read_bytes()))
+        content = self.workers.fetch(path.name)
+        if content is None and not path.exists():
+            write_atomically(path, content := to_json(compute()).encode())
+            self.workers.publish(path.name, content)
+        return from_json(kind, json.loads(content or path.read_bytes()))
+
+    def has(self, key: object) -> bool:
+        path = self.file(key, ".json")
+        return self.workers.fetch(path.name) is not None or path.exists()
+
+    def forget(self, key: object) -> None:
+        path = self.file(key, ".json")
+        self.workers.withdraw(path.name)
+        path.unlink(missing_ok=True)
 
     def _joined(self, fresh: Results) -> Results:
         advice = "Change --out, or pass --overwrite to replace it."

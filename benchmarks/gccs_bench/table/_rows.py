@@ -1,6 +1,7 @@
 """One row at one seed: train or load its model, then attack it."""
 
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -9,10 +10,11 @@ import torch
 from torch import nn
 
 from gccs_plugin import GCCSClassifier
+from gccs_plugin.common.devices import device_name
 
 from ..checkpoints import save_trained
 from ..defenses import Defense
-from ..progress import note
+from ..progress import note, tick
 from ..results import PROTOCOL_VERSION, Run, Tuning
 from ..training import Trainer
 from ._evaluation import AttackPlan, Evaluation
@@ -59,7 +61,7 @@ class RowRunner:
         return run
 
     def has_run(self, job: Job) -> bool:
-        return self.folder.file(["run", *self._key(job)], ".json").exists()
+        return self.folder.has(["run", *self._key(job)])
 
     def trained(self, job: Job) -> tuple[GCCSClassifier, Training]:
         kept = self._kept(job)
@@ -94,8 +96,10 @@ class RowRunner:
         return KeptModel(self.trainer, self.folder, picked(job.row, self.tuning), key)
 
     def _checkpoint_path(self, name: str) -> Path:
-        self.folder.checkpoints.mkdir(exist_ok=True)
-        return self.folder.checkpoints / name.replace(":", "-")  # Windows allows no colon.
+        with suppress(FileExistsError):
+            self.folder.checkpoints.mkdir()
+        folder = self.folder.workers.visible(self.folder.checkpoints)
+        return folder / name.replace(":", "-")  # Windows allows no colon.
 
     def _save(self, job: Job, model: GCCSClassifier) -> str:
         path = self._checkpoint_path(f"{job.name}-seed{job.seed}.safetensors")
@@ -141,7 +145,8 @@ class RowRunner:
         data, key = self.trainer.data, self._key(job)
         evaluation = Evaluation(model, data, self.plan, job.seed, self.folder, key)
         simplex = model.simplex if is_gccs and isinstance(model, GCCSClassifier) else None
-        run = evaluation.completed(run, simplex)
+        with model.register_forward_pre_hook(tick):
+            run = evaluation.completed(run, simplex)
         evaluation.discard_examples()
         scores = (
             f"{name.replace('_', ' ')} {outcomes.accuracy:.1%}"
@@ -153,8 +158,8 @@ class RowRunner:
 
 def _environment(device: torch.device, plan: AttackPlan) -> str:
     hardware = f"{platform.machine()} CPU, threads: {torch.get_num_threads()}"
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        hardware = device_name(device)
     optional = (name for attack in plan.attacks for name in attack.packages())
     packages = dict.fromkeys((*_PACKAGES, *optional))
     return "; ".join([hardware, *(f"{name} {version(name)}" for name in packages)])

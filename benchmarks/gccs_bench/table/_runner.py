@@ -12,12 +12,12 @@ from ..report import write_report
 from ..results import DataRecord, Protocol, Results, TuningPlan
 from ..training import Trainer
 from ..user_code import source_digest
+from ..workers import Workers
 from ._evaluation import AttackPlan
 from ._folder import Folder, digest
 from ._given import GivenFile, GivenModel
 from ._rows import Job, RowRunner
 from ._tuning import Tuner, needs_tuning, stored_tuning
-from ._workers import Workers
 
 
 @dataclass(frozen=True)
@@ -80,20 +80,18 @@ def run_table(
 ) -> Folder:
     table = table if overwrite and out else _as_stored(table, out)
     fresh = table.before_measuring(command)
-    folder = _folder(fresh.protocol, out)
+    folder = _folder(fresh.protocol, out, workers)
     for path in (file.path for file in table.checkpoints if overwrite):
         if path.resolve().parent == folder.checkpoints.resolve():
             raise ValueError(f"--overwrite would delete {path}. Copy it elsewhere first.")
 
+    workers.barrier()  # Everyone has read what the main process is about to rewrite.
     with ExitStack() as stack:
         if workers.is_main:
             stack.enter_context(folder.claimed(fresh, overwrite))
-        workers.barrier()
-        if not folder.work.is_dir():
-            raise ValueError(f"Every host must see the same folder; {folder.path} is not shared.")
-        results = folder.read()
+        results = folder.read_together()
+        workers.visible(folder.work)
         jobs = _unfinished(table.jobs(), results, folder)
-        workers.barrier()  # Everyone has read what the main process is about to rewrite.
         _tune(table, jobs, results, folder, workers)
         runner = RowRunner(
             table.trainer, table.plan, table.baseline, folder, results.tuning, results.old_rows
@@ -106,9 +104,9 @@ def run_table(
     return folder
 
 
-def _folder(protocol: Protocol, out: Path | None) -> Folder:
+def _folder(protocol: Protocol, out: Path | None, workers: Workers) -> Folder:
     name = f"{Path(protocol.dataset).stem}-{digest(protocol.identity())[:6]}"
-    return Folder(out or Path("runs") / name, protocol)
+    return Folder(out or Path("runs") / name, protocol, workers)
 
 
 def _as_stored(table: Table, out: Path | None) -> Table:
@@ -117,7 +115,7 @@ def _as_stored(table: Table, out: Path | None) -> Table:
     if not data.on_disk or sorted(data.class_names) == list(data.class_names):
         return table
     earlier = replace(table, trainer=replace(table.trainer, data=data.in_text_order()))
-    folder = _folder(earlier.protocol(), out)
+    folder = _folder(earlier.protocol(), out, Workers())
     with suppress(FileNotFoundError, ValueError):
         if folder.read().protocol.data == folder.protocol.data:
             return earlier
@@ -170,7 +168,7 @@ def _tune(
         group = [row for row in rows if row.fine_tuned == fine_tuned]
         known |= {r.name: stored[r.name] for r in group if r.name in stored and not r.options}
         if group := [row for row in group if row.name not in known]:
-            known |= Tuner(table.trainer, table.baseline, folder, workers).tune(group, known)
+            known |= Tuner(table.trainer, table.baseline, folder).tune(group, known)
         if workers.is_main:
             folder.write(results)
 

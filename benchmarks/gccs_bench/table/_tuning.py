@@ -9,13 +9,12 @@ from gccs_plugin import GCCSClassifier
 
 from ..auditing import audit
 from ..defenses import RATE_SETTING, Defense
-from ..progress import note, track
+from ..progress import note, tick, track
 from ..results import DataRecord, Protocol, Trial, Tuning, TuningPlan, from_json
 from ..training import VALIDATION_SHARE, Setup, Trainer, outputs
 from ._analysis import collapse
 from ._folder import Folder
 from ._weights import KeptModel, Training
-from ._workers import Workers
 
 STORED_PICKS = Path(str(files(__package__) / "digits-picks.json"))
 _SEED = 1000  # Not one that the rows use by default.
@@ -66,12 +65,10 @@ def _has_own_decay(row: Defense) -> bool:
 
 
 class Tuner:
-    def __init__(
-        self, trainer: Trainer, baseline: Defense, folder: Folder, workers: Workers
-    ) -> None:
+    def __init__(self, trainer: Trainer, baseline: Defense, folder: Folder) -> None:
         """`baseline` is what fine-tuned rows start from."""
-        self.trainer, self.baseline, self.folder, self.workers = trainer, baseline, folder, workers
-        self.plan = folder.protocol.tuning
+        self.trainer, self.baseline, self.folder = trainer, baseline, folder
+        self.plan, self.workers = folder.protocol.tuning, folder.workers
         self.real_images, held = trainer.splits()
         self.images = self.real_images
         if held is None:
@@ -134,8 +131,9 @@ class Tuner:
             if collapsed := collapse(z, labels, training.diverged):
                 trial, verdict = replace(trial, collapsed=collapsed), f"collapsed ({collapsed})"
             else:
-                setup = self.trainer.setup
-                report = audit(model, *self.validation.tensors(), eps=setup.eps, norm=setup.norm)
+                setup, (x, y) = self.trainer.setup, self.validation.tensors()
+                with model.register_forward_pre_hook(tick):
+                    report = audit(model, x, y, eps=setup.eps, norm=setup.norm)
                 trial = replace(trial, worst_case=round(report.robust, 4), warnings=report.warnings)
                 verdict = f"clean {clean:.1%}, worst case {report.robust:.1%}"
                 verdict += ", with a warning" * bool(report.warnings)

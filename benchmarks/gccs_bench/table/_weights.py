@@ -43,7 +43,9 @@ class KeptModel:
 
         def fit_and_keep() -> Training:
             model, training = fit(snapshot)
-            state = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
+            state = {
+                name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()
+            }
             write_atomically(self.file, safetensors.torch.save(state))
             return training
 
@@ -54,12 +56,13 @@ class KeptModel:
 
     def read(self) -> GCCSClassifier:
         model = self.trainer.untrained(Defense.parse(BASELINE), 0)
-        model.load_state_dict(safetensors.torch.load(self.file.read_bytes()))
+        content = self.folder.workers.visible(self.file).read_bytes()
+        model.load_state_dict(safetensors.torch.load(content))
         model.head.simplex = self.defense.simplex(model.num_classes)
         return model.to(memory_format=torch.channels_last).eval()
 
     def discard(self) -> None:
         """Free the disk, unless a fine-tuned row may yet start from it."""
         if self.defense.name != BASELINE:
-            self.folder.file(["training", self.key], ".json").unlink(missing_ok=True)
+            self.folder.forget(["training", self.key])
             self.file.unlink(missing_ok=True)

@@ -1,16 +1,9 @@
 """Training a network with a defense."""
 
-from ._loop import (
-    AUGMENTATIONS,
-    OPTIMIZERS,
-    Outcome,
-    Schedule,
-    correct,
-    fastest_precision,
-    outputs,
-    rate_factor,
-    train,
-)
+from ._augmentation import AUGMENTATIONS
+from ._loop import Outcome, correct, outputs, train
+from ._replica import Replica
+from ._schedule import OPTIMIZERS, Schedule, fastest_precision, rate_factor
 from ._trainer import VALIDATION_SHARE, Setup, Trainer
 
 __all__ = [
@@ -18,6 +11,7 @@ __all__ = [
     "OPTIMIZERS",
     "VALIDATION_SHARE",
     "Outcome",
+    "Replica",
     "Schedule",
     "Setup",
     "Trainer",

@@ -13,7 +13,9 @@ from gccs_plugin.common.norms import NORMS, Linf
 from ..data import Dataset, Split
 from ..defenses import Context, Defense, Loss
 from ..models import build_network
-from ._loop import Outcome, Schedule, train
+from ._loop import Outcome, train
+from ._replica import Replica
+from ._schedule import Schedule
 
 VALIDATION_SHARE = 0.1
 
@@ -39,6 +41,7 @@ class Trainer:
     data: Dataset
     setup: Setup
     device: torch.device
+    replica: Replica = field(default_factory=Replica)
 
     def untrained(self, defense: Defense, seed: int) -> GCCSClassifier:
         """Baselines sit in the same container, so every row has one structure and scaling."""
@@ -79,11 +82,11 @@ class Trainer:
         return ", ".join([*texts, _over("decay", own.weight_decay, shared.weight_decay)])
 
     def loss(self, defense: Defense, images: Split) -> Loss:
-        setup = self.setup
+        setup, replica = self.setup, self.replica
         counts = images.labels.bincount(minlength=len(self.data.class_names)).to(self.device)
-        norm = NORMS[setup.norm]()
+        norm, weight = NORMS[setup.norm](), None if replica.is_alone else lambda: replica.weight
         return defense.loss(
-            Context(setup.eps, norm, setup.attack_steps, setup.gccs_cross_entropy, counts)
+            Context(setup.eps, norm, setup.attack_steps, setup.gccs_cross_entropy, counts, weight)
         )
 
     def fit(
@@ -111,6 +114,7 @@ class Trainer:
             validation=validation,
             snapshot=snapshot,
             label=defense.name,
+            replica=self.replica,
         )
         return model, outcome
 

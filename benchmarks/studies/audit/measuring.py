@@ -47,7 +47,7 @@ class Contest:
         return self._measured(attack) | {"warnings": said}
 
     def peer(self, name: str) -> Record:
-        with seeded(0), _overheard() as said:
+        with seeded(0, self.x.device), _overheard() as said:
             attack = PEERS[self.norm][name]
             record = self._measured(lambda: attack(self.model, self.x.clone(), self.y, self.threat))
         return record | {"warnings": list(dict.fromkeys(said))}

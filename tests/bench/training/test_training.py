@@ -2,11 +2,13 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, pad
 
+from gccs_bench.data import load_dataset
+from gccs_bench.defenses import Context, Defense
 from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
-from gccs_bench.training import Schedule, correct, train
-from gccs_bench.training._loop import augment
-from support import tiny_network
+from gccs_bench.training import Replica, Schedule, Setup, Trainer, correct, train
+from gccs_bench.training._augmentation import augment
+from support import save_images, tiny_network
 
 
 def plain(model, x, y):
@@ -100,3 +102,27 @@ def test_the_best_epoch_on_validation_is_kept(digits):
     schedule = Schedule(3, learning_rate=0.02)
     assert train(model, unlearning, digits.train, schedule, 0, validation=digits.test).epoch == 1
     assert correct(model, digits.test).float().mean() > 0.6
+
+
+def test_the_number_of_decoders_changes_nothing(digits, tmp_path):
+    save_images(tmp_path, *digits.train.sample(80).tensors())
+    data, weights = load_dataset(str(tmp_path)), []
+    setup = Setup("small", Schedule(2, batch_size=16, augmentation="crop-flip"), eps=0.1)
+    for decoders in (0, 2):
+        trainer = Trainer(data, setup, torch.device("cpu"), Replica(decoders=decoders))
+        weights.append(trainer.fit(Defense.parse("gccs-robust"), seed=0)[0].state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_compiled_training_learns_the_same(digits):
+    def weights(name, compiled):
+        torch.manual_seed(0)
+        model, graphs = tiny_network(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        loss, schedule = Defense.parse(name).loss(Context(0.1)), Schedule(1, 20, "sgd", 0.01)
+        train(model, loss, digits.train.sample(60), schedule, 0, replica=Replica(compile=compiled))
+        return model.state_dict(), torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
+
+    for name, has_graph in (("gccs", True), ("jacobian", False)):
+        (plain, _), (compiled, graphs) = weights(name, False), weights(name, True)
+        torch.testing.assert_close(compiled, plain, rtol=1e-3, atol=1e-4)
+        assert bool(graphs) == has_graph

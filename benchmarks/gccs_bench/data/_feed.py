@@ -1,0 +1,79 @@
+"""Bringing a split's images to a device, a batch at a time, without making the host wait."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from gccs_plugin.common.devices import is_out_of_memory, rows_of, sent
+
+from ..progress import ticking
+from ._dataset import Split, as_floats
+from ._images import ImageFiles
+
+MOST_RESIDENT_BYTES = 2 * 2**30
+_LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
+_UPLOAD_BATCH = 256
+
+
+class _Batches(Dataset[Tensor]):
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def __getitem__(self, rows: list[int]) -> Tensor:
+        return self.split.images.read(self.split.positions[rows])
+
+
+class Feed:
+    def __init__(self, split: Split, device: torch.device, decoders: int | None = None) -> None:
+        """`decoders` is the number of processes that read image files; None chooses."""
+        self.split, self.device = split, device
+        self._resident: Tensor | None = None
+        self._plan: list[list[int]] = []
+        if not isinstance(split.images, ImageFiles):
+            decoders = 0
+        elif decoders is None:
+            decoders = _usual_decoders() * (len(split) >= _LEAST_FOR_DECODERS)
+        self._loader = DataLoader(
+            _Batches(split),
+            batch_size=None,
+            sampler=self._plan,
+            num_workers=decoders,
+            persistent_workers=decoders > 0,
+            pin_memory=device.type in ("cuda", "xpu"),
+            generator=torch.Generator(),  # Or it would draw from the one that training uses.
+        )
+
+    def keep_on_device(self) -> None:
+        """If they fit. Files are then decoded only once."""
+        first = _Batches(self.split)[[0]]
+        if self.device.type == "cpu" or len(self.split) * first.nbytes > MOST_RESIDENT_BYTES:
+            return
+        try:
+            kept = first.new_empty(len(self.split), *first.shape[1:], device=self.device)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                return
+            raise
+        chunks = torch.arange(len(self.split)).split(_UPLOAD_BATCH)
+        for place, pixels in zip(kept.split(_UPLOAD_BATCH), self._pixels(chunks), strict=True):
+            place.copy_(pixels)
+        self._resident = kept
+
+    def batches(self, plan: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Images in [0, 1] and their labels, for each tensor of rows."""
+        for rows, pixels in zip(plan, self._pixels(plan), strict=True):
+            yield as_floats(pixels), sent(self.split.labels[rows], self.device)
+
+    def _pixels(self, plan: Sequence[Tensor]) -> Iterator[Tensor]:
+        if self._resident is not None:
+            return (rows_of(self._resident, rows) for rows in plan)
+        self._plan[:] = [rows.tolist() for rows in plan]
+        return (sent(pixels, self.device) for pixels in ticking(self._loader))
+
+
+def _usual_decoders() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(_MOST_DECODERS, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

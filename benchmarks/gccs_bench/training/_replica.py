@@ -1,0 +1,77 @@
+"""This process's part in training one model. Usually it is the only one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..defenses import Loss
+from ..workers import Workers
+
+_LEAST_PART = 2  # Batch norm fails on one image.
+
+
+class _Step(nn.Module):
+    """A loss may call the model many times. DistributedDataParallel must see one call."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.loss(self.model, x, y)
+
+
+@dataclass
+class Replica:
+    """None of this changes what is learnt, beyond rounding, batch norm and random draws."""
+
+    workers: Workers = field(default_factory=Workers)
+    decoders: int | None = None
+    compile: bool = False
+    weight: float = 1.0  # Of this process's images in the current batch, over an even share.
+
+    @property
+    def is_alone(self) -> bool:
+        return self.workers.size == 1
+
+    def step(self, model: nn.Module, loss: Loss) -> Callable[[Tensor, Tensor], Tensor]:
+        if self.compile:
+            torch.compiler.reset()  # Or a table's models would use up one limit on recompiling.
+            model = torch.compile(model)  # type: ignore[assignment]
+        if self.is_alone:
+            return _Step(model, loss)
+        together = nn.parallel.DistributedDataParallel(
+            _Step(model, loss), find_unused_parameters=True
+        )
+        return lambda x, y: self.weight * together(x, y)
+
+    def seed_epoch(self, seed: int, epoch: int) -> torch.Generator:
+        """Return the generator for the order and augmentation, on which all processes agree."""
+        shared = _mixed(seed, epoch)
+        if self.is_alone:
+            return torch.manual_seed(shared)
+        torch.manual_seed(_mixed(seed, epoch, self.workers.rank + 1))
+        return torch.Generator().manual_seed(shared)
+
+    def part(self, batch: int) -> slice:
+        rank, size = self.workers.rank, self.workers.size
+        if not self.is_alone and batch < _LEAST_PART * size:
+            raise ValueError(
+                f"A batch of {batch} images is too small for {size} processes, which need "
+                f"{_LEAST_PART} each. --batch-size is their total."
+            )
+        return slice(batch * rank // size, batch * (rank + 1) // size)
+
+    def all_agree(self, verdict: bool) -> bool:
+        if self.is_alone:
+            return verdict
+        dist.all_reduce(doubts := torch.tensor(int(not verdict)))
+        return not doubts
+
+
+def _mixed(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])

@@ -1,0 +1,64 @@
+"""The weights, the optimiser and the best epoch so far, and their snapshot."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin.common.storage import write_atomically
+
+from ._schedule import Schedule
+
+
+class State:
+    """All that the next epoch needs."""
+
+    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
+        self.model = model
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        rate, decay = schedule.learning_rate, schedule.weight_decay
+        self.optimizer: torch.optim.Optimizer
+        if schedule.optimizer == "sgd":
+            self.optimizer = torch.optim.SGD(weights, rate, 0.9, weight_decay=decay, nesterov=True)
+        else:
+            self.optimizer = torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
+        self.epochs_done, self.best_epoch, self.best_accuracy = 0, 0, -1.0
+        self.best: dict[str, Tensor] = {}
+
+    def keep_if_best(self, accuracy: float) -> None:
+        if accuracy >= self.best_accuracy:
+            self.best_epoch, self.best_accuracy = self.epochs_done, accuracy
+            self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
+
+    def write(self, path: Path) -> None:
+        groups = {"model": self.model.state_dict(), "best": self.best}
+        groups |= {str(key): value for key, value in self.optimizer.state_dict()["state"].items()}
+        counters = [self.epochs_done, self.best_epoch, self.best_accuracy]
+        groups["counters"] = {"all": torch.tensor(counters, dtype=torch.float64)}
+        tensors = {
+            f"{group}/{name}": value.cpu().contiguous().clone()
+            for group, values in groups.items()
+            for name, value in values.items()
+        }
+        write_atomically(path, safetensors.torch.save(tensors))
+
+    def restore(self, snapshot: bytes) -> None:
+        groups: dict[str, dict[str, Tensor]] = {"best": {}}
+        for key, value in safetensors.torch.load(snapshot).items():
+            group, name = key.split("/", 1)
+            groups.setdefault(group, {})[name] = value
+        self.model.load_state_dict(groups.pop("model"))
+        self.best = groups.pop("best")
+        done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()
+        self.epochs_done, self.best_epoch = int(done), int(best)
+        weights = self.optimizer.param_groups[0]["params"]
+        # The fused optimiser assumes that a moment is laid out in memory as its weight is.
+        moments = {
+            int(index): {
+                name: torch.empty_like(weights[int(index)]).copy_(value) if value.ndim else value
+                for name, value in values.items()
+            }
+            for index, values in groups.items()
+        }
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})

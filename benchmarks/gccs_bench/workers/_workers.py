@@ -1,0 +1,124 @@
+"""Sharing work and news between processes, through torchrun's store."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..progress import tick
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 1800
+_POLL = 0.05
+_CHUNK_BYTES = 4 * 2**20  # The store refuses a value of over 8 MiB.
+_CACHED_ABSENCE = 90  # By default, an NFS client believes for up to 60 s that a file is absent.
+
+
+@dataclass
+class Workers:
+    """Waits have no limit of their own: the watch ends this process if another one stops."""
+
+    rank: int = 0
+    size: int = 1
+    store: "dist.Store | None" = None
+    timeout: float = DEFAULT_TIMEOUT
+    _offered: int = 0
+    _barriers: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Iterable[T]) -> Iterator[T]:
+        """Every process offers the same items, and each goes to the first that reaches it."""
+        for item in items:
+            self._offered += 1
+            if self.store is None or self.store.add(f"claim/{self._offered}", 1) == 1:
+                yield item
+
+    def barrier(self) -> None:
+        if self.store is not None:
+            self._barriers += 1
+            arrived = self.store.add(key := f"barrier/{self._barriers}", 1)
+            while arrived < self.size:
+                _pause()
+                arrived = self.store.add(key, 0)
+
+    def publish(self, name: str, content: bytes) -> None:
+        if self.store is not None:
+            starts = range(0, len(content), _CHUNK_BYTES)
+            for number, start in enumerate(starts):
+                self.store.set(f"news/{name}/{number}", content[start : start + _CHUNK_BYTES])  # type: ignore[arg-type]
+            self.store.set(f"news/{name}", str(len(starts)))
+
+    def fetch(self, name: str) -> bytes | None:
+        if self.store is None or not self.store.check([f"news/{name}"]):
+            return None
+        chunks = range(int(self.store.get(f"news/{name}")))
+        return b"".join(self.store.get(f"news/{name}/{number}") for number in chunks)
+
+    def withdraw(self, name: str) -> None:
+        if self.store is not None and self.store.delete_key(f"news/{name}"):
+            number = 0
+            while self.store.delete_key(f"news/{name}/{number}"):
+                number += 1
+
+    def from_main(self, read: Callable[[], bytes]) -> bytes:
+        """What the main process reads, in every process."""
+        if self.store is None:
+            return read()
+        name = f"main/{self._barriers}"
+        if self.is_main:
+            self.publish(name, read())
+        self.barrier()
+        content = self.fetch(name)
+        self.barrier()
+        if self.is_main:
+            self.withdraw(name)
+        assert content is not None
+        return content
+
+    def visible(self, path: Path) -> Path:
+        """Wait until this host sees a file or folder that another is known to have made."""
+        deadline = time.monotonic() + min(self.timeout, _CACHED_ABSENCE)
+        while self.store is not None and not path.exists():
+            if time.monotonic() > deadline:
+                raise ValueError(f"Every host must see the same folder; {path} is not shared.")
+            _pause()
+            for folder in reversed(path.parents[:3]):
+                with suppress(OSError):
+                    os.scandir(folder).close()  # Opening it makes the client ask the server again.
+        return path
+
+    @contextmanager
+    def process_group(self, device: torch.device) -> Iterator[None]:
+        """For training one model together."""
+        if self.store is None:
+            yield
+            return
+        self.barrier()  # Setting up blocks the store, and so the watch, until all have come.
+        backend = "gloo"
+        if device.type != "cpu":
+            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", self.store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=2 * self.timeout),  # The watch speaks first.
+        )
+        yield
+        dist.destroy_process_group()  # Not after a failure, when it could wait for the others.
+
+
+def _pause() -> None:
+    tick()
+    time.sleep(_POLL)

@@ -1,0 +1,99 @@
+"""The choice of kernels, as far as a CPU shows it."""
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+import gccs_plugin
+import linear
+from gccs_adapters import attack
+from gccs_bench import audit
+from gccs_bench.defenses import Context, Defense
+from gccs_plugin.common.kernels import deterministic, is_recurrent
+from linear import X, Y
+from support import Recurrent, everything_about, kinds, python
+
+# In a process of its own, since torch has no way back to its first settings.
+PRECISIONS = """
+import os, torch
+from torch import backends as b
+from gccs_adapters.guard import under_attack
+
+NEW = ["b", "b.cudnn", "b.cuda.matmul", "b.cudnn.conv", "b.cudnn.rnn", "b.mkldnn.matmul"]
+OLD = ["b.cudnn.allow_tf32", "b.cuda.matmul.allow_tf32", "torch.get_float32_matmul_precision()"]
+
+def read(expression):
+    try:
+        return eval(expression)
+    except RuntimeError:
+        return "mixed"
+
+def settings():
+    return [read(f"{name}.fp32_precision") for name in NEW] + list(map(read, OLD))
+
+for choice in [
+    "pass",
+    "b.cuda.matmul.allow_tf32 = True",
+    "b.cudnn.allow_tf32 = False; torch.set_float32_matmul_precision('medium')",
+    "b.fp32_precision = 'tf32'",
+    "b.cuda.matmul.fp32_precision = 'tf32'; b.cudnn.conv.fp32_precision = 'ieee'",
+    "b.cudnn.fp32_precision = 'ieee'; b.mkldnn.matmul.fp32_precision = 'bf16'",
+]:
+    if not os.fork():
+        exec(choice)
+        before = settings()
+        with under_attack(torch.nn.Linear(1, 1), 0):
+            inside = settings()
+        exact = {*inside[2:6]} <= {"ieee", "none"}
+        readable = all(now != "mixed" or was == "mixed" for was, now in zip(before, inside))
+        print(exact and readable and settings() == before or (choice, before, inside, settings()))
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_tf32_is_off_under_attack_and_the_callers_settings_return():
+    assert python("-u", "-c", PRECISIONS).splitlines() == ["True"] * 6
+
+
+def test_a_recurrent_model_is_attacked_in_eval_mode():
+    model = Recurrent().eval()
+    y = model(X).argmax(dim=1)
+    with pytest.raises(RuntimeError, match="cudnn RNN"):
+        model(X).sum().backward()
+    before = everything_about(model)
+    assert "no gradient" not in kinds(audit(model, X, y, eps=0.1, effort="quick").warnings)
+    for toolkit in ("art", "torchattacks"):
+        moved = attack(model, X, y, "pgd", toolkit=toolkit, eps=0.3)
+        assert (model(moved).argmax(dim=1) != y).float().mean() > 0.5
+    assert everything_about(model) == before and torch.backends.cudnn.enabled
+    wrapped = gccs_plugin.wrap(model.train(), 10)
+    gccs_plugin.robust_loss(wrapped, wrapped.criterion(), X, Y, eps=0.1).backward()
+
+
+def test_recurrence_is_seen_in_graphs():
+    model = nn.Sequential(nn.GRU(8, 4))
+    exported = torch.export.export(model, (X[:2, 0],)).module()
+    assert is_recurrent(torch.jit.trace(model, X[:2, 0])) and is_recurrent(exported)
+    assert not is_recurrent(linear.trained())
+
+
+@pytest.mark.parametrize("name", ["jacobian", "input-gradient", "cross-lipschitz"])
+def test_a_vision_transformer_trains_with_the_regularisers(name):
+    """timm's unfused attention is the oracle."""
+    model = timm.create_model("test_vit", img_size=8, patch_size=4, in_chans=1, num_classes=10)
+    gradients = []
+    for fused in (True, False):
+        for block in model.blocks:
+            block.attn.fused_attn = fused
+        torch.manual_seed(1)
+        loss = Defense.parse(name).loss(Context(0.1))(model, X, Y)
+        gradients.append(torch.autograd.grad(loss, model.blocks[0].attn.qkv.weight)[0])
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_an_operation_with_no_deterministic_kernel_is_named():
+    with pytest.raises(ValueError, match="kernel for put_"), deterministic():
+        torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -1,0 +1,179 @@
+"""Real processes on loopback: training together, a shared folder, and one of them failing."""
+
+import errno
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gccs_bench
+from gccs_bench.cli import main
+from gccs_bench.table import _lock
+from support import ONE_THREAD, results_in
+
+pytestmark = pytest.mark.usefixtures("own_code")
+
+NETWORK = """
+import os, pathlib, signal, time
+from torch import nn
+
+class Network(nn.Sequential):
+    steps = 0
+
+    def forward(self, x):
+        Network.steps += self.training
+        if Network.steps == 25 and os.environ.get("RANK") == "1" and "FAULT" in os.environ:
+            exec(os.environ["FAULT"])
+        pathlib.Path(f"steps{os.environ.get('RANK')}").write_text(str(Network.steps))
+        return super().forward(x)
+
+def build():
+    network = Network(nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
+    network.unused = nn.Parameter(network[1].bias.detach().clone())
+    return network
+"""
+# Like an NFS client, it believes that a file is absent until it writes it or opens its folder.
+FORGETFUL = """
+import os, sys
+from gccs_bench.cli import main
+
+absent, stat, scandir, replace, mkdir = set(), os.stat, os.scandir, os.replace, os.mkdir
+
+def cached_stat(path, **options):
+    try:
+        if str(path) in absent:
+            raise FileNotFoundError(2, "Cached", path)
+        return stat(path, **options)
+    except FileNotFoundError:
+        absent.update([str(path)] * str(path).startswith("shared"))
+        raise
+
+def fresh_scandir(folder):
+    absent.difference_update([one for one in absent if os.path.dirname(one) == str(folder)])
+    return scandir(folder)
+
+os.stat, os.scandir = cached_stat, fresh_scandir
+os.replace = lambda old, new: replace(old, new) or absent.discard(str(new))
+os.mkdir = lambda path, *mode: mkdir(path, *mode) or absent.discard(str(path))
+sys.exit(main())
+"""
+IMPATIENT = """
+from gccs_bench.cli import main
+from gccs_bench.workers import _watch
+
+_watch._LONGEST_SILENCE = 4
+raise SystemExit(main())
+"""
+SHARED = ["--model=own_network:build", "--train-images=305", "--epochs=4", "--batch-size=31"]
+TRAIN = ["train", *SHARED, "--optimizer=sgd", "--learning-rate=0.02", "--augmentation=crop-flip"]
+TABLE = ["table", *SHARED, "--learning-rate=0.02", "--attacks=", "--attack-images=20"]
+TABLE += ["--curve-images=0", "--effort=quick"]
+
+
+@pytest.fixture
+def own_code(in_tmp):
+    Path("own_network.py").write_text(NETWORK)
+    Path("impatient.py").write_text(IMPATIENT)
+    Path("forgetful.py").write_text(FORGETFUL)
+    yield
+    sys.modules.pop("own_network", None)
+
+
+def two(*arguments, fault=None, agents=False, module="gccs_bench"):
+    """The status and error text of two processes, or of two hosts' torchrun."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    processes = []
+    for rank in "01":
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "RANK": rank}
+        agent = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={rank}"]
+        agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        command = [sys.executable, *agent * agents, "-m", module, *arguments]
+        variables = ONE_THREAD | ({} if agents else place) | ({"FAULT": fault} if fault else {})
+        with Path(f"errors{rank}").open("w") as errors:
+            processes.append(subprocess.Popen(command, env=variables, stderr=errors))
+    try:
+        statuses = [process.wait(timeout=200) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return statuses, [Path(f"errors{rank}").read_text() for rank in "01"]
+
+
+def weights(path):
+    return gccs_bench.load(path, backbone=sys.modules["own_network"].build()).state_dict()
+
+
+def outcomes(folder):
+    return {run["row"]: run["outcomes"] for run in results_in(folder)["runs"]}
+
+
+def test_two_hosts_train_resume_and_end_with_one_processs_weights():
+    """The batches have 30 or 31 images, so some are split unevenly. It trains two losses."""
+    command = [*TRAIN, "--defense=gccs:fine-tuned"]
+    kill = "os.kill(os.getpid(), signal.SIGKILL)"
+    statuses, errors = two(*command, "--out=two", fault=kill, agents=True)
+    assert all(statuses) and "run the same command" in errors[0]
+    assert len(list(Path().glob(".two.*.resume"))) == 1
+    statuses, errors = two(*command, "--out=two", agents=True)
+    assert statuses == [0, 0], errors
+    assert main([*command, "--out=one"]) == 0
+    assert Path("stepsNone").read_text() == "60" and Path("steps1").read_text() == "40"
+    torch.testing.assert_close(weights("two"), weights("one"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_hang_in_training_ends_both():
+    statuses, errors = two(*TRAIN, "--timeout=15", "--out=two", fault="time.sleep(1000)")
+    assert statuses == [2, 2] and all("no progress for 15 s" in text for text in errors)
+    assert Path("steps1").read_text() == "24"
+
+
+def test_a_table_survives_each_fault_in_turn():
+    command = [*TABLE, "--defenses=gccs,mmc,gce,label-smoothing", "--tuning=never", "--seeds=1"]
+    for fault, message in [
+        ("raise OSError('Disk full')", "process 1 failed (Disk full)"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "process 1 gave no sign of life"),
+    ]:
+        statuses, errors = two(*command, f"--out={message[-4:]}", fault=fault, module="impatient")
+        assert statuses[0] == 2 and statuses[1] and message in errors[0], errors
+    assert main([*command, "--out=life"]) == main([*command, "--out=unbroken"]) == 0
+    assert outcomes("life") == outcomes("unbroken")
+
+
+def test_a_table_on_hosts_that_cache_absence():
+    command = [*TABLE, "--defenses=gccs:fine-tuned,mmc,gce", "--tuning=always", "--decay-factors=1"]
+    statuses, errors = two(*command, "--out=shared", module="forgetful")
+    assert statuses == [0, 0], errors
+    assert len(outcomes("shared")) == 3
+    trials = [line for text in errors for line in text.splitlines() if line.startswith("Tuning")]
+    assert len(trials) == len(set(trials)) == 4 * 4
+
+
+@pytest.fixture
+def without_file_locks(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+
+
+def test_another_hosts_run_is_kept_out_though_its_lock_is_local(in_tmp, monkeypatch):
+    with _lock.held(in_tmp):
+        (in_tmp / ".lock").unlink()
+        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
+        with pytest.raises(ValueError, match="Another run"), _lock.held(in_tmp):
+            pass
+    assert not (in_tmp / ".lease").exists()
+
+
+def test_a_dead_runs_lease_is_taken_over(in_tmp, monkeypatch, without_file_locks):
+    monkeypatch.setattr(_lock, "PATIENCE", 0.3)
+    (in_tmp / ".lease").write_text("elsewhere 1234")
+    with _lock.held(in_tmp):
+        assert (in_tmp / ".lease").read_text().startswith(socket.gethostname())

@@ -1,0 +1,88 @@
+"""How often the host waits for the device."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+import gccs_bench
+import gccs_plugin
+from gccs_bench.data import _feed, load_dataset
+from gccs_bench.defenses import Defense
+from gccs_bench.training import Schedule, Setup, Trainer
+from linear import X, Y
+from support import Then, save_images, tiny_network
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weight": torch.ones(10), "cross_entropy": 1, "label_smoothing": 0.1}]
+)
+def test_the_losses_never_wait(device, toy, options):
+    model = gccs_plugin.wrap(tiny_network(), 10, normalize=(0.3, 0.4)).to(device)
+    criterion, x, y = model.criterion(**options), X.to(device), Y.to(device)
+    soft = model(x).detach().softmax(dim=1)
+    toy.WAITS.clear()
+    for labels in (y, Y, soft):
+        criterion(model(x), labels).backward()
+    criterion(model(x[:4]), y[:4]).backward()
+    for norm in ("linf", "l2", "l1", "l0"):
+        gccs_plugin.robust_loss(model, criterion, x, y, eps=1, norm=norm, steps=2).backward()
+    assert toy.WAITS == []
+
+
+def waits_in_training(toy, device, data, name, steps, **schedule):
+    schedule = Schedule(1, batch_size=len(data.train) // steps, **schedule)
+    trainer = Trainer(data, Setup("small", schedule, eps=0.1, attack_steps=1), device)
+    toy.WAITS.clear()
+    trainer.fit(Defense.parse(name), seed=0)
+    return Counter(toy.WAITS)
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer"),
+    [
+        ("gccs+jacobian+pgd-at", "adamw"),
+        ("mmc+trades", "sgd"),
+        ("balanced-softmax+input-gradient", "sgd"),
+        ("gccs-robust", "adamw"),
+    ],
+)
+def test_more_training_steps_bring_no_more_waits(device, toy, digits, name, optimizer):
+    options = {"optimizer": optimizer, "augmentation": "crop-flip"}
+    few, many = (waits_in_training(toy, device, digits, name, n, **options) for n in (2, 5))
+    assert few == many
+
+
+@pytest.mark.parametrize("room", [10**9, 0])
+def test_a_folder_that_fits_is_decoded_once(device, toy, tmp_path, monkeypatch, room):
+    monkeypatch.setattr(_feed, "MOST_RESIDENT_BYTES", room)
+    save_images(tmp_path, X, Y)
+    split = load_dataset(str(tmp_path)).train
+    feed, rows = _feed.Feed(split, device), torch.tensor([7, 0, 3])
+    feed.keep_on_device()
+    expected = split[rows].tensors()
+    for file in tmp_path.glob("*/*.png") if room else ():
+        file.unlink()
+    toy.WAITS.clear()
+    ((x, y),) = feed.batches([rows])
+    assert toy.WAITS == [] and x.device == y.device == device
+    torch.testing.assert_close((x.cpu(), y.cpu()), expected)
+
+
+def test_data_that_the_device_has_no_room_for_is_streamed(device, toy, digits, monkeypatch):
+    monkeypatch.setattr(toy.RULES, "memory", 10_000)
+    feed = _feed.Feed(digits.train, device)
+    feed.keep_on_device()
+    ((x, _),) = feed.batches([torch.arange(5)])
+    assert torch.equal(x.cpu(), digits.train[:5].tensors()[0])
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5), ("l0", 2)])
+def test_the_audit_waits_at_most_twice_for_each_call(device, toy, trained, images, norm, eps):
+    calls = []
+    model = Then(trained("gccs"), lambda z: calls.append(len(z)) or z).to(device)
+    x, y = (one[:40].to(device) for one in images)
+    toy.WAITS.clear()
+    gccs_bench.audit(model, x, y, eps=eps, norm=norm)
+    print(f"{len(toy.WAITS) / len(calls):.2f} waits for each call")
+    assert len(toy.WAITS) <= 2 * len(calls), Counter(toy.WAITS).most_common(5)
