@@ -1,4 +1,4 @@
-"""ART's PyTorch estimator, with one loss for training and another for attacks."""
+"""ART's PyTorch estimator and PGD, on any device, with separate losses to train and attack."""
 
 import copy
 import inspect
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from art.attacks.evasion import ProjectedGradientDescentPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
@@ -23,6 +24,15 @@ class TrainingLoss(nn.CrossEntropyLoss):
 
     def forward(self, z: Tensor, labels: Tensor) -> Tensor:
         return self.loss(z, labels)
+
+
+class AnyDevicePGD(ProjectedGradientDescentPyTorch):
+    @staticmethod
+    def _projection(values: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        """ART projects in float64, which MPS lacks."""
+        there = values if values.is_cuda else values.cpu()
+        projected = ProjectedGradientDescentPyTorch._projection(there, *arguments, **options)
+        return projected.to(values.device)
 
 
 class Estimator(PyTorchClassifier):

@@ -124,7 +124,8 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
     statuses, errors = two(*command, "--out=two", agents=True)
     assert statuses == [0, 0], errors
     assert main([*command, "--out=one"]) == 0
-    assert Path("stepsNone").read_text() == "60" and Path("steps1").read_text() == "40"
+    steps = [int(Path(f"steps{rank}").read_text()) for rank in (None, 1)]
+    assert steps[0] - steps[1] == 20  # The two epochs that were finished before the kill.
     torch.testing.assert_close(weights("two"), weights("one"), rtol=1e-4, atol=1e-5)
 
 

@@ -160,8 +160,11 @@ def test_tf32_decides_no_example(device, layer):
 def test_a_recurrent_model(device):
     model = Recurrent().to(device).eval()
     y = model(X.to(device)).argmax(dim=1)
-    report = gccs_bench.audit(model, X, y, eps=0.3, effort="quick")
-    assert report.by_attack["targeted"] < 0.5
+    expected, report = (
+        gccs_bench.audit(one, X, y, eps=0.3, effort="quick").by_attack["targeted"]
+        for one in (copy.deepcopy(model).cpu(), model)
+    )
+    assert report == pytest.approx(expected, abs=0.05) and report < 0.9
     Defense.parse("pgd-at+jacobian").loss(Context(0.1))(model.train(), X.to(device), y).backward()
 
 

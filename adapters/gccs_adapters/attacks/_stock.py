@@ -106,9 +106,9 @@ class PGD(StockAttack):
         return super().threat(asked, values)
 
     def from_art(self, estimator: Any, x: Tensor, threat: Threat) -> Any:
-        from art.attacks.evasion import ProjectedGradientDescentPyTorch
+        from .._art import AnyDevicePGD
 
-        return ProjectedGradientDescentPyTorch(
+        return AnyDevicePGD(
             estimator,
             threat.norm.order,
             eps=threat.eps,

@@ -1,6 +1,7 @@
 """One training loop for every defense."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def train(
     snapshot: Path | None = None,
     label: str = "Training",
     replica: Replica | None = None,
+    after_epoch: Callable[[nn.Module], object] | None = None,
 ) -> Outcome:
     """Train in place, and leave the model in eval mode.
 
@@ -67,6 +69,8 @@ def train(
             state.keep_if_best(float(correct(model, validation, replica.decoders).float().mean()))
         if is_main and snapshot is not None:
             state.write(snapshot)
+        if after_epoch:
+            after_epoch(model)
     model.zero_grad()
     model.eval()
     if validation is None or not is_main:

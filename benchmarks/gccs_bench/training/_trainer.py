@@ -1,6 +1,7 @@
 """From a defense, a data set and a seed to a trained model."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -98,6 +99,7 @@ class Trainer:
         images: Split | None = None,
         epochs: float | None = None,
         snapshot: Path | None = None,
+        after_epoch: Callable[[torch.nn.Module], object] | None = None,
     ) -> tuple[GCCSClassifier, Outcome]:
         """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
         schedule = self.schedule(defense)
@@ -115,6 +117,7 @@ class Trainer:
             snapshot=snapshot,
             label=defense.name,
             replica=self.replica,
+            after_epoch=after_epoch,
         )
         return model, outcome
 
