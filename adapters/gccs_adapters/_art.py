@@ -46,7 +46,7 @@ class Estimator(PyTorchClassifier):
 
     @_device.setter
     def _device(self, chosen: torch.device) -> None:
-        vars(self)["_device"] = chosen  # Pickling expects it.
+        self.__dict__["_device"] = chosen  # Pickling expects it.
 
     @property
     def is_rnn(self) -> bool:

@@ -27,7 +27,9 @@ class _OnTinyMap(nn.Module):
         kernel = self.weight.unflatten(1, (self.taps, self.taps))
         if self.side_out > 1:
             corners = product(range(self.side_out - 1, -1, -1), repeat=2)
-            kernel = torch.cat([kernel[:, i : i + self.side, j : j + self.side] for i, j in corners])
+            kernel = torch.cat(
+                [kernel[:, i : i + self.side, j : j + self.side] for i, j in corners]
+            )
         z = nn.functional.linear(x.permute(0, 2, 3, 1).flatten(1), kernel.flatten(1))
         return z.unflatten(1, (self.side_out, self.side_out, -1)).permute(0, 3, 1, 2)
 

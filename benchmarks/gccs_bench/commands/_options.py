@@ -29,6 +29,7 @@ from ..training import (
 from ..user_models import ModelOptions
 from ..workers import DEFAULT_TIMEOUT
 from ._numbers import count, number, numbers, repeats, size, whole
+from ._regime import add_regime_options, regime, with_validation
 
 _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
 _MOST_DECODERS = 256
@@ -111,7 +112,6 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--norm", choices=list(NORMS), default=Linf.name)
     add("--epochs", type=repeats, help="default: 20 for digits, else 5")
     add("--fine-tune-epochs", type=repeats, help="default: two fifths of --epochs, rounded up")
-    add("--train-images", type=count, help="train on a fixed sample of this size")
     add("--batch-size", type=count, help="default: 64 for digits, else 128")
     add("--optimizer", choices=OPTIMIZERS, help="default: adamw")
     add("--learning-rate", type=number, help="the peak (default: 0.002 for adamw, 0.1 for sgd)")
@@ -131,8 +131,16 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--best-epoch",
         action=argparse.BooleanOptionalAction,
-        help="hold out a tenth of the training images and keep the epoch that is best on them",
+        help="keep the epoch that is most accurate on the validation images",
     )
+    add("--best-robust-epoch", action="store_true", help="likewise, under a short attack")
+    add(
+        "--weight-averaging",
+        type=number,
+        default=0,
+        help="end with a moving average of the weights, over this share of the run, such as 0.2",
+    )
+    add_regime_options(parser)
 
 
 def _decoders(text: str) -> int:
@@ -183,8 +191,11 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
     check_budgets(options.eps, norm)
     if 0 in (options.eps or []):
         raise ValueError("--eps must be above zero.")
-    device = chosen_device(options.device)
+    if options.weight_averaging > 1:
+        raise ValueError("--weight-averaging is a share of the run, at most 1.")
+    device, drawn = chosen_device(options.device), regime(options)
     data = load_dataset(chosen("dataset", "digits"), options.data_dir, options.image_size)
+    data = with_validation(data, options)
 
     if options.eps and max(options.eps) >= norm.diameter(math.prod(data.shape)):
         raise ValueError(
@@ -213,9 +224,13 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
         pretrained=options.pretrained,
         attack_steps=options.train_attack_steps,
         gccs_cross_entropy=options.gccs_cross_entropy,
-        best_epoch=chosen("best_epoch", False),
+        best_epoch=options.best_robust_epoch or chosen("best_epoch", False),
         train_images=options.train_images,
         norm=options.norm,
+        regime=drawn,
+        weight_averaging=options.weight_averaging,
+        robust_epoch=options.best_robust_epoch,
+        balanced=options.balanced,
     )
     shape, classes = "×".join(map(str, data.shape)), len(data.class_names)
     note(

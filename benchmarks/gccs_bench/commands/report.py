@@ -15,7 +15,7 @@ def run(options: argparse.Namespace) -> str:
     options.config.check_tables(())
     path = options.results / "results.json" if options.results.is_dir() else options.results
     results = read_results(path)
-    if not results.runs:
+    if not results.runs and not results.tuning:
         raise ValueError(f"{path} has no finished run yet.")
     if path.name != "results.json" and (path.parent / "results.json").exists():
         raise ValueError(f"{path.parent} holds another table's report. Move {path.name} elsewhere.")

@@ -9,10 +9,9 @@ from gccs_plugin.common.norms import NORMS
 from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
 from ..defenses import ALL, BASELINE, PARTS, SLIDES
 from ..report import terminal_table
-from ..results import TuningPlan
-from ..table import AttackPlan, GivenFile, Table, run_table
+from ..table import AttackPlan, GivenFile, Table, needs_tuning, run_table
 from ..workers import joined_workers
-from ._numbers import count, names, number, numbers, repeats, seeds, whole
+from ._numbers import count, names, number, repeats, seeds, whole
 from ._options import (
     add_data_options,
     add_effort_option,
@@ -22,6 +21,7 @@ from ._options import (
     configured_rows,
     user_model_options,
 )
+from ._tuning import add_tuning_options, tuning_plan
 
 _GROUPS = {"slides": SLIDES, "all": ALL, "none": ()}
 
@@ -43,25 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint, or weights for --model, as a row",
     )
     add("--seeds", type=seeds, default="1", help="how many (default: 1), or a list such as 3,4")
-    add(
-        "--tuning",
-        choices=("stored", "always", "never"),
-        default="stored",
-        help="stored (default) tunes unless the picks ship with the package; never takes defaults",
-    )
-    usual = ",".join(map(str, TuningPlan.decay_factors))
-    add(
-        "--decay-factors",
-        type=numbers,
-        default=TuningPlan.decay_factors,
-        help=f"on --weight-decay, which every row tries (default: {usual})",
-    )
-    add(
-        "--trial-length",
-        type=number,
-        default=TuningPlan.trial_length,
-        help="a trial's share of the real run's steps (default: 1); less is quicker and rougher",
-    )
+    add_tuning_options(parser)
     add_data_options(parser)
     add_training_options(parser)
     add_user_model_options(parser)
@@ -110,12 +92,13 @@ def _table(options: argparse.Namespace) -> Table:
     )
     if options.attacks is None:
         attacks = tuple(one for one in attacks if one.norms is None or options.norm in one.norms)
-    if not 0 < options.trial_length <= 1:
-        raise ValueError("--trial-length is a share above 0 and at most 1.")
+    tuning = tuning_plan(options)
     if not defenses and not options.checkpoint:
         raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
     if (options.mean or options.classes or options.weights_key) and not options.checkpoint:
         raise ValueError("--mean, --std, --classes and --weights-key describe a --checkpoint.")
+    if options.tune_only and not any(map(needs_tuning, defenses)):
+        raise ValueError("--tune-only found no row with anything to tune.")
     trainer = build_trainer(options)
     plan = AttackPlan(
         attacks,
@@ -128,8 +111,6 @@ def _table(options: argparse.Namespace) -> Table:
         tuple((options.eps or [])[1:]),
         options.effort,
     )
-    factors = tuple(sorted(options.decay_factors))
-    tuning = TuningPlan(options.tuning, decay_factors=factors, trial_length=options.trial_length)
     given = user_model_options(options, trainer.setup.model)
     checkpoints = [GivenFile(path, given) for path in dict.fromkeys(options.checkpoint)]
     return Table(
@@ -141,4 +122,6 @@ def _table(options: argparse.Namespace) -> Table:
         options.seeds,
         tuning,
         options.preset,
+        options.tune_only,
+        stages_given=options.tune is not None,
     )

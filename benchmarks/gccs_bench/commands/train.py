@@ -6,7 +6,7 @@ from pathlib import Path
 from ..checkpoints import save_trained
 from ..defenses import BASELINE
 from ..table import digest
-from ..training import Setup, correct
+from ..training import correct
 from ..user_code import source_digest
 from ..workers import Workers, joined_workers
 from ._numbers import seed
@@ -47,8 +47,7 @@ def _train(options: argparse.Namespace, workers: Workers) -> str:
     references = [trainer.setup.model, defense.parts[0].name]
     sources = [source_digest(reference) for reference in references if ":" in reference]
     identity = [trainer.data.fingerprint, repr(trainer.setup), options.seed, sources]
-    # Only where they are given, so that earlier snapshots keep their names.
-    identity += [options.norm] * (options.norm != Setup.norm)
+    identity += trainer.setup.beyond_repr()
     identity += [stage.options for stage in stages if stage.options]
     snapshots = [out.with_name(f".{out.name}.{digest([identity, s.name])}.resume") for s in stages]
     model = None

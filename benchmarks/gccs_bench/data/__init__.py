@@ -6,7 +6,9 @@ from ._feed import Feed
 from ._flaws import changed_since, overlap
 from ._folder import is_number
 from ._images import MAX_SIDE, Resize, Size, check_size
+from ._regime import Regime
 from ._test_set import TestSet, load_test_set
+from ._validation import with_held_out, with_validation_set
 
 __all__ = [
     "BUILT_IN",
@@ -15,6 +17,7 @@ __all__ = [
     "Dataset",
     "Feed",
     "ImagesInMemory",
+    "Regime",
     "Resize",
     "Size",
     "Split",
@@ -25,4 +28,6 @@ __all__ = [
     "load_dataset",
     "load_test_set",
     "overlap",
+    "with_held_out",
+    "with_validation_set",
 ]

@@ -92,23 +92,27 @@ class Split:
         for start in range(0, len(self), size):
             yield self[start : start + size].tensors()
 
-    def sample(self, count: int | None) -> "Split":
+    def sample(self, count: int | None, seed: int = 0) -> "Split":
         """A fixed random choice, since files are often sorted by class. Smaller ones nest."""
-        return self[self._shuffled()[:count]]
+        return self[self._shuffled(seed)[:count]]
 
-    def hold_out(self, share: float) -> tuple["Split", "Split"]:
-        """The rest, and a fixed share of each class. Each class keeps an image in the rest."""
+    def hold_out(self, share: float, fold: int = 0) -> tuple["Split", "Split"]:
+        """The rest, and a fixed share of each class. Each class keeps an image in the rest.
+
+        Each fold holds the next images, so folds are disjoint until they have used a class up.
+        """
         order = self._shuffled()
         by_class = order[self.labels[order].argsort(stable=True)]
         held = torch.zeros(len(self), dtype=torch.bool)
         for rows in by_class.split(self.labels.bincount().tolist()):
-            held[rows[: min(max(round(share * len(rows)), 1), len(rows) - 1)]] = True
+            size = min(max(round(share * len(rows)), 1), len(rows) - 1)
+            held[rows.roll(-fold * size)[:size]] = True
         if not held.any():
             raise ValueError("Cannot hold out any image: each class has only one.")
         return self[~held], self[held]
 
-    def _shuffled(self) -> Tensor:
-        return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+    def _shuffled(self, seed: int = 0) -> Tensor:
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,7 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     on_disk: bool = False
     unsplit_folder: Path | None = None  # Where the test set is a held-out fifth.
+    validation: Split | None = None
 
     def __post_init__(self) -> None:
         if len(self.class_names) < 2:
@@ -154,7 +159,7 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.shape, self.class_names]).encode())
-        for split in (self.train, self.test):
+        for split in filter(None, (self.train, self.test, self.validation)):
             digest.update(split.images.digest().encode())
             digest.update(torch.stack([split.positions, split.labels]).numpy().data)
         return digest.hexdigest()[:16]

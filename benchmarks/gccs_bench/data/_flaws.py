@@ -18,9 +18,14 @@ def flaws(test: Split, train: Split | None = None) -> Iterator[str]:
         yield from overlap(test, {one.digest for one in trained})
 
 
+def shared_images(images: Split, others: Collection[bytes]) -> int:
+    """Zero where they are as few as public data sets have."""
+    count = sum(one.digest in others for one in images.facts())
+    return count if count > _OVERLAP_SHARE * len(images) else 0
+
+
 def overlap(test: Split, trained: Collection[bytes]) -> Iterator[str]:
-    count = sum(one.digest in trained for one in test.facts())
-    if count > _OVERLAP_SHARE * len(test):
+    if count := shared_images(test, trained):
         yield (
             f"train-test overlap: {count:,} of {len(test):,} test images are duplicates of "
             "training images, which inflates every figure. Remove them from the test set."

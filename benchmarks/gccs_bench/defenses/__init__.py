@@ -1,12 +1,25 @@
 """Defenses: the parts that they are made of, and their names."""
 
 from ._defense import ALL, BASELINE, FINE_TUNED, RATE_SETTING, SLIDES, Defense, built_in_parts
-from ._kinds import PARTS, Context, Criterion, Loss, Objective, Part, Penalty, Setting
+from ._kinds import (
+    EPS_SETTING,
+    GRID_SIZE,
+    PARTS,
+    Context,
+    Criterion,
+    Loss,
+    Objective,
+    Part,
+    Penalty,
+    Setting,
+)
 
 __all__ = [
     "ALL",
     "BASELINE",
+    "EPS_SETTING",
     "FINE_TUNED",
+    "GRID_SIZE",
     "PARTS",
     "RATE_SETTING",
     "SLIDES",

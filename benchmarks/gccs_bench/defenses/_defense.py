@@ -138,9 +138,15 @@ class Defense:
 
     @property
     def settings_texts(self) -> list[str]:
-        return [
-            f"{p.setting.label} {p.value:g}" for p in self.parts if p.setting and p.setting.grid
-        ]
+        return [text for part in self.parts for text in part.settings_texts]
+
+    @property
+    def open_eps(self) -> float | None:
+        return next((part.open_eps for part in self.parts if part.open_eps), None)
+
+    def at_eps(self, factor: float) -> "Defense":
+        """With this factor on the training eps of each adversary that has none yet."""
+        return replace(self, parts=tuple(p.at_eps(factor) if p.open_eps else p for p in self.parts))
 
     @property
     def decay_factor(self) -> float | None:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -70,6 +70,9 @@ class Setting:
         return math.isfinite(value) and 0 <= value <= self.most and (value > 0 or self.allow_zero)
 
 
+EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1)
+
+
 @dataclass(frozen=True)
 class Part:
     """A subclass of one of the kinds below. If it is a dataclass, its own fields are options."""
@@ -106,6 +109,21 @@ class Part:
     def decay_factor(self) -> float | None:
         """For a part that fixes the row's weight decay."""
         return None
+
+    @property
+    def open_eps(self) -> float | None:
+        """For an adversary whose factor on the training eps is not given: the usual one."""
+        is_eps = self.setting and self.setting.label == EPS_SETTING.label
+        return self.value if is_eps and self.given is None else None
+
+    def at_eps(self, factor: float) -> "Part":
+        return replace(self, given=factor)
+
+    @property
+    def settings_texts(self) -> list[str]:
+        return (
+            [f"{self.setting.label} {self.value:g}"] if self.setting and self.setting.grid else []
+        )
 
     def footnote(self, context: Context) -> str | None:
         """What a reader of the table must know besides the setting."""

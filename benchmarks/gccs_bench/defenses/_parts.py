@@ -1,11 +1,11 @@
 """The built-in parts. docs/table.md gives each one's source."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
 
@@ -17,6 +17,7 @@ from gccs_plugin.common.norms import Ball
 
 from ..user_code import import_object
 from ._kinds import (
+    EPS_SETTING,
     PARTS,
     Context,
     Criterion,
@@ -29,8 +30,6 @@ from ._kinds import (
     WholeLoss,
     Wrapper,
 )
-
-_EPS_FACTORS = (0.75, 1, 1.25, 1.5)
 
 
 def target_std(mean: float) -> float:
@@ -117,7 +116,7 @@ class GCCS(Objective):
 @dataclass(frozen=True)
 class RobustGCCS(WholeLoss):
     name, title = "gccs-robust", "GCCS, robust"
-    setting = Setting("eps ×", _EPS_FACTORS, 1.25)
+    setting = replace(EPS_SETTING, default=1.25)
     keeps_head = False
 
     steps: PositiveInt = 1
@@ -210,12 +209,29 @@ class _Adversarial(Wrapper):
 
 
 @PARTS.add
+@dataclass(frozen=True)
 class TRADES(_Adversarial):
     name, title = "trades", "TRADES"
     setting = Setting("β", (1, 3, 6, 12), 6)
     revision = 1
 
+    eps_factor: PositiveFloat | None = None
+
+    @property
+    def open_eps(self) -> float | None:
+        return EPS_SETTING.default if self.eps_factor is None else None
+
+    def at_eps(self, factor: float) -> "TRADES":
+        return replace(self, eps_factor=factor)
+
+    @property
+    def settings_texts(self) -> list[str]:
+        own = [f"{EPS_SETTING.label} {self.eps_factor:g}"] if self.eps_factor else []
+        return [*super().settings_texts, *own]
+
     def around(self, inner: Step, context: Context) -> Step:
+        eps = context.norm.scaled(context.eps, self.eps_factor or 1)
+
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
             # Both sides of the attack's divergence are in eval mode. With batch norm, a train-mode
             # p(x) differs from p(x') before any step, and the attack would climb that difference.
@@ -223,7 +239,7 @@ class TRADES(_Adversarial):
                 fixed = model(x)
             worst = training_examples(
                 model,
-                Ball(x.detach(), context.eps, context.norm),
+                Ball(x.detach(), eps, context.norm),
                 self.steps or context.attack_steps,
                 lambda moved: _divergence(fixed, moved),
                 noise=1e-3 * torch.randn_like(x),  # The divergence has no gradient at x itself.
@@ -237,7 +253,7 @@ class TRADES(_Adversarial):
 @PARTS.add
 class PGDTraining(_Adversarial):
     name, title = "pgd-at", "PGD-AT"
-    setting = Setting("eps ×", _EPS_FACTORS, 1)
+    setting = EPS_SETTING
 
     def around(self, inner: Step, context: Context) -> Step:
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:

@@ -18,6 +18,7 @@ FILES = (
     "curves.pdf",
     "outputs.pdf",
     "trials.pdf",
+    "trade-off.pdf",
 )
 
 
@@ -26,10 +27,14 @@ def write_report(results: Results, folder: Path) -> None:
     from ._html import html_page
 
     texts = {"md": markdown_table, "tex": latex_table, "csv": csv_table}
+    if not results.runs:  # Only picks, so far.
+        del texts["csv"]
     for suffix, render in texts.items():
         write_atomically(folder / f"table.{suffix}", render(results).encode())
     figures = draw(results)
     for name, figure in figures.items():
         write_atomically(folder / f"{name}.pdf", encoded(figure, "pdf"))
+    if not results.runs:
+        return
     pictures = {name: encoded(figure, "png") for name, figure in figures.items()}
     write_atomically(folder / "report.html", html_page(results, pictures).encode())

@@ -13,6 +13,7 @@ from ..results import WORST_CASE, Results, Trial
 from ._style import STYLE
 from ._summary import Row, attack_columns, rows_of
 from ._text import one_line
+from ._trade_off import eps_curves
 
 _PANELS_ACROSS = 4
 
@@ -27,6 +28,8 @@ def draw(results: Results) -> dict[str, Figure]:
             figures["outputs"] = _outputs(rows, results.protocol.data.class_names)
         if tuned := [row for row in rows_of(results) if row.name in results.tuning]:
             figures["trials"] = _trials(tuned, results)
+        if curves := eps_curves(results):
+            figures["trade-off"] = _trade_off(curves)
     return figures
 
 
@@ -86,6 +89,19 @@ def _trials(rows: list[Row], results: Results) -> Figure:
     figure.supylabel("worst case, %", fontsize="medium")
     kinds = ["all rows", "this row", "with a warning", "collapsed", "the pick"]
     figure.legend(panel.lines, kinds, loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
+def _trade_off(curves: dict[str, list[Trial]]) -> Figure:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    panel = figure.add_subplot(xlabel="clean accuracy on validation images, %")
+    for trials in curves.values():
+        clean, worst = 100 * np.array([(one.clean, one.worst_case) for one in trials]).T
+        panel.plot(clean, worst, "o-", ms=4)
+    panel.set(ylabel="worst case, %", title="Over the training eps")
+    panel.grid(alpha=0.25)
+    names = list(map(one_line, curves))
+    figure.legend(panel.lines, names, loc="outside right upper", frameon=False)
     return figure
 
 

@@ -1,7 +1,7 @@
 """The notes under a table, which say how its figures were made."""
 
 from ..defenses import Context, built_in_parts
-from ..results import CLEAN_TOLERANCE, AttackRecord, Column, Protocol, Results, TuningPlan
+from ..results import CLEAN_TOLERANCE, AttackRecord, Column, Protocol, Results
 from ._summary import Row
 
 
@@ -29,7 +29,7 @@ def footer(results: Results, rows: list[Row]) -> list[str]:
     if protocol.tuning.mode == "never":
         lines.append("Settings: not tuned.")
     elif not all(row.is_old for row in rows):
-        lines.append(_tuning_text(protocol.tuning))
+        lines.append(_tuning_text(protocol))
     if protocol.preset:
         lines.append(
             f"Published: the maximum test accuracy in the GCCS authors' slides for "
@@ -38,17 +38,37 @@ def footer(results: Results, rows: list[Row]) -> list[str]:
     return lines
 
 
-def _tuning_text(plan: TuningPlan) -> str:
+def tuning_footer(protocol: Protocol) -> list[str]:
+    return [
+        _training_text(protocol, []),
+        _tuning_text(protocol),
+        "A pick's figures flatter it, since it won on these images. Without --tune-only, the same "
+        "command goes on to the test images.",
+    ]
+
+
+def _tuning_text(protocol: Protocol) -> str:
+    plan, held = protocol.tuning, protocol.data.validation_images
     factors = ", ".join(f"{factor:g}" for factor in plan.decay_factors)
+    texts = {
+        "decay": f"the weight decay × {factors}",
+        "rate": "three more learning rates",
+        "setting": "three more values of its own setting, or else of the learning rate",
+        "eps": "three more training eps, or else learning rates",
+    }
     length = (
         "as many steps as" if plan.trial_length == 1 else f"{plan.trial_length:.0%} of the steps of"
     )
+    repeats = f", and is the mean of {plan.repeats} repeats" * (plan.repeats > 1)
+    images = "a validation split"
+    if held:
+        images = f"{min(held, plan.validation_images):,} images that no run trains on"
     return (
-        f"Settings: each row tried the weight decay × {factors}, then three more values of its own "
-        f"setting, or else of the learning rate. A trial takes {length} the real run. The pick has "
-        "the best mean of clean and worst-case accuracy on a validation split, among the trials "
-        f"without a warning, if any, and within {100 * CLEAN_TOLERANCE:g} points of the best clean "
-        "accuracy of those."
+        f"Settings: each row tried {', then '.join(texts[stage] for stage in plan.stages)}. A "
+        f"trial takes {length} the real run{repeats}. The pick has the best mean of "
+        f"{'balanced ' * protocol.training.balanced}clean and worst-case accuracy on {images}, "
+        f"among the trials without a warning, if any, and within {100 * CLEAN_TOLERANCE:g} points "
+        "of the best clean accuracy of those."
     )
 
 
@@ -66,13 +86,22 @@ def _attack_text(column: Column, protocol: Protocol, rows: list[Row]) -> str:
 
 def _training_text(protocol: Protocol, rows: list[Row]) -> str:
     training, schedule = protocol.training, protocol.training.schedule
-    epoch = "the epoch that was best on validation" if training.best_epoch else "the last epoch"
+    best = f"the epoch that was {'most robust' if training.robust_epoch else 'best'} on validation"
+    epoch, regime = best if training.best_epoch else "the last epoch", training.regime
     sentences = [
         f"Training: {protocol.data.train_images:,} images, {schedule.optimizer} at "
         f"{schedule.learning_rate:g}, weight decay {schedule.weight_decay:g}, batch "
         f"{schedule.batch_size}, {schedule.precision}, augmentation {schedule.augmentation}; "
         f"{epoch} is reported."
     ]
+    if regime.imbalance > 1:
+        sentences.append(f"The training classes have a long tail of {regime.imbalance:g}:1.")
+    if regime.wrong_labels:
+        sentences.append(f"{100 * regime.wrong_labels:g}% of the training labels were made wrong.")
+    if regime.resample:
+        sentences.append("Each seed draws its own training set.")
+    if share := training.weight_averaging:
+        sentences.append(f"Weights are averaged over {100 * share:g}% of the run.")
     if training.pretrained:
         sentences.append("Every row starts from pretrained weights.")
     context = Context(training.eps, attack_steps=training.attack_steps)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from ..results import WORST_CASE, Protocol, Results
 from ..statistics import Comparison
-from ._footer import footer
+from ._footer import footer, tuning_footer
 from ._summary import Measure, Row, measures_of, rows_of
+from ._trade_off import at_equal_clean, eps_curves
 
 TEXT_COLUMNS = 2  # The rest hold numbers.
 _BLANK = "–"
@@ -28,6 +29,8 @@ class Layout:
 
 
 def lay_out(results: Results) -> Layout:
+    if not results.runs:
+        return Layout([_picks(results)], [], tuning_footer(results.protocol))
     numbered: dict[str, int] = {}
     blocks = [_block(view, numbered) for view in results.by_eps()]
     marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
@@ -45,6 +48,28 @@ def lay_out(results: Results) -> Layout:
             "had no L0. --overwrite reruns the table."
         )
     return Layout(blocks, marks, footer(results, rows))
+
+
+def _picks(results: Results) -> Block:
+    """What there is to say before any test image is used."""
+    protocol, curves, table = results.protocol, eps_curves(results), []
+    level, levelled = at_equal_clean(curves) if curves else (0, {})
+    for name, tuning in results.tuning.items():
+        best = next(filter(tuning.picked, tuning.trials))
+        knobs = {"setting": best.setting, "eps ×": best.eps_factor}
+        knobs |= {"rate": best.learning_rate, "decay": best.weight_decay}
+        texts = (f"{knob} {value:g}" for knob, value in knobs.items() if value is not None)
+        doubt = " (collapsed)" if best.collapsed else " (with a warning)" * bool(best.warnings)
+        cells = {"Defense": name + doubt, "Pick": ", ".join(texts)}
+        cells |= {"Trials": str(len(tuning.trials)), "Clean": f"{100 * best.clean:.1f}"}
+        cells["Worst case"] = f"{100 * best.worst_case:.1f}"
+        if levelled:
+            figure = f"{100 * levelled[name]:.1f}" if name in levelled else _BLANK
+            cells[f"Worst case, at {100 * level:.1f} clean"] = figure
+        table.append(cells)
+    title = f"{protocol.dataset}, {protocol.training.model}: validation accuracy in %"
+    rows = [list(cells.values()) for cells in table]
+    return Block(f"{title} at {protocol.threat}", list(table[0]), rows)
 
 
 def _block(results: Results, numbered: dict[str, int]) -> Block:

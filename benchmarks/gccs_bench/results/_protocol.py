@@ -6,6 +6,7 @@ from typing import Any
 from gccs_adapters.attacks import Attack, Threat
 from gccs_plugin.common.norms import L0, NORMS, Linf
 
+from ..data import Regime
 from ..training import Setup
 
 
@@ -15,6 +16,7 @@ class DataRecord:
     shape: tuple[int, int, int]
     class_names: tuple[str, ...]
     train_images: int
+    validation_images: int | None = None  # Where they are apart from the training images.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class TuningPlan:
     # Closer at the top, where a step buys the most robustness and the next one collapses.
     decay_factors: tuple[float, ...] = (1, 4, 16, 64, 128, 256)
     trial_length: float = 1  # A share of the real run's steps.
+    # The default is that of folders which do not record it. `gccs table` has its own.
+    stages: tuple[str, ...] = ("decay", "setting")
+    repeats: int = 1  # Of each trial, on other validation images or another seed.
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,13 @@ class AttackRecord:
 
 _ADDED_SINCE_FORMAT_1 = (
     ("training", "norm", Linf.name),
+    ("training", "regime", asdict(Regime())),
+    ("training", "weight_averaging", Setup.weight_averaging),
+    ("training", "robust_epoch", Setup.robust_epoch),
+    ("training", "balanced", Setup.balanced),
+    ("data", "validation_images", DataRecord.validation_images),
+    ("tuning", "stages", TuningPlan.stages),
+    ("tuning", "repeats", TuningPlan.repeats),
     ("tuning", "decay_factors", TuningPlan.decay_factors),
     ("tuning", "trial_length", TuningPlan.trial_length),
     ("attacks", "other_eps", AttackRecord.other_eps),

@@ -1,6 +1,7 @@
 """Runs, trials and results."""
 
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -53,17 +54,31 @@ class Trial:
     worst_case: float
     warnings: list[str] = field(default_factory=list)
     collapsed: str | None = None
+    eps_factor: int | float | None = None  # None where it is no knob of its own.
+
+    @classmethod
+    def pooled(cls, repeats: list["Trial"]) -> "Trial":
+        """Their means. One repeat's warning or collapse counts for all."""
+        warnings = {text.partition(":")[0]: text for one in repeats for text in one.warnings}
+        return replace(
+            repeats[0],
+            clean=round(fmean(one.clean for one in repeats), 4),
+            worst_case=round(fmean(one.worst_case for one in repeats), 4),
+            warnings=list(warnings.values()),
+            collapsed=next((one.collapsed for one in repeats if one.collapsed), None),
+        )
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The first three fields are those of the trial that won."""
+    """The knobs are those of the trial that won."""
 
     pick: int | float | None
     weight_decay: float
     learning_rate: float
     trials: list[Trial]
     protocol_version: int = PROTOCOL_VERSION
+    eps_factor: int | float | None = None
 
     @classmethod
     def best_of(cls, trials: list[Trial]) -> "Tuning":
@@ -73,11 +88,13 @@ class Tuning:
         least_clean = max(trial.clean for trial in left) - CLEAN_TOLERANCE
         left = [trial for trial in left if trial.clean >= least_clean]
         best = max(left, key=lambda trial: trial.clean + trial.worst_case)
-        return cls(best.setting, best.weight_decay, best.learning_rate, trials)
+        return cls(
+            best.setting, best.weight_decay, best.learning_rate, trials, eps_factor=best.eps_factor
+        )
 
     def picked(self, trial: Trial) -> bool:
-        ours = self.pick, self.weight_decay, self.learning_rate
-        return ours == (trial.setting, trial.weight_decay, trial.learning_rate)
+        ours = self.pick, self.weight_decay, self.learning_rate, self.eps_factor
+        return ours == (trial.setting, trial.weight_decay, trial.learning_rate, trial.eps_factor)
 
     @property
     def at_grid_ends(self) -> list[str]:
@@ -86,6 +103,7 @@ class Tuning:
             "setting": self.pick,
             "weight_decay": self.weight_decay,
             "learning_rate": self.learning_rate,
+            "eps_factor": self.eps_factor,
         }
         tried = {knob: {getattr(trial, knob) for trial in self.trials} for knob in picks}
         return [

@@ -20,7 +20,7 @@ from ..training import Trainer
 from ._evaluation import AttackPlan, Evaluation
 from ._folder import Folder
 from ._given import GivenFile, GivenModel
-from ._tuning import picked
+from ._knobs import picked
 from ._weights import KeptModel, Training
 
 _PACKAGES = ("gccs-plugin", "torch", "torchvision", "timm", "adversarial-robustness-toolbox")

@@ -16,8 +16,9 @@ from ..workers import Workers
 from ._evaluation import AttackPlan
 from ._folder import Folder, digest
 from ._given import GivenFile, GivenModel
+from ._knobs import needs_tuning
 from ._rows import Job, RowRunner
-from ._tuning import Tuner, needs_tuning, stored_tuning
+from ._tuning import Tuner, stored_tuning
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,16 @@ class Table:
     seeds: list[int]
     tuning: TuningPlan
     preset: str | None
+    tune_only: bool = False
+    stages_given: bool = True
 
     def protocol(self) -> Protocol:
         data, setup = self.trainer.data, self.trainer.setup
-        images = len(self.trainer.splits()[0])
+        images, held = len(self.trainer.splits()[0]), data.validation and len(data.validation)
         return Protocol(
             dataset=data.name,
             preset=self.preset,
-            data=DataRecord(data.fingerprint, data.shape, data.class_names, images),
+            data=DataRecord(data.fingerprint, data.shape, data.class_names, images, held or None),
             training=setup,
             model_source=source_digest(setup.model) if ":" in setup.model else None,
             tuning=self.tuning,
@@ -93,6 +96,7 @@ def run_table(
         workers.visible(folder.work)
         jobs = _unfinished(table.jobs(), results, folder)
         _tune(table, jobs, results, folder, workers)
+        jobs = [] if table.tune_only else jobs
         runner = RowRunner(
             table.trainer, table.plan, table.baseline, folder, results.tuning, results.old_rows
         )
@@ -110,15 +114,19 @@ def _folder(protocol: Protocol, out: Path | None, workers: Workers) -> Folder:
 
 
 def _as_stored(table: Table, out: Path | None) -> Table:
-    """A run that ordered numbered class folders as text keeps that order."""
-    data = table.trainer.data
-    if not data.on_disk or sorted(data.class_names) == list(data.class_names):
-        return table
-    earlier = replace(table, trainer=replace(table.trainer, data=data.in_text_order()))
-    folder = _folder(earlier.protocol(), out, Workers())
-    with suppress(FileNotFoundError, ValueError):
-        if folder.read().protocol.data == folder.protocol.data:
-            return earlier
+    """A folder keeps the defaults that it began with: its stages, and the order of its classes."""
+    data, candidates = table.trainer.data, [table]
+    if data.on_disk and sorted(data.class_names) != list(data.class_names) and not data.validation:
+        candidates.append(replace(table, trainer=replace(table.trainer, data=data.in_text_order())))
+    if not table.stages_given:
+        plan = replace(table.tuning, stages=TuningPlan.stages)
+        candidates += [replace(one, tuning=plan) for one in candidates]
+    for candidate in candidates:
+        folder = _folder(candidate.protocol(), out, Workers())
+        with suppress(FileNotFoundError, ValueError):
+            stored, ours = folder.read().protocol, folder.protocol
+            if (stored.data, stored.tuning.stages) == (ours.data, ours.tuning.stages):
+                return candidate
     return table
 
 

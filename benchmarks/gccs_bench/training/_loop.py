@@ -36,7 +36,8 @@ def train(
     schedule: Schedule,
     seed: int,
     *,
-    validation: Split | None = None,
+    score: Callable[[nn.Module], float] | None = None,
+    averaging: float = 0,
     snapshot: Path | None = None,
     label: str = "Training",
     replica: Replica | None = None,
@@ -44,13 +45,14 @@ def train(
 ) -> Outcome:
     """Train in place, and leave the model in eval mode.
 
-    With `validation`, the model ends with the weights of its most accurate epoch. With
-    `snapshot`, each epoch is saved there, and a later call goes on from it. Of several
-    processes, the main one alone validates and saves.
+    With `score`, the model ends with the weights of the epoch that scores best. `averaging` is the
+    share of the run over which weights are averaged. With `snapshot`, each epoch is saved there,
+    and a later call goes on from it. Of several processes, the main one alone scores and saves.
     """
     model.to(memory_format=torch.channels_last).train()
     replica = replica or Replica()
-    state, is_main = State(model, schedule), replica.workers.is_main
+    steps = schedule.epochs * schedule.steps_per_epoch(len(split))
+    state, is_main = State(model, schedule, averaging * steps), replica.workers.is_main
     if snapshot and (
         saved := replica.workers.from_main(
             lambda: snapshot.read_bytes() if snapshot.exists() else b""
@@ -65,15 +67,17 @@ def train(
             model.eval()
             return Outcome(epoch + 1, diverged=True)
         state.epochs_done = epoch + 1
-        if is_main and validation is not None:
-            state.keep_if_best(float(correct(model, validation, replica.decoders).float().mean()))
+        if is_main and score:
+            with state.average.applied():
+                state.keep_if_best(score(model))
         if is_main and snapshot is not None:
             state.write(snapshot)
         if after_epoch:
             after_epoch(model)
     model.zero_grad()
     model.eval()
-    if validation is None or not is_main:
+    state.average.apply()
+    if score is None or not is_main:
         return Outcome(epochs)
     model.load_state_dict(state.best)
     return Outcome(state.best_epoch)
@@ -83,7 +87,7 @@ class _Run:
     def __init__(
         self, state: State, loss: Loss, split: Split, schedule: Schedule, replica: Replica
     ) -> None:
-        self.model, self.optimizer = state.model, state.optimizer
+        self.model, self.optimizer, self.average = state.model, state.optimizer, state.average
         self.schedule, self.replica = schedule, replica
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
         self.feed.keep_on_device()
@@ -99,10 +103,11 @@ class _Run:
         loaded = self.feed.batches([rows[replica.part(len(rows))] for rows in batches])
         sizes = track([len(rows) for rows in batches], f"  epoch {epoch + 1}")
         total = torch.zeros((), device=self.feed.device)
-        for size, rate, (x, y) in zip(sizes, rates, loaded, strict=True):
+        for step, (size, rate, (x, y)) in enumerate(zip(sizes, rates, loaded, strict=True), 1):
             x = augment(x, schedule.augmentation, generator, size, replica.part(size))
             replica.weight = len(x) * replica.workers.size / size
             total += self._update(x.to(memory_format=torch.channels_last), y, rate)
+            self.average.update(epoch * count + step)
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
         largest = [one.detach().abs().max() for one in self.model.parameters() if one.numel()]
         return bool(torch.stack([total, *largest]).isfinite().all())

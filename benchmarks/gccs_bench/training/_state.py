@@ -1,4 +1,4 @@
-"""The weights, the optimiser and the best epoch so far, and their snapshot."""
+"""The weights, their average, the optimiser and the best epoch so far, and a snapshot of them."""
 
 from pathlib import Path
 
@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from gccs_plugin.common.storage import write_atomically
 
+from ._averaging import Average
 from ._schedule import Schedule
 
 
 class State:
     """All that the next epoch needs."""
 
-    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, schedule: Schedule, average_span: float = 0) -> None:
+        self.model, self.average = model, Average(model, average_span)
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = schedule.learning_rate, schedule.weight_decay
         self.optimizer: torch.optim.Optimizer
@@ -32,7 +33,11 @@ class State:
             self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
     def write(self, path: Path) -> None:
-        groups = {"model": self.model.state_dict(), "best": self.best}
+        groups = {
+            "model": self.model.state_dict(),
+            "best": self.best,
+            "average": self.average.values,
+        }
         groups |= {str(key): value for key, value in self.optimizer.state_dict()["state"].items()}
         counters = [self.epochs_done, self.best_epoch, self.best_accuracy]
         groups["counters"] = {"all": torch.tensor(counters, dtype=torch.float64)}
@@ -44,12 +49,13 @@ class State:
         write_atomically(path, safetensors.torch.save(tensors))
 
     def restore(self, snapshot: bytes) -> None:
-        groups: dict[str, dict[str, Tensor]] = {"best": {}}
+        groups: dict[str, dict[str, Tensor]] = {"best": {}, "average": {}}
         for key, value in safetensors.torch.load(snapshot).items():
             group, name = key.split("/", 1)
             groups.setdefault(group, {})[name] = value
         self.model.load_state_dict(groups.pop("model"))
         self.best = groups.pop("best")
+        self.average.restore(groups.pop("average"))
         done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()
         self.epochs_done, self.best_epoch = int(done), int(best)
         weights = self.optimizer.param_groups[0]["params"]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import torch
@@ -11,12 +11,13 @@ import gccs_plugin
 from gccs_plugin import GCCSClassifier
 from gccs_plugin.common.norms import NORMS, Linf
 
-from ..data import Dataset, Split
+from ..data import Dataset, Regime, Split
 from ..defenses import Context, Defense, Loss
 from ..models import build_network
-from ._loop import Outcome, train
+from ._loop import Outcome, correct, train
 from ._replica import Replica
 from ._schedule import Schedule
+from ._selection import RobustScore, accuracy
 
 VALIDATION_SHARE = 0.1
 
@@ -35,6 +36,20 @@ class Setup:
     best_epoch: bool = False
     train_images: int | None = None
     norm: str = field(default=Linf.name, repr=False)  # `gccs train` names its snapshots by repr.
+    regime: Regime = field(default=Regime(), repr=False)
+    weight_averaging: float = field(default=0, repr=False)  # A share of the run.
+    robust_epoch: bool = field(default=False, repr=False)  # What `best_epoch` goes by.
+    balanced: bool = field(default=False, repr=False)  # Whether validation weighs classes evenly.
+
+    def beyond_repr(self) -> list[object]:
+        """Only what is given, so that earlier snapshots keep their names."""
+        hidden = (one for one in fields(self) if not one.repr)
+        given = {one.name: vars(self)[one.name] for one in hidden}
+        return [
+            value if name == "norm" else {name: value}
+            for name, value in given.items()
+            if value != getattr(Setup, name)
+        ]
 
 
 @dataclass(frozen=True)
@@ -55,12 +70,25 @@ class Trainer:
         model = gccs_plugin.wrap(network, classes, keep_head=keep_head, **options)  # type: ignore[arg-type]
         return model.to(self.device)
 
-    def splits(self) -> tuple[Split, Split | None]:
+    def splits(self, seed: int = 0) -> tuple[Split, Split | None]:
         """The images to train on, and those that choose the epoch."""
-        images = self.data.train
-        if self.setup.train_images is not None:
-            images = images.sample(self.setup.train_images)
-        return images.hold_out(VALIDATION_SHARE) if self.setup.best_epoch else (images, None)
+        return self.with_validation(seed) if self.setup.best_epoch else (self._drawn(seed), None)
+
+    def with_validation(self, seed: int, fold: int = 0) -> tuple[Split, Split]:
+        images, given = self._drawn(seed), self.data.validation
+        return images.hold_out(VALIDATION_SHARE, fold) if given is None else (images, given)
+
+    def _drawn(self, seed: int) -> Split:
+        setup, classes = self.setup, len(self.data.class_names)
+        return setup.regime.draw(self.data.train, setup.train_images, classes, seed)
+
+    def _epoch_score(self, validation: Split) -> Callable[[torch.nn.Module], float]:
+        setup, decoders = self.setup, self.replica.decoders
+        if setup.robust_epoch:
+            return RobustScore(validation, setup.eps, NORMS[setup.norm](), setup.balanced)
+        return lambda model: accuracy(
+            correct(model, validation, decoders), validation.labels, setup.balanced
+        )
 
     def schedule(self, defense: Defense) -> Schedule:
         """The table's, with whatever the row has of its own."""
@@ -97,6 +125,7 @@ class Trainer:
         *,
         start: GCCSClassifier | None = None,
         images: Split | None = None,
+        validation: Split | None = None,
         epochs: float | None = None,
         snapshot: Path | None = None,
         after_epoch: Callable[[torch.nn.Module], object] | None = None,
@@ -106,14 +135,15 @@ class Trainer:
         schedule = replace(schedule, epochs=epochs or schedule.epochs)
         model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
         model.head.simplex = defense.simplex(model.num_classes)
-        images, validation = self.splits() if images is None else (images, None)
+        images, validation = self.splits(seed) if images is None else (images, validation)
         outcome = train(
             model,
             self.loss(defense, images),
             images,
             schedule,
             seed,
-            validation=validation,
+            score=self._epoch_score(validation) if validation and self.setup.best_epoch else None,
+            averaging=self.setup.weight_averaging,
             snapshot=snapshot,
             label=defense.name,
             replica=self.replica,

@@ -63,8 +63,12 @@ def test_a_fraction_of_an_epoch(digits, epochs, steps):
     assert seen == [20] * steps
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer):
+def accuracy_on(images):
+    return lambda model: float(correct(model, images).float().mean())
+
+
+@pytest.mark.parametrize(("optimizer", "averaging"), [("adamw", 0), ("sgd", 0.5)])
+def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer, averaging):
     schedule, steps = Schedule(3, optimizer=optimizer, augmentation="crop"), []
 
     def interrupted(model, x, y):
@@ -76,7 +80,8 @@ def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer):
     def run(loss, snapshot):
         torch.manual_seed(1)
         model = build_network("small", (1, 8, 8), 10)
-        train(model, loss, digits.train, schedule, 0, validation=digits.test, snapshot=snapshot)
+        options = {"score": accuracy_on(digits.test), "averaging": averaging, "snapshot": snapshot}
+        train(model, loss, digits.train, schedule, 0, **options)
         return model.state_dict()
 
     with pytest.raises(KeyboardInterrupt):
@@ -100,7 +105,8 @@ def test_the_best_epoch_on_validation_is_kept(digits):
         return plain(model, x, y if len(steps) <= 11 else (y + 1) % 10)
 
     schedule = Schedule(3, learning_rate=0.02)
-    assert train(model, unlearning, digits.train, schedule, 0, validation=digits.test).epoch == 1
+    outcome = train(model, unlearning, digits.train, schedule, 0, score=accuracy_on(digits.test))
+    assert outcome.epoch == 1
     assert correct(model, digits.test).float().mean() > 0.6
 
 

@@ -1,0 +1,47 @@
+"""A moving average of a model's weights and buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+class Average:
+    """A plain mean of the first `span` steps, and from then on an exponential one of that span.
+
+    Unlike torch's AveragedModel it reads no counter from the device, and never includes the
+    untrained weights, which in a short run would not fade in time.
+    """
+
+    def __init__(self, model: nn.Module, span: float) -> None:
+        self.span = span
+        state = model.state_dict().items() if span else ()
+        self._live = {name: value for name, value in state if value.is_floating_point()}
+        self.values = {name: value.clone() for name, value in self._live.items()}
+
+    def update(self, step: int) -> None:
+        """`step` counts from 1."""
+        if self.span:
+            share = 1 / max(1, min(step, self.span))
+            torch._foreach_lerp_(list(self.values.values()), list(self._live.values()), share)
+
+    def restore(self, values: dict[str, Tensor]) -> None:
+        for name, value in self.values.items():
+            value.copy_(values[name])
+
+    def apply(self) -> None:
+        self._load(self.values)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        trained = {name: value.clone() for name, value in self._live.items()}
+        self.apply()
+        try:
+            yield
+        finally:
+            self._load(trained)
+
+    def _load(self, values: dict[str, Tensor]) -> None:
+        for name, value in self._live.items():
+            value.copy_(values[name])
