@@ -6,7 +6,10 @@ import torch
 
 from gccs_bench import audit, load
 from gccs_bench.cli import main
+from gccs_bench.defenses import _parts
+from gccs_bench.report._trade_off import at_equal_clean
 from gccs_bench.results import Trial, Tuning
+from gccs_bench.table import _tuning
 from support import results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -34,18 +37,19 @@ def used(optimizer):
     return optimizer.defaults["weight_decay"], optimizer.defaults["lr"], steps
 
 
-def test_every_row_gets_the_same_decays_trials_and_steps(optimizers):
+def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
     rows = "cross-entropy,gccs,gccs:fine-tuned,jacobian=0.01"
     assert main([*QUICK, f"--defenses={rows}", "--decay-factors=1,8,64"]) == 0
     results = results_in("out")
     recorded = []
     for run in results["runs"]:
         tuning = results["tuning"][run["row"]]
-        first, second = tuning["trials"][:3], tuning["trials"][3:]
+        first, second, third = (tuning["trials"][at : at + 3] for at in (0, 3, 6))
         assert [trial["weight_decay"] for trial in first] == [0.05, 0.4, 3.2]
-        assert len(second) == 3 and len({trial["weight_decay"] for trial in second}) == 1
+        assert [trial["learning_rate"] for trial in second] == [0.001, 0.004, 0.008]
+        assert len(tuning["trials"]) == 9 and len({t["weight_decay"] for t in second}) == 1
         knob = "setting" if run["row"].startswith("gccs") else "learning_rate"
-        assert len({trial[knob] for trial in tuning["trials"]}) == 4
+        assert len({t[knob] for t in third} - {t[knob] for t in first + second}) == 3
         assert (run["weight_decay"], run["learning_rate"]) == (
             tuning["weight_decay"],
             tuning["learning_rate"],
@@ -61,13 +65,20 @@ def test_every_row_gets_the_same_decays_trials_and_steps(optimizers):
 
 
 def test_short_trials_are_declared(optimizers, capsys):
-    assert main([*QUICK, "--defenses=gccs", "--decay-factors=1", "--trial-length=1/3"]) == 0
+    assert (
+        main(
+            [*QUICK, "--defenses=gccs", "--decay-factors=1", "--tune=setting", "--trial-length=1/3"]
+        )
+        == 0
+    )
     assert [used(optimizer)[2] for optimizer in optimizers] == [13] * 4 + [39]
     assert "33% of the steps" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_given_decay_is_kept_and_declared(capsys):
-    assert main([*QUICK, "--defenses=cross-entropy=4,gce", "--decay-factors=1,2"]) == 0
+    assert (
+        main([*QUICK, "--defenses=cross-entropy=4,gce", "--decay-factors=1,2", "--tune=decay"]) == 0
+    )
     results = results_in("out")
     assert results["runs"][0]["weight_decay"] == 0.2 and list(results["tuning"]) == ["gce"]
     assert "Cross-entropy: its weight decay was given" in capsys.readouterr().out
@@ -78,7 +89,7 @@ def test_tuning_never_reads_the_test_images(digits):
     tunings = []
     for name, x_test in (("real", x[:50]), ("blank", 0 * x[:50])):
         np.savez("data.npz", x_train=x, y_train=y, x_test=x_test, y_test=y[:50])
-        options = ["--dataset=data.npz", "--defenses=jacobian", "--decay-factors=1", "--device=cpu"]
+        options = ["--dataset=data.npz", "--defenses=jacobian", "--tune=setting", "--device=cpu"]
         assert main([*QUICK, *options, f"--out={name}"]) == 0
         tunings.append(results_in(name)["tuning"]["jacobian"])
     assert tunings[0] == tunings[1]
@@ -87,7 +98,7 @@ def test_tuning_never_reads_the_test_images(digits):
 
 
 def test_tuning_is_in_the_tables_norm():
-    options = ["--defenses=gccs", "--decay-factors=1", "--norm=l2", "--eps=0.3"]
+    options = ["--defenses=gccs", "--decay-factors=1", "--tune=decay", "--norm=l2", "--eps=0.3"]
     assert main([*QUICK, *options]) == 0
     # At L∞ 0.3, no image would be left.
     assert results_in("out")["tuning"]["gccs"]["trials"][0]["worst_case"] > 0.3
@@ -97,7 +108,7 @@ def test_a_saturated_model_is_not_picked(digits):
     Path("run.toml").write_text("[gccs]\ngrid = [7, 60, 80, 100]\n")
     options = [
         "--defenses=gccs",
-        "--decay-factors=1",
+        "--tune=setting",
         "--epochs=12",
         "--learning-rate=0.02",
         "--config=run.toml",
@@ -108,6 +119,61 @@ def test_a_saturated_model_is_not_picked(digits):
     assert saturated == [60, 80, 100] and results["tuning"]["gccs"]["pick"] == 7
     model = load(f"out/{results['runs'][0]['checkpoint']}")
     assert not audit(model, *digits.test.sample(50).tensors(), eps=0.05).warnings
+
+
+def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypatch):
+    radii, ball = [], _parts.Ball
+    monkeypatch.setattr(
+        _parts, "Ball", lambda x, eps, norm: radii.append(eps) or ball(x, eps, norm)
+    )
+    options = ["--defenses=pgd-at,trades,gccs+pgd-at", "--tune=eps", "--train-attack-steps=1"]
+    command = [*QUICK, *options, "--effort=quick"]
+    assert main([*command, "--tune-only"]) == 0
+    assert radii[::39] == pytest.approx([0.0375, 0.05, 0.0625, 0.075] * 3)
+    before = results_in("out")
+    assert not before["runs"] and Path("out/trade-off.pdf").exists()
+    assert "validation accuracy" in capsys.readouterr().out and main(["report", "out"]) == 0
+
+    radii.clear()
+    assert main(command) == 0
+    assert results_in("out")["tuning"] == before["tuning"]
+    picks = [0.05 * tuning["eps_factor"] for tuning in before["tuning"].values()]
+    assert radii[::39] == pytest.approx(picks)
+
+
+def test_curves_are_compared_at_one_clean_accuracy():
+    def line(*points):
+        return [Trial(None, 1, 1, clean, worst) for clean, worst in points]
+
+    curves = {"a": line((0.9, 0.3), (0.7, 0.5)), "b": line((0.85, 0.3), (0.8, 0.4), (0.6, 0.6))}
+    level, worst = at_equal_clean(curves)
+    assert level == pytest.approx(0.775) and worst == pytest.approx({"a": 0.425, "b": 0.425})
+    assert "c" not in at_equal_clean(curves | {"c": line((0.3, 0.2), (0.2, 0.2))})[1]
+
+
+def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
+    audited = []
+
+    def watched(model, x, y, **options):
+        audited.append((x, audit(model, x, y, **options)))
+        return audited[-1][1]
+
+    monkeypatch.setattr(_tuning, "audit", watched)
+    options = ["--tune=decay", "--decay-factors=1", "--trial-repeats=3", "--balanced"]
+    assert main([*QUICK, "--defenses=gccs", *options, "--tune-only"]) == 0
+    (only,) = results_in("out")["tuning"]["gccs"]["trials"]
+    images, reports = zip(*audited, strict=True)
+    assert len(reports) == 3 and len(torch.cat(images).unique(dim=0)) == sum(map(len, images))
+    expected = np.mean([(one.balanced_clean, one.balanced_robust) for one in reports], axis=0)
+    assert (only["clean"], only["worst_case"]) == pytest.approx(expected, abs=2e-4)
+
+
+def test_a_folder_keeps_the_stages_that_it_began_with():
+    command = [*QUICK[:-1], "--decay-factors=1", "--effort=quick", "--tune-only"]
+    assert main([*command, "--defenses=gccs", "--tune=decay,setting"]) == 0
+    assert main([*command, "--defenses=mmc"]) == 0
+    (folder,) = Path("runs").iterdir()
+    assert [len(one["trials"]) for one in results_in(folder)["tuning"].values()] == [4, 4]
 
 
 def trial(setting, score, decay=1.0, **doubts):
