@@ -1,0 +1,77 @@
+"""`gccs` with more objectives: uses of GCCS's per-class statistics, and controls for them."""
+
+import sys
+
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from gccs_bench.cli import main
+from gccs_bench.defenses import PARTS, Context, Criterion, Objective, Setting
+from gccs_plugin import GCCSLoss
+from gccs_plugin.common.defaults import DEFAULT_MEAN
+
+_POWER = Setting("power", (0.1, 0.2, 0.35, 0.5), 0.2)
+
+
+def _rarity(context: Context, power: float) -> Tensor:
+    """For each class, with a geometric mean of 1."""
+    assert context.class_counts is not None
+    logs = context.class_counts.clamp_min(1).log()
+    return (power * (logs.mean() - logs)).exp()
+
+
+@PARTS.add
+class Weighted(Objective):
+    """Rare classes count for more, which makes up for the batches that lack them."""
+
+    name, title, setting, keeps_head = "gccs-weighted", "GCCS, weighted", _POWER, False
+
+    def criterion(self, context: Context) -> Criterion:
+        return GCCSLoss(weight=_rarity(context, self.value))
+
+
+@PARTS.add
+class Spread(Objective):
+    """Rare classes get narrower targets."""
+
+    name, title, setting, keeps_head = "gccs-spread", "GCCS, own spreads", _POWER, False
+
+    def criterion(self, context: Context) -> Criterion:
+        loss, narrowing = GCCSLoss(), _rarity(context, self.value)
+
+        def scaled(z: Tensor, y: Tensor) -> Tensor:
+            centres = DEFAULT_MEAN * one_hot(y, z.shape[1])
+            return loss(centres + (z - centres) * narrowing[y, None], y)
+
+        return scaled
+
+
+@PARTS.add
+class Reach(Objective):
+    """Rare classes get centres further out, and so wider margins."""
+
+    name, title, setting, keeps_head = "gccs-reach", "GCCS, own centres", _POWER, False
+
+    def criterion(self, context: Context) -> Criterion:
+        loss, further = GCCSLoss(), DEFAULT_MEAN * (_rarity(context, self.value) - 1)
+        return lambda z, y: loss(z - one_hot(y, z.shape[1]) * further, y)
+
+
+@PARTS.add
+class SquaredDistanceByClass(Objective):
+    """The control: `mmc`, averaged within each class of the batch first, as GCCS is."""
+
+    name, title, keeps_head = "mmc-by-class", "MMC, by class", False
+
+    def criterion(self, context: Context) -> Criterion:
+        each = PARTS["mmc"]().criterion(context)  # type: ignore[attr-defined]
+
+        def loss(z: Tensor, y: Tensor) -> Tensor:
+            present = y.unique()
+            return sum(each(z[y == label], y[y == label]) for label in present) / len(present)
+
+        return loss
+
+
+if __name__ == "__main__":
+    sys.exit(main())
