@@ -1,6 +1,6 @@
 """Images per second on a folder of 224-pixel JPEGs, beside an earlier release in --against.
 
-Both run `gccs train`, in turn. Start-up is left out by subtracting a run of one epoch. Run it on
+Both run `gccs train`, in turn. Start-up is left out by subtracting a run of two epochs. Run it on
 an idle machine.
 """
 
@@ -24,11 +24,11 @@ _LIGHT = """from torch import nn
 def build():
     return nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(6272, 4))
 """
-# Flags, and the epochs that are timed.
+# Flags, and the epochs that are timed. 4,000 images of 224 pixels are too many to stay in memory.
 _CASES = {
-    "one convolution": (["--model=light:build"], 6),
-    "small, resized to 32": (["--image-size=32"], 6),
-    "small": (["--batch-size=32"], 1),
+    ("one convolution", 2000): (["--model=light:build"], 5),
+    ("small", 2000): (["--batch-size=32"], 1),
+    ("one convolution", 4000): (["--model=light:build"], 3),
 }
 
 
@@ -59,10 +59,10 @@ def seconds(checkout: Path, folder: Path, flags: list[str]) -> float:
 
 
 def measure(earlier: Path, folder: Path, case: str, images: int) -> Record:
-    (flags, epochs), rates = _CASES[case], {}
+    (flags, epochs), rates = _CASES[case, images], {}
     for name, checkout in (("earlier", earlier), ("now", _HERE)):
         short, long = (
-            seconds(checkout, folder, [*flags, f"--epochs={n}"]) for n in (1, 1 + epochs)
+            seconds(checkout, folder, [*flags, f"--epochs={n}"]) for n in (2, 2 + epochs)
         )
         rates[name] = round(epochs * images / (long - short))
     return rates | {"ratio": round(rates["now"] / rates["earlier"], 2)}
@@ -71,15 +71,14 @@ def measure(earlier: Path, folder: Path, case: str, images: int) -> Record:
 def main() -> None:
     parser = study_parser(__doc__, "folder-throughput")
     parser.add_argument("--against", type=Path, required=True, metavar="CHECKOUT")
-    parser.add_argument("--images", type=int, default=2000)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder, earlier = Path(name), options.against.resolve()
-        write_folder(folder / "photos", options.images)
-        (folder / "light.py").write_text(_LIGHT)
-        for case in _CASES:
-            key = {"network": case, "images": options.images, "against": earlier.name}
-            options.records.once(key, measure, earlier, folder, case, options.images)
+    earlier = options.against.resolve()
+    for case, images in _CASES:
+        with tempfile.TemporaryDirectory() as name:
+            write_folder(Path(name) / "photos", images)
+            (Path(name) / "light.py").write_text(_LIGHT)
+            key = {"network": case, "images": images, "against": earlier.name}
+            options.records.once(key, measure, earlier, Path(name), case, images)
     print_table(options.records.read())
 
 

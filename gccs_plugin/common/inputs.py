@@ -43,7 +43,7 @@ class Normalize(nn.Module):
         self.register_buffer("std", std.clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self._checked(x) - self.mean) / self.std
+        return (self._checked(x) - self.mean).div_(self.std)
 
     def undo(self, x: Tensor) -> Tensor:
         return self._checked(x) * self.std + self.mean

@@ -33,7 +33,7 @@ def image_digest(pixels: np.ndarray) -> bytes:
 
 
 def as_floats(pixels: Tensor) -> Tensor:
-    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+    return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels
 
 
 class Images(Protocol):

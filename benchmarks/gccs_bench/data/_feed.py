@@ -1,6 +1,7 @@
 """Bringing a split's images to a device, a batch at a time, without making the host wait."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,7 +14,7 @@ from ..progress import ticking
 from ._dataset import Split, as_floats
 from ._images import ImageFiles
 
-MOST_RESIDENT_BYTES = 2 * 2**30
+MOST_RESIDENT_BYTES, MOST_DECODED_BYTES = 2 * 2**30, 2**29  # On an accelerator, and on the host.
 _LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
 _UPLOAD_BATCH = 256
 
@@ -30,7 +31,7 @@ class Feed:
     def __init__(self, split: Split, device: torch.device, decoders: int | None = None) -> None:
         """`decoders` is the number of processes that read image files; None chooses."""
         self.split, self.device = split, device
-        self._resident: Tensor | None = None
+        self._resident: Tensor | None = None  # N×H×W×C, as channels-last training reads it.
         self._plan: list[list[int]] = []
         if not isinstance(split.images, ImageFiles):
             decoders = 0
@@ -42,6 +43,9 @@ class Feed:
             sampler=self._plan,
             num_workers=decoders,
             persistent_workers=decoders > 0,
+            # Any other start imports torch again in each worker, which takes seconds.
+            multiprocessing_context="fork" if decoders and sys.platform == "linux" else None,
+            worker_init_fn=_give_way if device.type == "cpu" else None,
             pin_memory=device.type in ("cuda", "xpu"),
             generator=torch.Generator(),  # Or it would draw from the one that training uses.
         )
@@ -49,17 +53,22 @@ class Feed:
     def keep_on_device(self) -> None:
         """If they fit. Files are then decoded only once."""
         first = _Batches(self.split)[[0]]
-        if self.device.type == "cpu" or len(self.split) * first.nbytes > MOST_RESIDENT_BYTES:
+        most = MOST_RESIDENT_BYTES
+        if self.device.type == "cpu":
+            most = MOST_DECODED_BYTES * isinstance(self.split.images, ImageFiles)
+        if len(self.split) * first.nbytes > most:
             return
         try:
-            kept = first.new_empty(len(self.split), *first.shape[1:], device=self.device)
+            kept = first.new_empty(
+                len(self.split), *first.shape[2:], first.shape[1], device=self.device
+            )
         except RuntimeError as error:
             if is_out_of_memory(error):
                 return
             raise
         chunks = torch.arange(len(self.split)).split(_UPLOAD_BATCH)
         for place, pixels in zip(kept.split(_UPLOAD_BATCH), self._pixels(chunks), strict=True):
-            place.copy_(pixels)
+            place.copy_(pixels.permute(0, 2, 3, 1))
         self._resident = kept
 
     def batches(self, plan: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -69,9 +78,15 @@ class Feed:
 
     def _pixels(self, plan: Sequence[Tensor]) -> Iterator[Tensor]:
         if self._resident is not None:
-            return (rows_of(self._resident, rows) for rows in plan)
+            return (rows_of(self._resident, rows).permute(0, 3, 1, 2) for rows in plan)
         self._plan[:] = [rows.tolist() for rows in plan]
         return (sent(pixels, self.device) for pixels in ticking(self._loader))
+
+
+def _give_way(_worker: int) -> None:
+    """A training thread that loses its core to a decoder stalls all the others."""
+    if hasattr(os, "nice"):
+        os.nice(15)
 
 
 def _usual_decoders() -> int:

@@ -85,7 +85,8 @@ class ImageFiles:
 
     def _converted(self, at: int) -> Image.Image:
         with _opened(self.paths[at]) as image:
-            return _plain(image).convert("L" if self.shape[0] == 1 else "RGB")
+            plain, mode = _plain(image), "L" if self.shape[0] == 1 else "RGB"
+            return plain if plain.mode == mode else plain.convert(mode)
 
     def _fitted(self, image: Image.Image) -> np.ndarray:
         _, height, width = self.shape
@@ -128,7 +129,7 @@ def _plain(image: Image.Image) -> Image.Image:
     """Upright, 8 bits a channel and opaque."""
     if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # Phones add a preview.
         raise ValueError("it has several frames. Save the one that you mean.")
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)  # It also loads the pixels.
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
         return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     if image.mode in ("I", "F"):

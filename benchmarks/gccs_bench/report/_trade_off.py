@@ -1,6 +1,8 @@
 """Rows that end at different clean accuracies, compared along their curves over training eps."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
 from statistics import median
 
 import numpy as np
@@ -19,12 +21,16 @@ def at_equal_clean(curves: dict[str, list[Trial]]) -> tuple[float, dict[str, flo
     cleans = [[trial.clean for trial in trials] for trials in curves.values()]
     low, high = max(map(min, cleans)), min(map(max, cleans))
     level = (low + high) / 2 if low <= high else median(map(median, cleans))
-    worst = {}
-    for name, trials in curves.items():
-        clean, robust = zip(*sorted((one.clean, one.worst_case) for one in trials), strict=True)
-        if clean[0] <= level <= clean[-1]:
-            worst[name] = float(np.interp(level, clean, robust))
-    return level, worst
+    chords = {name: list(_chords(trials, level)) for name, trials in curves.items()}
+    return level, {name: max(found) for name, found in chords.items() if found}
+
+
+def _chords(trials: list[Trial], level: float) -> Iterator[float]:
+    """A random choice between two models attains any point between them."""
+    for low, high in product(trials, repeat=2):
+        if low.clean <= level <= high.clean:
+            ends = [low.clean, high.clean], [low.worst_case, high.worst_case]
+            yield float(np.interp(level, *ends))
 
 
 def _eps_stage(tuning: Tuning) -> list[Trial]:

@@ -90,7 +90,8 @@ class _Run:
         self.model, self.optimizer, self.average = state.model, state.optimizer, state.average
         self.schedule, self.replica = schedule, replica
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
-        self.feed.keep_on_device()
+        if schedule.epochs > 1:
+            self.feed.keep_on_device()
         self.step = replica.step(self.model, loss)
 
     def epoch(self, epoch: int, generator: torch.Generator) -> bool:

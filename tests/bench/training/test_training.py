@@ -110,14 +110,15 @@ def test_the_best_epoch_on_validation_is_kept(digits):
     assert correct(model, digits.test).float().mean() > 0.6
 
 
-def test_the_number_of_decoders_changes_nothing(digits, tmp_path):
+def test_neither_decoders_nor_keeping_images_change_anything(digits, tmp_path, monkeypatch):
     save_images(tmp_path, *digits.train.sample(80).tensors())
     data, weights = load_dataset(str(tmp_path)), []
     setup = Setup("small", Schedule(2, batch_size=16, augmentation="crop-flip"), eps=0.1)
-    for decoders in (0, 2):
+    for decoders, kept in ((0, 0), (2, 0), (2, 10**6)):
+        monkeypatch.setattr("gccs_bench.data._feed.MOST_DECODED_BYTES", kept)
         trainer = Trainer(data, setup, torch.device("cpu"), Replica(decoders=decoders))
         weights.append(trainer.fit(Defense.parse("gccs-robust"), seed=0)[0].state_dict())
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    torch.testing.assert_close(weights[1:], weights[:-1], rtol=0, atol=0)
 
 
 def test_compiled_training_learns_the_same(digits):
