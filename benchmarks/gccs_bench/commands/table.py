@@ -4,10 +4,11 @@ import argparse
 from pathlib import Path
 
 from gccs_adapters.attacks import TOOLKITS, Threat
+from gccs_plugin.common.checks import check_choice
 from gccs_plugin.common.norms import NORMS
 
 from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
-from ..defenses import ALL, BASELINE, PARTS, SLIDES
+from ..defenses import ALL, BASELINE, PARTS, SLIDES, Defense
 from ..report import terminal_table
 from ..table import AttackPlan, GivenFile, Table, needs_tuning, run_table
 from ..workers import joined_workers
@@ -65,6 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--curve-images", type=whole, default=200, help="default: 200; 0 for no curves")
     add = parser.add_argument_group("output").add_argument
     add("--out", type=Path, help="a folder (default: one in runs/, named after the settings)")
+    add("--gain-over", metavar="ROW", help="what gains are paired with (default: cross-entropy)")
     add("--overwrite", action="store_true", help="replace the table that is in --out")
 
 
@@ -97,6 +99,9 @@ def _table(options: argparse.Namespace) -> Table:
         raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
     if (options.mean or options.classes or options.weights_key) and not options.checkpoint:
         raise ValueError("--mean, --std, --classes and --weights-key describe a --checkpoint.")
+    gain_over = Defense.parse(options.gain_over).name if options.gain_over else BASELINE
+    if options.gain_over:
+        check_choice("row for --gain-over", gain_over, [row.name for row in defenses])
     if options.tune_only and not any(map(needs_tuning, defenses)):
         raise ValueError("--tune-only found no row with anything to tune.")
     trainer = build_trainer(options)
@@ -122,6 +127,7 @@ def _table(options: argparse.Namespace) -> Table:
         options.seeds,
         tuning,
         options.preset,
+        gain_over,
         options.tune_only,
         stages_given=options.tune is not None,
     )

@@ -17,8 +17,8 @@ def footer(results: Results, rows: list[Row]) -> list[str]:
         f"right both clean and attacked. Seeds: {seeds.pop() if len(seeds) == 1 else seed_text}.",
         *(_attack_text(column, protocol, rows) for column in results.columns),
         f"Worst case: the images that survive the audit{effort} and every {norm.symbol} attack "
-        "here; an upper bound. Gain: its paired difference from cross-entropy's. Balanced: the "
-        "mean over classes. Brackets are 95% intervals.",
+        f"here; an upper bound. Gain: its paired difference from {results.gain_over}'s. Balanced: "
+        "the mean over classes. Brackets are 95% intervals.",
         _training_text(protocol, rows),
     ]
     if attacks.other_eps:

@@ -115,7 +115,7 @@ def _cells(row: Row, results: Results) -> dict[str, str]:
                 cells[title] = f"{100 * mean:.1f} ({100 * low:.1f}–{100 * high:.1f})"
         elif measure.outcomes == WORST_CASE:  # The balanced one, which the gain follows.
             gain = row.against_baseline(Measure(WORST_CASE, title, WORST_CASE))
-            cells["Gain on cross-entropy"] = _gain(gain)
+            cells[f"Gain on {results.gain_over}"] = _gain(gain)
     return cells
 
 

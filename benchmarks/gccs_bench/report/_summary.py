@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..defenses import BASELINE
 from ..presets import PRESETS
 from ..results import AUDIT_VERSION, CLEAN, WORST_CASE, Column, Results, Run
 from ..statistics import Comparison, Interval, accuracy_interval, class_weights, paired_difference
@@ -108,8 +107,9 @@ class Row:
         return float((table * weights).mean()), accuracy_interval(table, weights)
 
     def against_baseline(self, measure: Measure) -> Comparison | None:
-        baseline = next((row for row in rows_of(self.results) if row.name == BASELINE), None)
-        if baseline is None or self.name == BASELINE or self.collapsed or baseline.collapsed:
+        name = self.results.gain_over
+        baseline = next((row for row in rows_of(self.results) if row.name == name), None)
+        if baseline is None or self.name == name or self.collapsed or baseline.collapsed:
             return None
         shared = set(self.seeds) & set(baseline.seeds)
         if not shared:

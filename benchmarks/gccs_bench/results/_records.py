@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..defenses import BASELINE
 from ._protocol import Column, Protocol
 
 # The outcomes that every run has besides its attacks'.
@@ -197,6 +198,7 @@ class Results:
     row_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     labels: list[int] | None = None  # Of the test images, in the outcomes' order.
     data_warnings: list[str] = field(default_factory=list)
+    gain_over: str = BASELINE  # The row that the others are paired with.
 
     @property
     def old_rows(self) -> set[str]:

@@ -31,6 +31,7 @@ class Table:
     seeds: list[int]
     tuning: TuningPlan
     preset: str | None
+    gain_over: str = BASELINE
     tune_only: bool = False
     stages_given: bool = True
 
@@ -71,6 +72,7 @@ class Table:
             row_options={row.name: dict(row.options) for row in self.trained_rows()},
             labels=self.plan.test_split(trainer.data).labels.tolist(),
             data_warnings=list(trainer.data.warnings),
+            gain_over=self.gain_over,
         )
 
     def jobs(self) -> list[Job]:

@@ -3,7 +3,7 @@
 import sys
 
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import cross_entropy, one_hot
 
 from gccs_bench.cli import main
 from gccs_bench.defenses import PARTS, Context, Criterion, Objective, Setting
@@ -59,18 +59,43 @@ class Reach(Objective):
 
 @PARTS.add
 class SquaredDistanceByClass(Objective):
-    """The control: `mmc`, averaged within each class of the batch first, as GCCS is."""
+    """The control: squared distance to GCCS's centres, averaged within each class as GCCS is."""
 
     name, title, keeps_head = "mmc-by-class", "MMC, by class", False
+    setting = Setting("mean", (3.5, 5, 7, 10), 7)
 
     def criterion(self, context: Context) -> Criterion:
-        each = PARTS["mmc"]().criterion(context)  # type: ignore[attr-defined]
-
         def loss(z: Tensor, y: Tensor) -> Tensor:
-            present = y.unique()
-            return sum(each(z[y == label], y[y == label]) for label in present) / len(present)
+            own = one_hot(y, z.shape[1]).float()
+            shares = 1 / (own @ own.sum(dim=0))
+            distances = (z - self.value * own).square().sum(dim=1)
+            return (shares * distances).sum() / shares.sum() / (2 * self.value)
 
         return loss
+
+
+@PARTS.add
+class LogitAdjusted(Objective):
+    """The baseline's like freedom: balanced softmax with a strength, as in Menon et al. (2021)."""
+
+    name, title = "logit-adjusted", "Logit adjustment"
+    setting = Setting("τ", (0.75, 1, 1.25, 1.5), 1)
+
+    def criterion(self, context: Context) -> Criterion:
+        shift = _rarity(context, self.value).log()
+        return lambda z, y: cross_entropy(z - shift, y)
+
+
+@PARTS.add
+class Reweighted(Objective):
+    """Another: class weights, with the counts that they leave unbalanced added to the logits."""
+
+    name, title = "reweighted", "Reweighted balanced softmax"
+    setting = Setting("power", (0.25, 0.5, 0.75, 1), 0.5, most=1)
+
+    def criterion(self, context: Context) -> Criterion:
+        weights, shift = _rarity(context, self.value), _rarity(context, 1 - self.value).log()
+        return lambda z, y: cross_entropy(z - shift, y, weights)
 
 
 if __name__ == "__main__":

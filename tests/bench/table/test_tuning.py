@@ -10,7 +10,7 @@ from gccs_bench.defenses import _parts
 from gccs_bench.report._trade_off import at_equal_clean
 from gccs_bench.results import Trial, Tuning
 from gccs_bench.table import _tuning
-from support import results_in
+from support import csv_in, results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -141,11 +141,22 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
     assert radii[::39] == pytest.approx(picks)
 
 
+def test_gains_can_be_over_any_row(capsys):
+    command = [*QUICK, "--defenses=gccs,mmc", "--tuning=never", "--effort=quick"]
+    assert main([*command, "--gain-over=gce"]) == 2
+    assert main([*command, "--gain-over=mmc"]) == 0
+    ours, theirs = csv_in("out")
+    gap = float(ours["worst_case"]) - float(theirs["worst_case"])
+    assert float(ours["worst_case_gain"]) == pytest.approx(gap) and not theirs["worst_case_gain"]
+    assert "Gain on mmc" in Path("out/table.md").read_text()
+
+
 def test_curves_are_compared_at_one_clean_accuracy():
     def line(*points):
         return [Trial(None, 1, 1, clean, worst) for clean, worst in points]
 
     curves = {"a": line((0.9, 0.3), (0.7, 0.5)), "b": line((0.85, 0.3), (0.8, 0.4), (0.6, 0.6))}
+    curves["a"] += line((0.8, 0.1))  # A poor trial drags no curve down.
     level, worst = at_equal_clean(curves)
     assert level == pytest.approx(0.775) and worst == pytest.approx({"a": 0.425, "b": 0.425})
     assert "c" not in at_equal_clean(curves | {"c": line((0.3, 0.2), (0.2, 0.2))})[1]
