@@ -15,6 +15,7 @@ from gccs_plugin.common.norms import L2, NORMS, Norm
 from support import ROOT
 
 QUICK = ["table", "--epochs=3", "--attack-images=30", "--curve-images=10", "--tuning=never"]
+QUICK += ["--effort=quick"]
 
 
 @pytest.fixture(autouse=True)

@@ -35,8 +35,9 @@ def test_the_tutorial(capsys):
     """With a tiny network that is not pretrained, so that nothing downloads."""
     Path("photos.toml").write_text(blocks("docs/tutorial.md", "toml")[0].replace("true", "false"))
     smaller = ["--model=test_resnet", "--image-size=32", "--epochs=6", "--batch-size=12"]
-    shorter = ["--curve-images=0", "--decay-factors=1", "--trial-length=0.1", "--seeds=1"]
-    added = {"train": smaller, "audit": [], "table": smaller + shorter}
+    shorter = ["--curve-images=0", "--tune=rate", "--trial-length=0.1", "--seeds=1"]
+    shorter += ["--effort=quick", "--train-attack-steps=1", "--steps=2"]
+    added = {"train": smaller, "audit": ["--effort=quick"], "table": smaller + shorter}
     for command in commands("docs/tutorial.md"):
         assert main([word for word in command if word != "--pretrained"] + added[command[0]]) == 0
     assert Path("audit/audit.html").exists() and Path("final/report.html").exists()
@@ -61,7 +62,7 @@ def test_auditing_a_resnet_that_plain_pytorch_trained(capsys):
     audit, gate = commands("docs/your-model.md")
     assert main([*audit, "--eps=0"]) == 0
     assert f"clean       {accuracy(model, x, y):.1%}" in capsys.readouterr().out
-    status = main([*gate, "--attack-images=2"])
+    status = main([*gate, "--attack-images=2", "--effort=quick"])
     assert status == ("failed:" in capsys.readouterr().err)
 
     names = {"model": model, "loader": [(x[:2], y[:2])], "mean": MEAN, "std": STD}

@@ -148,7 +148,7 @@ def test_a_table_survives_each_fault_in_turn():
 
 
 def test_a_table_on_hosts_that_cache_absence():
-    command = [*TABLE, "--defenses=gccs:fine-tuned,mmc,gce", "--tuning=always", "--decay-factors=1"]
+    command = [*TABLE, "--defenses=gccs:fine-tuned,mmc,gce", "--tuning=always", "--tune=setting"]
     statuses, errors = two(*command, "--out=shared", module="forgetful")
     assert statuses == [0, 0], errors
     assert len(outcomes("shared")) == 3

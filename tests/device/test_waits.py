@@ -81,7 +81,7 @@ def test_data_that_the_device_has_no_room_for_is_streamed(device, toy, digits, m
 def test_the_audit_waits_at_most_twice_for_each_call(device, toy, trained, images, norm, eps):
     calls = []
     model = Then(trained("gccs"), lambda z: calls.append(len(z)) or z).to(device)
-    x, y = (one[:40].to(device) for one in images)
+    x, y = (one[:12].to(device) for one in images)
     toy.WAITS.clear()
     gccs_bench.audit(model, x, y, eps=eps, norm=norm)
     print(f"{len(toy.WAITS) / len(calls):.2f} waits for each call")

@@ -87,7 +87,7 @@ class Corridor(torch.nn.Module):
 
 
 def test_long_runs_find_what_the_near_misses_hide():
-    x = torch.full((60, 1, 5, 5), 0.5)
+    x = torch.full((60, 1, 6, 8), 0.5)
     x[:45, 0, 0, 0], x[45:, 0, 0, 0] = 0.9, 0.1
     report = audit(Corridor(), x, torch.zeros(60).long(), eps=0.1)
     assert report.by_attack["restarts"] > 0.9

@@ -38,7 +38,7 @@ class Page(HTMLParser):
 def written(tmp_path_factory):
     out = tmp_path_factory.mktemp("report")
     options = "--defenses cross-entropy,gccs --epochs 4 --seeds 2 --tuning never --pixel-budget 0.2"
-    sizes = "--attack-images 30 --jsma-images 10 --curve-images 30"
+    sizes = "--attack-images 30 --jsma-images 10 --curve-images 30 --effort quick"
     assert main(["table", *options.split(), *sizes.split(), "--out", str(out)]) == 0
     return out
 

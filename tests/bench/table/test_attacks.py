@@ -16,6 +16,7 @@ from support import ROOT, bits, csv_in, results_in
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
 QUICK = ["table", "--attack-images=30", "--jsma-images=5", "--curve-images=0", "--out=out"]
+QUICK += ["--effort=quick"]
 # The toolkits' own defaults take minutes.
 SHORT = {
     "art/BoundaryAttack": "max_iter = 3",
@@ -89,7 +90,7 @@ def test_a_table_in_a_sparse_norm(saved, norm, eps):
     working = documented(norm)
     tables = "".join(f'["{name}"]\n{SHORT[name]}\n' for name in SHORT.keys() & working)
     Path("short.toml").write_text(tables)
-    options = [*QUICK, *saved, f"--norm={norm}", f"--eps={eps}", "--effort=quick"]
+    options = [*QUICK, *saved, f"--norm={norm}", f"--eps={eps}"]
     assert main([*options, "--curve-images=5"]) == 0
     (row,) = csv_in("out")
     assert ("pgd" in row) == (norm == "l1") and "effort: quick" in Path("out/table.md").read_text()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import gccs_bench
+from gccs_bench.auditing import EFFORTS
 from gccs_bench.cli import main
 from gccs_bench.training import Trainer
 from support import ROOT, accuracy, csv_in, results_in
@@ -63,6 +64,7 @@ def test_a_new_row_is_tuned_afresh_and_told_apart(monkeypatch, capsys):
         return fit(self, defense, seed, **options)
 
     monkeypatch.setattr(Trainer, "fit", watched)
+    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["quick"])  # The folder fixes --effort.
     assert main([*COMMAND, "--defenses", "gce:fine-tuned"]) == 0
     assert ("cross-entropy", 0) not in fitted  # It starts from the stored weights.
     assert_old_runs_are_whole()

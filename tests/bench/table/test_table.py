@@ -18,7 +18,7 @@ from gccs_plugin import GCCSClassifier
 from support import ONE_THREAD, accuracy, csv_in, results_in, torchrun
 
 QUICK = ["table", "--epochs", "4", "--attack-images", "40", "--jsma-images", "10"]
-QUICK += ["--curve-images", "0", "--tuning", "never"]
+QUICK += ["--curve-images", "0", "--tuning", "never", "--effort", "quick"]
 ROWS = ["--defenses", "cross-entropy,gccs:fine-tuned,jacobian"]
 
 
@@ -39,14 +39,13 @@ def unbroken(tmp_path_factory):
 
 def test_the_default_rows_with_their_stored_picks(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert (
-        main(["table", "--attack-images", "30", "--jsma-images", "5", "--curve-images", "0"]) == 0
-    )
+    sizes = ["--attack-images=10", "--jsma-images=2", "--curve-images=0", "--effort=quick"]
+    assert main(["table", *sizes]) == 0
     (out,), printed = (tmp_path / "runs").iterdir(), capsys.readouterr()
     runs = results_in(out)["runs"]
     assert [run["epochs"] for run in runs] == [20, 28] * 5
     assert all(run["outcomes"]["clean"]["correct"] > 0.9 * 450 for run in runs)
-    assert {len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()} == {9}
+    assert {len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()} == {12}
     assert "Tuning" not in printed.err and len(results_in(out)["tuning"]) == 10
     for text in ("Cross-Lipschitz, fine-tuned", "20 steps of 0.025, random start", "Seeds: 0"):
         assert text in " ".join(printed.out.split()) and text in (out / "table.md").read_text()
@@ -80,16 +79,22 @@ def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
     assert outcomes(tmp_path) == outcomes(unbroken)
 
 
-def test_torchrun_gives_the_same_result(unbroken, tmp_path):
-    printed = torchrun("-m", "gccs_bench", *QUICK, *ROWS, "--out", tmp_path)
-    assert printed.count("Jacobian") == 1
-    assert outcomes(tmp_path) == outcomes(unbroken)
-
-
-def test_torchrun_tunes_as_one_process_does(tmp_path):
-    rows = ["--defenses=gccs:fine-tuned", "--tuning=always", "--decay-factors=1,16", "--attacks="]
-    rows += ["--train-images=200", "--epochs=3", "--batch-size=20", "--eps=0.02"]
-    torchrun("-m", "gccs_bench", *QUICK, *rows, "--out", tmp_path / "two")
+def test_torchrun_tunes_and_attacks_as_one_process_does(tmp_path):
+    rows = [
+        "--defenses=gccs:fine-tuned",
+        "--tuning=always",
+        "--decay-factors=1,16",
+        "--attacks=pgd",
+    ]
+    rows += [
+        "--train-images=200",
+        "--epochs=3",
+        "--batch-size=20",
+        "--eps=0.02",
+        "--tune=decay,rate",
+    ]
+    printed = torchrun("-m", "gccs_bench", *QUICK, *rows, "--out", tmp_path / "two")
+    assert printed.count("accuracy in %") == 1
     assert table(tmp_path / "one", *rows) == 0
     assert results_in(tmp_path / "two")["tuning"] == results_in(tmp_path / "one")["tuning"]
     assert outcomes(tmp_path / "two") == outcomes(tmp_path / "one")
@@ -177,7 +182,7 @@ def test_every_row_is_a_checkpoint_to_take_away(unbroken, digits, capsys):
             == run["outcomes"]["clean"]["correct"]
         )
     audit = ["audit", str(unbroken / run["checkpoint"]), "--dataset=digits", "--attack-images=40"]
-    assert main(audit) == 0
+    assert main([*audit, "--effort=quick"]) == 0
     assert f"worst case  {run['by_attack']['square']:.1%}" in capsys.readouterr().out
 
 

@@ -15,7 +15,7 @@ from support import csv_in, results_in
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
 QUICK = ["table", "--epochs=3", "--attacks=", "--attack-images=20", "--curve-images=0"]
-QUICK += ["--train-images=400", "--batch-size=32", "--eps=0.05", "--out=out"]
+QUICK += ["--train-images=400", "--batch-size=32", "--eps=0.05", "--effort=quick", "--out=out"]
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def used(optimizer):
 
 
 def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
-    rows = "cross-entropy,gccs,gccs:fine-tuned,jacobian=0.01"
+    rows = "cross-entropy,gccs,gccs:fine-tuned,gce=0.5"
     assert main([*QUICK, f"--defenses={rows}", "--decay-factors=1,8,64"]) == 0
     results = results_in("out")
     recorded = []
@@ -127,7 +127,7 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
         _parts, "Ball", lambda x, eps, norm: radii.append(eps) or ball(x, eps, norm)
     )
     options = ["--defenses=pgd-at,trades,gccs+pgd-at", "--tune=eps", "--train-attack-steps=1"]
-    command = [*QUICK, *options, "--effort=quick"]
+    command = [*QUICK, *options]
     assert main([*command, "--tune-only"]) == 0
     assert radii[::39] == pytest.approx([0.0375, 0.05, 0.0625, 0.075] * 3)
     before = results_in("out")
@@ -142,7 +142,7 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
 
 
 def test_gains_can_be_over_any_row(capsys):
-    command = [*QUICK, "--defenses=gccs,mmc", "--tuning=never", "--effort=quick"]
+    command = [*QUICK, "--defenses=gccs,mmc", "--tuning=never"]
     assert main([*command, "--gain-over=gce"]) == 2
     assert main([*command, "--gain-over=mmc"]) == 0
     ours, theirs = csv_in("out")
@@ -180,7 +180,7 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
 
 
 def test_a_folder_keeps_the_stages_that_it_began_with():
-    command = [*QUICK[:-1], "--decay-factors=1", "--effort=quick", "--tune-only"]
+    command = [*QUICK[:-1], "--decay-factors=1", "--tune-only"]
     assert main([*command, "--defenses=gccs", "--tune=decay,setting"]) == 0
     assert main([*command, "--defenses=mmc"]) == 0
     (folder,) = Path("runs").iterdir()
