@@ -63,7 +63,7 @@ def _picks(results: Results) -> Block:
         cells = {"Defense": name + doubt, "Pick": ", ".join(texts)}
         cells |= {"Trials": str(len(tuning.trials)), "Clean": f"{100 * best.clean:.1f}"}
         cells["Worst case"] = f"{100 * best.worst_case:.1f}"
-        if levelled:
+        if len(levelled) > 1:
             figure = f"{100 * levelled[name]:.1f}" if name in levelled else _BLANK
             cells[f"Worst case, at {100 * level:.1f} clean"] = figure
         table.append(cells)

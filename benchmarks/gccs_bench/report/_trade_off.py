@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
-from statistics import median
 
 import numpy as np
 
@@ -17,10 +16,12 @@ def eps_curves(results: Results) -> dict[str, list[Trial]]:
 
 
 def at_equal_clean(curves: dict[str, list[Trial]]) -> tuple[float, dict[str, float]]:
-    """A clean accuracy amid the curves, and the worst case there of each curve that reaches it."""
-    cleans = [[trial.clean for trial in trials] for trials in curves.values()]
-    low, high = max(map(min, cleans)), min(map(max, cleans))
-    level = (low + high) / 2 if low <= high else median(map(median, cleans))
+    """A clean accuracy that the most curves reach, and the worst case of each of them there."""
+    cleans = ([trial.clean for trial in trials] for trials in curves.values())
+    spans = [(min(clean), max(clean)) for clean in cleans]
+    ends = {start: [high for low, high in spans if low <= start <= high] for start, _ in spans}
+    start = max(ends, key=lambda one: len(ends[one]))
+    level = (start + min(ends[start])) / 2
     chords = {name: list(_chords(trials, level)) for name, trials in curves.items()}
     return level, {name: max(found) for name, found in chords.items() if found}
 

@@ -159,7 +159,7 @@ def test_curves_are_compared_at_one_clean_accuracy():
     curves["a"] += line((0.8, 0.1))  # A poor trial drags no curve down.
     level, worst = at_equal_clean(curves)
     assert level == pytest.approx(0.775) and worst == pytest.approx({"a": 0.425, "b": 0.425})
-    assert "c" not in at_equal_clean(curves | {"c": line((0.3, 0.2), (0.2, 0.2))})[1]
+    assert at_equal_clean({"apart": line((0.3, 0.2), (0.2, 0.2))} | curves) == (level, worst)
 
 
 def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
