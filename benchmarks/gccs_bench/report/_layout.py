@@ -1,12 +1,13 @@
 """The table as plain cells and notes, which each format then escapes in its own way."""
 
 from dataclasses import dataclass
+from statistics import median_low
 
 from ..results import WORST_CASE, Protocol, Results
 from ..statistics import Comparison
 from ._footer import footer, tuning_footer
 from ._summary import Measure, Row, measures_of, rows_of
-from ._trade_off import at_equal_clean, eps_curves
+from ._trade_off import at_least, eps_curves
 
 TEXT_COLUMNS = 2  # The rest hold numbers.
 _BLANK = "–"
@@ -53,19 +54,23 @@ def lay_out(results: Results) -> Layout:
 def _picks(results: Results) -> Block:
     """What there is to say before any test image is used."""
     protocol, curves, table = results.protocol, eps_curves(results), []
-    level, levelled = at_equal_clean(curves) if curves else (0, {})
-    for name, tuning in results.tuning.items():
-        best = next(filter(tuning.picked, tuning.trials))
+    picks = {name: next(filter(one.picked, one.trials)) for name, one in results.tuning.items()}
+    level = median_low(best.clean for best in picks.values())
+    for name, best in picks.items():
         knobs = {"setting": best.setting, "eps ×": best.eps_factor}
         knobs |= {"rate": best.learning_rate, "decay": best.weight_decay}
         texts = (f"{knob} {value:g}" for knob, value in knobs.items() if value is not None)
         doubt = " (collapsed)" if best.collapsed else " (with a warning)" * bool(best.warnings)
         cells = {"Defense": name + doubt, "Pick": ", ".join(texts)}
-        cells |= {"Trials": str(len(tuning.trials)), "Clean": f"{100 * best.clean:.1f}"}
+        cells |= {
+            "Trials": str(len(results.tuning[name].trials)),
+            "Clean": f"{100 * best.clean:.1f}",
+        }
         cells["Worst case"] = f"{100 * best.worst_case:.1f}"
-        if len(levelled) > 1:
-            figure = f"{100 * levelled[name]:.1f}" if name in levelled else _BLANK
-            cells[f"Worst case, at {100 * level:.1f} clean"] = figure
+        if curves:
+            worst = at_least(level, curves.get(name, []))
+            figure = _BLANK if worst is None else f"{100 * worst:.1f}"
+            cells[f"Worst case, clean ≥ {100 * level:.1f}"] = figure
         table.append(cells)
     title = f"{protocol.dataset}, {protocol.training.model}: validation accuracy in %"
     rows = [list(cells.values()) for cells in table]

@@ -1,7 +1,6 @@
 """Rows that end at different clean accuracies, compared along their curves over training eps."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -15,23 +14,17 @@ def eps_curves(results: Results) -> dict[str, list[Trial]]:
     return {name: trials for name, trials in curves.items() if len(trials) > 1}
 
 
-def at_equal_clean(curves: dict[str, list[Trial]]) -> tuple[float, dict[str, float]]:
-    """A clean accuracy that the most curves reach, and the worst case of each of them there."""
-    cleans = ([trial.clean for trial in trials] for trials in curves.values())
-    spans = [(min(clean), max(clean)) for clean in cleans]
-    ends = {start: [high for low, high in spans if low <= start <= high] for start, _ in spans}
-    start = max(ends, key=lambda one: len(ends[one]))
-    level = (start + min(ends[start])) / 2
-    chords = {name: list(_chords(trials, level)) for name, trials in curves.items()}
-    return level, {name: max(found) for name, found in chords.items() if found}
+def at_least(clean: float, curve: list[Trial]) -> float | None:
+    """The best worst case with that clean accuracy or more, if the curve has any.
 
-
-def _chords(trials: list[Trial], level: float) -> Iterator[float]:
-    """A random choice between two models attains any point between them."""
-    for low, high in product(trials, repeat=2):
-        if low.clean <= level <= high.clean:
+    A random choice between two models attains any point between them.
+    """
+    found = [trial.worst_case for trial in curve if trial.clean >= clean]
+    for low, high in product(curve, repeat=2):
+        if low.clean < clean < high.clean:
             ends = [low.clean, high.clean], [low.worst_case, high.worst_case]
-            yield float(np.interp(level, *ends))
+            found.append(float(np.interp(clean, *ends)))
+    return max(found, default=None)
 
 
 def _eps_stage(tuning: Tuning) -> list[Trial]:

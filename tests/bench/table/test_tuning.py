@@ -7,7 +7,7 @@ import torch
 from gccs_bench import audit, load
 from gccs_bench.cli import main
 from gccs_bench.defenses import _parts
-from gccs_bench.report._trade_off import at_equal_clean
+from gccs_bench.report._trade_off import at_least
 from gccs_bench.results import Trial, Tuning
 from gccs_bench.table import _tuning
 from support import csv_in, results_in
@@ -151,15 +151,10 @@ def test_gains_can_be_over_any_row(capsys):
     assert "Gain on mmc" in Path("out/table.md").read_text()
 
 
-def test_curves_are_compared_at_one_clean_accuracy():
-    def line(*points):
-        return [Trial(None, 1, 1, clean, worst) for clean, worst in points]
-
-    curves = {"a": line((0.9, 0.3), (0.7, 0.5)), "b": line((0.85, 0.3), (0.8, 0.4), (0.6, 0.6))}
-    curves["a"] += line((0.8, 0.1))  # A poor trial drags no curve down.
-    level, worst = at_equal_clean(curves)
-    assert level == pytest.approx(0.775) and worst == pytest.approx({"a": 0.425, "b": 0.425})
-    assert at_equal_clean({"apart": line((0.3, 0.2), (0.2, 0.2))} | curves) == (level, worst)
+@pytest.mark.parametrize(("clean", "worst"), [(0.8, 0.4), (0.9, 0.3), (0.5, 0.5), (0.95, None)])
+def test_a_curve_is_read_at_one_clean_accuracy(clean, worst):
+    curve = [Trial(None, 1, 1, *point) for point in ((0.9, 0.3), (0.8, 0.1), (0.7, 0.5))]
+    assert at_least(clean, curve) == pytest.approx(worst)
 
 
 def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
