@@ -21,6 +21,7 @@ nav:
       - api.md
   - Evidence:
       - results.md
+      - regimes.md
       - benchmarks.md
 validation:
   omitted_files: warn
