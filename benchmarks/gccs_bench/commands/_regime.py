@@ -23,10 +23,10 @@ def add_regime_options(parser: argparse.ArgumentParser) -> None:
 
 
 def regime(options: argparse.Namespace) -> Regime:
-    plain = Regime(options.imbalance, options.wrong_labels) == Regime()
-    if options.resample and plain and options.train_images is None:
+    drawn = Regime(options.imbalance, options.wrong_labels, options.resample)
+    if drawn == Regime(resample=True) and options.train_images is None:
         raise ValueError("--resample needs --train-images, --imbalance or --wrong-labels.")
-    return Regime(options.imbalance, options.wrong_labels, options.resample)
+    return drawn
 
 
 def with_validation(data: Dataset, options: argparse.Namespace) -> Dataset:
