@@ -26,6 +26,7 @@ def add_tuning_options(parser: argparse.ArgumentParser) -> None:
         help=f"the stages, in order, of {','.join(STAGES)} (default: {','.join(DEFAULT_STAGES)})",
     )
     add("--tune-only", action="store_true", help="print the picks, and leave the test images alone")
+    add("--tune-for-clean", action="store_true", help="pick by clean accuracy, and attack no trial")
     usual = ",".join(map(str, TuningPlan.decay_factors))
     add(
         "--decay-factors",
@@ -72,4 +73,5 @@ def tuning_plan(options: argparse.Namespace) -> TuningPlan:
         options.trial_length,
         TuningPlan.stages if never else tuple(options.tune or DEFAULT_STAGES),
         options.trial_repeats,
+        options.tune_for_clean and not never,
     )

@@ -13,7 +13,7 @@ from ..results import WORST_CASE, Results, Trial
 from ._style import STYLE
 from ._summary import Row, attack_columns, rows_of
 from ._text import one_line
-from ._trade_off import eps_curves
+from ._trade_off import Point, eps_curves, points
 
 _PANELS_ACROSS = 4
 
@@ -26,7 +26,8 @@ def draw(results: Results) -> dict[str, Figure]:
             figures["curves"] = _curves(rows, results)
         if rows:
             figures["outputs"] = _outputs(rows, results.protocol.data.class_names)
-        if tuned := [row for row in rows_of(results) if row.name in results.tuning]:
+        tuned = [row for row in rows_of(results) if row.name in results.tuning]
+        if tuned and not results.protocol.tuning.clean_only:
             figures["trials"] = _trials(tuned, results)
         if curves := eps_curves(results):
             figures["trade-off"] = _trade_off(curves)
@@ -73,8 +74,8 @@ def _trials(rows: list[Row], results: Results) -> Figure:
     left = min((100 * trial.clean for trial in every if not trial.collapsed), default=2) - 2
 
     def plot(panel: Axes, trials: list[Trial], marker: str, **style: Any) -> None:
-        clean = [max(left, 100 * trial.clean) for trial in trials]
-        panel.plot(clean, [100 * trial.worst_case for trial in trials], marker, **style)
+        clean, worst = 100 * np.reshape(points(trials), (-1, 2)).T
+        panel.plot(clean.clip(left), worst, marker, **style)
 
     for position, row in enumerate(rows, 1):
         panel, tuning = figure.add_subplot(down, across, position), results.tuning[row.name]
@@ -92,11 +93,11 @@ def _trials(rows: list[Row], results: Results) -> Figure:
     return figure
 
 
-def _trade_off(curves: dict[str, list[Trial]]) -> Figure:
+def _trade_off(curves: dict[str, list[Point]]) -> Figure:
     figure = Figure(figsize=(7, 4), layout="constrained")
     panel = figure.add_subplot(xlabel="clean accuracy on validation images, %")
-    for trials in curves.values():
-        clean, worst = 100 * np.array([(one.clean, one.worst_case) for one in trials]).T
+    for curve in curves.values():
+        clean, worst = 100 * np.array(curve).T
         panel.plot(clean, worst, "o-", ms=4)
     panel.set(ylabel="worst case, %", title="Over the training eps")
     panel.grid(alpha=0.25)

@@ -63,12 +63,16 @@ def _tuning_text(protocol: Protocol) -> str:
     images = "a validation split"
     if held:
         images = f"{min(held, plan.validation_images):,} images that no run trains on"
+    clean = f"{'balanced ' * protocol.training.balanced}clean"
+    rule = (
+        f"mean of {clean} and worst-case accuracy on {images}, among the trials without a warning, "
+        f"if any, and within {100 * CLEAN_TOLERANCE:g} points of the best clean accuracy of those"
+    )
+    if plan.clean_only:
+        rule = f"{clean} accuracy on {images}; no trial was attacked"
     return (
         f"Settings: each row tried {', then '.join(texts[stage] for stage in plan.stages)}. A "
-        f"trial takes {length} the real run{repeats}. The pick has the best mean of "
-        f"{'balanced ' * protocol.training.balanced}clean and worst-case accuracy on {images}, "
-        f"among the trials without a warning, if any, and within {100 * CLEAN_TOLERANCE:g} points "
-        "of the best clean accuracy of those."
+        f"trial takes {length} the real run{repeats}. The pick has the best {rule}."
     )
 
 

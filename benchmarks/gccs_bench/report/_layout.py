@@ -66,7 +66,8 @@ def _picks(results: Results) -> Block:
             "Trials": str(len(results.tuning[name].trials)),
             "Clean": f"{100 * best.clean:.1f}",
         }
-        cells["Worst case"] = f"{100 * best.worst_case:.1f}"
+        if best.worst_case is not None:
+            cells["Worst case"] = f"{100 * best.worst_case:.1f}"
         if curves:
             worst = at_least(level, curves.get(name, []))
             figure = _BLANK if worst is None else f"{100 * worst:.1f}"
@@ -74,7 +75,8 @@ def _picks(results: Results) -> Block:
         table.append(cells)
     title = f"{protocol.dataset}, {protocol.training.model}: validation accuracy in %"
     rows = [list(cells.values()) for cells in table]
-    return Block(f"{title} at {protocol.threat}", list(table[0]), rows)
+    title += f" at {protocol.threat}" * (not protocol.tuning.clean_only)
+    return Block(title, list(table[0]), rows)
 
 
 def _block(results: Results, numbered: dict[str, int]) -> Block:

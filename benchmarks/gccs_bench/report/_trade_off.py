@@ -1,29 +1,35 @@
 """Rows that end at different clean accuracies, compared along their curves over training eps."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import product
 
 import numpy as np
 
 from ..results import Results, Trial, Tuning
 
+Point = tuple[float, float]  # Clean and worst-case accuracy.
 
-def eps_curves(results: Results) -> dict[str, list[Trial]]:
+
+def points(trials: Iterable[Trial]) -> list[Point]:
+    return [(one.clean, one.worst_case) for one in trials if one.worst_case is not None]
+
+
+def eps_curves(results: Results) -> dict[str, list[Point]]:
     """For each row whose eps was a stage: that stage's trials, by rising eps."""
-    curves = {name: _eps_stage(tuning) for name, tuning in results.tuning.items()}
-    return {name: trials for name, trials in curves.items() if len(trials) > 1}
+    curves = {name: points(_eps_stage(tuning)) for name, tuning in results.tuning.items()}
+    return {name: curve for name, curve in curves.items() if len(curve) > 1}
 
 
-def at_least(clean: float, curve: list[Trial]) -> float | None:
+def at_least(clean: float, curve: list[Point]) -> float | None:
     """The best worst case with that clean accuracy or more, if the curve has any.
 
     A random choice between two models attains any point between them.
     """
-    found = [trial.worst_case for trial in curve if trial.clean >= clean]
-    for low, high in product(curve, repeat=2):
-        if low.clean < clean < high.clean:
-            ends = [low.clean, high.clean], [low.worst_case, high.worst_case]
-            found.append(float(np.interp(clean, *ends)))
+    found = [worst for accuracy, worst in curve if accuracy >= clean]
+    for (low, at_low), (high, at_high) in product(curve, repeat=2):
+        if low < clean < high:
+            found.append(float(np.interp(clean, [low, high], [at_low, at_high])))
     return max(found, default=None)
 
 

@@ -29,6 +29,7 @@ class TuningPlan:
     # The default is that of folders which do not record it. `gccs table` has its own.
     stages: tuple[str, ...] = ("decay", "setting")
     repeats: int = 1  # Of each trial, on other validation images or another seed.
+    clean_only: bool = False  # Trials are not attacked, and the most accurate one wins.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ _ADDED_SINCE_FORMAT_1 = (
     ("data", "validation_images", DataRecord.validation_images),
     ("tuning", "stages", TuningPlan.stages),
     ("tuning", "repeats", TuningPlan.repeats),
+    ("tuning", "clean_only", TuningPlan.clean_only),
     ("tuning", "decay_factors", TuningPlan.decay_factors),
     ("tuning", "trial_length", TuningPlan.trial_length),
     ("attacks", "other_eps", AttackRecord.other_eps),

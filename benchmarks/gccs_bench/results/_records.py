@@ -52,7 +52,7 @@ class Trial:
     weight_decay: float
     learning_rate: float
     clean: float
-    worst_case: float
+    worst_case: float | None  # None where tuning goes by clean accuracy alone.
     warnings: list[str] = field(default_factory=list)
     collapsed: str | None = None
     eps_factor: int | float | None = None  # None where it is no knob of its own.
@@ -61,10 +61,11 @@ class Trial:
     def pooled(cls, repeats: list["Trial"]) -> "Trial":
         """Their means. One repeat's warning or collapse counts for all."""
         warnings = {text.partition(":")[0]: text for one in repeats for text in one.warnings}
+        worst = [one.worst_case for one in repeats if one.worst_case is not None]
         return replace(
             repeats[0],
             clean=round(fmean(one.clean for one in repeats), 4),
-            worst_case=round(fmean(one.worst_case for one in repeats), 4),
+            worst_case=round(fmean(worst), 4) if worst else None,
             warnings=list(warnings.values()),
             collapsed=next((one.collapsed for one in repeats if one.collapsed), None),
         )
@@ -88,7 +89,7 @@ class Tuning:
         left = [trial for trial in left if not trial.warnings] or left
         least_clean = max(trial.clean for trial in left) - CLEAN_TOLERANCE
         left = [trial for trial in left if trial.clean >= least_clean]
-        best = max(left, key=lambda trial: trial.clean + trial.worst_case)
+        best = max(left, key=lambda trial: trial.clean + (trial.worst_case or 0))
         return cls(
             best.setting, best.weight_decay, best.learning_rate, trials, eps_factor=best.eps_factor
         )

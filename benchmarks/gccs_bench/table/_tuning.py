@@ -93,9 +93,12 @@ class Tuner:
         images = self.splits[attempt.repeat][1].sample(self.plan.validation_images)
         setup, z, labels = self.trainer.setup, outputs(model, images), images.labels
         clean = round(accuracy(z.argmax(dim=1) == labels, labels, setup.balanced), 4)
-        trial = Trial(**vars(attempt.knobs), clean=clean, worst_case=0.0)
+        unattacked = None if self.plan.clean_only else 0.0
+        trial = Trial(**vars(attempt.knobs), clean=clean, worst_case=unattacked)
         if collapsed := collapse(z, labels, training.diverged):
             trial, verdict = replace(trial, collapsed=collapsed), f"collapsed ({collapsed})"
+        elif self.plan.clean_only:
+            verdict = f"clean {clean:.1%}"
         else:
             (x, y), effort = images.tensors(), self.folder.protocol.attacks.effort
             with model.register_forward_pre_hook(tick):

@@ -153,7 +153,7 @@ def test_gains_can_be_over_any_row(capsys):
 
 @pytest.mark.parametrize(("clean", "worst"), [(0.8, 0.4), (0.9, 0.3), (0.5, 0.5), (0.95, None)])
 def test_a_curve_is_read_at_one_clean_accuracy(clean, worst):
-    curve = [Trial(None, 1, 1, *point) for point in ((0.9, 0.3), (0.8, 0.1), (0.7, 0.5))]
+    curve = [(0.9, 0.3), (0.8, 0.1), (0.7, 0.5)]
     assert at_least(clean, curve) == pytest.approx(worst)
 
 
@@ -172,6 +172,27 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
     assert len(reports) == 3 and len(torch.cat(images).unique(dim=0)) == sum(map(len, images))
     expected = np.mean([(one.balanced_clean, one.balanced_robust) for one in reports], axis=0)
     assert (only["clean"], only["worst_case"]) == pytest.approx(expected, abs=2e-4)
+
+
+def test_tuning_for_clean_accuracy_attacks_no_trial(monkeypatch, capsys):
+    monkeypatch.delattr(_tuning, "audit")
+    options = [
+        "--tune=decay,eps",
+        "--decay-factors=1,1000",
+        "--trial-repeats=2",
+        "--tune-for-clean",
+    ]
+    command = [*QUICK, "--defenses=pgd-at", "--train-attack-steps=1", *options]
+    assert main([*command, "--tune-only"]) == 0
+    assert "Worst case" not in capsys.readouterr().out
+    tuning = results_in("out")["tuning"]["pgd-at"]
+    best = max(tuning["trials"], key=lambda one: one["clean"])
+    assert all(tuning[knob] == best[knob] for knob in ("weight_decay", "eps_factor"))
+    assert {one["worst_case"] for one in tuning["trials"]} == {None}
+
+    assert main(command) == 0 and csv_in("out")[0]["worst_case"]
+    assert "no trial was attacked" in Path("out/report.html").read_text()
+    assert main(command[:-1]) == 2
 
 
 def test_a_folder_keeps_the_stages_that_it_began_with():
