@@ -58,6 +58,7 @@ class Setting:
     default: float
     allow_zero: bool = True
     most: float = math.inf
+    scales_eps: bool = False  # It is a factor on the training eps, which has a stage of its own.
 
     def __post_init__(self) -> None:
         if self.grid and (len(set(self.grid)) != GRID_SIZE or self.default not in self.grid):
@@ -70,7 +71,7 @@ class Setting:
         return math.isfinite(value) and 0 <= value <= self.most and (value > 0 or self.allow_zero)
 
 
-EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1)
+EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1, scales_eps=True)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Part:
     @property
     def open_eps(self) -> float | None:
         """For an adversary whose factor on the training eps is not given: the usual one."""
-        is_eps = self.setting and self.setting.label == EPS_SETTING.label
+        is_eps = self.setting and self.setting.scales_eps
         return self.value if is_eps and self.given is None else None
 
     def at_eps(self, factor: float) -> "Part":
