@@ -1,10 +1,11 @@
 """A moving average of a model's weights and buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 
 class Average:
@@ -15,7 +16,7 @@ class Average:
     """
 
     def __init__(self, model: nn.Module, span: float) -> None:
-        self.span = span
+        self.model, self.span = model, span
         state = model.state_dict().items() if span else ()
         self._live = {name: value for name, value in state if value.is_floating_point()}
         self.values = {name: value.clone() for name, value in self._live.items()}
@@ -30,18 +31,24 @@ class Average:
         for name, value in self.values.items():
             value.copy_(values[name])
 
-    def apply(self) -> None:
-        self._load(self.values)
+    def apply(self, batches: Iterable[Tensor]) -> None:
+        """Batch norm's statistics are measured afresh on `batches`.
+
+        Their average would not fit these weights: under a strong decay, variances fall so far that
+        the first steps' outweigh all others.
+        """
+        if self.span:
+            for name, value in self._live.items():
+                value.copy_(self.values[name])
+            update_bn(batches, self.model)
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        trained = {name: value.clone() for name, value in self._live.items()}
-        self.apply()
+    def applied(self, batches: Iterable[Tensor]) -> Iterator[None]:
+        state = self.model.state_dict().values() if self.span else ()
+        trained = [(value, value.clone()) for value in state]
+        self.apply(batches)
         try:
             yield
         finally:
-            self._load(trained)
-
-    def _load(self, values: dict[str, Tensor]) -> None:
-        for name, value in self._live.items():
-            value.copy_(values[name])
+            for value, before in trained:
+                value.copy_(before)

@@ -1,7 +1,7 @@
 """One training loop for every defense."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ._replica import Replica
 from ._schedule import Schedule, rate_factor
 from ._state import State
 
-_EVALUATION_BATCH = 250
+_EVALUATION_BATCH, _SAMPLE_BATCHES = 250, 32
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,18 @@ def train(
             model.eval()
             return Outcome(epoch + 1, diverged=True)
         state.epochs_done = epoch + 1
-        if is_main and score:
-            with state.average.applied():
-                state.keep_if_best(score(model))
+        if score:
+            # On every process, since a synchronised batch norm waits for them all.
+            with state.average.applied(run.sample()):
+                if is_main:
+                    state.keep_if_best(score(model))
         if is_main and snapshot is not None:
             state.write(snapshot)
         if after_epoch:
             after_epoch(model)
     model.zero_grad()
     model.eval()
-    state.average.apply()
+    state.average.apply(run.sample())
     if score is None or not is_main:
         return Outcome(epochs)
     model.load_state_dict(state.best)
@@ -112,6 +114,14 @@ class _Run:
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
         largest = [one.detach().abs().max() for one in self.model.parameters() if one.numel()]
         return bool(torch.stack([total, *largest]).isfinite().all())
+
+    def sample(self) -> Iterator[Tensor]:
+        """A few batches like those of training, and always the same ones."""
+        schedule, images = self.schedule, len(self.feed.split)
+        generator, count = torch.Generator().manual_seed(0), schedule.steps_per_epoch(images)
+        batches = torch.randperm(images, generator=generator).tensor_split(count)
+        for x, _ in self.feed.batches(batches[:_SAMPLE_BATCHES]):
+            yield augment(x, schedule.augmentation, generator)
 
     def _update(self, x: Tensor, y: Tensor, rate: float) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = rate

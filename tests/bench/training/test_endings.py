@@ -29,10 +29,24 @@ def test_the_average_follows_its_formula_and_leaves_training_alone(digits):
     steps, (*averaged_steps, last) = run(0), run(0.25, score=lambda model: 0)
     torch.testing.assert_close(averaged_steps, steps[:-1], rtol=0, atol=0)
     weights = [0.2 * 0.8 ** (20 - max(step, 5)) for step in range(1, 21)]
-    for key in ("2.weight", "0.running_mean"):
+    for key in ("2.weight", "0.bias"):
         expected = sum(weight * state[key] for weight, state in zip(weights, steps, strict=True))
         torch.testing.assert_close(last[key], expected)
         torch.testing.assert_close(run(0.25)[-1][key], expected)
+
+
+@pytest.mark.parametrize("score", [None, lambda model: 0])
+def test_batch_norm_fits_the_averaged_weights_under_a_strong_decay(digits, score):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.Linear(32, 10))
+    images, schedule = digits.train.sample(200), Schedule(40, 200, "adamw", 0.01, 20)
+
+    def loss(model, x, y):
+        return nn.functional.cross_entropy(model(x), y)
+
+    train(model, loss, images, schedule, 0, averaging=0.5, score=score)
+    variance, mean = torch.var_mean(model[:2](images.tensors()[0]), dim=0)
+    torch.testing.assert_close((model[2].running_mean, model[2].running_var), (mean, variance))
+    assert not model.training and model[2].momentum == 0.1
 
 
 @pytest.mark.parametrize("scale", [1, 1000])
