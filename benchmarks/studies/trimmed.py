@@ -6,6 +6,7 @@ Here those convolutions are matrix products without such taps. Outputs and gradi
 
 from itertools import product
 
+import timm
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -48,3 +49,9 @@ def resnet18(num_classes: int, in_chans: int) -> nn.Module:
     network.conv1 = nn.Conv2d(in_chans, 64, 7, stride=2, padding=3, bias=False)
     nn.init.kaiming_normal_(network.conv1.weight, mode="fan_out")
     return trim(network)
+
+
+def pretrained_resnet18(num_classes: int, in_chans: int) -> nn.Module:
+    """What `--model resnet18.a1_in1k --pretrained` builds."""
+    options = {"num_classes": num_classes, "in_chans": in_chans}
+    return trim(timm.create_model("resnet18.a1_in1k", pretrained=True, **options))
