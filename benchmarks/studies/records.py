@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gccs_bench.results import Outcomes, to_json
-from gccs_bench.statistics import paired_difference
+from gccs_bench.statistics import Comparison, paired_difference
 
 RESULTS = Path(__file__).parent.parent / "results"
 
@@ -79,7 +79,12 @@ def lead(ours: list[Record], theirs: list[Record], column: str) -> str:
     """The paired difference, with its 95% interval, on the seeds that both have."""
     seeds = sorted({record["seed"] for record in ours} & {record["seed"] for record in theirs})
     by_seed = ({record["seed"]: record for record in side} for side in (ours, theirs))
-    gap = paired_difference(*(_outcomes([side[s] for s in seeds], column) for side in by_seed))
+    return signed(
+        paired_difference(*(_outcomes([side[s] for s in seeds], column) for side in by_seed))
+    )
+
+
+def signed(gap: Comparison) -> str:
     low, high = gap.interval
     return f"{100 * gap.difference:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})"
 

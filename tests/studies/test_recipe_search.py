@@ -8,10 +8,11 @@ from gccs_bench import audit
 from gccs_bench.results import Outcomes
 from studies.recipe.candidates import Candidate
 from studies.recipe.comparison import methods
-from studies.recipe.equal_time import EPS, fit, untrained
+from studies.recipe.equal_time import fit, untrained
 from studies.recipe.report import RECIPE, SLOW_RECIPE, plot, summarise
 from studies.recipe.trials import ranked, short_attack
 from studies.records import Records
+from studies.sources import EPS
 
 
 @pytest.mark.parametrize("dataset", EPS)

@@ -22,8 +22,9 @@ from gccs_plugin import GCCSLoss, robust_loss
 from gccs_plugin.common.norms import Linf
 
 from ..records import Record, study_parser
+from ..sources import EPS, add_data_options, load
 from .candidates import Candidate
-from .equal_time import EPS, add_data_options, fit, load, untrained
+from .equal_time import fit, untrained
 from .report import BUDGET, RECIPE, SLOW_PGD_AT, SLOW_RECIPE, plot, summarise
 from .trials import ranked
 

@@ -1,31 +1,17 @@
 """Training in which every method gets the same time, and cheaper ones therefore more steps."""
 
-import argparse
 import math
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from gccs_bench.data import Dataset, Split, load_dataset
+from gccs_bench.data import Dataset, Split
 from gccs_bench.defenses import BASELINE, Defense
 from gccs_bench.training import Schedule, Setup, Trainer, train
 
 from .candidates import Candidate
-
-EPS = {"fashion-mnist": 0.1, "cifar10": 8 / 255}
-
-
-def add_data_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data-dir", type=Path, default=Path("data"))
-    parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
-    parser.add_argument("--datasets", nargs="+", choices=EPS, default=list(EPS))
-
-
-def load(name: str, options: argparse.Namespace) -> Dataset:
-    return load_dataset(options.cifar10 if name == "cifar10" else name, options.data_dir)
 
 
 def untrained(data: Dataset, candidate: Candidate, seed: int) -> nn.Module:

@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from gccs_bench.report import STYLE, encoded
 
 from ..records import Record, Records, lead, percent, print_table
+from ..sources import TITLES
 
 RECIPE = "GCCS, robust"
 SLOW_RECIPE, SLOW_PGD_AT = f"{RECIPE}, several steps", "PGD-AT, several steps"
 BUDGET = 6  # In epochs of plain training.
 
-_TITLES = {"fashion-mnist": "Fashion-MNIST, L∞ 0.1", "cifar10": "CIFAR-10, L∞ 8/255"}
 _MARKERS = "*osDv^<>PXphd"
 
 # A method and its budget, to its records in the order of their seeds.
@@ -28,12 +28,12 @@ def _by_dataset(stored: Records) -> dict[str, Rows]:
     runs = stored.read(kind="run")
     for record in sorted(runs, key=lambda record: record["seed"]):
         datasets[record["dataset"]][record["method"], record["budget"]].append(record)
-    return {name: datasets[name] for name in _TITLES if name in datasets}
+    return {name: datasets[name] for name in TITLES if name in datasets}
 
 
 def summarise(stored: Records) -> None:
     for dataset, rows in _by_dataset(stored).items():
-        print(f"\n{_TITLES[dataset]}. Leads are the recipe's, paired, with 95% intervals.\n")
+        print(f"\n{TITLES[dataset]}. Leads are the recipe's, paired, with 95% intervals.\n")
         table, notes = [], []
         for (method, budget), records in sorted(rows.items(), key=lambda row: row[0][1]):
             cells = {"Method": method, "Time": budget, "Epochs": f"{records[0]['epochs']:.1f}"}
@@ -100,7 +100,7 @@ def plot(stored: Records, target: Path) -> None:
                             (percent([r], "clean"), percent([r], "worst_case")) for r in records
                         ]
                         close.plot(*zip(*seeds, strict=True), linestyle="", **style)
-            whole.set(title=_TITLES[dataset], xlabel="clean, %", ylabel="worst case, %")
+            whole.set(title=TITLES[dataset], xlabel="clean, %", ylabel="worst case, %")
             close.set(title="The leaders, seed by seed", xlabel="clean, %")
             timed.set(title="By training time", xlabel="time, in epochs of cross-entropy")
             timed.set_xscale("log", base=2)

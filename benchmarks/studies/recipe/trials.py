@@ -12,8 +12,9 @@ from gccs_bench.training import VALIDATION_SHARE, correct
 from gccs_plugin.common.norms import Linf
 
 from ..records import RESULTS, Record, Records, print_table, study_parser
+from ..sources import EPS, add_data_options, load
 from .candidates import Candidate
-from .equal_time import EPS, add_data_options, fit, load, untrained
+from .equal_time import fit, untrained
 
 TRIALS = Records(RESULTS / "recipe-trials.jsonl")
 _BUDGET, _SEED, _ATTACKED = 3, 1000, 4000
