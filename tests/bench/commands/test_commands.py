@@ -1,4 +1,7 @@
+import os
 import re
+import shutil
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import gccs_bench
 import gccs_plugin
 from gccs_bench.cli import main
 from gccs_bench.presets import PRESETS
+from support import ROOT
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -100,3 +104,11 @@ def test_every_preset_runs_beside_its_published_figure(preset, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert PRESETS[preset].options["model"] in printed and "best on validation" in printed
     assert f" {PRESETS[preset].accuracies[0]:.2f} " in printed
+
+
+def test_a_reader_that_stops_early_is_no_error():
+    shutil.copy(ROOT / "tests/data/results-format-1.json", "results.json")
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, redirect_stdout(pipe):
+        assert main(["report", "."]) == 0
