@@ -239,6 +239,11 @@ def build_trainer(options: argparse.Namespace) -> Trainer:
     )
     for warning in data.warnings:
         note(f"Warning: {warning}")
+    if schedule.precision == "bf16" and fastest_precision(device) != "bf16":
+        note(
+            f"Warning: {device} only emulates bf16, which can be ten times slower. "
+            "Try --precision fp32."
+        )
     if classes >= MANY_CLASSES and not setup.gccs_cross_entropy:
         note(
             f"With {classes} classes the published GCCS loss is likely to trail cross-entropy. "

@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
+import torch
 
 import gccs_bench
 import gccs_plugin
@@ -112,3 +113,14 @@ def test_a_reader_that_stops_early_is_no_error():
     os.close(reading)
     with open(writing, "w") as pipe, redirect_stdout(pipe):
         assert main(["report", "."]) == 0
+
+
+@pytest.mark.parametrize(
+    ("precision", "native", "warns"),
+    [("bf16", False, True), ("bf16", True, False), ("fp32", False, False)],
+)
+def test_emulated_bf16_draws_a_warning(precision, native, warns, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    short = "--device cpu --epochs 1 --train-images 50 --out model"
+    assert main(["train", "--precision", precision, *short.split()]) == 0
+    assert ("emulates bf16" in capsys.readouterr().err) == warns
