@@ -33,6 +33,12 @@ def test_robust_training(figures):
     assert printed["worst case"] > 70
 
 
+def test_few_images(figures):
+    printed = figures("few_images.py")
+    assert printed["clean"] > 85
+    assert printed["worst case"] > 55
+
+
 def test_art_attack(figures):
     printed = figures("art_attack.py")
     assert printed["clean"] > printed["ART PGD"] >= printed["worst case"]
