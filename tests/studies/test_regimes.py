@@ -17,7 +17,7 @@ for at, config in enumerate(configs):
 def test_every_search_runs_and_keeps_off_the_test_images(tmp_path):
     """In a process of its own, since the candidates join the registry of parts."""
     configs = sorted((ROOT / "benchmarks/regimes").glob("*-fashion-mnist.toml"))
-    configs = [path for path in configs if not path.name.startswith("confirmation")]
+    configs = [path for path in configs if not path.name.startswith(("confirmation", "sizes"))]
     python("-c", RUN_ALL, tmp_path, *configs, cwd=ROOT)
     assert configs
     for at, config in enumerate(configs):

@@ -30,6 +30,8 @@ from .trials import ranked
 
 _ATTACKED, _CONFIRMED = 2000, 200
 _TIMING_ROUNDS, _TIMING_IMAGES = 7, 768
+_ON_CROSS_ENTROPY = "The recipe on cross-entropy"
+_CLOSEST = (RECIPE, "PGD-AT", SLOW_PGD_AT, _ON_CROSS_ENTROPY)
 
 
 class Shipped(Candidate):
@@ -65,7 +67,7 @@ def methods(dataset: str) -> dict[str, Candidate]:
         SLOW_PGD_AT: slow,
         SLOW_RECIPE: replace(recipe, steps=slow.steps, ramp=slow.ramp),  # Untuned.
         "N-FGSM": best("single-step"),
-        "The recipe on cross-entropy": replace(best("recipe"), fit="ce", own_axis=0),
+        _ON_CROSS_ENTROPY: replace(best("recipe"), fit="ce", own_axis=0),
         **{PARTS[name].title: best(name) for name in regularisers},
         PARTS[BASELINE].title: replace(plain, small_head=False),
         **{PARTS[name].title: replace(plain, family=name) for name in ("gccs", "mmc")},
@@ -132,6 +134,7 @@ def main() -> None:
     parser = study_parser(__doc__, "recipe")
     add_data_options(parser)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--all", action="store_true", help="every rival, and other training times")
     parser.add_argument("--plot", type=Path, help="a .png, .pdf or .svg file to draw the plot in")
     options = parser.parse_args()
 
@@ -141,8 +144,9 @@ def main() -> None:
         # The same attack steps, plus what the recipe's loss adds to one-step training.
         costs[SLOW_RECIPE] = costs[SLOW_PGD_AT] + costs[RECIPE] - costs["PGD-AT"]
         for run in runs(name, options.seeds):
-            key = {"dataset": name, "kind": "run", **asdict(run)}
-            options.records.once(key, measure, name, data, run, costs[run.method])
+            if options.all or (run.method in _CLOSEST and run.budget == BUDGET):
+                key = {"dataset": name, "kind": "run", **asdict(run)}
+                options.records.once(key, measure, name, data, run, costs[run.method])
     summarise(options.records)
     if options.plot:
         plot(options.records, options.plot)

@@ -1,12 +1,12 @@
 """GCCS against the search's baselines on test images, by the size of the training set.
 
-Each size is a table from benchmarks/regimes/confirmation-*.toml, in the folder `regimes` beside
---out. Every size has the steps and the settings that were picked on 1,000 images.
+Each size is a table, in the folder `regimes` beside --out. That of 1,000 images is the comparison
+in benchmarks/regimes/confirmation-*.toml. The others take as many steps, and follow sizes-*.toml.
 """
 
 import argparse
 import time
-import tomllib
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -19,16 +19,16 @@ from gccs_bench.attacks import AutoAttack
 from gccs_bench.data import Dataset
 from gccs_bench.defenses import Defense
 from gccs_bench.results import WORST_CASE, Outcomes, Results, read_results
-from gccs_bench.training import Trainer
+from gccs_bench.training import Trainer, fastest_precision
 from gccs_plugin.common.devices import CPU
 
 from ..records import RESULTS, Record, Records, percent, print_table, study_parser
-from ..sources import add_data_options, load, source
+from ..sources import TITLES, add_data_options, load, source
 from .leads import Tables, gccs_row, plot, summarise
 
 _CONFIGS = RESULTS.parent / "regimes"
 _TUNED_SIZE, _SIZES = 1000, (500, 1000, 5000)
-_OTHER_SIZES_SEEDS, _OTHER_SIZES_ATTACKED = 3, 1000
+_IMAGES_SEEN = 40 * _TUNED_SIZE
 _AUTOATTACKED, _TIMED_PAIRS = 200, 15
 
 
@@ -38,20 +38,10 @@ def folder_of(records: Records, dataset: str, size: int) -> Path:
 
 
 def flags(dataset: str, size: int) -> list[str]:
-    path = _CONFIGS / f"confirmation-{dataset}.toml"
-    config, written = tomllib.loads(path.read_text()), [f"--config={_shortened(path)}"]
     if size == _TUNED_SIZE:
-        return written
-    rows = config["defenses"]
-    control = next(row for row in rows if row.startswith("mmc"))
-    return [
-        *written,
-        f"--defenses={config['gain-over']},{control},{gccs_row(rows)}",
-        f"--train-images={size}",
-        f"--epochs={round(config['epochs'] * config['train-images'] / size)}",
-        f"--seeds={_OTHER_SIZES_SEEDS}",
-        f"--attack-images={_OTHER_SIZES_ATTACKED}",
-    ]
+        return [f"--config={_shortened(_CONFIGS / f'confirmation-{dataset}.toml')}"]
+    config = _shortened(_CONFIGS / f"sizes-{dataset}.toml")
+    return [f"--config={config}", f"--train-images={size}", f"--epochs={_IMAGES_SEEN // size}"]
 
 
 def _shortened(path: Path) -> Path:
@@ -73,7 +63,10 @@ def autoattack(data: Dataset, folder: Path, results: Results, row: str) -> Recor
 
 def training_time(data: Dataset, results: Results, row: str) -> Record:
     """The median ratio to PGD-AT's. Their runs alternate, so drift hits both alike."""
-    trainer = Trainer(data, results.protocol.training, CPU)
+    setup = results.protocol.training
+    # Emulated bf16 would slow the network down, and so hide the loss's own cost.
+    schedule = replace(setup.schedule, precision=fastest_precision(CPU))
+    trainer = Trainer(data, replace(setup, schedule=schedule), CPU)
     baseline = next(run.row for run in results.runs if run.row.startswith("pgd-at"))
 
     def seconds(name: str) -> float:
@@ -82,7 +75,7 @@ def training_time(data: Dataset, results: Results, row: str) -> Record:
         return time.perf_counter() - began
 
     ratios = [seconds(row) / seconds(baseline) for _ in range(_TIMED_PAIRS)]
-    return {"ratio": round(median(ratios), 3)}
+    return {"ratio": round(median(ratios), 3), "precision": schedule.precision}
 
 
 def confirm(dataset: str, size: int, options: argparse.Namespace) -> None:
@@ -105,10 +98,9 @@ def confirm(dataset: str, size: int, options: argparse.Namespace) -> None:
 
 
 def finished(records: Records) -> Tables:
-    names = [path.stem.partition("-")[2] for path in _CONFIGS.glob("confirmation-*.toml")]
     files = {
         (dataset, size): folder_of(records, dataset, size) / "results.json"
-        for dataset in sorted(names, reverse=True)
+        for dataset in TITLES
         for size in _SIZES
     }
     return {key: read_results(path) for key, path in files.items() if path.exists()}
