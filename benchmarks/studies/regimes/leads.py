@@ -82,5 +82,5 @@ def plot(tables: Tables, target: Path) -> None:
             panels[-1].set_xlabel("training images")
             panels[-1].legend(frameon=False)
         for panel, title in zip(grid[:, 0], _COLUMNS.values(), strict=True):
-            panel.set_ylabel(f"{title}: GCCS's lead, points")
+            panel.set_ylabel(f"{title}\nGCCS's lead, points")
     target.write_bytes(encoded(figure, target.suffix[1:]))
