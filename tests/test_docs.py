@@ -47,6 +47,15 @@ def test_the_tutorial(capsys):
     assert capsys.readouterr().out in ("cat\n", "dog\n")
 
 
+def test_the_config_for_few_images():
+    shorter = "--epochs=1 --seeds=1 --tune=decay --decay-factors=8 --trial-repeats=1 --steps=1"
+    shorter += " --image-size=8 --effort=quick --out=few"
+    (command,) = [words for words in commands("docs/regimes.md") if "photos/" in words]
+    command = [str(ROOT / word) if word.endswith(".toml") else word for word in command]
+    assert main(command + shorter.split()) == 0
+    assert [row["row"] for row in csv_in("few")][-2:] == ["mmc+pgd-at", "gccs+pgd-at"]
+
+
 def test_auditing_a_resnet_that_plain_pytorch_trained(capsys):
     steps = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
     loader = DataLoader(datasets.ImageFolder("photos", steps), 30, shuffle=True)
