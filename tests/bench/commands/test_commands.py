@@ -111,7 +111,7 @@ def test_a_reader_that_stops_early_is_no_error():
     shutil.copy(ROOT / "tests/data/results-format-1.json", "results.json")
     reading, writing = os.pipe()
     os.close(reading)
-    with open(writing, "w") as pipe, redirect_stdout(pipe):
+    with os.fdopen(writing, "w") as pipe, redirect_stdout(pipe):
         assert main(["report", "."]) == 0
 
 
