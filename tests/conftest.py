@@ -7,9 +7,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gccs_bench.auditing import EFFORTS, _cascade
 from gccs_bench.cli import main
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
+from gccs_bench.report import _figures
 from gccs_bench.training import Schedule, Setup, Trainer
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -27,6 +29,25 @@ def pytest_xdist_setupnodes():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def figures_only_where_marked(request, monkeypatch):
+    """Drawing them takes longer than all the rest of a small table."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr(_figures, "draw", lambda _: {})
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    """For tests that are not about the audit's strength. On few images, its search can run long."""
+    monkeypatch.setattr(_cascade, "_MOST_QUERIES", 100)
+
+
+@pytest.fixture
+def quick_audit(short_search, monkeypatch):
+    """Likewise, where a stored folder or a guide's own code leaves the effort at its default."""
+    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["quick"])
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from gccs_bench.defenses import PARTS, Context, Defense, Part, Penalty, Setting,
 from gccs_plugin.common.norms import L2, NORMS, Norm
 from support import ROOT
 
+pytestmark = pytest.mark.usefixtures("short_search")
+
 QUICK = ["table", "--epochs=3", "--attack-images=30", "--curve-images=10", "--tuning=never"]
 QUICK += ["--effort=quick"]
 

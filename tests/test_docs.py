@@ -16,7 +16,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @pytest.fixture(autouse=True)
-def photos(in_tmp):
+def photos(in_tmp, quick_audit):
     y = torch.arange(60) % 2
     x = 0.4 * torch.rand(60, 3, 32, 32) + 0.5 * torch.eye(3)[y, :, None, None]
     save_images("photos", x, y, ["cat", "dog"])
@@ -36,7 +36,8 @@ def test_the_tutorial(capsys):
     Path("photos.toml").write_text(blocks("docs/tutorial.md", "toml")[0].replace("true", "false"))
     smaller = ["--model=test_resnet", "--image-size=32", "--epochs=6", "--batch-size=12"]
     shorter = ["--curve-images=0", "--tune=rate", "--trial-length=0.1", "--seeds=1"]
-    shorter += ["--effort=quick", "--train-attack-steps=1", "--steps=2"]
+    shorter += ["--effort=quick", "--train-attack-steps=1", "--steps=2", "--jsma-images=1"]
+    shorter += ["--tune-for-clean"]
     added = {"train": smaller, "audit": ["--effort=quick"], "table": smaller + shorter}
     for command in commands("docs/tutorial.md"):
         assert main([word for word in command if word != "--pretrained"] + added[command[0]]) == 0

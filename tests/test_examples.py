@@ -9,7 +9,7 @@ from support import ROOT
 
 
 @pytest.fixture
-def figures(capsys, monkeypatch, tmp_path):
+def figures(capsys, monkeypatch, tmp_path, short_search):
     """Run an example, and return the percentages that it prints."""
 
     def run(name, *arguments):
@@ -49,7 +49,7 @@ def test_torchattacks_attack(figures):
     assert printed["clean"] > printed["torchattacks TGSM"] > printed["torchattacks PGD"]
 
 
-def test_fine_tune_timm(figures):
+def test_fine_tune_timm(figures, quick_audit):
     printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
     assert printed["clean"] > max(60, printed["worst case"])
 

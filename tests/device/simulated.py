@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "toy"
@@ -79,8 +78,19 @@ def _on_host(value):
     return isinstance(value, torch.Tensor) and not isinstance(value, Remote)
 
 
+def _mapped(kind, change, value):
+    """An operator's arguments nest only in lists and tuples, and pytree is slow."""
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(kind, change, part) for part in value)
+    return change(value) if isinstance(value, kind) else value
+
+
+def _held(value):
+    return _mapped(Remote, lambda one: one.held, value)
+
+
 def _enforce(name, args, kwargs, leaves):
-    checked = args, kwargs
+    checked = *args, *kwargs.values()
     if name in _COPIES:
         arriving = name == "copy_" and _on_host(args[1])
         queued = arriving and (any(args[2:]) or kwargs.get("non_blocking"))
@@ -94,7 +104,9 @@ def _enforce(name, args, kwargs, leaves):
         if any(_on_host(index) or index.dtype == torch.bool for index in indices):
             _wait()
         checked = args[2:]
-    if any(_on_host(value) and value.ndim for value in tree_leaves(checked)):
+    tensors = []
+    _mapped(torch.Tensor, tensors.append, checked)
+    if any(_on_host(value) and value.ndim for value in tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device in {name}.")
     if name in _READERS:
         _wait()
@@ -121,7 +133,7 @@ def _dispatch(operator, args, kwargs):
     name, target = operator.overloadpacket.__name__, kwargs.get("device")
     leaves = _on_host(args[0]) if name == "copy_" else target and torch.device(target).type == "cpu"
     _enforce(name, args, kwargs, leaves)
-    plain, options = tree_map_only(Remote, lambda one: one.held, (list(args), dict(kwargs)))
+    plain, options = _held(list(args)), {key: _held(value) for key, value in kwargs.items()}
     if target:
         options["device"] = "cpu"
     setting, factors = _PRODUCTS.get(name, (None, ()))
@@ -131,7 +143,7 @@ def _dispatch(operator, args, kwargs):
         result = operator(*plain, **options)
     if leaves:
         return result
-    result = tree_map_only(torch.Tensor, Remote, result)
+    result = _mapped(torch.Tensor, Remote, result)
     if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return return_and_correct_aliasing(operator, args, kwargs, result)
     is_in_place = any(one.alias_info for one in operator._schema.returns[:1])

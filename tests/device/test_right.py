@@ -124,7 +124,7 @@ def test_the_audit(device, tmp_path, norm, eps, model_there, images_there):
 @pytest.mark.parametrize(
     "before", [lambda x: x + 0.1 * torch.randn_like(x), lambda x: (x * 255).round() / 255]
 )
-def test_random_and_masked_models_repeat_with_their_seed(device, before):
+def test_random_and_masked_models_repeat_with_their_seed(device, short_search, before):
     model, x = Then(linear.trained(), before=before).to(device), X[:12].to(device)
     backend = torch.get_device_module(device)
     reports = []
@@ -181,7 +181,7 @@ def test_every_defense_takes_a_step(device, name):
     assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.1)
 
 
-def test_the_commands(device, in_tmp, digits, gccs_audit):
+def test_the_commands(device, in_tmp, short_search, digits, gccs_audit):
     there = [f"--device={device.type}", "--deterministic"]
     save_images("photos", *digits.train.sample(300).tensors())
     data = ["--dataset=photos", "--epochs=4", "--batch-size=20", "--augmentation=crop"]

@@ -77,6 +77,7 @@ def test_data_that_the_device_has_no_room_for_is_streamed(device, toy, digits, m
     assert torch.equal(x.cpu(), digits.train[:5].tensors()[0])
 
 
+@pytest.mark.usefixtures("short_search")
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5), ("l1", 1.5), ("l0", 2)])
 def test_the_audit_waits_at_most_twice_for_each_call(device, toy, trained, images, norm, eps):
     calls = []

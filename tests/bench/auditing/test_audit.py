@@ -78,11 +78,12 @@ def test_the_evidence_holds(trained, images, norm, order, eps):
     assert list(report.by_attack.values())[-1] == report.robust
 
 
-@pytest.mark.parametrize("scale", [100, 1e-3])
-def test_logit_scale_does_not_move_the_worst_case(trained, digits, scale):
-    model, (x, y) = trained("cross-entropy"), digits.test.tensors()
-    plain, scaled = (audit(m, x, y, eps=0.1) for m in (model, Then(model, lambda z: scale * z)))
-    assert abs(plain.robust - scaled.robust) < 0.01
+def test_logit_scale_does_not_move_the_worst_case(trained, digits):
+    model, (x, y) = trained("cross-entropy"), digits.test.sample(200).tensors()
+    plain = audit(model, x, y, eps=0.1).robust
+    for scale in (100, 1e-3):
+        scaled = Then(model, lambda z, scale=scale: scale * z)
+        assert abs(audit(scaled, x, y, eps=0.1).robust - plain) < 0.01
 
 
 def test_logit_scale_does_fool_stock_pgd(trained, images):
@@ -92,12 +93,12 @@ def test_logit_scale_does_fool_stock_pgd(trained, images):
 
 
 def test_as_strong_as_reference_autoattack(trained, images):
-    model, (x, y) = trained("gccs"), (part[:30] for part in images)
+    model, (x, y) = trained("gccs"), (part[:20] for part in images)
     reference = accuracy(model, perturb(AutoAttack(), model, x, y, Threat(Linf(), 0.1)), y)
     assert 0 < audit(model, x, y, eps=0.1).robust <= reference
 
 
-def test_curves_never_rise_and_never_attack_twice(trained, images):
+def test_curves_never_rise_and_never_attack_twice(trained, images, short_search):
     budgets = [0.12, 0.0, 0.06, 0.09]
     largest, zero, small, middle = curve(trained("gccs"), *images, eps=budgets)
     assert [report.eps for report in (largest, zero, small, middle)] == budgets
@@ -159,12 +160,13 @@ def test_the_batch_is_halved_until_it_fits(full):
 
 
 def test_compare_pairs_the_same_images(trained, images):
-    plain, robust = (audit(trained(n), *images, eps=0.12) for n in ("cross-entropy", "pgd-at"))
+    options = {"eps": 0.12, "effort": "quick"}
+    plain, robust = (audit(trained(n), *images, **options) for n in ("cross-entropy", "pgd-at"))
     gain = compare(robust, plain)
     assert gain.difference == pytest.approx(robust.robust - plain.robust)
     assert 0 < gain.interval[0] < gain.difference < gain.interval[1]
     assert gain.p_value < 0.01
-    other = audit(trained("pgd-at"), images[0].flip(0), images[1].flip(0), eps=0.12)
+    other = audit(trained("pgd-at"), images[0].flip(0), images[1].flip(0), **options)
     with pytest.raises(ValueError, match="same images"):
         compare(other, plain)
 

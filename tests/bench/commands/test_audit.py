@@ -19,7 +19,7 @@ from gccs_bench.commands import _options
 from linear import X, Y
 from support import kinds, results_in, save_images
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "<b>nine"]
 EXACT = linear.survivors()

@@ -13,7 +13,7 @@ from gccs_bench.cli import main
 from gccs_bench.presets import PRESETS
 from support import ROOT
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
 
 def save_named_digits(digits, names, path="named.npz"):

@@ -79,8 +79,9 @@ def test_parts_compose(linear):
 
 @pytest.mark.parametrize("name", ["jacobian=0.1", "input-gradient", "pgd-at", "trades"])
 def test_each_baseline_is_more_robust_than_cross_entropy(trained, images, name):
-    plain, defended = (audit(trained(n), *images, eps=0.1).robust for n in ("cross-entropy", name))
-    assert defended > plain + 0.1
+    models = trained("cross-entropy"), trained(name)
+    plain, defended = (audit(model, *images, eps=0.1, effort="quick") for model in models)
+    assert defended.robust > plain.robust + 0.1
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from gccs_bench.table._analysis import describe_outputs
 from gccs_plugin import Simplex
 from support import ROOT
 
+pytestmark = pytest.mark.figures
+
 FILES = ("table.md", "table.tex", "table.csv", "report.html", "curves.pdf", "outputs.pdf")
 HOSTILE = r"=1|<script>x</script> *b* [a](b) $\input{x}$ 5% & _"
 
@@ -38,7 +40,7 @@ class Page(HTMLParser):
 def written(tmp_path_factory):
     out = tmp_path_factory.mktemp("report")
     options = "--defenses cross-entropy,gccs --epochs 4 --seeds 2 --tuning never --pixel-budget 0.2"
-    sizes = "--attack-images 30 --jsma-images 10 --curve-images 30 --effort quick"
+    sizes = "--attack-images 30 --jsma-images 10 --curve-images 30 --steps 5 --effort quick"
     assert main(["table", *options.split(), *sizes.split(), "--out", str(out)]) == 0
     return out
 

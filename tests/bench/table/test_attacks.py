@@ -13,12 +13,15 @@ from gccs_bench.cli import main
 from gccs_bench.training import Trainer
 from support import ROOT, bits, csv_in, results_in
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
 QUICK = ["table", "--attack-images=30", "--jsma-images=5", "--curve-images=0", "--out=out"]
 QUICK += ["--effort=quick"]
 # The toolkits' own defaults take minutes.
 SHORT = {
+    "art/AutoConjugateGradient": "max_iter = 10\nnb_random_init = 1",
+    "art/AutoProjectedGradientDescent": "max_iter = 10\nnb_random_init = 1",
+    "art/RescalingAutoConjugateGradient": "max_iter = 10\nnb_random_init = 1",
     "art/BoundaryAttack": "max_iter = 3",
     "art/CarliniL2Method": "binary_search_steps = 1\nmax_iter = 2",
     "art/CarliniLInfMethod": "max_iter = 2\ninitial_const = 5.0\ndecrease_factor = 0.3",
@@ -35,7 +38,7 @@ SHORT = {
     "art/ThresholdAttack": "es = 1\nth = 20\nmax_iter = 1",
     "art/UniversalPerturbation": 'max_iter = 1\nattacker = "fgsm"',
     "art/VirtualAdversarialMethod": "max_iter = 1",
-    "art/ZooAttack": "max_iter = 2",
+    "art/ZooAttack": "max_iter = 2\nnb_parallel = 16",
     "torchattacks/Square": "n_queries = 30",
 }
 
@@ -206,7 +209,7 @@ def test_l2_runs_through_the_whole_table(digits, toolkit):
     plain, robust = results_in("out")["runs"]
     x, y = digits.test.sample(100).tensors()
     report = gccs_bench.audit(
-        gccs_bench.load(f"out/{robust['checkpoint']}"), x, y, eps=0.6, norm="l2"
+        gccs_bench.load(f"out/{robust['checkpoint']}"), x, y, eps=0.6, norm="l2", effort="quick"
     )
     left = [run["outcomes"]["worst_case"]["correct"] for run in (plain, robust)]
     assert left[0] + 10 < left[1] == pytest.approx(100 * report.robust, abs=2)

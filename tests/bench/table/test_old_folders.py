@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import gccs_bench
-from gccs_bench.auditing import EFFORTS
 from gccs_bench.cli import main
 from gccs_bench.training import Trainer
 from support import ROOT, accuracy, csv_in, results_in
@@ -19,7 +18,7 @@ COMMAND = shlex.split(OLD["commands"][0])[1:]
 
 
 @pytest.fixture(autouse=True)
-def copied(in_tmp):
+def copied(in_tmp, quick_audit):
     shutil.copytree(STORED, FOLDER)
 
 
@@ -29,6 +28,7 @@ def assert_old_runs_are_whole():
         assert old.items() <= new.items()
 
 
+@pytest.mark.figures
 def test_it_redraws_with_every_figure(capsys):
     assert main(["report", str(FOLDER)]) == 0
     for old, new in zip(csv_in(STORED), csv_in(FOLDER), strict=True):
@@ -64,7 +64,6 @@ def test_a_new_row_is_tuned_afresh_and_told_apart(monkeypatch, capsys):
         return fit(self, defense, seed, **options)
 
     monkeypatch.setattr(Trainer, "fit", watched)
-    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["quick"])  # The folder fixes --effort.
     assert main([*COMMAND, "--defenses", "gce:fine-tuned"]) == 0
     assert ("cross-entropy", 0) not in fitted  # It starts from the stored weights.
     assert_old_runs_are_whole()

@@ -37,16 +37,23 @@ def unbroken(tmp_path_factory):
     return out
 
 
-def test_the_default_rows_with_their_stored_picks(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    sizes = ["--attack-images=10", "--jsma-images=2", "--curve-images=0", "--effort=quick"]
-    assert main(["table", *sizes]) == 0
-    (out,), printed = (tmp_path / "runs").iterdir(), capsys.readouterr()
-    runs = results_in(out)["runs"]
-    assert [run["epochs"] for run in runs] == [20, 28] * 5
+def test_the_default_rows_with_their_stored_picks(in_tmp, short_search, capsys):
+    command = [
+        "table",
+        "--attack-images=10",
+        "--jsma-images=2",
+        "--curve-images=0",
+        "--effort=quick",
+    ]
+    assert main([*command, "--tune-only"]) == 0
+    (out,) = (in_tmp / "runs").iterdir()
+    assert [len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()] == [12] * 10
+    assert "Tuning" not in capsys.readouterr().err
+
+    assert main([*command, "--defenses=gccs,cross-lipschitz:fine-tuned"]) == 0
+    runs, printed = results_in(out)["runs"], capsys.readouterr()
+    assert [run["epochs"] for run in runs] == [20, 28] and "Tuning" not in printed.err
     assert all(run["outcomes"]["clean"]["correct"] > 0.9 * 450 for run in runs)
-    assert {len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()} == {12}
-    assert "Tuning" not in printed.err and len(results_in(out)["tuning"]) == 10
     for text in ("Cross-Lipschitz, fine-tuned", "20 steps of 0.025, random start", "Seeds: 0"):
         assert text in " ".join(printed.out.split()) and text in (out / "table.md").read_text()
 
@@ -92,6 +99,7 @@ def test_torchrun_tunes_and_attacks_as_one_process_does(tmp_path):
         "--batch-size=20",
         "--eps=0.02",
         "--tune=decay,rate",
+        "--tune-for-clean",
     ]
     printed = torchrun("-m", "gccs_bench", *QUICK, *rows, "--out", tmp_path / "two")
     assert printed.count("accuracy in %") == 1

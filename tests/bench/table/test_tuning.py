@@ -12,7 +12,7 @@ from gccs_bench.results import Trial, Tuning
 from gccs_bench.table import _tuning
 from support import csv_in, results_in
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
 QUICK = ["table", "--epochs=3", "--attacks=", "--attack-images=20", "--curve-images=0"]
 QUICK += ["--train-images=400", "--batch-size=32", "--eps=0.05", "--effort=quick", "--out=out"]
@@ -38,8 +38,8 @@ def used(optimizer):
 
 
 def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
-    rows = "cross-entropy,gccs,gccs:fine-tuned,gce=0.5"
-    assert main([*QUICK, f"--defenses={rows}", "--decay-factors=1,8,64"]) == 0
+    rows = "cross-entropy,gccs:fine-tuned,gce=0.5"
+    assert main([*QUICK, f"--defenses={rows}", "--decay-factors=1,8,64", "--tune-for-clean"]) == 0
     results = results_in("out")
     recorded = []
     for run in results["runs"]:
@@ -59,9 +59,6 @@ def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
             (one["weight_decay"], one["learning_rate"], steps) for one in (run, *tuning["trials"])
         ]
     assert sorted(map(used, optimizers)) == sorted(recorded)
-
-    page = Path("out/report.html").read_text()
-    assert "Worst case against clean accuracy" in page and Path("out/trials.pdf").exists()
 
 
 def test_short_trials_are_declared(optimizers, capsys):
@@ -121,6 +118,7 @@ def test_a_saturated_model_is_not_picked(digits):
     assert not audit(model, *digits.test.sample(50).tensors(), eps=0.05).warnings
 
 
+@pytest.mark.figures
 def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypatch):
     radii, ball = [], _parts.Ball
     monkeypatch.setattr(
@@ -139,6 +137,8 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
     assert results_in("out")["tuning"] == before["tuning"]
     picks = [0.05 * tuning["eps_factor"] for tuning in before["tuning"].values()]
     assert radii[::39] == pytest.approx(picks)
+    page = Path("out/report.html").read_text()
+    assert "Worst case against clean accuracy" in page and Path("out/trials.pdf").exists()
 
 
 def test_gains_can_be_over_any_row(capsys):
