@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -88,6 +88,11 @@ class Split:
     def facts(self) -> list[Facts]:
         return self.images.facts(self.positions)
 
+    def renumbered(self, old_names: Sequence[str], new_names: Sequence[str]) -> "Split":
+        places = {name: index for index, name in enumerate(new_names)}
+        moved = torch.tensor([places[name] for name in old_names])
+        return replace(self, labels=moved[self.labels])
+
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(self), size):
             yield self[start : start + size].tensors()
@@ -135,9 +140,7 @@ class Dataset:
     def in_text_order(self) -> "Dataset":
         """With numbered folders ordered 0, 1, 10, 2, as runs of format 1 had them."""
         names = tuple(sorted(self.class_names))
-        places = {name: index for index, name in enumerate(names)}
-        moved = torch.tensor([places[name] for name in self.class_names])
-        train, test = (replace(one, labels=moved[one.labels]) for one in (self.train, self.test))
+        train, test = (one.renumbered(self.class_names, names) for one in (self.train, self.test))
         return replace(self, train=train, test=test, class_names=names)
 
     @cached_property

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from gccs_plugin.common.checks import suggest
 
 from ._dataset import Dataset
@@ -31,18 +29,17 @@ def with_validation_set(data: Dataset, path: Path) -> Dataset:
         raise ValueError(
             f"--validation-set {path} has training images too. Name only the validation images."
         )
-    places = {name: index for index, name in enumerate(data.class_names)}
-    if unknown := [name for name in given.class_names if name not in places]:
+    known = set(data.class_names)
+    if unknown := [name for name in given.class_names if name not in known]:
         raise ValueError(
             f"--validation-set {path} has a class {unknown[0]!r} that {data.name} lacks. "
             f"{suggest(unknown[0], data.class_names)}"
         )
-    moved = torch.tensor([places[name] for name in given.class_names])
     images = given.split
     if isinstance(images.images, ImageFiles):
         images = replace(images, images=images.images.inspected(data.shape[1:]))
     images = given.fitted(images, data.shape, None)
-    images = replace(images, labels=moved[images.labels])
+    images = images.renumbered(given.class_names, data.class_names)
     for name, other in (("test", data.test), ("training", data.train)):
         if count := shared_images(images, {one.digest for one in other.facts()}):
             raise ValueError(
