@@ -15,6 +15,7 @@ from gccs_bench.defenses import BASELINE, FINE_TUNED, Defense
 from gccs_bench.results import Outcomes
 from gccs_bench.training import OPTIMIZERS, Schedule, Setup, Trainer, correct, fastest_precision
 from gccs_plugin import GCCSClassifier
+from gccs_plugin.common.devices import device_name
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 
@@ -50,6 +51,7 @@ class Rows:
             self.baseline = model
         seen = correct(model, self.trainer.data.train.sample(len(test)))
         return {
+            "device": device_name(self.trainer.device),
             "precision": self.trainer.setup.schedule.precision,
             "train": Outcomes.of(seen).accuracy,
             "by_epoch": [outcomes.accuracy for outcomes in by_epoch],
