@@ -58,7 +58,7 @@ def test_a_trial_is_not_charged_for_steps_it_cannot_take(family):
 
 def test_the_short_attack_finds_most_of_what_the_audit_finds(digits, trained):
     model = trained("pgd-at")
-    report = audit(model, *digits.test.tensors(), eps=0.1, effort="quick")
+    report = audit(model, *digits.test.tensors(), eps=0.1)
     assert report.robust < report.clean - 0.1
     found = (report.clean - short_attack(model, digits.test, 0.1)) / (report.clean - report.robust)
     # The share is 0.82 to 0.93 over six seeds, and a CPU's rounding moves it as a seed does.
