@@ -1,13 +1,15 @@
 import copy
 import importlib
 import json
+import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
-from gccs_bench.auditing import EFFORTS, _cascade
+from gccs_bench.auditing import EFFORTS, _cascade, _schedule
 from gccs_bench.cli import main
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
@@ -18,6 +20,7 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 # These tensors are tiny, and threads that wait on a busy machine cost more than they save.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that start from this one.
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -40,8 +43,10 @@ def figures_only_where_marked(request, monkeypatch):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    """For tests that are not about the audit's strength. On few images, its search can run long."""
+    """For tests that are not about the audit's strength. Every stage runs, but briefly."""
     monkeypatch.setattr(_cascade, "_MOST_QUERIES", 100)
+    shorter = replace(EFFORTS["standard"], long=_schedule._long_rounds(12, 0.05, 1.2))
+    monkeypatch.setitem(EFFORTS, "standard", shorter)
 
 
 @pytest.fixture

@@ -1,10 +1,6 @@
 import csv
 import json
-import os
 import random
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +9,6 @@ from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
 ROOT = Path(__file__).parent.parent
-ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
 
 
 class Then(nn.Module):
@@ -54,22 +49,6 @@ def everything_about(model):
         "numpy": repr(np.random.get_state()),
         "python": random.getstate(),
     }
-
-
-def python(*arguments, cwd=None):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=ONE_THREAD, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
-
-
-def torchrun(*arguments):
-    """Two real processes on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return python("-m", "torch.distributed.run", *place, *arguments)
 
 
 def results_in(folder):

@@ -40,12 +40,13 @@ class Size:
     epochs: int
     images: int
     eps: float  # Small enough for models that no adversary trained.
+    effort: str
     pairs: int
     tests: str
 
 
-FULL = Size("cifar10", "resnet18-small", 3, 100, 1 / 255, 40, "")
-SMALL = Size("digits", "small", 3, 4, 0.3, 1, "test_the_losses_never_wait")
+FULL = Size("cifar10", "resnet18-small", 3, 100, 1 / 255, "standard", 40, "")
+SMALL = Size("digits", "small", 3, 4, 0.3, "quick", 1, "test_the_losses_never_wait")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Check:
 
     def table(self) -> Record:
         options = {"dataset": self.dataset, "data-dir": self.data_dir, "device": self.device}
-        options |= {name: getattr(self.size, name) for name in ("model", "epochs", "eps")}
+        options |= {name: getattr(self.size, name) for name in ("model", "epochs", "eps", "effort")}
         options |= {"attack-images": self.size.images, "jsma-images": 4, "curve-images": 0}
         options |= {"defenses": "cross-entropy,gccs", "tuning": "never", "out": self.folder}
         return _python("-m", "gccs_bench", "table", *(f"--{k}={v}" for k, v in options.items()))

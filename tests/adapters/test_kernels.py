@@ -12,7 +12,8 @@ from gccs_bench import audit
 from gccs_bench.defenses import Context, Defense
 from gccs_plugin.common.kernels import deterministic, is_recurrent
 from linear import X, Y
-from support import Recurrent, everything_about, kinds, python
+from processes import python
+from support import Recurrent, everything_about, kinds
 
 # In a process of its own, since torch has no way back to its first settings.
 PRECISIONS = """

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +13,8 @@ import torch
 import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.table import _lock
-from support import ONE_THREAD, results_in
+from processes import two_ranks
+from support import results_in
 
 pytestmark = pytest.mark.usefixtures("own_code")
 
@@ -84,28 +84,6 @@ def own_code(in_tmp):
     sys.modules.pop("own_network", None)
 
 
-def two(*arguments, fault=None, agents=False, module="gccs_bench"):
-    """The status and error text of two processes, or of two hosts' torchrun."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    processes = []
-    for rank in "01":
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "RANK": rank}
-        agent = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={rank}"]
-        agent += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        command = [sys.executable, *agent * agents, "-m", module, *arguments]
-        variables = ONE_THREAD | ({} if agents else place) | ({"FAULT": fault} if fault else {})
-        with Path(f"errors{rank}").open("w") as errors:
-            processes.append(subprocess.Popen(command, env=variables, stderr=errors))
-    try:
-        statuses = [process.wait(timeout=200) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return statuses, [Path(f"errors{rank}").read_text() for rank in "01"]
-
-
 def weights(path):
     return gccs_bench.load(path, backbone=sys.modules["own_network"].build()).state_dict()
 
@@ -118,10 +96,10 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
     """The batches have 30 or 31 images, so some are split unevenly. It trains two losses."""
     command = [*TRAIN, "--defense=gccs:fine-tuned"]
     kill = "os.kill(os.getpid(), signal.SIGKILL)"
-    statuses, errors = two(*command, "--out=two", fault=kill, agents=True)
+    statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True, FAULT=kill)
     assert all(statuses) and "run the same command" in errors[0]
     assert len(list(Path().glob(".two.*.resume"))) == 1
-    statuses, errors = two(*command, "--out=two", agents=True)
+    statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True)
     assert statuses == [0, 0], errors
     assert main([*command, "--out=one"]) == 0
     steps = [int(Path(f"steps{rank}").read_text()) for rank in (None, 1)]
@@ -130,8 +108,9 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
 
 
 def test_a_hang_in_training_ends_both():
-    statuses, errors = two(*TRAIN, "--timeout=15", "--out=two", fault="time.sleep(1000)")
-    assert statuses == [2, 2] and all("no progress for 15 s" in text for text in errors)
+    command = [*TRAIN, "--timeout=8", "--out=two"]
+    statuses, errors = two_ranks("gccs_bench", *command, FAULT="time.sleep(1000)")
+    assert statuses == [2, 2] and all("no progress for 8 s" in text for text in errors)
     assert Path("steps1").read_text() == "24"
 
 
@@ -141,7 +120,7 @@ def test_a_table_survives_each_fault_in_turn():
         ("raise OSError('Disk full')", "process 1 failed (Disk full)"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "process 1 gave no sign of life"),
     ]:
-        statuses, errors = two(*command, f"--out={message[-4:]}", fault=fault, module="impatient")
+        statuses, errors = two_ranks("impatient", *command, f"--out={message[-4:]}", FAULT=fault)
         assert statuses[0] == 2 and statuses[1] and message in errors[0], errors
     assert main([*command, "--out=life"]) == main([*command, "--out=unbroken"]) == 0
     assert outcomes("life") == outcomes("unbroken")
@@ -149,7 +128,7 @@ def test_a_table_survives_each_fault_in_turn():
 
 def test_a_table_on_hosts_that_cache_absence():
     command = [*TABLE, "--defenses=gccs:fine-tuned,mmc,gce", "--tuning=always", "--tune=setting"]
-    statuses, errors = two(*command, "--out=shared", module="forgetful")
+    statuses, errors = two_ranks("forgetful", *command, "--out=shared")
     assert statuses == [0, 0], errors
     assert len(outcomes("shared")) == 3
     trials = [line for text in errors for line in text.splitlines() if line.startswith("Tuning")]

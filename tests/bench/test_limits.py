@@ -15,7 +15,8 @@ from safetensors import safe_open
 
 import gccs_plugin
 from linear import X, Y
-from support import ROOT, python, save_images
+from processes import python
+from support import ROOT, save_images
 
 UNDER_A_CAP = """
 import contextlib, io, json, resource, sys

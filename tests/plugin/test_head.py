@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist, pdist
 
 from gccs_plugin import Simplex, VoronoiHead
-from support import python
+from processes import python
 
 
 @given(classes=st.integers(2, 20), mean=st.floats(0.5, 70), seed=st.integers(0, 1000))

@@ -8,7 +8,8 @@ from timm.data import Mixup
 from torch.nn.functional import interpolate
 
 from gccs_plugin import wrap
-from support import accuracy, tiny_network, torchrun
+from processes import two_ranks
+from support import accuracy, tiny_network
 
 
 def fit(model, digits, step, epochs=6):
@@ -119,8 +120,9 @@ torch.distributed.destroy_process_group()
 """
 
 
-def test_pooled_ranks_match_one_process(tmp_path):
-    (script := tmp_path / "distributed.py").write_text(DISTRIBUTED)
-    errors = [[float(word) for word in line.split()] for line in torchrun(script).splitlines()]
-    assert len(errors) == 2
+def test_pooled_ranks_match_one_process(in_tmp):
+    (in_tmp / "pooling.py").write_text(DISTRIBUTED)
+    statuses, printed = two_ranks("pooling")
+    assert statuses == [0, 0], printed
+    errors = [map(float, text.splitlines()[-1].split()) for text in printed]
     assert all(pooled < 1e-12 and separate > 1e-3 for pooled, separate in errors)

@@ -8,7 +8,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from torch.nn.functional import cross_entropy, one_hot
 
 from gccs_plugin import GCCSLoss
-from support import python
+from processes import python
 
 FORMULA = {"reduction": "sum", "rescale": False}
 

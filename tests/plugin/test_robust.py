@@ -8,7 +8,8 @@ import gccs_bench
 import gccs_plugin
 from gccs_bench.cli import main
 from gccs_plugin import GCCSLoss, robust_loss
-from support import Then, tiny_network, torchrun
+from processes import two_ranks
+from support import Then, tiny_network
 
 
 @pytest.fixture
@@ -107,9 +108,8 @@ def test_the_weights_get_gradients_under_autocast(model, batch):
     assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in model.parameters())
 
 
-def test_ranks_stay_in_step(tmp_path):
-    script = tmp_path / "ranks.py"
-    script.write_text("""
+def test_ranks_stay_in_step(in_tmp):
+    (in_tmp / "ranks.py").write_text("""
 import torch, gccs_plugin
 from torch import distributed, nn
 distributed.init_process_group("gloo")
@@ -126,7 +126,8 @@ distributed.all_gather(both, mine)
 print(f"agree={torch.equal(*both) and bool(mine.any())}")
 distributed.destroy_process_group()
 """)
-    assert torchrun(script).count("agree=True") == 2
+    statuses, printed = two_ranks("ranks")
+    assert statuses == [0, 0] and all("agree=True" in text for text in printed), printed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import tomllib
 
-from support import ROOT, python, results_in
+from processes import python
+from support import ROOT, results_in
 
 RUN_ALL = """
 import sys

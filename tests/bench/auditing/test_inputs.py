@@ -14,7 +14,8 @@ from gccs_adapters import attack
 from gccs_bench import audit, compare, curve
 from gccs_bench.auditing import _batches
 from linear import EPS, MEAN, STD, X, Y
-from support import accuracy, everything_about, python
+from processes import python
+from support import accuracy, everything_about
 
 NORMALISED = (X - MEAN) / STD
 

@@ -100,7 +100,7 @@ def test_a_baseline_does_not_load_as_gccs():
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_runs_beside_its_published_figure(preset, capsys):
     shortened = "--dataset digits --epochs 1 --train-images 24 --test-images 8 --attack-images 1"
-    rest = "--defenses gccs --tuning never --attacks pgd --curve-images 0"
+    rest = "--defenses gccs --tuning never --attacks pgd --steps 2 --curve-images 0 --effort quick"
     assert main(["table", "--preset", preset, *shortened.split(), *rest.split()]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert PRESETS[preset].options["model"] in printed and "best on validation" in printed

@@ -30,7 +30,7 @@ weight-decay = 0.5
 """
 
 
-pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
+pytestmark = pytest.mark.usefixtures("in_tmp", "quick_audit")
 
 
 def test_a_file_holds_a_whole_experiment(capsys):

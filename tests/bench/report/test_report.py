@@ -9,6 +9,7 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
+from gccs_bench.auditing import _cascade
 from gccs_bench.cli import main
 from gccs_bench.report._figures import draw
 from gccs_bench.results import read_results
@@ -41,7 +42,9 @@ def written(tmp_path_factory):
     out = tmp_path_factory.mktemp("report")
     options = "--defenses cross-entropy,gccs --epochs 4 --seeds 2 --tuning never --pixel-budget 0.2"
     sizes = "--attack-images 30 --jsma-images 10 --curve-images 30 --steps 5 --effort quick"
-    assert main(["table", *options.split(), *sizes.split(), "--out", str(out)]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_cascade, "_MOST_QUERIES", 100)
+        assert main(["table", *options.split(), *sizes.split(), "--out", str(out)]) == 0
     return out
 
 

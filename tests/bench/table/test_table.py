@@ -1,8 +1,6 @@
 import errno
 import os
 import shutil
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -15,7 +13,8 @@ import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.results import Outcomes
 from gccs_plugin import GCCSClassifier
-from support import ONE_THREAD, accuracy, csv_in, results_in, torchrun
+from processes import forked, torchrun
+from support import accuracy, csv_in, results_in
 
 QUICK = ["table", "--epochs", "4", "--attack-images", "40", "--jsma-images", "10"]
 QUICK += ["--curve-images", "0", "--tuning", "never", "--effort", "quick"]
@@ -73,14 +72,13 @@ def test_the_l0_worst_case_lies_within_jsma(unbroken):
 
 
 def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
-    command = [sys.executable, "-m", "gccs_bench", *QUICK, *ROWS, "--out", str(tmp_path)]
+    command = ["gccs_bench", *QUICK, *ROWS, "--out", tmp_path]
     # In the first row's training, then among the attacks of a later row.
     for pattern, count in (("*.safetensors", 1), ("*.json", 8)):
-        with subprocess.Popen(command, env=ONE_THREAD, stderr=subprocess.DEVNULL) as process:
+        with forked(*command, log=os.devnull) as process:
             while len(list(tmp_path.glob(f"work/*/[!.]{pattern}"))) < count:
-                assert process.poll() is None
+                assert process.is_alive()
                 time.sleep(0.005)
-            process.kill()
         assert len(outcomes(tmp_path)) < 3
     assert table(tmp_path, *ROWS) == 0
     assert outcomes(tmp_path) == outcomes(unbroken)
