@@ -2,19 +2,19 @@ import copy
 import importlib
 import json
 import os
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
-from gccs_bench.auditing import EFFORTS, _cascade, _schedule
+from gccs_bench.auditing import EFFORTS
 from gccs_bench.cli import main
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
 from gccs_bench.report import _figures
 from gccs_bench.training import Schedule, Setup, Trainer
+from support import shorten_search
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -43,10 +43,7 @@ def figures_only_where_marked(request, monkeypatch):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    """For tests that are not about the audit's strength. Every stage runs, but briefly."""
-    monkeypatch.setattr(_cascade, "_MOST_QUERIES", 100)
-    shorter = replace(EFFORTS["standard"], long=_schedule._long_rounds(12, 0.05, 1.2))
-    monkeypatch.setitem(EFFORTS, "standard", shorter)
+    shorten_search(monkeypatch)
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 import csv
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 from torchvision.transforms.functional import to_pil_image
+
+from gccs_bench.auditing import EFFORTS, _cascade, _schedule
 
 ROOT = Path(__file__).parent.parent
 
@@ -49,6 +52,13 @@ def everything_about(model):
         "numpy": repr(np.random.get_state()),
         "python": random.getstate(),
     }
+
+
+def shorten_search(patch):
+    """For tests that are not about the audit's strength. Every stage runs, but briefly."""
+    patch.setattr(_cascade, "_MOST_QUERIES", 100)
+    shorter = replace(EFFORTS["standard"], long=_schedule._long_rounds(12, 0.05, 1.2))
+    patch.setitem(EFFORTS, "standard", shorter)
 
 
 def results_in(folder):

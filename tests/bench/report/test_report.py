@@ -9,13 +9,12 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from gccs_bench.auditing import _cascade
 from gccs_bench.cli import main
 from gccs_bench.report._figures import draw
 from gccs_bench.results import read_results
 from gccs_bench.table._analysis import describe_outputs
 from gccs_plugin import Simplex
-from support import ROOT
+from support import ROOT, shorten_search
 
 pytestmark = pytest.mark.figures
 
@@ -43,7 +42,7 @@ def written(tmp_path_factory):
     options = "--defenses cross-entropy,gccs --epochs 4 --seeds 2 --tuning never --pixel-budget 0.2"
     sizes = "--attack-images 30 --jsma-images 10 --curve-images 30 --steps 5 --effort quick"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_cascade, "_MOST_QUERIES", 100)
+        shorten_search(patch)
         assert main(["table", *options.split(), *sizes.split(), "--out", str(out)]) == 0
     return out
 
