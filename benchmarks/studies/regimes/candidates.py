@@ -2,6 +2,7 @@
 
 import sys
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
@@ -55,6 +56,35 @@ class Reach(Objective):
     def criterion(self, context: Context) -> Criterion:
         loss, further = GCCSLoss(), DEFAULT_MEAN * (_rarity(context, self.value) - 1)
         return lambda z, y: loss(z - one_hot(y, z.shape[1]) * further, y)
+
+
+@PARTS.add
+class Running(Objective):
+    """A class that a batch is short of has its latest outputs added to its statistics.
+
+    One that the batch lacks altogether gives no gradient, whatever is remembered of it.
+    """
+
+    name, title, keeps_head = "gccs-running", "GCCS, running statistics", False
+    setting = Setting("samples", (4, 8, 16, 32), 8, allow_zero=False)
+
+    def criterion(self, context: Context) -> Criterion:
+        loss, least = GCCSLoss(), round(self.value)
+        latest: dict[int, Tensor] = {}
+
+        def topped_up(z: Tensor, y: Tensor) -> Tensor:
+            outputs, labels = [], []
+            for label in y.unique().tolist():
+                new = z[y == label]
+                old = latest.get(label, z[:0].detach())[: max(0, least - len(new))]
+                latest[label] = torch.cat([new.detach(), old])
+                # The old outputs have no gradient, so the new ones pull for them too.
+                pulling = new.detach().lerp(new, len(latest[label]) / len(new))
+                outputs += [pulling, old]
+                labels += [label] * len(latest[label])
+            return loss(torch.cat(outputs), y.new_tensor(labels))
+
+        return topped_up
 
 
 @PARTS.add
