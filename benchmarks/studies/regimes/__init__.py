@@ -1,1 +1,1 @@
-"""The search for a regime in which GCCS wins. Its configs are in benchmarks/regimes."""
+"""The comparison on scarce data."""

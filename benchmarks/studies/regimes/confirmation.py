@@ -1,7 +1,6 @@
-"""GCCS against the search's baselines on test images, by the size of the training set.
+"""GCCS against the baselines with adversarial training on 1,000 images.
 
-Each size is a table, in the folder `regimes` beside --out. That of 1,000 images is the comparison
-in benchmarks/regimes/confirmation-*.toml. The others take as many steps, and follow sizes-*.toml.
+Each data set is a table, from benchmarks/regimes/, in the folder `regimes` beside --out.
 """
 
 import argparse
@@ -10,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 import gccs_bench
@@ -18,30 +18,21 @@ from gccs_bench import cli
 from gccs_bench.attacks import AutoAttack
 from gccs_bench.data import Dataset
 from gccs_bench.defenses import Defense
-from gccs_bench.results import WORST_CASE, Outcomes, Results, read_results
+from gccs_bench.results import CLEAN, WORST_CASE, Outcomes, Results, read_results
+from gccs_bench.statistics import Comparison, paired_difference
 from gccs_bench.training import Trainer, fastest_precision
 from gccs_plugin.common.devices import CPU
 
-from ..records import RESULTS, Record, Records, percent, print_table, study_parser
+from ..records import RESULTS, Record, Records, percent, print_table, signed, study_parser
 from ..sources import TITLES, add_data_options, load, source
-from .leads import Tables, gccs_row, plot, summarise
 
 _CONFIGS = RESULTS.parent / "regimes"
-_TUNED_SIZE, _SIZES = 1000, (500, 1000, 5000)
-_IMAGES_SEEN = 40 * _TUNED_SIZE
+_COLUMNS = {WORST_CASE: "Worst case", CLEAN: "Clean"}
 _AUTOATTACKED, _TIMED_PAIRS = 200, 15
 
 
-def folder_of(records: Records, dataset: str, size: int) -> Path:
-    suffix = "" if size == _TUNED_SIZE else f"-{size}"
-    return records.path.parent / "regimes" / f"confirmation-{dataset}{suffix}"
-
-
-def flags(dataset: str, size: int) -> list[str]:
-    if size == _TUNED_SIZE:
-        return [f"--config={_shortened(_CONFIGS / f'confirmation-{dataset}.toml')}"]
-    config = _shortened(_CONFIGS / f"sizes-{dataset}.toml")
-    return [f"--config={config}", f"--train-images={size}", f"--epochs={_IMAGES_SEEN // size}"]
+def folder_of(records: Records, dataset: str) -> Path:
+    return records.path.parent / "regimes" / f"confirmation-{dataset}"
 
 
 def _shortened(path: Path) -> Path:
@@ -78,17 +69,15 @@ def training_time(data: Dataset, results: Results, row: str) -> Record:
     return {"ratio": round(median(ratios), 3), "precision": schedule.precision}
 
 
-def confirm(dataset: str, size: int, options: argparse.Namespace) -> None:
-    folder = folder_of(options.records, dataset, size)
-    data_flags = [f"--dataset={source(dataset, options)}", f"--data-dir={options.data_dir}"]
-    if status := cli.main(
-        ["table", *flags(dataset, size), *data_flags, f"--out={_shortened(folder)}"]
-    ):
+def confirm(dataset: str, options: argparse.Namespace) -> None:
+    folder = folder_of(options.records, dataset)
+    flags = [f"--config={_shortened(_CONFIGS / f'confirmation-{dataset}.toml')}"]
+    flags += [f"--dataset={source(dataset, options)}", f"--data-dir={options.data_dir}"]
+    if status := cli.main(["table", *flags, f"--out={_shortened(folder)}"]):
         raise SystemExit(status)
-    if size != _TUNED_SIZE:
-        return
     data, results = load(dataset, options), read_results(folder / "results.json")
-    ours = gccs_row(run.row for run in results.runs)
+    summarise(dataset, results)
+    ours = next(run.row for run in results.runs if run.row.startswith("gccs"))
     for row in (results.gain_over, ours):
         key = {"kind": "autoattack", "dataset": dataset, "row": row}
         options.records.once(key, autoattack, data, folder, results, row)
@@ -97,26 +86,39 @@ def confirm(dataset: str, size: int, options: argparse.Namespace) -> None:
         options.records.once(key, training_time, data, results, ours)
 
 
-def finished(records: Records) -> Tables:
-    files = {
-        (dataset, size): folder_of(records, dataset, size) / "results.json"
-        for dataset in TITLES
-        for size in _SIZES
-    }
-    return {key: read_results(path) for key, path in files.items() if path.exists()}
+def outcomes(results: Results, row: str, column: str) -> dict[int, np.ndarray]:
+    """By seed."""
+    return {run.seed: run.outcomes[column].unpacked() for run in results.runs if run.row == row}
+
+
+def lead(results: Results, ours: str, theirs: str, column: str) -> Comparison:
+    sides = [outcomes(results, row, column) for row in (ours, theirs)]
+    seeds = sorted(sides[0].keys() & sides[1].keys())
+    return paired_difference(*([side[seed] for seed in seeds] for side in sides))
+
+
+def summarise(dataset: str, results: Results) -> None:
+    rows = list(dict.fromkeys(run.row for run in results.runs))
+    print(f"{TITLES[dataset]}. Brackets are 95% intervals.\n")
+    lines = []
+    for row in rows:
+        line: dict[str, object] = {"Row": row, "Seeds": len(outcomes(results, row, CLEAN))}
+        for column, title in _COLUMNS.items():
+            line[title] = f"{100 * np.mean([*outcomes(results, row, column).values()]):.1f}"
+            for ours in (name for name in rows if name.startswith("gccs") and name != row):
+                line[f"{title}: lead of {ours}"] = signed(lead(results, ours, row, column))
+        line["Warnings"] = sum(len(run.warnings) for run in results.runs if run.row == row)
+        lines.append(line)
+    print_table(lines)
 
 
 def main() -> None:
     parser = study_parser(__doc__, "confirmation")
     add_data_options(parser)
-    parser.add_argument("--sizes", type=int, nargs="*", choices=_SIZES, default=_SIZES)
     parser.add_argument("--time", action="store_true", help="time training; it needs an idle CPU")
-    parser.add_argument("--plot", type=Path, help="a .png, .pdf or .svg file to draw the plot in")
     options = parser.parse_args()
     for dataset in options.datasets:
-        for size in options.sizes:
-            confirm(dataset, size, options)
-    summarise(tables := finished(options.records))
+        confirm(dataset, options)
     print_table(
         {"Data": record["dataset"], "Row": record["row"]}
         | {attack: f"{percent([record], attack):.1f}" for attack in ("audit", "autoattack")}
@@ -124,8 +126,6 @@ def main() -> None:
     )
     for record in options.records.read(kind="time"):
         print(f"{record['dataset']}: GCCS trains in {record['ratio']} of PGD-AT's time.")
-    if options.plot:
-        plot(tables, options.plot)
 
 
 if __name__ == "__main__":

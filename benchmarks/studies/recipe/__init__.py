@@ -1,1 +1,0 @@
-"""The search for a robust training recipe, and its comparison at equal time."""
