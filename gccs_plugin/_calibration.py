@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ._simplex import VoronoiHead
-from .common.checks import check_class_indices, describe
-from .common.margins import margins
+from .arguments.checks import check_class_indices, describe
+from .threat_models.margins import margins
 
 HeldOut = Iterable[Sequence[Tensor]] | tuple[Tensor, Tensor]
 

@@ -8,10 +8,15 @@ from torch import Tensor, nn
 from ._calibration import ABSTAINED, Calibration, HeldOut, batches_of
 from ._loss import GCCSLoss
 from ._simplex import Simplex, VoronoiHead
-from .common.checks import check_number
-from .common.inputs import Normalize, Statistics, warn_if_already_scaled, warn_if_pixels_ignored
-from .common.modules import in_mode, placement
-from .common.outputs import logits_in
+from .arguments.checks import check_number
+from .preprocessing.inputs import (
+    Normalize,
+    Statistics,
+    warn_if_already_scaled,
+    warn_if_pixels_ignored,
+)
+from .torch_guards.modules import in_mode, placement
+from .torch_guards.outputs import logits_in
 
 
 class GCCSClassifier(nn.Module):

@@ -4,8 +4,8 @@ import copy
 
 from torch import fx, nn
 
-from .common.checks import suggest
-from .common.inputs import is_hugging_face
+from .arguments.checks import suggest
+from .preprocessing.inputs import is_hugging_face
 
 Layer = nn.Linear | nn.Conv2d
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .common.checks import check_class_indices, describe
-from .common.devices import assert_later
+from .arguments.checks import check_class_indices, describe
+from .torch_guards.devices import assert_later
 
 # Wide enough for probabilities that were rounded to bfloat16.
 _SUM_TOLERANCE = 0.02

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from ._distributed import pool_rows
 from ._labels import check_batch, to_probabilities
 from ._statistics import VARIANCE_FLOOR, ClassGroups
-from .common.checks import check_choice, check_number
-from .common.defaults import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
-from .common.devices import sent
+from .arguments.checks import check_choice, check_number
+from .defaults import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from .torch_guards.devices import sent
 
 MAX_FULL_COVARIANCE_CLASSES = 128
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from ._heads import is_timm, is_torchvision
-from .common.inputs import fixed_size, likely_shape
-from .common.limits import check_classes, check_image_shape, outline
+from .preprocessing.inputs import fixed_size, likely_shape
+from .storage.limits import check_classes, check_image_shape, outline
 
 Recipe = dict[str, Any]
 

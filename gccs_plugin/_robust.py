@@ -5,15 +5,15 @@ from torch import Tensor, nn
 
 from ._labels import check_batch
 from ._loss import GCCSLoss
-from .common.ascent import training_examples
-from .common.checks import check_count, check_number, describe
-from .common.defaults import DEFAULT_MEAN
-from .common.devices import assert_later, sent
-from .common.gradients import without_reentrant_checkpoints
-from .common.margins import margins
-from .common.modules import placement
-from .common.norms import NORMS, Ball, Linf
-from .common.outputs import logits_in
+from .arguments.checks import check_count, check_number, describe
+from .defaults import DEFAULT_MEAN
+from .threat_models.ascent import training_examples
+from .threat_models.margins import margins
+from .threat_models.norms import NORMS, Ball, Linf
+from .torch_guards.checkpointing import call_without_checkpoints
+from .torch_guards.devices import assert_later, sent
+from .torch_guards.modules import placement
+from .torch_guards.outputs import logits_in
 
 _OWN_AXIS_WEIGHT = 2.0
 # In outputs at the default target mean: the scale of the wall term, and of the soft maximum.
@@ -55,8 +55,7 @@ def robust_loss(
     given, y = y, sent(y, x.device)  # Labels on the host are checked at once.
 
     attacked = _attacked(model, criterion, Ball(x.detach(), eps, measure), given, steps)
-    with without_reentrant_checkpoints():
-        z = logits_in(model(attacked), model)
+    z = logits_in(call_without_checkpoints(model, attacked), model)
     fit = criterion(z, given)
     z, own = _for_own_class(z, y)
     mean, smoothing = criterion.target_mean, criterion.label_smoothing
@@ -87,7 +86,7 @@ def _for_own_class(z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _overshoot(z: Tensor, own: Tensor, target_mean: float) -> Tensor:
-    """A soft maximum of the rivals' outputs, less the own: above zero outside the cell."""
+    """A soft maximum of the competing classes' outputs, less the own: above 0 outside the cell."""
     return margins(z, own, softness=_SOFTNESS * target_mean / DEFAULT_MEAN)
 
 

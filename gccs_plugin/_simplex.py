@@ -6,10 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor, nn
 
-from .common.checks import check_count, check_number, describe
-from .common.defaults import DEFAULT_MEAN, DEFAULT_STD
-from .common.devices import sent
-from .common.margins import margins
+from .arguments.checks import check_count, check_number, describe
+from .defaults import DEFAULT_MEAN, DEFAULT_STD
+from .threat_models.margins import margins
+from .torch_guards.devices import sent
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from ._classifier import GCCSClassifier
 from ._heads import Layer, find_head, is_timm, is_torchvision, remove_extra_outputs
 from ._simplex import Simplex
-from .common.checks import check_count, describe
-from .common.defaults import DEFAULT_MEAN, DEFAULT_STD
-from .common.inputs import (
+from .arguments.checks import check_count, describe
+from .defaults import DEFAULT_MEAN, DEFAULT_STD
+from .preprocessing.inputs import (
     NormalizeOption,
     declared_statistics,
     is_hugging_face,
     likely_shape,
     warn_if_pixels_ignored,
 )
-from .common.modules import in_mode, placement
-from .common.outputs import logits_in
+from .torch_guards.modules import in_mode, placement
+from .torch_guards.outputs import logits_in
 
 # Outputs that start small reach their centres sooner than outputs that start as noise.
 _HEAD_INITIAL_SCALE = 0.1

@@ -16,11 +16,11 @@ from ._calibration import Calibration
 from ._classifier import GCCSClassifier
 from ._simplex import Simplex
 from ._wrap import with_head
-from .common.inputs import likely_shape
-from .common.limits import MAX_IMAGE_VALUES, built_within, check_image_shape
-from .common.modules import placement
-from .common.outputs import logits_in
-from .common.storage import read_checkpoint, write_checkpoint
+from .preprocessing.inputs import likely_shape
+from .storage.files import read_checkpoint, write_checkpoint
+from .storage.limits import MAX_IMAGE_VALUES, built_within, check_image_shape
+from .torch_guards.modules import placement
+from .torch_guards.outputs import logits_in
 
 _PROBE_OUTPUT = "probe_output"
 _PROBE_TOLERANCE = 1e-3  # Of the largest output; CPUs differ in the last few bits.

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
-from gccs_bench.auditing import EFFORTS, _cascade, _schedule
+from gccs_bench.auditing import EFFORTS, _cascade
+from gccs_bench.auditing.attacking import schedule
 
 ROOT = Path(__file__).parent.parent
 
@@ -57,7 +58,7 @@ def everything_about(model):
 def shorten_search(patch):
     """For tests that are not about the audit's strength. Every stage runs, but briefly."""
     patch.setattr(_cascade, "_MOST_QUERIES", 100)
-    shorter = replace(EFFORTS["standard"], long=_schedule._long_rounds(12, 0.05, 1.2))
+    shorter = replace(EFFORTS["standard"], long=schedule._long_rounds(12, 0.05, 1.2))
     patch.setitem(EFFORTS, "standard", shorter)
 
 

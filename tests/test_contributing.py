@@ -11,7 +11,7 @@ from torch import nn
 from gccs_bench import attacks, audit
 from gccs_bench.cli import main
 from gccs_bench.defenses import PARTS, Context, Defense, Part, Penalty, Setting, _parts
-from gccs_plugin.common.norms import L2, NORMS, Norm
+from gccs_plugin.threat_models.norms import L2, NORMS, Norm
 from support import ROOT
 
 pytestmark = pytest.mark.usefixtures("short_search")

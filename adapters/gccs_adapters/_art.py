@@ -12,7 +12,7 @@ from art.attacks.evasion import ProjectedGradientDescentPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from gccs_plugin.common.modules import placement
+from gccs_plugin.torch_guards.modules import placement
 
 
 class TrainingLoss(nn.CrossEntropyLoss):

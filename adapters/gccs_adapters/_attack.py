@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gccs_plugin.common.checks import check_choice
-from gccs_plugin.common.inputs import Statistics
-from gccs_plugin.common.norms import NORMS, Linf
-from gccs_plugin.common.registry import option_types
+from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.arguments.registry import option_types
+from gccs_plugin.preprocessing.inputs import Statistics
+from gccs_plugin.threat_models.norms import NORMS, Linf
 
 from .attacks import STOCK_ATTACKS, Threat, perturb
 from .checks import checked_images

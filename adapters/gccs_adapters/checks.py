@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gccs_plugin.common.checks import check_class_indices, describe
-from gccs_plugin.common.inputs import Normalize, Statistics
+from gccs_plugin.arguments.checks import check_class_indices, describe
+from gccs_plugin.preprocessing.inputs import Normalize, Statistics
 
 # Undoing a normalisation leaves pixels a little outside [0, 1].
 _LEAST_ROUNDING, _ROUNDING_STEPS = 1e-5, 4

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.checks import describe
-from gccs_plugin.common.devices import CPU, is_out_of_memory
-from gccs_plugin.common.gradients import has_inference_tensors, without_reentrant_checkpoints
-from gccs_plugin.common.inputs import Normalize, Statistics
-from gccs_plugin.common.kernels import exact_fp32, is_recurrent, uncompiled, without_cudnn
-from gccs_plugin.common.modules import in_mode, placement
-from gccs_plugin.common.outputs import logits_in
+from gccs_plugin.arguments.checks import describe
+from gccs_plugin.preprocessing.inputs import Normalize, Statistics
+from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
+from gccs_plugin.torch_guards.devices import CPU, is_out_of_memory
+from gccs_plugin.torch_guards.gradients import has_inference_tensors
+from gccs_plugin.torch_guards.kernels import exact_fp32, is_recurrent, uncompiled, without_cudnn
+from gccs_plugin.torch_guards.modules import in_mode, placement
+from gccs_plugin.torch_guards.outputs import logits_in
 
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPHS = (torch.jit.ScriptModule, torch.fx.GraphModule)
@@ -59,12 +60,14 @@ class Guarded(nn.Module):
             with (
                 in_mode(self.model, training=False),
                 _frozen(self.model),
-                without_reentrant_checkpoints(),
                 without_cudnn(self.is_recurrent),
                 exact_fp32(),
                 torch.autocast(x.device.type, enabled=False),
             ):
-                z = self._through_graph(x) if self.is_graph else self.model(x)
+                if self.is_graph:
+                    z = self._through_graph(x)
+                else:
+                    z = call_without_checkpoints(self.model, x)
         z = logits_in(z, self.model)
         if z.shape in ((len(x),), (len(x), 1)) or (len(x), z.ndim) == (1, 0):
             z = nn.functional.pad(z.reshape(-1, 1), (1, 0))  # Class 0 has a logit of zero.
@@ -81,7 +84,7 @@ class Guarded(nn.Module):
         buffers = [buffer for name, buffer in named if name.endswith(_BATCH_STATISTICS)]
         before = [buffer.clone() for buffer in buffers]
         try:
-            z = self.model(x)
+            z = call_without_checkpoints(self.model, x)
         except (RuntimeError, AssertionError) as error:
             if is_out_of_memory(error):
                 raise

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.common.checks import check_count
-from gccs_plugin.common.modules import placement
+from gccs_plugin.arguments.checks import check_count
+from gccs_plugin.torch_guards.modules import placement
 
 from .guard import Guarded, seeded
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gccs_adapters.attacks import BY_TOOLKIT, JSMA, PGD, TGSM, Attack, Threat, failures_named
 from gccs_adapters.guard import Guarded
-from gccs_plugin.common.checks import suggest
-from gccs_plugin.common.registry import Registry, option_types
+from gccs_plugin.arguments.checks import suggest
+from gccs_plugin.arguments.registry import Registry, option_types
 
 from .configured import checked_options
 from .user_code import import_object, source_digest

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier, Simplex
 from gccs_plugin.checkpoint import contents, rebuild, stored_values
-from gccs_plugin.common.inputs import Statistics
-from gccs_plugin.common.limits import built_within, check_classes, check_image_shape
-from gccs_plugin.common.outputs import logits_in
-from gccs_plugin.common.storage import read_checkpoint, read_config, write_checkpoint
+from gccs_plugin.preprocessing.inputs import Statistics
+from gccs_plugin.storage.files import read_checkpoint, read_config, write_checkpoint
+from gccs_plugin.storage.limits import built_within, check_classes, check_image_shape
+from gccs_plugin.torch_guards.outputs import logits_in
 
 from .data import DIGEST_BYTES
 from .defenses import Defense

@@ -11,7 +11,7 @@ import torch
 
 from gccs_adapters.attacks import AttackError
 from gccs_plugin import __version__
-from gccs_plugin.common.kernels import deterministic
+from gccs_plugin.torch_guards.kernels import deterministic
 
 from .commands import Config, Failure, audit, report, table, train
 from .progress import note, showing_progress

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from gccs_plugin.common.checks import check_choice
+from gccs_plugin.arguments.checks import check_choice
 
 
 def checked_options(

@@ -24,7 +24,7 @@ from gccs_bench.training import (
     train,
 )
 from gccs_plugin import GCCSLoss, Simplex
-from gccs_plugin.common.defaults import DEFAULT_MEAN
+from gccs_plugin.defaults import DEFAULT_MEAN
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 

@@ -21,7 +21,7 @@ import torch
 import gccs_bench
 from gccs_bench.data import load_dataset
 from gccs_bench.training import Schedule, fastest_precision
-from gccs_plugin.common.devices import device_name
+from gccs_plugin.torch_guards.devices import device_name
 
 from . import step_cost, throughput
 from .audit.measuring import Contest

@@ -15,7 +15,7 @@ from gccs_bench.defenses import BASELINE, FINE_TUNED, Defense
 from gccs_bench.results import Outcomes
 from gccs_bench.training import OPTIMIZERS, Schedule, Setup, Trainer, correct, fastest_precision
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.common.devices import device_name
+from gccs_plugin.torch_guards.devices import device_name
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 

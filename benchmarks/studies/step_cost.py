@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import gccs_plugin
-from gccs_plugin.common.devices import CPU
+from gccs_plugin.torch_guards.devices import CPU
 
 from .records import Record, print_table, study_parser
 

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from gccs_bench.data import Dataset, Split, load_dataset
 from gccs_bench.models import SmallNetwork
 from gccs_bench.training import Schedule, correct, fastest_precision, rate_factor, train
-from gccs_plugin.common.devices import CPU
-from gccs_plugin.common.inputs import Normalize
-from gccs_plugin.common.modules import placement
+from gccs_plugin.preprocessing.inputs import Normalize
+from gccs_plugin.torch_guards.devices import CPU
+from gccs_plugin.torch_guards.modules import placement
 
 from .records import Record, print_table, study_parser
 

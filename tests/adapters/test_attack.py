@@ -6,7 +6,7 @@ from torch import nn
 
 from gccs_adapters import attack
 from gccs_adapters.attacks import Threat
-from gccs_plugin.common.norms import L0, L2, Linf
+from gccs_plugin.threat_models.norms import L0, L2, Linf
 from support import Then, accuracy, everything_about, tiny_network
 
 TOOLKITS = ["art", "torchattacks"]

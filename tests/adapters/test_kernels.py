@@ -10,7 +10,7 @@ import linear
 from gccs_adapters import attack
 from gccs_bench import audit
 from gccs_bench.defenses import Context, Defense
-from gccs_plugin.common.kernels import deterministic, is_recurrent
+from gccs_plugin.torch_guards.kernels import deterministic, is_recurrent
 from linear import X, Y
 from processes import python
 from support import Recurrent, everything_about, kinds

@@ -25,12 +25,12 @@ def test_centres_form_a_regular_simplex():
 def test_margin_is_the_distance_to_the_wall():
     simplex, z = Simplex(4), 3 * torch.randn(50, 4)
     centres = simplex.centres()
-    own, rival = z.topk(2).indices.T
-    towards = (centres[rival] - centres[own]) / (7 * 2**0.5)
+    own, competitor = z.topk(2).indices.T
+    towards = (centres[competitor] - centres[own]) / (7 * 2**0.5)
     on_wall = z + VoronoiHead(simplex).margin(z)[:, None] * towards
-    distances = [(on_wall - centres[side]).norm(dim=1) for side in (own, rival)]
+    distances = [(on_wall - centres[side]).norm(dim=1) for side in (own, competitor)]
     torch.testing.assert_close(*distances)
-    assert (VoronoiHead(simplex).margin(z, rival) < 0).all()
+    assert (VoronoiHead(simplex).margin(z, competitor) < 0).all()
 
 
 def test_one_class_is_refused():

@@ -44,7 +44,7 @@ def test_the_documented_formula(linear, batch):
     added = 0
     for z, label in zip(linear(x).tolist(), y.tolist(), strict=True):
         own = z.pop(label)
-        overshoot = math.log(sum(math.exp(2 * rival) for rival in z)) / 2 - own
+        overshoot = math.log(sum(math.exp(2 * competitor) for competitor in z)) / 2 - own
         added += ((own - 7) ** 2 / 7 + 3 / (1 + math.exp(-overshoot))) / len(y)
     expected = GCCSLoss()(linear(x), y).item() + added
     assert seeded_loss(linear, GCCSLoss(), x, y, eps=0, wall_weight=3) == pytest.approx(expected)
@@ -53,9 +53,9 @@ def test_the_documented_formula(linear, batch):
 def test_several_steps_reach_a_linear_models_worst_case(batch):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     x, y = batch[0], batch[1] % 2
-    towards_the_rival = (model[1].weight[1 - y] - model[1].weight[y]).sign().view_as(x)
+    towards_the_competitor = (model[1].weight[1 - y] - model[1].weight[y]).sign().view_as(x)
     trained_on, _ = inputs_seen(model, x, y, eps=0.1, steps=5)[-1]
-    torch.testing.assert_close(trained_on, (x + 0.1 * towards_the_rival).clamp(0, 1))
+    torch.testing.assert_close(trained_on, (x + 0.1 * towards_the_competitor).clamp(0, 1))
 
 
 def test_one_step_in_eval_mode_then_one_training_pass(model, batch):

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.checks import check_count, describe
-from gccs_plugin.common.gradients import gradient_failure
-from gccs_plugin.common.modules import placement
+from gccs_plugin.arguments.checks import check_count, describe
+from gccs_plugin.torch_guards.gradients import gradient_failure
+from gccs_plugin.torch_guards.modules import placement
 
 from ..checks import check_finite, checked_images, checked_labels
 from ..guard import Guarded, under_attack

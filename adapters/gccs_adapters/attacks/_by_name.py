@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.checks import check_choice
+from gccs_plugin.arguments.checks import check_choice
 
 from ..guard import Guarded
 from ..toolkits import generate_with_art, import_torchattacks, to_art

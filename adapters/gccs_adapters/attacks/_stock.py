@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gccs_plugin.common.checks import check_choice, check_count, check_number
-from gccs_plugin.common.norms import L0, L1, L2, Linf
+from gccs_plugin.arguments.checks import check_choice, check_count, check_number
+from gccs_plugin.threat_models.norms import L0, L1, L2, Linf
 
 from ..guard import Guarded
 from ..toolkits import generate_with_art, import_torchattacks, to_art

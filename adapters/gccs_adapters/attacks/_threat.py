@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gccs_plugin.common.checks import describe
-from gccs_plugin.common.norms import Norm
+from gccs_plugin.arguments.checks import describe
+from gccs_plugin.threat_models.norms import Norm
 
 
 class AttackError(RuntimeError):

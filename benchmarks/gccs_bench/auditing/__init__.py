@@ -1,20 +1,20 @@
 """The robustness audit. docs/audit.md describes the cascade and the warnings."""
 
 from ._api import audit, audit_with_examples, curve
-from ._files import prepare_folder, save_reports
-from ._gradient import ascend_margin
-from ._model import ModelUnderAttack
-from ._report import AuditReport, compare
-from ._schedule import DEFAULT_EFFORT, EFFORTS, Course
-from ._search import Search
+from .attacking.gradient import ascend_margin
+from .attacking.model import ModelUnderAttack
+from .attacking.schedule import DEFAULT_EFFORT, EFFORTS, StepSchedule
+from .attacking.search import Search
+from .reporting.files import prepare_folder
+from .reporting.report import AuditReport, compare, save_reports
 
 __all__ = [
     "DEFAULT_EFFORT",
     "EFFORTS",
     "AuditReport",
-    "Course",
     "ModelUnderAttack",
     "Search",
+    "StepSchedule",
     "ascend_margin",
     "audit",
     "audit_with_examples",

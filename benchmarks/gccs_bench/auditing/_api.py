@@ -9,21 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from gccs_adapters.guard import Guarded, seeded, under_attack, with_normalization
-from gccs_plugin.common.checks import check_choice, check_count
-from gccs_plugin.common.inputs import Statistics
-from gccs_plugin.common.modules import placement
-from gccs_plugin.common.norms import NORMS
+from gccs_plugin.arguments.checks import check_choice, check_count
+from gccs_plugin.preprocessing.inputs import Statistics
+from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.modules import placement
 
+from ..warning import WarningRecord
 from ._batches import Chunks, joined
 from ._cascade import Cascade
-from ._diagnosis import Diagnosis, diagnose
-from ._expectation import chances, likeliest, settle
-from ._model import ModelUnderAttack
-from ._report import AuditReport
-from ._schedule import DEFAULT_EFFORT, EFFORTS
-from ._search import Search
-from ._tally import AttackTally, CleanTally
-from ._warnings import attack_warnings, clean_warnings, model_warnings, spared_by_stock_pgd
+from .attacking.expectation import chances, likeliest, settle
+from .attacking.model import ModelUnderAttack
+from .attacking.schedule import DEFAULT_EFFORT, EFFORTS
+from .attacking.search import Search
+from .diagnosing.gradient_check import Diagnosis, diagnose
+from .diagnosing.tally import AttackTally, CleanTally
+from .diagnosing.warnings import (
+    attack_warnings,
+    clean_warnings,
+    model_warnings,
+    spared_by_stock_pgd,
+)
+from .reporting.gallery import Gallery
+from .reporting.report import AuditReport
 
 
 def audit(
@@ -118,24 +125,25 @@ class _Audit:
         check_choice("effort", self.effort, EFFORTS)
         if self.already_normalized and (self.normalize is None or self.normalize is False):
             raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
-        self.clean, self.warnings = CleanTally(), list[str]()
+        self.clean, self.warnings = CleanTally(), list[WarningRecord]()
         self.diagnoses: dict[float, Diagnosis] = {}
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
+        self.galleries = {budget: Gallery() for budget in self.budgets}
 
     def run(self, model: nn.Module, x: Any, y: Any) -> list[AuditReport]:
         chunks = Chunks(x, y, self.normalize if self.already_normalized else None)
         with ExitStack() as stack:
             network = stack.enter_context(self._guarded(model))
-            guide = None
+            surrogate = None
             if self.surrogate is not None:
-                guide = stack.enter_context(self._guarded(self.surrogate))
+                surrogate = stack.enter_context(self._guarded(self.surrogate))
             for number, (images, labels) in enumerate(chunks):
                 with seeded(self.seed + number, placement(network)[0]):  # A loader may have drawn.
                     draws = EFFORTS[self.effort].draws
-                    victim = ModelUnderAttack(network, images, labels, self.batch_size, draws)
+                    audited = ModelUnderAttack(network, images, labels, self.batch_size, draws)
                     if number == 0:
-                        self._look_over(victim, guide)
-                    self._attack(victim, guide)
+                        self._look_over(audited, surrogate)
+                    self._attack(audited, surrogate)
         self.warnings += clean_warnings(self.clean, chunks.seem_unnormalised)
         reports = {budget: self._report(budget) for budget in self.tallies}
         return [reports[budget] for budget in self.budgets]
@@ -143,34 +151,39 @@ class _Audit:
     def _guarded(self, model: nn.Module) -> AbstractContextManager[Guarded]:
         return under_attack(with_normalization(model, self.normalize), self.seed)
 
-    def _look_over(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
-        self.measure.checked(max(self.budgets), victim.x[0].numel())
-        if guide is not None:
-            _check_surrogate(guide, victim)
-        self.diagnoses = victim.within_memory(lambda: diagnose(victim, self.measure, self.budgets))
-        self.warnings += model_warnings(victim, self.diagnoses[self.budgets[0]], guide is not None)
+    def _look_over(self, audited: ModelUnderAttack, surrogate: Guarded | None) -> None:
+        self.measure.checked(max(self.budgets), audited.x[0].numel())
+        if surrogate is not None:
+            _check_surrogate(surrogate, audited)
+        self.diagnoses = audited.within_memory(
+            lambda: diagnose(audited, self.measure, self.budgets)
+        )
+        self.warnings += model_warnings(
+            audited, self.diagnoses[self.budgets[0]], surrogate is not None
+        )
 
-    def _attack(self, victim: ModelUnderAttack, guide: Guarded | None) -> None:
+    def _attack(self, audited: ModelUnderAttack, surrogate: Guarded | None) -> None:
         chance = None
-        if victim.is_random:
-            chance = chances(victim, victim.x)
-            victim.correct = likeliest(chance, torch.ones_like(victim.correct))
+        if audited.is_random:
+            chance = chances(audited, audited.x)
+            audited.correct = likeliest(chance, torch.ones_like(audited.correct))
             self.clean.chances.append(chance)
-        self.clean.add(victim)
+        self.clean.add(audited)
         search = None
         for budget, tally in self.tallies.items():
-            earlier = search.worst if search else victim.x
-            search = Search(victim, budget, self.measure, smaller=search)
-            cascade = Cascade(search, EFFORTS[self.effort], self.diagnoses[budget], guide)
+            earlier = search.worst if search else audited.x
+            search = Search(audited, budget, self.measure, smaller=search)
+            cascade = Cascade(search, EFFORTS[self.effort], self.diagnoses[budget], surrogate)
             if budget > 0:
                 cascade.run()
             for name, images in self.examples.get(budget, {}).items():
                 search.offer(images)
                 search.finish(name)
             if chance is not None:
-                chance = settle(search, list(cascade.guides().values()), earlier, chance)
+                chance = settle(search, list(cascade.sources().values()), earlier, chance)
                 tally.chances.append(chance)
             tally.add(search, spared_by_stock_pgd(search))
+            self.galleries[budget].add(search)
 
     def _report(self, budget: float) -> AuditReport:
         tally = self.tallies[budget]
@@ -185,19 +198,19 @@ class _Audit:
             [*self.warnings, *late],
             self.clean.identity,
             self.clean.labels,
-            _exhibits=dict(tally.gallery.by_class),
+            _broken_images=dict(self.galleries[budget].by_class),
             _chances=(
                 (torch.cat(self.clean.chances), torch.cat(tally.chances)) if tally.chances else None
             ),
         )
 
 
-def _check_surrogate(surrogate: Guarded, victim: ModelUnderAttack) -> None:
-    probe = ModelUnderAttack(surrogate, victim.x[:2], torch.zeros_like(victim.y[:2]), 2)
-    if (probe.num_classes, probe.device) != (victim.num_classes, victim.device):
+def _check_surrogate(surrogate: Guarded, audited: ModelUnderAttack) -> None:
+    probe = ModelUnderAttack(surrogate, audited.x[:2], torch.zeros_like(audited.y[:2]), 2)
+    if (probe.num_classes, probe.device) != (audited.num_classes, audited.device):
         raise ValueError(
             f"The surrogate has {probe.num_classes} classes and is on {probe.device}; the model "
-            f"has {victim.num_classes} and is on {victim.device}."
+            f"has {audited.num_classes} and is on {audited.device}."
         )
     if probe.gradient_failure:
         raise ValueError(f"The surrogate cannot be differentiated ({probe.gradient_failure}).")

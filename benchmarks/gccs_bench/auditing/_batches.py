@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gccs_adapters.checks import checked_images, label_tensor
-from gccs_plugin.common.checks import describe
-from gccs_plugin.common.inputs import Statistics
+from gccs_plugin.arguments.checks import describe
+from gccs_plugin.preprocessing.inputs import Statistics
 
 # The cascade shares its effort among the images of a chunk, so a chunk should not be small.
 CHUNK_BYTES = 128 * 2**20

@@ -7,19 +7,14 @@ from functools import partial
 import torch
 
 from ..progress import track
-from ._diagnosis import Diagnosis
-from ._gradient import ascend_margin
-from ._guide import Guide
-from ._pairs import Pairs
-from ._schedule import Effort
-from ._search import Search
-from ._smoothing import Network
-from ._square import square_search
-
-LONG = "long"
-WHITE_BOX = ("margin", "targeted", "restarts", LONG)
-TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE = "transfer", "bypass", "averaged", "square"
-DETOURS = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
+from .attacking.gradient import ascend_margin
+from .attacking.gradient_source import GradientSource
+from .attacking.pairs import ImageClassPairs
+from .attacking.schedule import AVERAGED, BYPASS, GRADIENT_FREE, TRANSFER, WHITE_BOX, Effort
+from .attacking.search import Search
+from .attacking.smoothing import Network
+from .attacking.square import square_search
+from .diagnosing.gradient_check import Diagnosis
 
 _PROBES = 8
 _BLUR = 0.25  # Of the change that the budget allows in every value at once.
@@ -40,60 +35,64 @@ class Cascade:
             stage()
             self.search.finish(name)
 
-    def guides(self) -> dict[str, Guide]:
+    def sources(self) -> dict[str, GradientSource]:
         """The model's own gradient, if it has one, and the ways around it."""
         model, diagnosis = self.search.model, self.diagnosis
-        own = Guide(model, draws=model.draws)
-        guides = {} if model.gradient_failure else {"own": own}
+        own = GradientSource(model, draws=model.draws)
+        sources = {} if model.gradient_failure else {"own": own}
         if self.surrogate:
-            guides[TRANSFER] = replace(own, stand_in=self.surrogate)
+            sources[TRANSFER] = replace(own, stand_in=self.surrogate)
         if diagnosis.bypassed:
-            guides[BYPASS] = replace(own, stand_in=diagnosis.bypassed)
+            sources[BYPASS] = replace(own, stand_in=diagnosis.bypassed)
         if diagnosis.needs_averaging:
             even = self.search.norm.spread_evenly(self.search.eps, model.x[0].numel())
             blur = max(_BLUR * even, diagnosis.step)
-            guides[AVERAGED] = replace(guides.get(BYPASS, own), draws=self.effort.draws, blur=blur)
-        return guides
+            sources[AVERAGED] = replace(
+                sources.get(BYPASS, own), draws=self.effort.draws, blur=blur
+            )
+        return sources
 
     def _stages(self) -> dict[str, Callable[[], None]]:
-        guides, stages = self.guides(), {}
-        if own := guides.pop("own", None):
-            stages = self._following(own)
-        for name, guide in guides.items():
-            stages[name] = partial(self._detour, guide)
+        sources, stages = self.sources(), {}
+        if own := sources.pop("own", None):
+            stages = self._gradient_stages(own)
+        for name, source in sources.items():
+            stages[name] = partial(self._all_gradient_stages, source)
         return stages | {GRADIENT_FREE: self._gradient_free}
 
-    def _following(self, guide: Guide) -> dict[str, Callable[[], None]]:
-        pairs = Pairs(self.search, guide.smoothed_for(self.search))
+    def _gradient_stages(self, source: GradientSource) -> dict[str, Callable[[], None]]:
+        pairs = ImageClassPairs(self.search, source.smoothed_for(self.search))
         stages = self._margin, self._targeted, self._restarts, self._long
         return {name: partial(stage, pairs) for name, stage in zip(WHITE_BOX, stages, strict=True)}
 
-    def _detour(self, guide: Guide) -> None:
-        for stage in self._following(guide).values():
+    def _all_gradient_stages(self, source: GradientSource) -> None:
+        for stage in self._gradient_stages(source).values():
             stage()
 
-    def _margin(self, pairs: Pairs) -> None:
-        ascend_margin(self.search, self.search.rows(), self.effort.margin, guide=pairs.guide)
+    def _margin(self, pairs: ImageClassPairs) -> None:
+        ascend_margin(self.search, self.search.rows(), self.effort.margin, source=pairs.source)
 
-    def _targeted(self, pairs: Pairs) -> None:
-        """A few steps towards each near rival, to learn which are worth more."""
+    def _targeted(self, pairs: ImageClassPairs) -> None:
+        """A few steps towards each near competing class, to learn which are worth more."""
         search, effort = self.search, self.effort
-        for group in torch.arange(search.model.rivals.shape[1]).split(effort.rivals_at_once):
+        for group in torch.arange(search.model.competitors.shape[1]).split(
+            effort.competitors_at_once
+        ):
             before = search.rows()
             ranks, rows = torch.cartesian_prod(group, before).T
             pairs.attack(rows, ranks, effort.targeted)
             if len(search.rows()) == len(before):
-                break  # These rivals broke nothing, so farther ones are unlikely to.
+                break  # These competing classes broke nothing, so farther ones are unlikely to.
 
-    def _restarts(self, pairs: Pairs) -> None:
+    def _restarts(self, pairs: ImageClassPairs) -> None:
         for planned in self.effort.restarts:
-            pairs.race(planned)
+            pairs.restart_closest(planned)
 
-    def _long(self, pairs: Pairs) -> None:
+    def _long(self, pairs: ImageClassPairs) -> None:
         idle = 0
         for number, planned in enumerate(self.effort.long):
             before = len(self.search.rows())
-            pairs.race(planned, probes=0 if number else _PROBES)
+            pairs.restart_closest(planned, probes=0 if number else _PROBES)
             idle = idle + 1 if len(self.search.rows()) == before else 0
             if idle == self.effort.idle_rounds:
                 return
@@ -113,7 +112,7 @@ class Cascade:
         rows = rows[chosen]
         while len(rows) and queries <= _MOST_QUERIES:
             outdone = square_search(search, rows, queries) > white_box[rows]
-            pays = not search.standing[rows].all() or outdone.float().mean() >= _OUTDONE_SHARE
+            pays = not search.still_robust[rows].all() or outdone.float().mean() >= _OUTDONE_SHARE
             rows = search.rows()
             if not pays or search.model.is_random:
                 rows = rows[least[rows] > queries * search.model.draws]

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from gccs_adapters.guard import with_normalization
-from gccs_plugin.common.inputs import Statistics, fixed_size
-from gccs_plugin.common.modules import first_convolution
+from gccs_plugin.preprocessing.inputs import Statistics, fixed_size
+from gccs_plugin.torch_guards.modules import first_convolution
 
 from ..data import Size, Split, TestSet, changed_since, check_size, overlap
 from ..user_models import (
@@ -20,6 +20,7 @@ from ..user_models import (
     match_classes,
     open_model,
 )
+from ..warning import WarningRecord
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Audited:
             check_size(self.image_size, data.sizes)
         shape = data.shape[0], *(self.image_size or data.shape[1:])
         self.opened = open_model(self.target, self.options, shape, len(data.class_names))
-        self.notes, self.warnings = list(self.opened.notes), list[str]()
+        self.notes, self.warnings = list(self.opened.notes), list[WarningRecord]()
         unseen = self._unseen()
         sample = unseen.sample(self.count) if len(unseen) > self.count else unseen
         self.sources = data.sources(sample)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from gccs_plugin.common.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
-from gccs_plugin.common.inputs import Normalize
-from gccs_plugin.common.norms import NORMS, Linf, Norm
+from gccs_plugin.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from gccs_plugin.preprocessing.inputs import Normalize
+from gccs_plugin.threat_models.norms import NORMS, Linf, Norm
 
 from ..auditing import DEFAULT_EFFORT, EFFORTS
 from ..data import BUILT_IN, load_dataset

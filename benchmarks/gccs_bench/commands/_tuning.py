@@ -2,7 +2,7 @@
 
 import argparse
 
-from gccs_plugin.common.checks import check_choice
+from gccs_plugin.arguments.checks import check_choice
 
 from ..results import TuningPlan
 from ..table import DEFAULT_STAGES, STAGES

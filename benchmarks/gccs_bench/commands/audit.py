@@ -8,7 +8,7 @@ import torch
 
 from gccs_adapters.attacks import Threat, perturb
 from gccs_adapters.guard import Guarded
-from gccs_plugin.common.norms import NORMS, Linf
+from gccs_plugin.threat_models.norms import NORMS, Linf
 
 from ..attacks import AutoAttack
 from ..auditing import AuditReport, curve, prepare_folder, save_reports

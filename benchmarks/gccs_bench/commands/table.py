@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from gccs_adapters.attacks import TOOLKITS, Threat
-from gccs_plugin.common.checks import check_choice
-from gccs_plugin.common.norms import NORMS
+from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.threat_models.norms import NORMS
 
 from ..attacks import ATTACKS, DEFAULT_ATTACKS, build_attack
 from ..defenses import ALL, BASELINE, PARTS, SLIDES, Defense

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gccs_plugin.common.checks import suggest
+from gccs_plugin.arguments.checks import suggest
 
 from ._dataset import Dataset, ImagesInMemory, Split
 from ._folder import read_folder

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..warning import WarningRecord
+
 _STATISTICS_SAMPLE = 2000
 _LEAST_STD = 1e-3
 DIGEST_BYTES = 8
@@ -126,7 +128,7 @@ class Dataset:
     train: Split
     test: Split
     class_names: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[WarningRecord, ...] = ()
     on_disk: bool = False
     unsplit_folder: Path | None = None  # Where the test set is a held-out fifth.
     validation: Split | None = None
@@ -137,9 +139,7 @@ class Dataset:
                 f"{self.name} has one class, {self.class_names[0]!r}; a classifier needs two."
             )
 
-    def in_text_order(self) -> "Dataset":
-        """With numbered folders ordered 0, 1, 10, 2, as runs of format 1 had them."""
-        names = tuple(sorted(self.class_names))
+    def in_class_order(self, names: tuple[str, ...]) -> "Dataset":
         train, test = (one.renumbered(self.class_names, names) for one in (self.train, self.test))
         return replace(self, train=train, test=test, class_names=names)
 

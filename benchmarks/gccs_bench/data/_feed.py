@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from gccs_plugin.common.devices import is_out_of_memory, rows_of, sent
+from gccs_plugin.torch_guards.devices import is_out_of_memory, rows_of, sent
 
 from ..progress import ticking
 from ._dataset import Split, as_floats

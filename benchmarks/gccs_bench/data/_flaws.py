@@ -1,15 +1,16 @@
-"""Faults in a user's data that would bend a figure. Each warning starts with its name."""
+"""Faults in a user's data that would bend a figure."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ..warning import WarningRecord
 from ._dataset import Facts, Split
 
 _NARROW_RANGE = 0.25
 _OVERLAP_SHARE = 0.002  # CIFAR-100 itself has about half of this.
 
 
-def flaws(test: Split, train: Split | None = None) -> Iterator[str]:
+def flaws(test: Split, train: Split | None = None) -> Iterator[WarningRecord]:
     tested = test.facts()
     yield from _narrow_range(tested, "test")
     if train is not None:
@@ -24,33 +25,36 @@ def shared_images(images: Split, others: Collection[bytes]) -> int:
     return count if count > _OVERLAP_SHARE * len(images) else 0
 
 
-def overlap(test: Split, trained: Collection[bytes]) -> Iterator[str]:
+def overlap(test: Split, trained: Collection[bytes]) -> Iterator[WarningRecord]:
     if count := shared_images(test, trained):
-        yield (
-            f"train-test overlap: {count:,} of {len(test):,} test images are duplicates of "
-            "training images, which inflates every figure. Remove them from the test set."
+        yield WarningRecord(
+            "train-test overlap",
+            f"{count:,} of {len(test):,} test images are duplicates of "
+            "training images, which inflates every figure. Remove them from the test set.",
         )
 
 
-def changed_since(folder: Path, checkpoint: Path) -> Iterator[str]:
+def changed_since(folder: Path, checkpoint: Path) -> Iterator[WarningRecord]:
     """For a checkpoint with no record of its images. A new file changes its folder's time."""
     folders = (path for path in folder.rglob("*") if path.is_dir())
     if any(path.stat().st_mtime > checkpoint.stat().st_mtime for path in folders):
-        yield (
-            f"changed folder: {folder.resolve().name} is newer than this checkpoint, which does "
+        yield WarningRecord(
+            "changed folder",
+            f"{folder.resolve().name} is newer than this checkpoint, which does "
             "not record its training images. If files were added or removed, the held-out fifth "
-            "now has images that it was trained on."
+            "now has images that it was trained on.",
         )
 
 
-def _narrow_range(facts: list[Facts], split: str) -> Iterator[str]:
+def _narrow_range(facts: list[Facts], split: str) -> Iterator[WarningRecord]:
     for group, which in (([one for one in facts if one.deep], "16-bit "), (facts, "")):
         low = min((one.low for one in group), default=0)
         high = max((one.high for one in group), default=1)
         if high - low <= _NARROW_RANGE:
-            yield (
-                f"narrow range: the {which}{split} images use only {low:.3g} to {high:.3g} of the "
+            yield WarningRecord(
+                "narrow range",
+                f"the {which}{split} images use only {low:.3g} to {high:.3g} of the "
                 "range 0 to 1, so they are nearly blank and eps is large beside them. Are they 12 "
-                "bits stored in 16, or divided by 255 twice? Rescale them."
+                "bits stored in 16, or divided by 255 twice? Rescale them.",
             )
             return

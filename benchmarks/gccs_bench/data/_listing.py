@@ -9,7 +9,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from gccs_plugin.common.limits import MAX_CLASSES, check_classes
+from gccs_plugin.storage.limits import MAX_CLASSES, check_classes
+
+from ..warning import WarningRecord
 
 MAX_IMAGES = 2_000_000
 MAX_DEPTH = 16
@@ -36,7 +38,7 @@ class Layout:
     whole: Listing | None = None
     train: Listing | None = None
     test: Listing | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
 
 
 def read_layout(root: Path) -> Layout:
@@ -85,17 +87,18 @@ def _splits(root: Path, folders: list[Path]) -> dict[str, Path] | None:
     return None
 
 
-def _splits_taken_for_classes(root: Path, folders: list[Path]) -> list[str]:
+def _splits_taken_for_classes(root: Path, folders: list[Path]) -> list[WarningRecord]:
     """Classes seldom share subfolders' names, and splits always do."""
     inner = Counter(part.name for folder in folders for part in _subfolders(folder))
     shared = [name for name, count in inner.items() if count > max(1, len(folders) / 2)]
     if len(shared) < 2:
         return []
-    return [
-        f"splits as classes: the folders {', '.join(f.name for f in folders[:6])} in {root} were "
+    detail = (
+        f"the folders {', '.join(f.name for f in folders[:6])} in {root} were "
         f"read as classes, but they share the subfolders {', '.join(shared[:6])}. If either level "
         "is a split, lay the images out as train/CLASS and test/CLASS."
-    ]
+    )
+    return [WarningRecord("splits as classes", detail)]
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -151,7 +154,7 @@ class _Walk:
         return found
 
 
-def _list_classes(folder: Path, warnings: list[str]) -> Listing:
+def _list_classes(folder: Path, warnings: list[WarningRecord]) -> Listing:
     listing: Listing = {}
     walk = _Walk(folder)
     for entry in _subfolders(folder):
@@ -167,10 +170,11 @@ def _list_classes(folder: Path, warnings: list[str]) -> Listing:
         if suffix in Image.registered_extensions():
             raise ValueError(f"{entry} is in no class folder, so it has no label.")
         if suffix in _CONTAINER_SUFFIXES and stem not in (*listing, folder.resolve().name):
-            warnings.append(
-                f"missing class: {entry} is an archive or a shortcut, and was not read. If it "
+            detail = (
+                f"{entry} is an archive or a shortcut, and was not read. If it "
                 "holds a class, put that folder in its place."
             )
+            warnings.append(WarningRecord("missing class", detail))
     if not listing:
         raise ValueError(f"{folder} has no class folders. It needs one subfolder for each class.")
     return listing

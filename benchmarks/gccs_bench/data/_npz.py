@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from gccs_plugin.common.limits import check_classes, check_image_shape
+from gccs_plugin.storage.limits import check_classes, check_image_shape
 
 from ._dataset import Dataset, ImagesInMemory, Split
 from ._flaws import flaws

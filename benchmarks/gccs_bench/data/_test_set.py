@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ..warning import WarningRecord
 from ._catalogue import BUILT_IN, load_dataset
 from ._dataset import ImagesInMemory, Split
 from ._flaws import flaws, overlap
@@ -25,7 +26,7 @@ class TestSet:
     split: Split
     class_names: tuple[str, ...]
     train: Split | None = None
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[WarningRecord, ...] = ()
     unsplit_folder: Path | None = None
     is_built_in: bool = False
 
@@ -71,7 +72,7 @@ class TestSet:
         x, y = split.tensors()
         return Split.whole(ImagesInMemory(x.expand(-1, *shape)), y)
 
-    def flaws(self, sample: Split) -> list[str]:
+    def flaws(self, sample: Split) -> list[WarningRecord]:
         if self.is_built_in:
             return []
         trained = self._training_digests(sample) if self.train is not None else set()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from gccs_plugin.common.checks import suggest
+from gccs_plugin.arguments.checks import suggest
 
 from ._dataset import Dataset
 from ._flaws import shared_images

@@ -9,9 +9,9 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from gccs_plugin import Simplex
-from gccs_plugin.common.checks import suggest
-from gccs_plugin.common.defaults import DEFAULT_MEAN
-from gccs_plugin.common.registry import option_types
+from gccs_plugin.arguments.checks import suggest
+from gccs_plugin.arguments.registry import option_types
+from gccs_plugin.defaults import DEFAULT_MEAN
 
 from ..configured import checked_options
 from ..user_code import source_digest

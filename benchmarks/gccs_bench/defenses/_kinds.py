@@ -8,9 +8,9 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from gccs_plugin.common.kernels import twice_differentiable
-from gccs_plugin.common.norms import Linf, Norm
-from gccs_plugin.common.registry import Registry
+from gccs_plugin.arguments.registry import Registry
+from gccs_plugin.threat_models.norms import Linf, Norm
+from gccs_plugin.torch_guards.kernels import twice_differentiable
 
 GRID_SIZE = 4  # The same for every setting, so that every row gets as many trials.
 

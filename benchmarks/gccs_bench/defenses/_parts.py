@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
 
 from gccs_plugin import GCCSLoss, robust_loss
-from gccs_plugin.common.ascent import training_examples
-from gccs_plugin.common.defaults import DEFAULT_MEAN, DEFAULT_STD
-from gccs_plugin.common.modules import in_mode
-from gccs_plugin.common.norms import Ball
+from gccs_plugin.defaults import DEFAULT_MEAN, DEFAULT_STD
+from gccs_plugin.threat_models.ascent import training_examples
+from gccs_plugin.threat_models.norms import Ball
+from gccs_plugin.torch_guards.modules import in_mode
 
 from ..user_code import import_object
 from ._kinds import (

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.checks import suggest
-from gccs_plugin.common.modules import first_convolution
+from gccs_plugin.arguments.checks import suggest
+from gccs_plugin.torch_guards.modules import first_convolution
 
 from ..user_code import import_object
 from ._shake_shake import ShakeShake

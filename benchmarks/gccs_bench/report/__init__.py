@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gccs_plugin.common.storage import write_atomically
+from gccs_plugin.storage.files import write_atomically
 
 from ..results import Results
 from ._style import STYLE, encoded

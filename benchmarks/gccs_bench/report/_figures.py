@@ -117,8 +117,8 @@ def _outputs(rows: list[Row], class_names: tuple[str, ...]) -> Figure:
         for colour, (label, counts) in enumerate(outputs.histograms["own"].items()):
             edges = np.linspace(*outputs.range, len(counts) + 1)
             steps[label] = panel.stairs(counts, edges, color=f"C{colour}")
-        rivals = np.mean(list(outputs.histograms["rival"].values()), axis=0)
-        shade = panel.stairs(rivals, edges, fill=True, color="0.82", zorder=0)
+        competitors = np.mean(list(outputs.histograms["rival"].values()), axis=0)
+        shade = panel.stairs(competitors, edges, fill=True, color="0.82", zorder=0)
         panel.set(title=_label(row, rows), yticks=[])
     titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best rival"]
     handles = [*steps.values(), shade]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from gccs_plugin.common.storage import write_atomically
+from gccs_plugin.storage.files import write_atomically
 
 from ._records import Results
 from ._version_1 import upgraded

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gccs_adapters.attacks import Attack, Threat
-from gccs_plugin.common.norms import L0, NORMS, Linf
+from gccs_plugin.threat_models.norms import L0, NORMS, Linf
 
 from ..data import Regime
 from ..training import Setup

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gccs_adapters.attacks import Threat
-from gccs_plugin.common.norms import L0, Linf
+from gccs_plugin.threat_models.norms import L0, Linf
 
 from ..attacks import recorded_attack
 from ._protocol import Column

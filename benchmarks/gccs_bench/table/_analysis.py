@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import resize, to_pil_image
 
 from gccs_plugin import Simplex
-from gccs_plugin.common.margins import rival_outputs
+from gccs_plugin.threat_models.margins import competing_outputs
 
 from ..data import ImagesInMemory, Split
 from ..results import GaussianFit, OutputSummary, Samples
@@ -46,15 +46,15 @@ def describe_outputs(z: Tensor, y: Tensor, simplex: Simplex | None) -> OutputSum
     separability = round((total - within) / within, 3) if within else None
 
     own = z.gather(1, y[:, None]).squeeze(1)
-    rival = rival_outputs(z, y).amax(dim=1)
-    low, high = (round(float(bound), 3) for bound in torch.cat([own, rival]).aminmax())
+    competitor = competing_outputs(z, y).amax(dim=1)
+    low, high = (round(float(bound), 3) for bound in torch.cat([own, competitor]).aminmax())
     high = max(high, low + 1e-3)
     histograms = {
         name: {
             str(label): values[y == label].clamp(low, high).histc(_BINS, low, high).int().tolist()
             for label in list(groups)[:_CLASSES_DRAWN]
         }
-        for name, values in (("own", own), ("rival", rival))
+        for name, values in (("own", own), ("rival", competitor))
     }
     fits = _gaussian_fits(groups, simplex) if simplex else []
     gaussian = GaussianFit(*torch.tensor(fits).mean(dim=0).tolist()) if fits else None

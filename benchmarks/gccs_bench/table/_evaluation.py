@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
-from gccs_plugin.common.storage import write_atomically
+from gccs_plugin.storage.files import write_atomically
 
 from ..auditing import DEFAULT_EFFORT, audit, audit_with_examples, curve
 from ..data import Dataset, ImagesInMemory, Split

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from gccs_adapters.guard import Guarded, with_normalization
-from gccs_plugin.common.storage import write_atomically
+from gccs_plugin.storage.files import write_atomically
 
 from ..checkpoints import save_plain
 from ..data import changed_since, overlap
@@ -21,6 +21,7 @@ from ..user_models import (
     match_classes,
     open_model,
 )
+from ..warning import WarningRecord
 from ._folder import digest
 
 
@@ -73,7 +74,7 @@ class GivenModel:
             self.notes += mapping_notes(data.class_names, self.indices, how)
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[WarningRecord]:
         origin, data = self.opened.origin, self.data
         if origin and origin.trained_on:
             return list(overlap(data.test, origin.trained_on))

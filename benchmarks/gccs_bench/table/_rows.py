@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.common.devices import device_name
+from gccs_plugin.torch_guards.devices import device_name
 
 from ..checkpoints import save_trained
 from ..defenses import Defense

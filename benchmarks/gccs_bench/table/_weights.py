@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.common.storage import write_atomically
+from gccs_plugin.storage.files import write_atomically
 
 from ..defenses import BASELINE, Defense
 from ..training import Trainer

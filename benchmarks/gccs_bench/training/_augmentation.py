@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.devices import sent
+from gccs_plugin.torch_guards.devices import sent
 
 AUGMENTATIONS = ("none", "crop", "crop-flip")
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.gradients import without_reentrant_checkpoints
-from gccs_plugin.common.kernels import exact_fp32
-from gccs_plugin.common.modules import in_mode, placement
+from gccs_plugin.torch_guards.kernels import exact_fp32
+from gccs_plugin.torch_guards.modules import in_mode, placement
 
 from ..data import Feed, Split
 from ..defenses import Loss
 from ..progress import track
 from ._augmentation import augment
+from ._checkpointed import without_checkpoints
 from ._replica import Replica
 from ._schedule import Schedule, rate_factor
 from ._state import State
@@ -94,7 +94,8 @@ class _Run:
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
         if schedule.epochs > 1:
             self.feed.keep_on_device()
-        self.step = replica.step(self.model, loss)
+        trained = without_checkpoints(self.model, split[:2].tensors()[0])
+        self.step = replica.step(trained, loss)
 
     def epoch(self, epoch: int, generator: torch.Generator) -> bool:
         """Whether the loss and the weights stayed finite. Only that answer waits for the device."""
@@ -126,10 +127,7 @@ class _Run:
     def _update(self, x: Tensor, y: Tensor, rate: float) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = rate
         in_bf16 = self.schedule.precision == "bf16"
-        with (
-            torch.autocast(x.device.type, torch.bfloat16, in_bf16),
-            without_reentrant_checkpoints(),
-        ):
+        with torch.autocast(x.device.type, torch.bfloat16, in_bf16):
             value = self.step(x, y)
         self.optimizer.zero_grad()
         value.backward(inputs=self.optimizer.param_groups[0]["params"])

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.common.ascent import training_examples
-from gccs_plugin.common.kernels import exact_fp32
-from gccs_plugin.common.margins import margins
-from gccs_plugin.common.modules import placement
-from gccs_plugin.common.norms import Ball, Norm
+from gccs_plugin.threat_models.ascent import training_examples
+from gccs_plugin.threat_models.margins import margins
+from gccs_plugin.threat_models.norms import Ball, Norm
+from gccs_plugin.torch_guards.kernels import exact_fp32
+from gccs_plugin.torch_guards.modules import placement
 
 from ..data import ImagesInMemory, Split
 from ..statistics import class_weights

@@ -9,7 +9,7 @@ import torch
 
 import gccs_plugin
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.common.norms import NORMS, Linf
+from gccs_plugin.threat_models.norms import NORMS, Linf
 
 from ..data import Dataset, Regime, Split
 from ..defenses import Context, Defense, Loss

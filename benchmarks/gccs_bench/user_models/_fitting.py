@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gccs_plugin.common.checks import check_choice
-from gccs_plugin.common.limits import check_classes
+from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.storage.limits import check_classes
 
 from ..data import Size
 from ..models import build_network, same_name_in_torchvision

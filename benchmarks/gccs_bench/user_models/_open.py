@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gccs_adapters.guard import Guarded
-from gccs_plugin.common.inputs import Statistics, is_hugging_face
-from gccs_plugin.common.modules import placement
+from gccs_plugin.preprocessing.inputs import Statistics, is_hugging_face
+from gccs_plugin.torch_guards.modules import placement
 
 from ..checkpoints import Origin, load, read_origin
 from ..data import MAX_SIDE, Size

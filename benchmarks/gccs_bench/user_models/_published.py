@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision import models, transforms
 
-from gccs_plugin.common.inputs import (
+from gccs_plugin.preprocessing.inputs import (
     Statistics,
     declared_statistics,
     image_processor,

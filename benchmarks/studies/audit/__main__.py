@@ -7,7 +7,7 @@ docs/benchmarks.md says what --published holds, and how to install the peers.
 from dataclasses import replace
 from pathlib import Path
 
-from gccs_plugin.common.norms import NORMS
+from gccs_plugin.threat_models.norms import NORMS
 
 from ..records import Record, study_parser
 from .cases import Case, Published, Sources, all_cases

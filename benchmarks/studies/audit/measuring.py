@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import gccs_bench
 from gccs_adapters.attacks import Threat
 from gccs_adapters.guard import seeded
-from gccs_plugin.common.norms import NORMS
+from gccs_plugin.threat_models.norms import NORMS
 
 from ..records import Record
 from .peers import PEERS

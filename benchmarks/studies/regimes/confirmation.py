@@ -21,7 +21,7 @@ from gccs_bench.defenses import Defense
 from gccs_bench.results import CLEAN, WORST_CASE, Outcomes, Results, read_results
 from gccs_bench.statistics import Comparison, paired_difference
 from gccs_bench.training import Trainer, fastest_precision
-from gccs_plugin.common.devices import CPU
+from gccs_plugin.torch_guards.devices import CPU
 
 from ..records import RESULTS, Record, Records, percent, print_table, signed, study_parser
 from ..sources import TITLES, add_data_options, load, source

@@ -9,7 +9,7 @@ from gccs_adapters import attack
 from gccs_adapters.attacks import Threat, perturb
 from gccs_bench import audit, compare, curve
 from gccs_bench.attacks import AutoAttack
-from gccs_plugin.common.norms import Linf
+from gccs_plugin.threat_models.norms import Linf
 from support import Then, accuracy, everything_about, tiny_network
 
 
@@ -38,8 +38,9 @@ def test_a_linear_models_optimum_is_found(classes, norm, eps):
     y = z.argmax(axis=1)
     expected = [
         all(
-            logits[own] - logits[rival] > best_gain(weights[rival] - weights[own], image, eps, norm)
-            for rival in set(range(classes)) - {own}
+            logits[own] - logits[competitor]
+            > best_gain(weights[competitor] - weights[own], image, eps, norm)
+            for competitor in set(range(classes)) - {own}
         )
         for image, logits, own in zip(x.flatten(1).double().numpy(), z, y, strict=True)
     ]

@@ -81,8 +81,8 @@ class Asleep(nn.Module):
     def forward(self, x):
         shift = (x.flatten(1) - 0.5).mean(dim=1, keepdim=True) / 0.1
         units = self.activation(torch.cat([1 - shift, shift - 0.4], dim=1) * 1.0)
-        rival = units @ torch.tensor([0.01, 50.0])
-        return torch.stack([torch.ones_like(rival), rival], dim=1)
+        competitor = units @ torch.tensor([0.01, 50.0])
+        return torch.stack([torch.ones_like(competitor), competitor], dim=1)
 
 
 @pytest.mark.parametrize(

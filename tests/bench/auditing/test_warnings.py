@@ -82,8 +82,8 @@ class Corridor(torch.nn.Module):
         raised = (moved > 0).cumprod(dim=1)
         reached = torch.nn.functional.pad(raised[:, :-1], (1, 0), value=1)
         flat = 0.1 * (reached * moved).mean(dim=1) + 2 * raised[:, -1]
-        rival = torch.where(near_miss, 0.95 * moved[:, 0], flat)
-        return torch.stack([torch.ones_like(rival), rival], dim=1)
+        competitor = torch.where(near_miss, 0.95 * moved[:, 0], flat)
+        return torch.stack([torch.ones_like(competitor), competitor], dim=1)
 
 
 def test_long_runs_find_what_the_near_misses_hide():

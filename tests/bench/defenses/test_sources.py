@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from gccs_bench.defenses import Context, Defense
-from gccs_plugin.common.norms import L2
+from gccs_plugin.threat_models.norms import L2
 from support import tiny_network
 
 CLASSES = 4

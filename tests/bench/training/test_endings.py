@@ -10,7 +10,7 @@ from gccs_bench.data import ImagesInMemory, Split
 from gccs_bench.defenses import Defense
 from gccs_bench.training import Schedule, Setup, Trainer, accuracy, correct, train
 from gccs_bench.training._selection import RobustScore
-from gccs_plugin.common.norms import Linf
+from gccs_plugin.threat_models.norms import Linf
 
 
 def test_the_average_follows_its_formula_and_leaves_training_alone(digits):

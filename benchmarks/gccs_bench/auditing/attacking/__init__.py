@@ -1,0 +1,1 @@
+"""The audit's attacks, and the state that they share."""

@@ -1,0 +1,135 @@
+"""A copy of the model whose gradient passes through whatever cuts it off.
+
+After Athalye et al. (2018). The copy only guides the attack; the model judges every point.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gccs_plugin.torch_guards.devices import is_out_of_memory
+from gccs_plugin.torch_guards.gradients import gradient_failure
+
+from .calls import Call
+
+_CUTS = {"detach", "data"}
+_LEAVING_TORCH = {"numpy", "array", "dlpack"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix"}
+_DIVISIONS = {"floor_divide", "floordiv"}
+_SIGNS = {"sign", "sgn"}
+_COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
+_CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double"}
+_STEP_WIDTH = 0.25  # Of the mean distance from the step.
+
+
+class _Bypassed(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(network)  # Its buffers could end up in the graph.
+        self.mended = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        with _Reconnected() as mode:
+            z = self.network(x)
+        self.mended |= mode.mended
+        return z
+
+
+def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
+    """None where there is nothing to bypass, or the model will not run that way."""
+    try:
+        copied = _Bypassed(network)
+        return copied if not gradient_failure(copied, images) and copied.mended else None
+    except Exception as error:  # The user's code, run in a way that it was not written for.
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def has_steps(network: nn.Module, images: Tensor) -> bool:
+    """Whether it rounds, or compares, something that depends on the images."""
+    with _Steps() as steps:
+        network(images.clone().requires_grad_())
+    return steps.found
+
+
+def _with_gradient_of(soft: Tensor, hard: Tensor) -> Tensor:
+    return hard + (soft - soft.detach())
+
+
+def _soft_step(x: Tensor) -> Tensor:
+    return torch.sigmoid(x / (_STEP_WIDTH * x.detach().abs().mean()).clamp_min(1e-30))
+
+
+def _soft_form(call: Call) -> Tensor | None:
+    x = call.input
+    if call.name in _ROUNDINGS:
+        return x
+    if call.name in _DIVISIONS or call.kwargs.get("rounding_mode"):
+        return x / call.argument(1, "other")
+    if call.name in _SIGNS:
+        return 2 * _soft_step(x)
+    if call.name in _COMPARISONS:
+        return _soft_step(_COMPARISONS[call.name] * (x - call.argument(1, "other")))
+    if call.name in _CASTS and isinstance(cast := call.run(), Tensor):
+        return None if cast.is_floating_point() else x
+    return None
+
+
+class _Steps(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        self.found |= call.is_differentiated and _soft_form(call) is not None
+        return call.run()
+
+
+class _Reconnected(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mended = False
+        # Integers and booleans carry no gradient, so theirs waits here until they are floats again.
+        self.soft_forms = WeakIdKeyDictionary()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        if call.name == "set_grad_enabled":
+            return call.run()
+        x, was_enabled = call.input, torch.is_grad_enabled()
+        with torch.enable_grad():
+            if not call.is_differentiated:
+                return self._as_floats_again(call)
+            self.mended |= not was_enabled or call.name in _CUTS
+            if call.name in _CUTS:
+                return x
+            if call.name in _LEAVING_TORCH:
+                return call.run_on(x.detach())
+            soft = _soft_form(call)
+            if soft is None:
+                return call.run()
+            hard = call.run_on(x.detach().clone()).detach()
+            if not hard.is_floating_point():
+                self.soft_forms[hard] = soft
+                return hard
+            self.mended = True
+            result = _with_gradient_of(soft, hard)
+            return x.copy_(result) if call.is_in_place else result
+
+    def _as_floats_again(self, call: Call) -> Any:
+        result = call.run()
+        soft = self.soft_forms.get(call.input) if isinstance(call.input, Tensor) else None
+        if soft is None or not (isinstance(result, Tensor) and result.is_floating_point()):
+            return result
+        self.mended = True
+        floats = _with_gradient_of(soft, call.input)
+        return floats.to(result) if call.name in _CASTS else call.run_on(floats)

@@ -1,0 +1,125 @@
+"""The model under audit, and what it does on the clean images."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gccs_adapters.checks import check_finite, checked_images, checked_labels
+from gccs_adapters.guard import Guarded, seeded
+from gccs_plugin.threat_models.margins import competing_outputs
+from gccs_plugin.torch_guards.devices import is_out_of_memory, rows_of, sent
+from gccs_plugin.torch_guards.gradients import gradient_failure
+from gccs_plugin.torch_guards.modules import placement
+
+from .schedule import MOST_COMPETITORS
+
+T = TypeVar("T")
+
+JITTER = 1e-3  # Of the outputs' size. Rounding moves them less.
+_SUM_TOLERANCE = 1e-3
+_LEAST_FOR_RANGE = 8
+
+
+class ModelUnderAttack:
+    """Images stay where the caller has them; everything small is on the CPU."""
+
+    def __init__(
+        self, network: Guarded, x: Tensor, y: Tensor, batch_size: int, draws: int = 1
+    ) -> None:
+        """If the model is random, its scores are the mean of `draws`."""
+        self.network, self.batch_size = network, batch_size
+        self.device = placement(network)[0]
+        self.x = checked_images(x)
+        first = sent(self.x[:batch_size], self.device)
+        self.gives_probabilities, self.draws = False, 1
+        z = self.scores(first)
+        self.num_classes = z.shape[1]
+        self.y = checked_labels(y, len(self.x), self.num_classes).cpu()
+        # A smaller batch, so that dependence on the batch shows as well as randomness.
+        again = self.scores(first[: max(2, min(len(first), self.batch_size) // 2)])
+        self.jitter = _moved(z[: len(again)], again, z)
+        self.is_random = (
+            self.jitter > JITTER and _moved(again, self.scores(first[: len(again)]), z) > JITTER
+        )
+        self.gives_probabilities = bool(
+            (z >= 0).all() and ((z.sum(dim=1) - 1).abs() < _SUM_TOLERANCE).all()
+        )
+        # One output, which Guarded has put beside a zero.
+        lone = self.num_classes == 2 and not z[:, 0].any()
+        self.gives_sigmoid = (
+            lone and len(z) >= _LEAST_FOR_RANGE and bool(((z >= 0) & (z <= 1)).all())
+        )
+        self.draws = draws if self.is_random else 1
+        self.gradient_failure = gradient_failure(network, first[:2])
+
+        batches = [self._survey(rows) for rows in torch.arange(len(self.x)).split(batch_size)]
+        self.predictions, self.top_gap, self.competitors, self.competitor_margins = (
+            torch.cat(parts) for parts in zip(*batches, strict=True)
+        )
+        self.correct = self.predictions == self.y
+        self.margin = self.competitor_margins[:, 0]
+
+    def images(self, rows: Tensor) -> Tensor:
+        return sent(rows_of(self.x, rows), self.device)
+
+    def logits(self, points: Tensor) -> Tensor:
+        """Of one batch, and unchecked."""
+        z = self.network(points)
+        if self.gives_probabilities:
+            return z.clamp_min(torch.finfo(z.dtype).tiny).log()
+        return z
+
+    @torch.no_grad()
+    def scores(self, points: Tensor, draws: int | None = None) -> Tensor:
+        """Of any number of points, on the host."""
+
+        def mean(rows: slice) -> Tensor:
+            first, *others = (self.logits(points[rows]) for _ in range(draws or self.draws))
+            return sum(others, first) / (1 + len(others)) if others else first
+
+        return checked(torch.cat(self.in_batches(mean, len(points))))
+
+    def in_batches(self, work: Callable[[slice], T], count: int) -> list[T]:
+        results, done = [], 0
+
+        def next_batch() -> T:
+            return work(slice(done, done + self.batch_size))
+
+        while done < count:
+            results.append(self.within_memory(next_batch))
+            done += self.batch_size
+        return results
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Halve `batch_size`, which `work` must read, until the device has room."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if self.batch_size == 1 or not is_out_of_memory(error):
+                    raise
+            self.batch_size //= 2
+
+    def same_draw(self, seed: int) -> AbstractContextManager[None]:
+        return seeded(seed, self.device) if self.is_random else nullcontext()
+
+    def _survey(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        z, labels = self.scores(self.images(rows)), self.y[rows]
+        top = z.topk(2).values
+        nearest = competing_outputs(z, labels).topk(min(self.num_classes - 1, MOST_COMPETITORS))
+        gaps = nearest.values - z.gather(1, labels[:, None])
+        return z.argmax(dim=1), top[:, 0] - top[:, 1], nearest.indices, gaps
+
+
+def checked(z: Tensor) -> Tensor:
+    """Outputs, brought to the host."""
+    z = z.cpu()
+    check_finite(z, "an image within the budget")
+    return z
+
+
+def _moved(first: Tensor, second: Tensor, scale: Tensor) -> float:
+    return float((first - second).abs().max() / scale.abs().max().clamp_min(1e-30))

@@ -1,0 +1,115 @@
+"""How much effort each stage of the cascade gets, and why.
+
+The values were chosen on the tuning half of the audit's study, and are the same for every model.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# The stages' names.
+LONG = "long"
+WHITE_BOX = ("margin", "targeted", "restarts", LONG)
+TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE = "transfer", "bypass", "averaged", "square"
+INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
+
+# The best competing class on the clean image is often not the easiest to reach. A ten-class model
+# has nine; the cap bounds the cost on a model with a thousand.
+MOST_COMPETITORS = 36
+
+
+_LAST_STEP = 0.02  # Small enough to settle in a corner.
+
+
+@dataclass(frozen=True)
+class StepSchedule:
+    """How one run goes. Step sizes are in units of eps."""
+
+    steps: int
+    first_step: float = 2.0  # It can cross the whole ball.
+    width: float = 0.5  # Of the smoothing, at the start.
+    smoothed: float = 0.8  # A share of the run. The rest follows the exact gradient.
+    momentum: float = 0.0
+
+    def sizes(self, eps: float) -> Iterator[float]:
+        return (eps * (_LAST_STEP + self.first_step * (1 - done) ** 2) for done in self._shares())
+
+    def widths(self) -> Iterator[float]:
+        return (self.width * max(0, 1 - done / self.smoothed) for done in self._shares())
+
+    def _shares(self) -> Iterator[float]:
+        return (at / self.steps for at in range(self.steps))
+
+
+@dataclass(frozen=True)
+class RestartRound:
+    """The two shares are runs for each image that is still robust."""
+
+    schedule: StepSchedule
+    least: float
+    most: float
+
+
+@dataclass(frozen=True)
+class Effort:
+    margin: StepSchedule  # Most images that fall at all fall here, and then cost nothing more.
+    targeted: StepSchedule
+    competitors_at_once: int
+    restarts: tuple[RestartRound, ...]  # Ever longer runs on ever fewer near misses.
+    long: tuple[RestartRound, ...]
+    idle_rounds: int  # The long rounds end after this many in a row have broken nothing.
+    square_images: float  # The share of the images, nearest misses first, that it starts on.
+    first_queries: int
+    masked_queries: int  # The least that an image gets where gradients cannot be trusted.
+    draws: int  # For each gradient of a random model, or of one with ripples.
+
+
+def _long_rounds(steps: int, least: float, most: float) -> tuple[RestartRound, ...]:
+    # On a flat margin, small steps along the exact gradient make most of the way. Where units
+    # must be switched on first, the smoothing has to last.
+    exact = StepSchedule(steps, width=0.3, smoothed=0.4, momentum=0.3)
+    smooth = StepSchedule(steps, first_step=1, width=0.3, momentum=0.5)
+    return tuple(RestartRound(schedule, least, most) for schedule in (exact, smooth, exact, exact))
+
+
+EFFORTS = {
+    "quick": Effort(
+        margin=StepSchedule(4),
+        targeted=StepSchedule(2),
+        competitors_at_once=3,
+        restarts=(RestartRound(StepSchedule(10), 0.1, 0.5),),
+        long=(),
+        idle_rounds=0,
+        square_images=0.1,
+        first_queries=20,
+        masked_queries=320,
+        draws=4,
+    ),
+    "standard": Effort(
+        margin=StepSchedule(5),
+        targeted=StepSchedule(3),
+        competitors_at_once=9,
+        restarts=(
+            RestartRound(StepSchedule(10), 0.5, 3),
+            RestartRound(StepSchedule(25), 0.15, 1.2),
+        ),
+        long=_long_rounds(60, 0.05, 1.2),
+        idle_rounds=2,
+        square_images=0.2,
+        first_queries=20,
+        masked_queries=1280,
+        draws=8,
+    ),
+    "thorough": Effort(
+        margin=StepSchedule(10),
+        targeted=StepSchedule(10),
+        competitors_at_once=MOST_COMPETITORS,
+        restarts=(RestartRound(StepSchedule(30), 2, 9),),
+        long=_long_rounds(150, 0.2, 2) * 3,
+        idle_rounds=4,
+        square_images=1,
+        first_queries=320,
+        masked_queries=5120,
+        draws=20,
+    ),
+}
+DEFAULT_EFFORT = "standard"

@@ -1,0 +1,163 @@
+"""Gradients that see past an activation's kinks. The forward pass stays the model's own.
+
+A unit that is off has no gradient, although the attack could switch it on. So in the backward
+pass each kink is rounded off, over about the distance that the attack moves that layer's inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from .calls import Call
+
+Network = Callable[[Tensor], Tensor]
+
+_RELU, _MAX_POOL = "relu", "max_pool2d"
+# Elementwise functions with kinks, flat stretches or ripples.
+_OTHERS = {
+    *("leaky_relu", "prelu", "relu6", "hardtanh", "threshold", "hardsigmoid", "hardswish"),
+    *("clamp", "clamp_min", "clamp_max", "clip", "abs", "softshrink", "hardshrink"),
+    *("sigmoid", "tanh", "sin", "cos", "remainder", "mod", "fmod", "frac"),
+}
+_SMOOTHED = {_RELU, _MAX_POOL, *_OTHERS}
+_SECANT_REACH = 2  # A secant over this many widths is as steep as the sigmoid at its centre.
+_LEAST_EXPONENT = -30  # Denormal numbers are slow.
+
+
+class Smoothing:
+    """How far an attack moves the inputs of each activation, in the order of the calls."""
+
+    def __init__(self, network: Network, clean: Tensor, moved: Tensor) -> None:
+        before, after = _inputs(network, clean), _inputs(network, moved)
+        distances = [_distance(*pair) for pair in zip(before, after, strict=False)]
+        self.distances = torch.stack(distances).tolist() if distances else []
+
+    def run(self, network: Network, points: Tensor, width: float) -> Tensor:
+        """`width` is a share of those distances."""
+        if not (width and any(self.distances)):
+            return network(points)
+        with _Smoothed([width * distance for distance in self.distances]):
+            return network(points)
+
+
+def _distance(before: Tensor, after: Tensor) -> Tensor:
+    """For normal changes their deviation. Units that a sparse attack leaves alone do not count."""
+    if before.shape != after.shape or not after.numel():
+        return after.new_zeros((), dtype=torch.float32)
+    change = (after.float() - before.float()).nan_to_num_(0, 0, 0).abs_()
+    largest = change.max()
+    squares = change.div_(largest).square_()  # Or fourth powers could overflow.
+    return largest * (squares.square().sum() / (3 * squares.sum())).sqrt().nan_to_num(0)
+
+
+def _inputs(network: Network, points: Tensor) -> list[Tensor]:
+    with _Recorded() as recorded:
+        network(points.detach().requires_grad_())
+    return recorded.inputs
+
+
+class _Activations(TorchFunctionMode):
+    """Sees modules, functions and methods alike, but not the inside of TorchScript."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        if call.name in _SMOOTHED and call.is_differentiated:
+            return self.activate(call)
+        return call.run()
+
+    def activate(self, call: Call) -> Any:
+        raise NotImplementedError
+
+
+class _Recorded(_Activations):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Tensor] = []
+
+    def activate(self, call: Call) -> Any:
+        self.inputs.append(call.input.detach().clone())
+        return call.run()
+
+
+class _Smoothed(_Activations):
+    def __init__(self, widths: list[float]) -> None:
+        super().__init__()
+        self.widths, self.in_forward = iter(widths), True
+
+    def __exit__(self, *error: Any) -> None:
+        self.in_forward = False
+        super().__exit__(*error)
+
+    def activate(self, call: Call) -> Any:
+        x, width = call.input.detach(), next(self.widths, 0)
+        if not width:
+            return call.run()
+        if call.name == _MAX_POOL:
+            result = call.run()
+            backward = _pool_backward(call, result, width)
+        else:
+            slope = _slope(call, x, width)  # First, since the call may overwrite x.
+            result = call.run()
+            backward = slope.mul if slope.shape == x.shape else None
+        # A view that was changed in place has its base's node, whose gradient has another shape.
+        if backward and not result._is_view() and result.grad_fn:
+            result.grad_fn.register_hook(partial(self._replace, backward))
+        return result
+
+    def _replace(self, backward: Network, of_inputs: Any, of_outputs: Any) -> Any:
+        # Some models take a gradient on the way forward, and their outputs depend on it.
+        if self.in_forward or of_inputs[0] is None or of_outputs[0] is None:
+            return None
+        return backward(of_outputs[0]).to(of_inputs[0].dtype), *of_inputs[1:]
+
+
+def _slope(call: Call, x: Tensor, width: float) -> Tensor:
+    if call.name == _RELU:
+        return x.mul(1 / width).clamp_min_(_LEAST_EXPONENT).sigmoid_()
+    likely_gain = _SECANT_REACH * width
+    with torch.no_grad():
+        return (call.run_on(x + likely_gain) - call.run_on(x - likely_gain)).div_(2 * likely_gain)
+
+
+def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
+    """Share each window's gradient among its values by their softmax."""
+    x, highest = call.input.detach(), result.detach()
+    size = _pair(call.argument(1, "kernel_size"))
+    stride = _pair(call.argument(2, "stride") or size)
+    padding = _pair(call.argument(3, "padding") or 0)
+    if x.ndim != 4 or _pair(call.argument(4, "dilation") or 1) != (1, 1):
+        return None
+    spans = [step * (count - 1) + 1 for step, count in zip(stride, highest.shape[2:], strict=True)]
+    after = [max(0, spans[at] + size[at] - 1 - padding[at] - x.shape[2 + at]) for at in (0, 1)]
+    down, across = (slice(padding[at], padding[at] + x.shape[2 + at]) for at in (0, 1))
+    if any((*padding, *after)):
+        x = functional.pad(x, (padding[1], after[1], padding[0], after[0]), value=-torch.inf)
+    # Each of these picks one place of every window.
+    places = [
+        (..., slice(top, top + spans[0], stride[0]), slice(left, left + spans[1], stride[1]))
+        for top, left in product(*map(range, size))
+    ]
+    weights = [
+        (x[place] - highest).mul_(1 / width).clamp_min_(_LEAST_EXPONENT).exp_() for place in places
+    ]
+    total = sum(weights[1:], weights[0])
+
+    def backward(gradient: Tensor) -> Tensor:
+        shared, each = torch.zeros_like(x), gradient / total
+        for place, weight in zip(places, weights, strict=True):
+            shared[place].addcmul_(weight, each)
+        return shared[..., down, across]
+
+    return backward
+
+
+def _pair(value: int | Sequence[int]) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])

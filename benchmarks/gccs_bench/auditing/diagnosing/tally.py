@@ -1,0 +1,64 @@
+"""What an audit has found so far, over all its chunks of images."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..attacking.model import ModelUnderAttack
+from ..attacking.search import Search
+
+
+@dataclass
+class CleanTally:
+    labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    predictions: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    correct: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
+    top_gaps: Tensor = field(default_factory=lambda: torch.zeros(0))
+    chances: list[Tensor] = field(default_factory=list)  # Of a random model alone.
+    brightest: float = 0.0
+    num_classes: int = 0
+    _pixels: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+
+    def add(self, model: ModelUnderAttack) -> None:
+        self.correct = torch.cat([self.correct, model.correct])
+        self.labels = torch.cat([self.labels, model.y])
+        self.predictions = torch.cat([self.predictions, model.predictions])
+        self.top_gaps = torch.cat([self.top_gaps, model.top_gap])
+        self.brightest = max(self.brightest, float(model.x.max()))
+        self.num_classes = model.num_classes
+        for images in model.x.split(model.batch_size):
+            self._pixels.update(images.cpu().numpy().data)
+
+    @property
+    def identity(self) -> str:
+        """The same for the same images and labels in the same order, however they were batched."""
+        return hashlib.sha256(self._pixels.digest() + self.labels.numpy().tobytes()).hexdigest()
+
+
+@dataclass
+class AttackTally:
+    """At one budget. The counts are of images."""
+
+    survived: list[Tensor] = field(default_factory=list)
+    adversarial: list[Tensor] = field(default_factory=list)
+    chances: list[Tensor] = field(default_factory=list)
+    left_after: dict[str, float] = field(default_factory=dict)
+    broken_by: Counter[str] = field(default_factory=Counter)
+    total: int = 0
+    attacked: int = 0
+    without_gradient: int = 0
+    spared_by_stock_pgd: int = 0
+
+    def add(self, search: Search, spared_by_stock_pgd: int) -> None:
+        self.survived.append(search.still_robust)
+        self.adversarial.append(search.worst)
+        for stage, left in search.left_after.items():
+            self.left_after[stage] = self.left_after.get(stage, 0) + left
+        self.broken_by.update(search.broken_by)
+        self.total += len(search.still_robust)
+        self.attacked += int(search.attacked.sum())
+        self.without_gradient += int(search.without_gradient.sum())
+        self.spared_by_stock_pgd += spared_by_stock_pgd

@@ -1,0 +1,1 @@
+"""What an audit returns, and the files that it is saved in."""

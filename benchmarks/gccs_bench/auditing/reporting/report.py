@@ -1,0 +1,199 @@
+"""What an audit returns."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...statistics import Comparison, Interval, accuracy_interval, paired_difference
+from ...warning import WarningRecord
+from .files import ClassSection, write_audit
+from .gallery import BrokenImage
+
+_WEAKEST_PRINTED = 3
+
+
+class _ClassResult(NamedTuple):
+    robust: float
+    clean: float
+    label: int
+    images: int
+
+
+@dataclass(frozen=True, eq=False)
+class AuditReport:
+    """Accuracies are fractions of all the images.
+
+    For a random model they are expected values, and `correct` and `survived` mark that many images:
+    those on which it is most often right.
+
+    Attributes:
+        eps: The budget.
+        norm: "linf", "l2", "l1" or "l0".
+        correct: For each image, whether the model is right on it as it is.
+        survived: For each image, whether the model stayed right under every attack.
+        by_attack: The accuracy left after each attack, in the order in which they ran.
+        adversarial: The worst version found of each image. Accuracy on these is `robust`.
+        warnings: Signs that the figure is not real; empty for a sound model. Each is a string
+            that also has a `kind`, such as "flat margins", and a `detail`.
+        labels: Each image's true class.
+        class_names: The classes' names, where `gccs audit` knows them.
+    """
+
+    eps: float
+    norm: str
+    correct: Tensor = field(repr=False)
+    survived: Tensor = field(repr=False)
+    by_attack: dict[str, float]
+    adversarial: Tensor = field(repr=False)
+    warnings: list[WarningRecord]
+    _images: str = field(repr=False)
+    labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long), repr=False)
+    class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    _broken_images: Mapping[int, list[BrokenImage]] = field(default_factory=dict, repr=False)
+    _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def clean(self) -> float:
+        """The accuracy on the images as they are."""
+        return float(self._right()[0].sum()) / len(self.correct)
+
+    @property
+    def robust(self) -> float:
+        """An upper bound on the true robust accuracy, not a certificate."""
+        return float(self._right()[1].sum()) / len(self.survived)
+
+    @property
+    def clean_interval(self) -> Interval:
+        """Wilson's 95% interval."""
+        return accuracy_interval(self.correct.numpy())
+
+    @property
+    def robust_interval(self) -> Interval:
+        """Wilson's 95% interval."""
+        return accuracy_interval(self.survived.numpy())
+
+    @property
+    def by_class(self) -> dict[int | str, float]:
+        """The worst-case accuracy of each class that has images, by its index or its name."""
+        return {self._name(one.label): one.robust for one in self._classes()}
+
+    @property
+    def balanced_clean(self) -> float:
+        """The mean of those classes' clean accuracies."""
+        return fmean(one.clean for one in self._classes())
+
+    @property
+    def balanced_robust(self) -> float:
+        """The mean of those classes' worst-case accuracies."""
+        return fmean(one.robust for one in self._classes())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but `adversarial`, as plain JSON with keys named like the fields."""
+        numbers = ("eps", "norm", "clean", "robust", "balanced_clean", "balanced_robust")
+        return {
+            **{name: getattr(self, name) for name in numbers},
+            "clean_interval": list(self.clean_interval),
+            "robust_interval": list(self.robust_interval),
+            "by_class": {str(name): value for name, value in self.by_class.items()},
+            "by_attack": dict(self.by_attack),
+            "warnings": list(map(str, self.warnings)),
+            "class_names": {str(index): name for index, name in self.class_names.items()},
+            **{name: getattr(self, name).tolist() for name in ("correct", "survived", "labels")},
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write `audit.json`, `examples.safetensors` and the page `audit.html` into `folder`.
+
+        An audit that is already there is kept, in a numbered folder under `earlier`.
+        """
+        save_reports([self], Path(folder))
+
+    def _class_sections(self) -> list[ClassSection]:
+        return [
+            ClassSection(
+                self._name(one.label),
+                one.robust,
+                one.clean,
+                one.images,
+                [
+                    (image, self._name(image.prediction))
+                    for image in self._broken_images.get(one.label, [])
+                ],
+            )
+            for one in self._weakest_first()
+        ]
+
+    def _right(self) -> tuple[Tensor, Tensor]:
+        """How often the model is right on each image, clean and attacked."""
+        return self._chances or (self.correct.double(), self.survived.double())
+
+    def _name(self, label: int) -> int | str:
+        return self.class_names.get(label, label)
+
+    def _classes(self) -> list[_ClassResult]:
+        if not len(self.labels):
+            return []
+        sizes = self.labels.bincount().tolist()
+        clean, robust = (self.labels.bincount(right).tolist() for right in self._right())
+        return [
+            _ClassResult(robust[label] / size, clean[label] / size, label, size)
+            for label, size in enumerate(sizes)
+            if size
+        ]
+
+    def _weakest_first(self) -> list[_ClassResult]:
+        return sorted(self._classes())
+
+    def __str__(self) -> str:
+        stages = ", ".join(f"{name} {left:.1%}" for name, left in self.by_attack.items())
+        lines = [
+            f"{len(self.correct)} images, {self.norm} eps {self.eps:.4g}, 95% intervals",
+            "clean       {:.1%} ({:.1%} to {:.1%})".format(self.clean, *self.clean_interval),
+            "worst case  {:.1%} ({:.1%} to {:.1%})".format(self.robust, *self.robust_interval),
+            f"left after  {stages or 'no attack'}",
+        ]
+        if weakest := self._weakest_first()[:_WEAKEST_PRINTED]:
+            classes = ", ".join(f"{self._name(one.label)} at {one.robust:.1%}" for one in weakest)
+            lines += [
+                f"balanced    {self.balanced_clean:.1%} unattacked, "
+                f"{self.balanced_robust:.1%} attacked",
+                f"weakest     {classes}",
+            ]
+        return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
+
+
+def save_reports(
+    reports: Sequence[AuditReport],
+    folder: Path,
+    notes: Sequence[str] = (),
+    sources: Sequence[str | int] = (),
+    overwrite: bool = False,
+) -> Path | None:
+    """Return where the audit that was in `folder` is now kept, if there was one."""
+    summary = {"notes": list(notes), "sources": list(sources)}
+    examples = {f"adversarial.{at}": one.adversarial.cpu() for at, one in enumerate(reports)}
+    return write_audit(
+        folder,
+        summary | {"reports": [report.to_dict() for report in reports]},
+        examples | {"labels": reports[0].labels},
+        [(f"{one.norm} eps {one.eps:.4g}", str(one), one._class_sections()) for one in reports],
+        overwrite,
+    )
+
+
+def compare(first: AuditReport, second: AuditReport) -> Comparison:
+    """The first report's worst-case accuracy minus the second's, paired image by image."""
+    if first._images != second._images:
+        raise ValueError("A paired comparison needs the same images and labels, in the same order.")
+    if (first.eps, first.norm) != (second.eps, second.norm):
+        raise ValueError(
+            f"The reports have different budgets: {first.norm} {first.eps:g} and "
+            f"{second.norm} {second.eps:g}."
+        )
+    return paired_difference(first.survived.numpy(), second.survived.numpy())

@@ -1,0 +1,1 @@
+"""Checking what callers pass, and looking up choices by name."""

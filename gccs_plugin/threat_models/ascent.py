@@ -1,0 +1,104 @@
+"""Projected gradient ascent: the one loop behind the audit and adversarial training."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ..torch_guards.checkpointing import call_without_checkpoints
+from ..torch_guards.devices import rows_of
+from ..torch_guards.gradients import (
+    has_inference_tensors,
+    is_quantised,
+)
+from ..torch_guards.kernels import is_recurrent, without_cudnn
+from ..torch_guards.modules import in_mode
+from ..torch_guards.outputs import logits_in
+from .norms import Ball
+
+# From points to the gradient to follow, and to a mask, on the host, of the points that go on
+# (None for all).
+Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+# A number, or a function from the gradient to a size for each point.
+StepSize = float | Callable[[Tensor], Tensor]
+
+
+def ascend(
+    ball: Ball, start: Tensor, step_sizes: Iterable[StepSize], slope: Slope, momentum: float = 0
+) -> Tensor:
+    """Return where the points that went on to the end have come to.
+
+    Steps follow the gradient's direction only, so the scale of the score has no effect.
+    """
+    points, trend, momentum = start.detach(), None, max(momentum, ball.norm.momentum)
+    for size in step_sizes:
+        gradient, going = slope(points)
+        if momentum:
+            gradient = _scaled(gradient)
+            trend = gradient if trend is None else gradient.lerp_(trend, momentum)
+        if going is not None and not going.all():
+            ball, points, gradient = ball[going], rows_of(points, going), rows_of(gradient, going)
+            trend = None if trend is None else gradient
+        if not len(points):
+            break
+        points = ball.norm.step(ball, points, gradient, size(gradient) if callable(size) else size)
+    return points
+
+
+def slope_of(score: Callable[[Tensor], Tensor]) -> Slope:
+    """From a function that gives the values to raise."""
+
+    @torch.enable_grad()  # A validation loop asks for the loss under no_grad.
+    def slope(points: Tensor) -> tuple[Tensor, None]:
+        points = points.detach().requires_grad_()
+        return torch.autograd.grad(score(points).sum(), points)[0], None
+
+    return slope
+
+
+def _scaled(gradient: Tensor) -> Tensor:
+    gradient = gradient.nan_to_num(0, 0, 0)
+    scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
+    return gradient.div_(scale.clamp_min_(1e-37))
+
+
+def training_examples(
+    model: nn.Module,
+    ball: Ball,
+    steps: int,
+    score: Callable[[Tensor], Tensor],
+    noise: Tensor | None = None,
+) -> Tensor:
+    """Raise a score of the model's eval-mode outputs, from the images plus random `noise`."""
+    if has_inference_tensors(model):
+        raise ValueError(
+            "The model was built under torch.inference_mode(), so it cannot be trained. Build it "
+            "outside, or use copy.deepcopy(model)."
+        )
+    if is_quantised(model):
+        raise ValueError("The model is quantised, so it has no gradients to train or attack with.")
+    if noise is None:
+        noise = ball.norm.noise(ball.centre, ball.eps)
+    # Madry et al.'s 2.5 eps in all, and Wong et al.'s 1.25 eps for a single step.
+    sizes = [ball.eps * min(2.5 / steps, 1.25)] * steps
+
+    def scored(points: Tensor) -> Tensor:
+        try:
+            output = call_without_checkpoints(model, points)
+        except AssertionError as error:
+            if not any(isinstance(part, torch.fx.GraphModule) for part in model.modules()):
+                raise
+            raise ValueError(
+                f"The model was exported for other shapes ({error}). Export it with dynamic_shapes."
+            ) from error
+        values = score(logits_in(output, model))
+        if not values.requires_grad:
+            raise ValueError("Adversarial training needs gradients; the model's outputs have none.")
+        return values
+
+    with (
+        torch.inference_mode(False),
+        in_mode(model, training=False),
+        without_cudnn(is_recurrent(model)),
+    ):
+        return ascend(ball, ball.project(ball.centre + noise), sizes, slope_of(scored))

@@ -1,0 +1,127 @@
+"""What a norm must know, and the ball that it makes."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...arguments.checks import check_number
+from ...arguments.registry import Registry
+from ...torch_guards.devices import rows_of
+
+# A pixel near 1 has a float32 step of 6e-8, and a toolkit may round a few times.
+PIXEL_ROUNDING = 3e-7
+_RELATIVE_ROUNDING = 1e-5
+_PATCH_SIZE = 0.4  # A share of eps.
+
+
+class Norm(ABC):
+    """A measure of a change, within which the audit and adversarial training can search."""
+
+    name: str
+    symbol: str
+    order: float
+    largest_eps = math.inf  # Whatever the image's size.
+    has_usual_eps = False  # Whether the field has budgets that can serve as defaults.
+    example_eps = 0.5
+    is_sparse = False  # Whether a change leaves most values alone.
+    momentum = 0.0  # The least share of the earlier gradients in each step's.
+
+    def size(self, change: Tensor) -> Tensor:
+        """One number for each image, in a shape that broadcasts against it."""
+        pixels = tuple(range(1, change.ndim))
+        return torch.linalg.vector_norm(change, self.order, dim=pixels, keepdim=True)
+
+    def diameter(self, values: int) -> float:
+        """The distance from a black image to a white one."""
+        return values ** (1 / self.order)
+
+    def spread_evenly(self, eps: float, values: int) -> float:
+        """What each value moves by, if all share a change as long in L2 as the ball's longest."""
+        return eps / self.diameter(values)
+
+    def with_rounding(self, eps: float, values: int) -> float:
+        """The largest size that still counts as within `eps`."""
+        return eps * (1 + _RELATIVE_ROUNDING) + PIXEL_ROUNDING * self.diameter(values)
+
+    def budget_text(self, eps: float) -> str:
+        return f"{eps:.4g}"
+
+    @property
+    def axis_label(self) -> str:
+        return f"{self.symbol} eps"
+
+    def on_axis(self, eps: float, values: int) -> float:
+        return eps
+
+    @abstractmethod
+    def project(self, ball: "Ball", points: Tensor) -> Tensor:
+        """The nearest points that lie in the ball and in [0, 1]."""
+
+    @abstractmethod
+    def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
+        """The direction of a step, whatever the gradient's size; none where that is NaN."""
+
+    @abstractmethod
+    def noise(self, like: Tensor, eps: float) -> Tensor:
+        """A random change of size at most `eps`."""
+
+    def step(self, ball: "Ball", points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
+        """The next points of an ascent."""
+        direction = self.steepest(gradient, points)
+        if isinstance(size, Tensor):
+            return self.project(ball, points + size * direction)
+        return self.project(ball, points.add(direction, alpha=size))
+
+    def random_point(self, ball: "Ball") -> Tensor:
+        return self.project(ball, ball.centre + self.noise(ball.centre, ball.eps))
+
+    def patched(self, ball: "Ball", points: Tensor, patch: Tensor) -> Tensor:
+        """A move of the gradient-free search: along a patch of signs, and back to the surface."""
+        offset = points - ball.centre + patch * (_PATCH_SIZE * ball.eps / self._divisor(patch))
+        return (ball.centre + offset * (ball.eps / self._divisor(offset))).clamp_(0, 1)
+
+    def scaled(self, eps: float, factor: float) -> float:
+        return eps * factor
+
+    def checked(self, eps: object, values: int | None = None) -> float:
+        """`values` is the size of an image, once that is known."""
+        budget = check_number("eps", eps, allow_zero=True)
+        if budget > self.largest_eps:
+            raise ValueError(
+                f"eps={budget:g} is more than the whole [0, 1] range of a pixel. "
+                f"Did you mean {budget:g}/255?"
+            )
+        return budget
+
+    def _divisor(self, change: Tensor) -> Tensor:
+        return self.size(change).clamp_min(1e-30)
+
+
+@dataclass(frozen=True, eq=False)
+class Ball:
+    """The images that an attacker may choose from: a norm's ball, cut off at [0, 1]."""
+
+    centre: Tensor
+    eps: float
+    norm: Norm
+
+    def __getitem__(self, rows: Tensor) -> "Ball":
+        return Ball(rows_of(self.centre, rows), self.eps, self.norm)
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """The least and the most that any one pixel can be."""
+        return (self.centre - self.eps).clamp_min_(0), (self.centre + self.eps).clamp_max_(1)
+
+    def project(self, points: Tensor) -> Tensor:
+        return self.norm.project(self, points)
+
+    def random_point(self) -> Tensor:
+        return self.norm.random_point(self)
+
+
+NORMS: Registry[Norm] = Registry("norm", "symbol", "order")

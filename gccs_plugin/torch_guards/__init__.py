@@ -1,0 +1,1 @@
+"""Running someone else's model exactly, on any device, without changing it."""
