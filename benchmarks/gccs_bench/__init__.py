@@ -1,7 +1,39 @@
 """The robustness audit, and the table that compares GCCS with other defenses."""
 
-from .auditing import AuditReport, audit, compare, curve
-from .checkpoints import load
-from .statistics import Comparison
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["AuditReport", "Comparison", "audit", "compare", "curve", "load"]
+if TYPE_CHECKING:
+    from .auditing import AuditReport, audit, compare, curve
+    from .checkpoints import load
+    from .running import TableReport, table
+    from .statistics import Comparison
+
+__all__ = [
+    "AuditReport",
+    "Comparison",
+    "TableReport",
+    "audit",
+    "compare",
+    "curve",
+    "load",
+    "table",
+]
+
+# Each is imported on first use: torch takes seconds, and `gccs --help` does not need it.
+_HOMES = {
+    **dict.fromkeys(("AuditReport", "audit", "compare", "curve"), "auditing"),
+    **dict.fromkeys(("TableReport", "table"), "running"),
+    "Comparison": "statistics",
+    "load": "checkpoints",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

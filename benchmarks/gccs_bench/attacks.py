@@ -110,7 +110,7 @@ def build_attack(
     kind = ATTACKS[name]
     chosen = checked_options(name, options, option_types(kind))
     for key in kind.flags:
-        if flags.get(key) is not None and (key not in chosen or key.replace("_", "-") in typed):
+        if flags.get(key) is not None and (key not in chosen or key in typed):
             chosen[key] = flags[key]
     return kind(**chosen)
 

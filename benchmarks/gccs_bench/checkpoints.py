@@ -3,7 +3,7 @@
 import base64
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from gccs_plugin.torch_guards.outputs import logits_in
 
 from .data import DIGEST_BYTES
 from .defenses import Defense
+from .experiment import Schedule
 from .models import build_network
 from .training import Trainer
 
@@ -47,7 +48,9 @@ def save_trained(
         "defense": defense.name,
         "seed": seed,
         "options": defense.options,
-        **asdict(replace(trainer.setup, schedule=trainer.schedule(defense))),
+        **trainer.setup.model_dump(mode="json", exclude=set(Schedule.model_fields)),
+        "eps": trainer.setup.training_eps,
+        "schedule": trainer.schedule(defense).model_dump(mode="json"),
     }
     if trainer.data.on_disk:  # A folder can change, and its held-out fifth with it.
         digests = sorted({one.digest for one in trainer.data.train.facts()})

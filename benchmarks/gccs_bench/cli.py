@@ -1,63 +1,83 @@
-"""The `gccs` command."""
+"""The `gccs` command. It imports torch only once the options are known to be sound."""
 
 import argparse
 import shlex
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.metadata import version
+from typing import IO, Any
 
-import torch
-
-from gccs_adapters.attacks import AttackError
-from gccs_plugin import __version__
-from gccs_plugin.torch_guards.kernels import deterministic
-
-from .commands import Config, Failure, audit, report, table, train
-from .progress import note, showing_progress
+from .commands import Failure
+from .experiment import (
+    AuditCommand,
+    Command,
+    Experiment,
+    ReportCommand,
+    TrainCommand,
+    add_flags,
+    read_options,
+)
 
 __all__ = ["main"]
 
-_COMMANDS = {"table": table, "train": train, "audit": audit, "report": report}
-_INTERRUPTED = 130
+_SCHEMAS: dict[str, type[Command]] = {
+    "table": Experiment,
+    "train": TrainCommand,
+    "audit": AuditCommand,
+    "report": ReportCommand,
+}
+_POSITIONALS = {"audit": " MODEL", "report": " RESULTS"}
+_BAD_INPUT, _INTERRUPTED = 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `gccs` command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser, commands = _parsers()
-    configured = arguments
+    given = vars(_parser(arguments).parse_args(arguments))
+    name, options = given.pop("command"), None
     try:
-        config = Config.named_in(arguments)
-        if arguments and arguments[0] in commands:
-            configured = [*arguments, *config.arguments(commands[arguments[0]])]
-    except (ValueError, OSError) as error:
-        print(f"gccs: error: {error}", file=sys.stderr)
-        return 2
-    options = parser.parse_args(configured)
-    options.config, options.command_line = config, shlex.join(["gccs", *arguments])
-    try:
-        kernels = deterministic() if vars(options).get("deterministic") else nullcontext()
-        with showing_progress(), warnings.catch_warnings(), kernels:
-            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
-            # The commands give this advice themselves, with the flag's name.
-            warnings.filterwarnings("ignore", "With .* classes the published")
-            text = _COMMANDS[options.command].run(options)
+        options = read_options(_SCHEMAS[name], given)
+        text = _run(name, options, shlex.join(["gccs", *arguments]))
     except Failure as failure:
         _print(failure.text)
-        print(f"gccs {options.command}: {failure}", file=sys.stderr)
+        print(f"gccs {name}: {failure}", file=sys.stderr)
         return failure.status
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return _INTERRUPTED
-    except (ValueError, OSError, ModuleNotFoundError, AttackError, torch.OutOfMemoryError) as error:
-        if options.traceback:
+    except Exception as error:
+        if (options and options.traceback) or not _is_explained(error):
             raise
-        print(f"gccs {options.command}: error: {error}", file=sys.stderr)
-        return 2
+        print(f"gccs {name}: error: {error}", file=sys.stderr)
+        return _BAD_INPUT
     if text:
         _print(text)
     return 0
+
+
+def _run(name: str, options: Command, command_line: str) -> str:
+    from .progress import note, showing_progress
+
+    command = import_module(f".commands.{name}", __package__)
+    with showing_progress(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+        # The commands give this advice themselves, with the flag's name.
+        warnings.filterwarnings("ignore", "With .* classes the published")
+        return command.run(options, command_line)
+
+
+def _is_explained(error: Exception) -> bool:
+    """Whether its message is written for the user. Any other error is a fault of ours."""
+    if isinstance(error, ValueError | OSError | ModuleNotFoundError):
+        return True
+    from torch import OutOfMemoryError
+
+    from gccs_adapters.attacks import AttackError
+
+    return isinstance(error, AttackError | OutOfMemoryError)
 
 
 def _print(text: str) -> None:
@@ -69,20 +89,25 @@ def _print(text: str) -> None:
             sys.stdout.close()
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    # No abbreviations: a new flag would break a script that relied on one.
-    parser = argparse.ArgumentParser(prog="gccs", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=__version__)
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # No abbreviations: a new flag would break a script that relied on one.
+        super().__init__(allow_abbrev=False, **options)
+        self.add_argument("--help-all", action="help", help="show every flag and exit")
+
+    def print_help(self, file: IO[str] | None = None) -> None:  # type: ignore[override]
+        _print(self.format_help().rstrip())
+
+
+def _parser(arguments: list[str]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="gccs")
+    parser.add_argument("--version", action="version", version=version("gccs-plugin"))
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name, schema in _SCHEMAS.items():
+        usage = f"%(prog)s [options]{_POSITIONALS.get(name, '')}"
         command = commands.add_parser(
-            name,
-            help=module.__doc__,
-            description=module.__doc__,
-            usage="%(prog)s [options]" + {"audit": " MODEL", "report": " results"}.get(name, ""),
-            allow_abbrev=False,
+            name, help=schema.__doc__, description=schema.__doc__, usage=usage
         )
-        module.add_options(command)
-        command.add_argument("--config", metavar="FILE.toml", help="flags and options; a flag wins")
-        command.add_argument("--traceback", action="store_true", help="show where an error arose")
-    return parser, commands.choices
+        if arguments[:1] == [name]:
+            add_flags(command, schema, show_all="--help-all" in arguments)
+    return parser

@@ -25,10 +25,13 @@ class OutputFiles:
         return self.folder / ".written"
 
     def write(self, name: str, content: bytes) -> None:
+        self.acknowledge(name, content)  # First, in case the run is killed in between.
+        write_atomically(self.folder / name, content)
+
+    def acknowledge(self, name: str, content: bytes) -> None:
         with suppress(FileExistsError):
             self.receipts.mkdir()
-        self._receipt(name, content).touch()  # First, in case the run is killed in between.
-        write_atomically(self.folder / name, content)
+        self._receipt(name, content).touch()
 
     def is_foreign(self, name: str) -> bool:
         """Whether there is such a file, and someone else wrote or edited it."""

@@ -1,31 +1,129 @@
-"""A user's functions and classes, named as `module:name`."""
+"""A user's functions and classes, named as `module:name`, and the files that they depend on."""
 
+import ast
 import hashlib
 import importlib
-import inspect
+import site
 import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+_OUR_PACKAGES = ("gccs_plugin", "gccs_adapters", "gccs_bench")
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
+
+# The digest of each user's file when this process first read it.
+_loaded: dict[Path, str] = {}
 
 
 def import_object(reference: str) -> Any:
     """What `module:name` refers to. The module may be in the current folder."""
-    module, _, name = reference.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return getattr(importlib.import_module(module.removesuffix(".py")), name)
+        module = importlib.import_module(_module_name(reference))
+        return getattr(module, reference.partition(":")[2])
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot import {reference!r} as module:name ({error}).") from error
 
 
 def source_digest(reference: str) -> str | None:
-    """Of the file that `module:name` names."""
-    module = inspect.getmodule(import_object(reference))
-    file = getattr(module, "__file__", None)
-    return file_digest(Path(file)) if file else None
+    """Of the module that `module:name` names, and of the user's modules that it imports."""
+    home = getattr(import_object(reference), "__module__", None) or ""
+    files = _user_modules(_module_name(reference))
+    digests = {path: file_digest(path) for path in files.values()}
+    for path, digest in digests.items():
+        if _loaded.setdefault(path, digest) != digest:
+            _import_afresh(files, digests)
+            return source_digest(reference)
+    in_order = sorted(files, key=lambda name: (name != home, name))
+    return "-".join(digests[files[name]] for name in in_order) or None
+
+
+def is_unchanged(recorded: str | None, digest: str | None) -> bool:
+    """Whether every file that a record has a digest of is as it was."""
+    return recorded == digest or f"{digest}-".startswith(f"{recorded}-")
 
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _module_name(reference: str) -> str:
+    return reference.partition(":")[0].removesuffix(".py")
+
+
+def _import_afresh(files: dict[str, Path], digests: dict[Path, str]) -> None:
+    """In a notebook, the code that is loaded can be older than its files."""
+    _loaded.update(digests)
+    for name in files.keys() - {"__main__", *filter(_is_ours, files)}:
+        cached = getattr(sys.modules.pop(name, None), "__cached__", None)
+        if cached:  # Python would trust it after an edit of equal length in the same second.
+            with suppress(OSError):
+                Path(cached).unlink()
+    importlib.invalidate_caches()
+
+
+def _user_modules(first: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    waiting, seen = [first], set()
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        if name != first and _is_library(name.partition(".")[0]):
+            continue
+        if path := _file_of(name):
+            found[name] = path
+            waiting += _imports(name, path)
+    return found
+
+
+def _is_ours(name: str) -> bool:
+    return name.partition(".")[0] in _OUR_PACKAGES
+
+
+def _is_library(package: str) -> bool:
+    if _is_ours(package) or package in sys.stdlib_module_names:
+        return True
+    with suppress(ImportError, ValueError):
+        if spec := find_spec(package):
+            places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
+            return any(Path(one).is_relative_to(top) for one in places for top in _LIBRARY_FOLDERS)
+    return False
+
+
+def _file_of(name: str) -> Path | None:
+    origin = getattr(sys.modules.get(name), "__file__", None)
+    with suppress(ImportError, ValueError, AttributeError):  # It may name a function.
+        origin = origin or getattr(find_spec(name), "origin", None)
+    return Path(origin) if origin and Path(origin).is_file() else None
+
+
+def _imports(name: str, path: Path) -> Iterator[str]:
+    """Its packages, the modules among its globals, and those of its import statements anywhere."""
+    parent = name.rpartition(".")[0]
+    if parent:
+        yield parent
+    values = vars(sys.modules[name]).values() if name in sys.modules else ()
+    is_package = path.stem == "__init__"
+    if not is_package:  # A package's globals gain whichever of its modules anyone imports.
+        yield from (value.__name__ for value in list(values) if isinstance(value, ModuleType))
+    with suppress(SyntaxError, ValueError):  # It may be compiled, or never imported.
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):
+                    written = "." * node.level + (node.module or "")
+                    yield (module := resolve_name(written, name if is_package else parent))
+                    yield from (f"{module}.{alias.name}" for alias in node.names)

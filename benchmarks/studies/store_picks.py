@@ -1,21 +1,34 @@
-"""Tune every row on digits, and store the picks that keep the default table quick."""
+"""Tune the rows on digits, and store the searches that keep the default table quick.
 
-import shlex
-import tempfile
+Rows are tuned together, so there is one search for the default rows and one for all that are
+built in. An interrupted run goes on where it stopped. Under torchrun, it shares out the trials.
+"""
+
+import argparse
+import shutil
 from pathlib import Path
 
-from gccs_bench.cli import main
-from gccs_bench.results import read_results, to_json
-from gccs_bench.table import STORED_PICKS, StoredPicks
+from gccs_bench.experiment import Experiment, read_options
+from gccs_bench.results import RESULTS_FILE
+from gccs_bench.running import SHIPPED_FOLDER, run_experiment
+from gccs_bench.workers import joined_workers
 
-_ROWS = "all,gccs-robust,label-smoothing,balanced-softmax,gce"
-ARGUMENTS = ["table", "--defenses", _ROWS, "--tuning", "always", "--curve-images", "0"]
+ROWS = {"default": "slides", "all": "all,gccs-robust,label-smoothing,balanced-softmax,gce"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/shipped"), help="a new folder")
+    folder = parser.parse_args().out
+    with joined_workers() as workers:
+        for name, rows in ROWS.items():
+            arguments = {"defenses": rows, "tuning": "always", "tune_only": True, "out": folder}
+            command = f"gccs table --defenses {rows} --tuning always --tune-only"
+            report = run_experiment(read_options(Experiment, arguments), command, workers)
+            if workers.is_main:
+                print(report, flush=True)
+                shutil.copy(folder / RESULTS_FILE, SHIPPED_FOLDER / f"digits-{name}.json")
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        if status := main([*ARGUMENTS, "--out", folder]):
-            raise SystemExit(status)
-        results = read_results(Path(folder) / "results.json")
-    command, protocol = shlex.join(["gccs", *ARGUMENTS]), results.protocol
-    stored = StoredPicks(command, protocol.data, protocol.training, protocol.tuning, results.tuning)
-    STORED_PICKS.write_text(to_json(stored, indent=1) + "\n")
+    main()

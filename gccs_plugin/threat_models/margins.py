@@ -15,7 +15,7 @@ def margins(
 ) -> Tensor:
     """A competing class's output minus the true class's: above zero where the model is wrong.
 
-    That is the best other class, unless `competitors` names it. With `softness`, it is a soft maximum.
+    That is the best other class, unless `competitors` names it. `softness` softens the maximum.
     """
     if competitors is not None:
         competitor = z.gather(1, competitors[:, None]).squeeze(1)

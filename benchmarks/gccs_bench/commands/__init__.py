@@ -1,6 +1,5 @@
-"""One module for each subcommand, with `add_options` and `run`."""
+"""One module for each subcommand. Its `run` takes checked options, and returns what to print."""
 
-from ._config import Config
 from ._failure import Failure
 
-__all__ = ["Config", "Failure"]
+__all__ = ["Failure"]

@@ -1,26 +1,22 @@
-"""Redraw a table's report from its results.json, without training."""
+"""`gccs report`."""
 
-import argparse
-from pathlib import Path
-
-from ..report import terminal_table, write_report
-from ..results import read_results
+from ..experiment import ReportCommand, check_own_options
+from ..report import claim_report_files, terminal_table, write_report
+from ..results import RESULTS_FILE, read_results
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", type=Path, help="a results.json, or the folder that holds it")
-
-
-def run(options: argparse.Namespace) -> str:
-    options.config.check_tables(())
-    path = options.results / "results.json" if options.results.is_dir() else options.results
+def run(options: ReportCommand, command_line: str) -> str:
+    check_own_options(options, ())
+    path = options.results / RESULTS_FILE if options.results.is_dir() else options.results
     results = read_results(path)
     if not results.runs and not results.tuning:
         raise ValueError(f"{path} has no finished run yet.")
-    if path.name != "results.json" and (path.parent / "results.json").exists():
+    if path.name != RESULTS_FILE and (path.parent / RESULTS_FILE).exists():
         raise ValueError(f"{path.parent} holds another table's report. Move {path.name} elsewhere.")
     try:
+        if not options.overwrite:
+            claim_report_files(path)
         write_report(results, path.parent)
     except (KeyError, IndexError) as error:
         raise ValueError(f"{path} is damaged ({error!r}).") from error
-    return f"{terminal_table(results)}\nWrote the report to {path.parent}"
+    return terminal_table(results, path.parent)

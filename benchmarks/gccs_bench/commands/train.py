@@ -1,38 +1,25 @@
-"""Train one defense and write a checkpoint."""
-
-import argparse
-from pathlib import Path
+"""`gccs train`."""
 
 from ..checkpoints import save_trained
 from ..defenses import BASELINE
-from ..table import digest
+from ..experiment import TrainCommand, check_own_options
+from ..preparation import build_trainer, chosen_kernels, configured_rows
+from ..results import digest
 from ..training import correct
 from ..user_code import source_digest
 from ..workers import Workers, joined_workers
-from ._numbers import seed
-from ._options import add_data_options, add_training_options, build_trainer, configured_rows
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--defense", default="gccs", help="such as gccs (default), gccs-robust or trades=6"
-    )
-    parser.add_argument("--seed", type=seed, default=0)
-    parser.add_argument("--out", type=Path, required=True, help="the checkpoint file")
-    parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
-    add_data_options(parser)
-    add_training_options(parser)
-
-
-def run(options: argparse.Namespace) -> str:
-    with joined_workers(options.timeout) as workers:
+def run(options: TrainCommand, command_line: str) -> str:
+    with chosen_kernels(options.deterministic), joined_workers(options.timeout) as workers:
         return _train(options, workers)
 
 
-def _train(options: argparse.Namespace, workers: Workers) -> str:
+def _train(options: TrainCommand, workers: Workers) -> str:
     out, (defense, baseline) = options.out, configured_rows([options.defense, BASELINE], options)
-    options.config.check_tables([options.defense, defense.name, *[BASELINE] * defense.fine_tuned])
-    if len(options.eps or []) > 1:
+    stages = [baseline, defense] if defense.fine_tuned else [defense]
+    check_own_options(options, [options.defense, *(stage.name for stage in stages)])
+    if len(options.eps) > 1:
         raise ValueError("Training takes one --eps.")
     if out.is_dir():
         raise ValueError(f"--out must name a file; {out} is a folder.")
@@ -43,13 +30,12 @@ def _train(options: argparse.Namespace, workers: Workers) -> str:
     if workers.is_main:
         out.parent.mkdir(parents=True, exist_ok=True)
 
-    stages = [baseline, defense] if defense.fine_tuned else [defense]
-    references = [trainer.setup.model, defense.parts[0].name]
-    sources = [source_digest(reference) for reference in references if ":" in reference]
-    identity = [trainer.data.fingerprint, repr(trainer.setup), options.seed, sources]
-    identity += trainer.setup.beyond_repr()
-    identity += [stage.options for stage in stages if stage.options]
-    snapshots = [out.with_name(f".{out.name}.{digest([identity, s.name])}.resume") for s in stages]
+    network = source_digest(trainer.setup.model) if ":" in trainer.setup.model else None
+    key = [trainer.data.fingerprint, trainer.setup, network, options.seed]
+    snapshots = []
+    for stage in stages:
+        key.append(stage.identity)  # A fine-tuned model depends on the stage before it too.
+        snapshots.append(out.with_name(f".{out.name}.{digest(key)}.resume"))
     model = None
     with workers.process_group(trainer.device):
         for stage, snapshot in zip(stages, snapshots, strict=True):

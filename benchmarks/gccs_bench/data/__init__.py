@@ -6,7 +6,7 @@ from ._feed import Feed
 from ._flaws import changed_since, overlap
 from ._folder import is_number
 from ._images import MAX_SIDE, Resize, Size, check_size
-from ._regime import Regime
+from ._regime import draw_training_images
 from ._test_set import TestSet, load_test_set
 from ._validation import with_held_out, with_validation_set
 
@@ -17,13 +17,13 @@ __all__ = [
     "Dataset",
     "Feed",
     "ImagesInMemory",
-    "Regime",
     "Resize",
     "Size",
     "Split",
     "TestSet",
     "changed_since",
     "check_size",
+    "draw_training_images",
     "is_number",
     "load_dataset",
     "load_test_set",

@@ -1,34 +1,20 @@
 """Scarce, long-tailed or mislabelled training images, drawn from a plentiful set."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
+from ..experiment import Regime
 from ._dataset import Split
 
 
-@dataclass(frozen=True)
-class Regime:
-    imbalance: float = 1  # The first class's images over the last one's.
-    wrong_labels: float = 0  # A share of the images.
-    resample: bool = False  # Whether each seed draws its own.
-
-    def __post_init__(self) -> None:
-        if self.imbalance < 1:
-            raise ValueError(
-                f"--imbalance is the commonest class's size over the rarest one's, so at least 1; "
-                f"got {self.imbalance:g}."
-            )
-        if not 0 <= self.wrong_labels < 1:
-            raise ValueError(f"--wrong-labels is a share below 1; got {self.wrong_labels:g}.")
-
-    def draw(self, pool: Split, count: int | None, classes: int, seed: int) -> Split:
-        seed = seed if self.resample else 0
-        if self.imbalance > 1:
-            pool = _long_tail(pool.sample(None, seed), count, classes, self.imbalance)
-        elif count is not None:
-            pool = pool.sample(count, seed)
-        return _mislabelled(pool, self.wrong_labels, classes, seed) if self.wrong_labels else pool
+def draw_training_images(pool: Split, regime: Regime, classes: int, seed: int) -> Split:
+    seed = seed if regime.resample else 0
+    if regime.imbalance > 1:
+        pool = _long_tail(pool.sample(None, seed), regime.train_images, classes, regime.imbalance)
+    elif regime.train_images is not None:
+        pool = pool.sample(regime.train_images, seed)
+    return _mislabelled(pool, regime.wrong_labels, classes, seed) if regime.wrong_labels else pool
 
 
 def _long_tail(pool: Split, count: int | None, classes: int, ratio: float) -> Split:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
+from gccs_adapters.guard import seeded
 from gccs_plugin import Simplex
 from gccs_plugin.arguments.checks import suggest
 from gccs_plugin.arguments.registry import option_types
@@ -74,6 +77,11 @@ class Defense:
                 )
         return cls(parts, text.strip().endswith(FINE_TUNED))
 
+    @staticmethod
+    def names_user_code(text: str) -> bool:
+        """Whether parsing it would import a module."""
+        return ":" in text.strip().removesuffix(FINE_TUNED)
+
     def configured(self, options: Mapping[str, Any]) -> "Defense":
         """With options of its own, and those of its parts."""
         by_part = [_option_types(part) for part in self.parts]
@@ -105,14 +113,33 @@ class Defense:
     def title(self) -> str:
         title = " + ".join(part.title for part in self.parts)
         if self.name == BASELINE + FINE_TUNED:
-            return f"{title}, trained on"
+            return f"{title}, trained longer"
         return title + ", fine-tuned" * self.fine_tuned
 
-    @property
+    @cached_property
     def source(self) -> str | None:
-        """For a user's function, a digest that changes when its file does."""
+        """For a user's function, a digest that changes when its files do."""
         first = self.parts[0]
         return source_digest(first.reference) if isinstance(first, OwnLoss) else None
+
+    @cached_property
+    def loss_value(self) -> float | None:
+        """For a built-in loss, its value on a fixed batch. An edit that matters changes that."""
+        if isinstance(self.parts[0], OwnLoss):
+            return None
+        with seeded(0), torch.enable_grad():
+            layers = nn.Flatten(), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 3)
+            x, y = torch.rand(12, 1, 4, 4).double(), torch.arange(12) % 3
+            context = Context(0.1, attack_steps=2, class_counts=torch.tensor([1, 2, 4]))
+            return float(
+                self.loss(context)(nn.Sequential(*layers).double(), 0.1 + 0.8 * x, y).detach()
+            )
+
+    @property
+    def identity(self) -> list[object]:
+        """All that sets its training apart from another row's, for the key of a stored piece."""
+        value = None if self.loss_value is None else f"{self.loss_value:.5g}"
+        return [self.name, self.options, self.source, value, self.learning_rate, self.weight_decay]
 
     @property
     def is_gccs(self) -> bool:
@@ -151,10 +178,6 @@ class Defense:
     @property
     def decay_factor(self) -> float | None:
         return next((p.decay_factor for p in self.parts if p.decay_factor is not None), None)
-
-    @property
-    def revision(self) -> int:
-        return sum(part.revision for part in self.parts)
 
     def simplex(self, num_classes: int) -> Simplex:
         mean = next((part.target_mean for part in self.parts if part.target_mean), DEFAULT_MEAN)

@@ -83,8 +83,6 @@ class Part:
     setting: ClassVar[Setting | None] = None
     # Whether it starts from the network's own head, or from a new one with small weights.
     keeps_head: ClassVar[bool] = True
-    # Raised when its loss is corrected, so that no half-trained model of the old one is resumed.
-    revision: ClassVar[int] = 0
 
     given: float | None = None
 

@@ -213,7 +213,6 @@ class _Adversarial(Wrapper):
 class TRADES(_Adversarial):
     name, title = "trades", "TRADES"
     setting = Setting("β", (1, 3, 6, 12), 6)
-    revision = 1
 
     eps_factor: PositiveFloat | None = None
 

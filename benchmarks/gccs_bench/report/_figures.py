@@ -27,18 +27,11 @@ def draw(results: Results) -> dict[str, Figure]:
         if rows:
             figures["outputs"] = _outputs(rows, results.protocol.data.class_names)
         tuned = [row for row in rows_of(results) if row.name in results.tuning]
-        if tuned and not results.protocol.tuning.clean_only:
+        if tuned and not results.protocol.settings.tune_for_clean:
             figures["trials"] = _trials(tuned, results)
         if curves := eps_curves(results):
             figures["trade-off"] = _trade_off(curves)
     return figures
-
-
-def _label(row: Row, rows: list[Row]) -> str:
-    """A figure has no column for the setting, so rows that share a title carry theirs."""
-    setting = row.runs[0].setting
-    shared = sum(other.title == row.title for other in rows) > 1
-    return one_line(f"{row.title}, {setting}" if shared and setting else row.title)
 
 
 def _curves(rows: list[Row], results: Results) -> Figure:
@@ -60,7 +53,7 @@ def _curves(rows: list[Row], results: Results) -> Figure:
         panel.set(title=one_line(texts[name][0]), xlabel=texts[name][1], ylim=(-2, 102))
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("accuracy, %")
-    titles = [_label(row, rows) for row in rows]
+    titles = [one_line(row.label) for row in rows]
     figure.legend(panels[0].lines, titles, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
@@ -84,11 +77,18 @@ def _trials(rows: list[Row], results: Results) -> Figure:
         plot(panel, [trial for trial in trials if not trial.warnings], "o", color="C0", ms=4)
         plot(panel, [trial for trial in trials if trial.warnings], "x", color="C3")
         plot(panel, [trial for trial in tuning.trials if trial.collapsed], "<", color="C3")
-        plot(panel, list(filter(tuning.picked, tuning.trials)), "o", color="k", mfc="none", ms=10)
-        panel.set_title(_label(row, rows) + " †" * row.is_old)
+        plot(
+            panel,
+            list(filter(tuning.is_selected, tuning.trials)),
+            "o",
+            color="k",
+            mfc="none",
+            ms=10,
+        )
+        panel.set_title(one_line(row.label))
     figure.supxlabel("clean accuracy on validation images, %", fontsize="medium")
     figure.supylabel("worst case, %", fontsize="medium")
-    kinds = ["all rows", "this row", "with a warning", "collapsed", "the pick"]
+    kinds = ["all rows", "this row", "drew a warning", "collapsed", "selected"]
     figure.legend(panel.lines, kinds, loc="outside upper center", ncols=5, frameon=False)
     return figure
 
@@ -119,8 +119,8 @@ def _outputs(rows: list[Row], class_names: tuple[str, ...]) -> Figure:
             steps[label] = panel.stairs(counts, edges, color=f"C{colour}")
         competitors = np.mean(list(outputs.histograms["rival"].values()), axis=0)
         shade = panel.stairs(competitors, edges, fill=True, color="0.82", zorder=0)
-        panel.set(title=_label(row, rows), yticks=[])
-    titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best rival"]
+        panel.set(title=one_line(row.label), yticks=[])
+    titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best competing class"]
     handles = [*steps.values(), shade]
     figure.legend(handles, titles, loc="outside lower center", ncols=6, frameon=False)
     return figure

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from statistics import median_low
 
-from ..results import WORST_CASE, Protocol, Results
+from ..results import WORST_CASE, Results
 from ..statistics import Comparison
 from ._footer import footer, tuning_footer
-from ._summary import Measure, Row, measures_of, rows_of
+from ._summary import WORST, Row, measures_of, rows_of
 from ._trade_off import at_least, eps_curves
 
 TEXT_COLUMNS = 2  # The rest hold numbers.
-_BLANK = "–"
+BLANK = "–"
 
 
 @dataclass(frozen=True)
@@ -31,38 +31,47 @@ class Layout:
 
 def lay_out(results: Results) -> Layout:
     if not results.runs:
-        return Layout([_picks(results)], [], tuning_footer(results.protocol))
+        return Layout([selection_block(results)], [], tuning_footer(results))
     numbered: dict[str, int] = {}
     blocks = [_block(view, numbered) for view in results.by_eps()]
     marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
     marks += [f"WARNING {text}" for text in results.data_warnings]
-    if ends := [f"{r.title} ({', '.join(r.at_grid_ends)})" for r in rows if r.at_grid_ends]:
+    if ends := [f"{r.label} ({', '.join(r.at_grid_ends)})" for r in rows if r.at_grid_ends]:
         marks.append(
-            f"* A pick is at an end of its grid, and a wider one may do better: {'; '.join(ends)}."
-        )
-    if any(row.is_old for row in rows):
-        marks.append(_old_protocol_text(results.protocol))
-    if audited := [row.title for row in rows if row.has_old_audit]:
-        whose = "" if len(audited) == len(rows) else f" of {', '.join(dict.fromkeys(audited))}"
-        marks.append(
-            f"The worst case{whose} comes from an earlier release's audit, which was weaker and "
-            "had no L0. --overwrite reruns the table."
+            "* A selected value is the least or the most that was tried, so one beyond it may do "
+            f"better: {'; '.join(ends)}."
         )
     return Layout(blocks, marks, footer(results, rows))
 
 
-def _picks(results: Results) -> Block:
+def table_title(results: Results) -> str:
+    protocol = results.protocol
+    model = protocol.settings.model
+    if protocol.settings.tuning == "never":
+        model += ", untuned"
+    return f"{protocol.dataset}, {model}: accuracy in % at {protocol.threat}"
+
+
+def gain_scope(results: Results) -> str:
+    """How many seeds the gains rest on, for their column's heading."""
+    counts = sorted({row.paired_seeds for row in rows_of(results)} - {0}) or [1]
+    if counts == [1]:
+        return "one seed"
+    return f"{counts[0]} seeds" if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
+
+
+def selection_block(results: Results) -> Block:
     """What there is to say before any test image is used."""
     protocol, curves, table = results.protocol, eps_curves(results), []
-    picks = {name: next(filter(one.picked, one.trials)) for name, one in results.tuning.items()}
-    level = median_low(best.clean for best in picks.values())
-    for name, best in picks.items():
-        knobs = {"setting": best.setting, "eps ×": best.eps_factor}
-        knobs |= {"rate": best.learning_rate, "decay": best.weight_decay}
-        texts = (f"{knob} {value:g}" for knob, value in knobs.items() if value is not None)
-        doubt = " (collapsed)" if best.collapsed else " (with a warning)" * bool(best.warnings)
-        cells = {"Defense": name + doubt, "Pick": ", ".join(texts)}
-        cells |= {
+    selected = {name: tuning.selected for name, tuning in results.tuning.items()}
+    level = median_low(best.clean for best in selected.values())
+    for name, best in selected.items():
+        values = {"setting": best.setting, "eps ×": best.eps_factor}
+        values |= {"rate": best.learning_rate, "decay": best.weight_decay}
+        texts = (f"{label} {value:g}" for label, value in values.items() if value is not None)
+        cells = {
+            "Defense": f"{name} (collapsed)" if best.collapsed else name,
+            "Selected": ", ".join(texts),
             "Trials": str(len(results.tuning[name].trials)),
             "Clean": f"{100 * best.clean:.1f}",
         }
@@ -70,64 +79,57 @@ def _picks(results: Results) -> Block:
             cells["Worst case"] = f"{100 * best.worst_case:.1f}"
         if curves:
             worst = at_least(level, curves.get(name, []))
-            figure = _BLANK if worst is None else f"{100 * worst:.1f}"
+            figure = BLANK if worst is None else f"{100 * worst:.1f}"
             cells[f"Worst case, clean ≥ {100 * level:.1f}"] = figure
         table.append(cells)
-    title = f"{protocol.dataset}, {protocol.training.model}: validation accuracy in %"
-    rows = [list(cells.values()) for cells in table]
-    title += f" at {protocol.threat}" * (not protocol.tuning.clean_only)
-    return Block(title, list(table[0]), rows)
+    title = f"{protocol.dataset}, {protocol.settings.model}: validation accuracy in %"
+    if not protocol.settings.tune_for_clean:
+        title += f" at {protocol.threat}"
+    return Block(title, list(table[0]), [list(cells.values()) for cells in table])
 
 
 def _block(results: Results, numbered: dict[str, int]) -> Block:
-    protocol, table = results.protocol, []
+    table = []
     for row in rows_of(results):
         cells = _cells(row, results)
         texts = [f"collapsed ({row.collapsed})."] if row.collapsed else row.warnings
-        for text in (*texts, *row.caveats):
-            cells["Defense"] += (
-                f" [{numbered.setdefault(f'{row.title}: {text}', len(numbered) + 1)}]"
-            )
+        marks = [f"{row.label}: {text}" for text in (*texts, *row.caveats, *row.options)]
+        for mark in (*marks, *(text[0].upper() + text[1:] for text in row.notes)):
+            cells["Defense"] += f" [{numbered.setdefault(mark, len(numbered) + 1)}]"
         table.append(cells)
-    header = [title for title in table[0] if any(cells[title] != _BLANK for cells in table)]
-    title = f"{protocol.dataset}, {protocol.training.model}: accuracy in % at {protocol.threat}"
-    return Block(title, header, [[cells[key] for key in header] for cells in table])
+    header = [title for title in table[0] if any(cells[title] != BLANK for cells in table)]
+    return Block(table_title(results), header, [[row[key] for key in header] for row in table])
 
 
-def _old_protocol_text(protocol: Protocol) -> str:
-    if protocol.tuning.mode == "never":
-        return "† From an earlier release's protocol. Untuned rows train as they do today."
-    return (
-        "† From an earlier release's protocol: four short trials of one setting, in which only "
-        "cross-entropy had its weight decay tuned. A gain that involves such a row is not a fair "
-        "comparison. --overwrite reruns the table under today's protocol."
-    )
+def _gain_heading(results: Results) -> str:
+    scope = gain_scope(results)
+    covered = "test images only" if scope == "one seed" else "seeds and test images"
+    return f"Gain on {results.gain_over}, {scope} (interval over {covered})"
 
 
 def _cells(row: Row, results: Results) -> dict[str, str]:
     first = row.runs[0]
     cells = {
-        "Defense": row.title + " †" * row.is_old,
-        "Setting": (first.setting or "as given") + "*" * bool(row.at_grid_ends),
-        "Epochs": _BLANK if first.epochs is None else str(first.epochs),
-        "Published": _BLANK if row.published is None else f"{row.published:.2f}",
+        "Defense": row.label,
+        "Setting": (first.setting or "as given") + ("*" if row.at_grid_ends else ""),
+        "Epochs": BLANK if first.epochs is None else str(first.epochs),
+        "Published": BLANK if row.published is None else f"{row.published:.2f}",
     }
     for measure in measures_of(results):
         title, accuracy = measure.title, row.accuracy(measure)
-        cells[title] = _BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
+        cells[title] = BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
         if measure.key == WORST_CASE:
             cells[title] = "COLLAPSED"
             if accuracy is not None:
                 mean, (low, high) = accuracy
                 cells[title] = f"{100 * mean:.1f} ({100 * low:.1f}–{100 * high:.1f})"
         elif measure.outcomes == WORST_CASE:  # The balanced one, which the gain follows.
-            gain = row.against_baseline(Measure(WORST_CASE, title, WORST_CASE))
-            cells[f"Gain on {results.gain_over}"] = _gain(gain)
+            cells[_gain_heading(results)] = _gain(row.against_baseline(WORST))
     return cells
 
 
 def _gain(comparison: Comparison | None) -> str:
     if comparison is None:
-        return _BLANK
+        return BLANK
     low, high = comparison.interval
     return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..presets import PRESETS
-from ..results import AUDIT_VERSION, CLEAN, WORST_CASE, Column, Results, Run
+from ..results import CLEAN, WORST_CASE, Column, Results, Run
 from ..statistics import Comparison, Interval, accuracy_interval, class_weights, paired_difference
+from ..warning import WarningRecord, first_of_each_kind
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Measure:
     images: int | None = None
     balanced: bool = False  # The mean over the classes that those images have.
     beside_attack: bool = False  # The worst case at one attack's own budget.
+
+
+WORST = Measure(WORST_CASE, "Worst case", WORST_CASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Row:
         return self.runs[0].title
 
     @property
+    def label(self) -> str:
+        """Its title, or its name where another row has the same title."""
+        namesakes = {run.row for run in self.results.runs if run.title == self.title}
+        return self.name if len(namesakes) > 1 else self.title
+
+    @property
     def seeds(self) -> list[int]:
         return [run.seed for run in self.runs]
 
@@ -45,10 +55,8 @@ class Row:
         return "; ".join(f"seed {run.seed}: {run.collapsed}" for run in failed) or None
 
     @property
-    def warnings(self) -> list[str]:
-        """The first of each kind."""
-        found = [warning for run in self.runs for warning in run.warnings]
-        return list({text.partition(":")[0]: text for text in reversed(found)}.values())[::-1]
+    def warnings(self) -> list[WarningRecord]:
+        return first_of_each_kind(warning for run in self.runs for warning in run.warnings)
 
     @property
     def at_grid_ends(self) -> list[str]:
@@ -56,12 +64,9 @@ class Row:
         return tuning.at_grid_ends if tuning else []
 
     @property
-    def is_old(self) -> bool:
-        return self.name in self.results.old_rows
-
-    @property
-    def has_old_audit(self) -> bool:
-        return any(run.audit_version < AUDIT_VERSION and not run.collapsed for run in self.runs)
+    def notes(self) -> list[str]:
+        """Why its figures may not be comparable with today's."""
+        return [f"{text}." for text in dict.fromkeys(n for run in self.runs for n in run.notes)]
 
     @property
     def caveats(self) -> list[str]:
@@ -70,22 +75,23 @@ class Row:
         for caveat in dict.fromkeys(run.caveat for run in self.runs if run.caveat):
             seeds = ", ".join(str(run.seed) for run in self.runs if run.caveat == caveat)
             found.append(f"seed {seeds}: {caveat}.")
-        if options := self.results.row_options.get(self.name):
-            found.append(f"options {', '.join(f'{k}={v}' for k, v in options.items())}.")
-        tuning = self.results.tuning.get(self.name)
-        decays = {trial.weight_decay for trial in tuning.trials} if tuning else set()
-        others = ({t.weight_decay for t in one.trials} for one in self.results.tuning.values())
-        if (
-            self.runs[0].epochs
-            and not self.is_old
-            and len(decays) < 2 <= max(map(len, others), default=0)
-        ):
+        tuned = {
+            name
+            for name, tuning in self.results.tuning.items()
+            if len({trial.weight_decay for trial in tuning.trials}) > 1
+        }
+        if tuned and self.runs[0].epochs and self.name not in tuned and not self.notes:
             found.append("its weight decay was given, where other rows had theirs tuned.")
         return found
 
     @property
+    def options(self) -> list[str]:
+        options = self.results.row_options.get(self.name)
+        return [f"options {', '.join(f'{k}={v}' for k, v in options.items())}."] if options else []
+
+    @property
     def published(self) -> float | None:
-        preset = PRESETS.get(self.results.protocol.preset or "")
+        preset = PRESETS.get(self.results.protocol.settings.preset or "")
         return preset.published.get(self.name) if preset else None
 
     def outcomes(self, measure: Measure) -> np.ndarray | None:
@@ -106,19 +112,28 @@ class Row:
         weights = class_weights(np.asarray(self.results.labels)[: table.shape[1]])
         return float((table * weights).mean()), accuracy_interval(table, weights)
 
+    @property
+    def paired_seeds(self) -> int:
+        """How many seeds its gain rests on."""
+        baseline = self._baseline()
+        return 0 if baseline is None else len(set(self.seeds) & set(baseline.seeds))
+
     def against_baseline(self, measure: Measure) -> Comparison | None:
-        name = self.results.gain_over
-        baseline = next((row for row in rows_of(self.results) if row.name == name), None)
-        if baseline is None or self.name == name or self.collapsed or baseline.collapsed:
+        if (baseline := self._baseline()) is None or not self.paired_seeds:
             return None
         shared = set(self.seeds) & set(baseline.seeds)
-        if not shared:
-            return None
         ours, theirs = (
             np.asarray(row.outcomes(measure))[[seed in shared for seed in row.seeds]]
             for row in (self, baseline)
         )
         return paired_difference(ours, theirs)
+
+    def _baseline(self) -> "Row | None":
+        name = self.results.gain_over
+        baseline = next((row for row in rows_of(self.results) if row.name == name), None)
+        if baseline is None or self.name == name or self.collapsed or baseline.collapsed:
+            return None
+        return baseline
 
 
 def rows_of(results: Results) -> list[Row]:
@@ -134,7 +149,7 @@ def attack_columns(results: Results) -> list[Column]:
 
 
 def measures_of(results: Results) -> list[Measure]:
-    sizes = results.protocol.attacks
+    sizes = results.protocol.settings
     counted, apart = [], []
     for column in attack_columns(results):
         measure = Measure(column.name, column.title, column.name)
@@ -148,9 +163,9 @@ def measures_of(results: Results) -> list[Measure]:
     return [
         Measure(CLEAN, "Clean", CLEAN),
         Measure("balanced_clean", "Clean, balanced", CLEAN, balanced=True),
-        Measure("clean_attacked", "Clean, sample", CLEAN, sizes.images),
+        Measure("clean_attacked", "Clean, sample", CLEAN, sizes.attack_images),
         *counted,
-        Measure(WORST_CASE, "Worst case", WORST_CASE),
+        WORST,
         Measure("balanced_worst_case", "Worst case, balanced", WORST_CASE, balanced=True),
         *apart,
     ]

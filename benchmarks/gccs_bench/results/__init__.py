@@ -1,16 +1,17 @@
 """What a table measured, and the file that keeps it. docs/table.md describes the format."""
 
-from ._file import from_json, read_results, to_json, write_results
-from ._protocol import AttackRecord, Column, DataRecord, Protocol, TuningPlan
+from ._file import RESULTS_FILE, digest, from_json, read_results, to_json, write_results
+from ._older_formats import bare_weights, drawn_without_receipt
+from ._protocol import Column, DataRecord, Protocol
 from ._records import (
     AUDIT_VERSION,
     CLEAN,
-    CLEAN_TOLERANCE,
     PROTOCOL_VERSION,
     WORST_CASE,
     Attacked,
     Curves,
     GaussianFit,
+    Hyperparameters,
     Outcomes,
     OutputSummary,
     Results,
@@ -23,15 +24,15 @@ from ._records import (
 __all__ = [
     "AUDIT_VERSION",
     "CLEAN",
-    "CLEAN_TOLERANCE",
     "PROTOCOL_VERSION",
+    "RESULTS_FILE",
     "WORST_CASE",
-    "AttackRecord",
     "Attacked",
     "Column",
     "Curves",
     "DataRecord",
     "GaussianFit",
+    "Hyperparameters",
     "Outcomes",
     "OutputSummary",
     "Protocol",
@@ -40,7 +41,9 @@ __all__ = [
     "Samples",
     "Trial",
     "Tuning",
-    "TuningPlan",
+    "bare_weights",
+    "digest",
+    "drawn_without_receipt",
     "from_json",
     "read_results",
     "to_json",

@@ -1,20 +1,22 @@
 """results.json: the one place where records become JSON, and back."""
 
+import hashlib
 import json
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from gccs_plugin.storage.files import write_atomically
 
+from ._older_formats import converted
 from ._records import Results
-from ._version_1 import upgraded
 
 FORMAT = "gccs-table"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+RESULTS_FILE = "results.json"
 
 T = TypeVar("T")
 
@@ -22,7 +24,15 @@ _adapter = cache(TypeAdapter)
 
 
 def to_json(value: object, **options: Any) -> str:
-    return json.dumps(value, default=asdict, **options)
+    return json.dumps(value, default=_plain, **options)
+
+
+def _plain(value: Any) -> object:
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else asdict(value)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(to_json(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def from_json(kind: type[T], plain: object) -> T:
@@ -36,7 +46,7 @@ def read_results(path: Path) -> Results:
         if plain["format"] != FORMAT:
             raise ValueError(plain["format"])
         if (version := plain["format_version"]) <= FORMAT_VERSION:
-            return from_json(Results, upgraded(plain) if version == 1 else plain)
+            return from_json(Results, converted(plain))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or `gccs table` did not write it.") from error
     raise ValueError(

@@ -1,13 +1,12 @@
 """All that a table's figures depend on, apart from their row and seed."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from gccs_adapters.attacks import Attack, Threat
-from gccs_plugin.threat_models.norms import L0, NORMS, Linf
+from gccs_plugin.threat_models.norms import L0, NORMS
 
-from ..data import Regime
-from ..training import Setup
+from ..experiment import Settings
 
 
 @dataclass(frozen=True)
@@ -20,70 +19,16 @@ class DataRecord:
 
 
 @dataclass(frozen=True)
-class TuningPlan:
-    mode: str  # "stored", "always" or "never"
-    validation_images: int = 500
-    # Closer at the top, where a step buys the most robustness and the next one collapses.
-    decay_factors: tuple[float, ...] = (1, 4, 16, 64, 128, 256)
-    trial_length: float = 1  # A share of the real run's steps.
-    # The default is that of folders which do not record it. `gccs table` has its own.
-    stages: tuple[str, ...] = ("decay", "setting")
-    repeats: int = 1  # Of each trial, on other validation images or another seed.
-    clean_only: bool = False  # Trials are not attacked, and the most accurate one wins.
-
-
-@dataclass(frozen=True)
-class AttackRecord:
-    eps: float
-    toolkit: str
-    test_images: int
-    images: int
-    jsma_images: int  # The sample of each attack that has a budget of its own.
-    curve_images: int
-    stock: dict[str, dict[str, Any]]  # Each attack's settings.
-    other_eps: tuple[float, ...] = ()
-    effort: str = "standard"  # Of the audit.
-
-
-_ADDED_SINCE_FORMAT_1 = (
-    ("training", "norm", Linf.name),
-    ("training", "regime", asdict(Regime())),
-    ("training", "weight_averaging", Setup.weight_averaging),
-    ("training", "robust_epoch", Setup.robust_epoch),
-    ("training", "balanced", Setup.balanced),
-    ("data", "validation_images", DataRecord.validation_images),
-    ("tuning", "stages", TuningPlan.stages),
-    ("tuning", "repeats", TuningPlan.repeats),
-    ("tuning", "clean_only", TuningPlan.clean_only),
-    ("tuning", "decay_factors", TuningPlan.decay_factors),
-    ("tuning", "trial_length", TuningPlan.trial_length),
-    ("attacks", "other_eps", AttackRecord.other_eps),
-    ("attacks", "effort", AttackRecord.effort),
-)
-
-
-@dataclass(frozen=True)
 class Protocol:
     dataset: str
-    preset: str | None
     data: DataRecord
-    training: Setup
-    model_source: str | None
-    tuning: TuningPlan
-    attacks: AttackRecord
+    settings: Settings
+    stock: dict[str, dict[str, Any]]  # Each attack's own settings.
+    model_source: str | None  # A digest of the user's files behind the network.
 
     @property
     def threat(self) -> Threat:
-        return Threat(NORMS[self.training.norm](), self.attacks.eps)
-
-    def identity(self) -> dict[str, Any]:
-        """What a folder is named after. Settings that format 1 had give the name that it gave."""
-        plain = asdict(self)
-        for section, key, default in _ADDED_SINCE_FORMAT_1:
-            if plain[section][key] == default:
-                del plain[section][key]
-        plain["tuning"]["train_images"] = 10_000
-        return plain
+        return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
 
 
 @dataclass(frozen=True)

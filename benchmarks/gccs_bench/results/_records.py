@@ -8,17 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from ..defenses import BASELINE
+from ..warning import WarningRecord, first_of_each_kind
 from ._protocol import Column, Protocol
 
 # The outcomes that every run has besides its attacks'.
 CLEAN, WORST_CASE = "clean", "worst_case"
-# In protocol 1, trials were short and only cross-entropy had its weight decay tuned.
-PROTOCOL_VERSION = 2
-# Audit 1 followed plain gradients, and had no worst case beside JSMA.
+# Stamps on each run. Raise one when a change makes new figures incomparable with stored ones.
+PROTOCOL_VERSION = 3
 AUDIT_VERSION = 2
-# The clean accuracy that a pick may give up. Without a limit, a decay so strong that the network
-# forgets whole classes wins on the mean, and every fine-tuned row would start from that network.
-CLEAN_TOLERANCE = 0.05
 
 # For each attack, (budget, accuracy) points.
 Curves = dict[str, list[tuple[float, float]]]
@@ -45,35 +42,54 @@ class Outcomes:
 
 
 @dataclass(frozen=True)
+class Hyperparameters:
+    setting: float | None
+    weight_decay: float
+    learning_rate: float
+    eps_factor: float | None = None
+
+    @property
+    def optimizer(self) -> tuple[float, float]:
+        """The two that mean the same for every row."""
+        return self.learning_rate, self.weight_decay
+
+
+@dataclass(frozen=True)
 class Trial:
-    """Its accuracies are on validation images. A collapsed trial is not attacked."""
+    """Its accuracies are on validation images. A collapsed trial is not attacked.
+
+    One with a warning was attacked again with more effort, and `worst_case` counts both attacks.
+    """
 
     setting: int | float | None  # None where the row has none to tune.
     weight_decay: float
     learning_rate: float
     clean: float
     worst_case: float | None  # None where tuning goes by clean accuracy alone.
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
     collapsed: str | None = None
-    eps_factor: int | float | None = None  # None where it is no knob of its own.
+    eps_factor: int | float | None = None  # None where it is not tuned apart from the setting.
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(self.setting, self.weight_decay, self.learning_rate, self.eps_factor)
 
     @classmethod
     def pooled(cls, repeats: list["Trial"]) -> "Trial":
         """Their means. One repeat's warning or collapse counts for all."""
-        warnings = {text.partition(":")[0]: text for one in repeats for text in one.warnings}
         worst = [one.worst_case for one in repeats if one.worst_case is not None]
         return replace(
             repeats[0],
             clean=round(fmean(one.clean for one in repeats), 4),
             worst_case=round(fmean(worst), 4) if worst else None,
-            warnings=list(warnings.values()),
+            warnings=first_of_each_kind(warning for one in repeats for warning in one.warnings),
             collapsed=next((one.collapsed for one in repeats if one.collapsed), None),
         )
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The knobs are those of the trial that won."""
+    """A row's trials, and the hyperparameters of the one selected. `pick` is its setting."""
 
     pick: int | float | None
     weight_decay: float
@@ -81,38 +97,29 @@ class Tuning:
     trials: list[Trial]
     protocol_version: int = PROTOCOL_VERSION
     eps_factor: int | float | None = None
+    clean_floor: float | None = None
+    source: str | None = None  # As in a run.
 
-    @classmethod
-    def best_of(cls, trials: list[Trial]) -> "Tuning":
-        """A figure that the audit doubts never beats one that it trusts."""
-        left = [trial for trial in trials if not trial.collapsed] or trials
-        left = [trial for trial in left if not trial.warnings] or left
-        least_clean = max(trial.clean for trial in left) - CLEAN_TOLERANCE
-        left = [trial for trial in left if trial.clean >= least_clean]
-        best = max(left, key=lambda trial: trial.clean + (trial.worst_case or 0))
-        return cls(
-            best.setting, best.weight_decay, best.learning_rate, trials, eps_factor=best.eps_factor
-        )
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(self.pick, self.weight_decay, self.learning_rate, self.eps_factor)
 
-    def picked(self, trial: Trial) -> bool:
-        ours = self.pick, self.weight_decay, self.learning_rate, self.eps_factor
-        return ours == (trial.setting, trial.weight_decay, trial.learning_rate, trial.eps_factor)
+    @property
+    def selected(self) -> Trial:
+        return next(filter(self.is_selected, self.trials))
+
+    def is_selected(self, trial: Trial) -> bool:
+        return trial.hyperparameters == self.hyperparameters
 
     @property
     def at_grid_ends(self) -> list[str]:
-        """The knobs whose picks are the least or the most that was tried. None lies below zero."""
-        picks = {
-            "setting": self.pick,
-            "weight_decay": self.weight_decay,
-            "learning_rate": self.learning_rate,
-            "eps_factor": self.eps_factor,
-        }
-        tried = {knob: {getattr(trial, knob) for trial in self.trials} for knob in picks}
-        return [
-            knob.replace("_", " ")
-            for knob, values in tried.items()
-            if len(values) > 1 and picks[knob] and picks[knob] in (min(values), max(values))
-        ]
+        """The hyperparameters that are the least or the most that was tried, and not zero."""
+        ends = []
+        for name, value in vars(self.hyperparameters).items():
+            tried = {getattr(trial, name) for trial in self.trials}
+            if len(tried) > 1 and value and value in (min(tried), max(tried)):
+                ends.append(name.replace("_", " "))
+        return ends
 
 
 @dataclass(frozen=True)
@@ -149,7 +156,7 @@ class Attacked:
     eps: float
     outcomes: dict[str, Outcomes]
     by_attack: dict[str, float]
-    warnings: list[str]
+    warnings: list[WarningRecord]
 
 
 @dataclass(frozen=True)
@@ -165,7 +172,7 @@ class Run:
     chosen_epoch: int | float | None = None
     diverged: bool = False
     collapsed: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
     outcomes: dict[str, Outcomes] = field(default_factory=dict)
     by_attack: dict[str, float] = field(default_factory=dict)
     samples: Samples | None = None
@@ -178,14 +185,19 @@ class Run:
     checkpoint: str | None = None  # From the folder.
     protocol_version: int = PROTOCOL_VERSION
     caveat: str | None = None
-    audit_version: int = 1
+    audit_version: int = AUDIT_VERSION
+    notes: list[str] = field(default_factory=list)  # Why its figures may not be comparable.
+    # The kinds of warning that concern only an attack with a budget of its own.
+    warned_at_own_budget: list[str] = field(default_factory=list)
 
     def at(self, eps: float) -> "Run":
         """As if one of the other budgets were the first."""
         for other in self.at_other_eps:
             if other.eps == eps:
                 outcomes = {CLEAN: self.outcomes[CLEAN]} | other.outcomes
-                return replace(self, outcomes=outcomes, warnings=other.warnings)
+                return replace(
+                    self, outcomes=outcomes, warnings=other.warnings, warned_at_own_budget=[]
+                )
         return self
 
 
@@ -198,22 +210,19 @@ class Results:
     runs: list[Run]
     row_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     labels: list[int] | None = None  # Of the test images, in the outcomes' order.
-    data_warnings: list[str] = field(default_factory=list)
+    data_warnings: list[WarningRecord] = field(default_factory=list)
     gain_over: str = BASELINE  # The row that the others are paired with.
-
-    @property
-    def old_rows(self) -> set[str]:
-        """Those of an earlier protocol. More seeds of them keep its picks."""
-        versions = [(name, tuning.protocol_version) for name, tuning in self.tuning.items()]
-        versions += [(run.row, run.protocol_version) for run in self.runs]
-        return {name for name, version in versions if version < PROTOCOL_VERSION}
+    loss_values: dict[str, float] = field(default_factory=dict)  # See `Defense.loss_value`.
+    # Rows whose runs were set aside by new tuning, with the seeds that have yet to run again.
+    pending: dict[str, list[int]] = field(default_factory=dict)
+    earlier_tuning: str | None = None  # How the rows were tuned, if not by today's rule.
 
     def by_eps(self) -> list["Results"]:
         """A view for each budget. Attacks with a budget of their own are in the first alone."""
         shared = [column for column in self.columns if not column.has_own_budget]
         views = [self]
-        for eps in self.protocol.attacks.other_eps:
-            protocol = replace(self.protocol, attacks=replace(self.protocol.attacks, eps=eps))
+        for eps in self.protocol.settings.eps[1:]:
+            protocol = replace(self.protocol, settings=self.protocol.settings.but(eps=(eps,)))
             runs = [run.at(eps) for run in self.runs]
             views.append(replace(self, protocol=protocol, columns=shared, runs=runs))
         return views

@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from gccs_plugin.torch_guards.devices import sent
 
-AUGMENTATIONS = ("none", "crop", "crop-flip")
-
 
 def augment(
     x: Tensor,

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from gccs_plugin.torch_guards.kernels import exact_fp32
 from gccs_plugin.torch_guards.modules import in_mode, placement
 
+from ..checksums import unpack_tensors
 from ..data import Feed, Split
 from ..defenses import Loss
+from ..experiment import Schedule
 from ..progress import track
 from ._augmentation import augment
 from ._checkpointed import without_checkpoints
 from ._replica import Replica
-from ._schedule import Schedule, rate_factor
+from ._schedule import rate_factor
 from ._state import State
 
 _EVALUATION_BATCH, _SAMPLE_BATCHES = 250, 32
@@ -36,6 +38,7 @@ def train(
     schedule: Schedule,
     seed: int,
     *,
+    epochs: float | None = None,
     score: Callable[[nn.Module], float] | None = None,
     averaging: float = 0,
     snapshot: Path | None = None,
@@ -45,22 +48,24 @@ def train(
 ) -> Outcome:
     """Train in place, and leave the model in eval mode.
 
+    `epochs` replaces the schedule's; with a fraction, the last epoch stops early.
     With `score`, the model ends with the weights of the epoch that scores best. `averaging` is the
     share of the run over which weights are averaged. With `snapshot`, each epoch is saved there,
     and a later call goes on from it. Of several processes, the main one alone scores and saves.
     """
     model.to(memory_format=torch.channels_last).train()
     replica = replica or Replica()
-    steps = schedule.epochs * schedule.steps_per_epoch(len(split))
+    length = epochs or schedule.epochs
+    steps = length * schedule.steps_per_epoch(len(split))
     state, is_main = State(model, schedule, averaging * steps), replica.workers.is_main
-    if snapshot and (
-        saved := replica.workers.from_main(
+    if snapshot:
+        saved = replica.workers.from_main(
             lambda: snapshot.read_bytes() if snapshot.exists() else b""
         )
-    ):
-        state.restore(saved)
-    run = _Run(state, loss, split, schedule, replica)
-    epochs = math.ceil(schedule.epochs)
+        if tensors := unpack_tensors(saved):
+            state.restore(tensors)
+    run = _Run(state, loss, split, schedule, length, replica)
+    epochs = math.ceil(length)
     for epoch in track(range(state.epochs_done, epochs), label):
         # An epoch depends on nothing but the weights, the optimiser and this seed.
         if not replica.all_agree(run.epoch(epoch, replica.seed_epoch(seed, epoch))):
@@ -87,12 +92,18 @@ def train(
 
 class _Run:
     def __init__(
-        self, state: State, loss: Loss, split: Split, schedule: Schedule, replica: Replica
+        self,
+        state: State,
+        loss: Loss,
+        split: Split,
+        schedule: Schedule,
+        length: float,
+        replica: Replica,
     ) -> None:
         self.model, self.optimizer, self.average = state.model, state.optimizer, state.average
-        self.schedule, self.replica = schedule, replica
+        self.schedule, self.length, self.replica = schedule, length, replica
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
-        if schedule.epochs > 1:
+        if length > 1:
             self.feed.keep_on_device()
         trained = without_checkpoints(self.model, split[:2].tensors()[0])
         self.step = replica.step(trained, loss)
@@ -101,7 +112,7 @@ class _Run:
         """Whether the loss and the weights stayed finite. Only that answer waits for the device."""
         schedule, replica, images = self.schedule, self.replica, len(self.feed.split)
         count = schedule.steps_per_epoch(images)
-        shares = ((epoch + (step + 0.5) / count) / schedule.epochs for step in range(count))
+        shares = ((epoch + (step + 0.5) / count) / self.length for step in range(count))
         rates = [schedule.learning_rate * rate_factor(done) for done in shares if done < 1]
         batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(rates)]
         loaded = self.feed.batches([rows[replica.part(len(rows))] for rows in batches])

@@ -1,28 +1,10 @@
-"""How long, how fast and in what precision a model trains."""
+"""The learning rate over a run, and the precision that suits a device."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 
-# The learning rate and weight decay that suit cross-entropy.
-OPTIMIZERS = {"adamw": (2e-3, 0.05), "sgd": (0.1, 5e-4)}
 _WARM_UP_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int | float  # With a fraction, the last epoch stops early.
-    batch_size: int = 128
-    optimizer: str = "adamw"
-    learning_rate: float = OPTIMIZERS["adamw"][0]
-    weight_decay: float = OPTIMIZERS["adamw"][1]
-    augmentation: str = "none"
-    precision: str = "fp32"
-
-    def steps_per_epoch(self, images: int) -> int:
-        # Batches are of nearly equal size: a last one of one image would crash batch norm.
-        return max(1, min(math.ceil(images / self.batch_size), images // 2))
 
 
 def fastest_precision(device: torch.device) -> str:

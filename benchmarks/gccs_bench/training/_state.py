@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from gccs_plugin.storage.files import write_atomically
 
+from ..checksums import pack_tensors
+from ..experiment import Schedule
 from ._averaging import Average
-from ._schedule import Schedule
 
 
 class State:
@@ -42,15 +42,15 @@ class State:
         counters = [self.epochs_done, self.best_epoch, self.best_accuracy]
         groups["counters"] = {"all": torch.tensor(counters, dtype=torch.float64)}
         tensors = {
-            f"{group}/{name}": value.cpu().contiguous().clone()
+            f"{group}/{name}": value
             for group, values in groups.items()
             for name, value in values.items()
         }
-        write_atomically(path, safetensors.torch.save(tensors))
+        write_atomically(path, pack_tensors(tensors))
 
-    def restore(self, snapshot: bytes) -> None:
+    def restore(self, snapshot: dict[str, Tensor]) -> None:
         groups: dict[str, dict[str, Tensor]] = {"best": {}, "average": {}}
-        for key, value in safetensors.torch.load(snapshot).items():
+        for key, value in snapshot.items():
             group, name = key.split("/", 1)
             groups.setdefault(group, {})[name] = value
         self.model.load_state_dict(groups.pop("model"))

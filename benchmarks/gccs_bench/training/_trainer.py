@@ -2,60 +2,30 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 import gccs_plugin
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.threat_models.norms import NORMS, Linf
+from gccs_plugin.threat_models.norms import NORMS
 
-from ..data import Dataset, Regime, Split
+from ..data import Dataset, Split, draw_training_images
 from ..defenses import Context, Defense, Loss
+from ..experiment import Schedule, Training
 from ..models import build_network
 from ._loop import Outcome, correct, train
 from ._replica import Replica
-from ._schedule import Schedule
 from ._selection import RobustScore, accuracy
 
 VALIDATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Setup:
-    """All that the rows of one table share in training."""
-
-    model: str
-    schedule: Schedule
-    eps: float
-    fine_tune_epochs: int = 1
-    pretrained: bool = False
-    attack_steps: int = 7
-    gccs_cross_entropy: float = 0.0
-    best_epoch: bool = False
-    train_images: int | None = None
-    norm: str = field(default=Linf.name, repr=False)  # `gccs train` names its snapshots by repr.
-    regime: Regime = field(default=Regime(), repr=False)
-    weight_averaging: float = field(default=0, repr=False)  # A share of the run.
-    robust_epoch: bool = field(default=False, repr=False)  # What `best_epoch` goes by.
-    balanced: bool = field(default=False, repr=False)  # Whether validation weighs classes evenly.
-
-    def beyond_repr(self) -> list[object]:
-        """Only what is given, so that earlier snapshots keep their names."""
-        hidden = (one for one in fields(self) if not one.repr)
-        given = {one.name: vars(self)[one.name] for one in hidden}
-        return [
-            value if name == "norm" else {name: value}
-            for name, value in given.items()
-            if value != getattr(Setup, name)
-        ]
-
-
-@dataclass(frozen=True)
 class Trainer:
     data: Dataset
-    setup: Setup
+    setup: Training
     device: torch.device
     replica: Replica = field(default_factory=Replica)
 
@@ -72,39 +42,39 @@ class Trainer:
 
     def splits(self, seed: int = 0) -> tuple[Split, Split | None]:
         """The images to train on, and those that choose the epoch."""
-        return self.with_validation(seed) if self.setup.best_epoch else (self._drawn(seed), None)
+        return self.with_validation(seed) if self.setup.best_epoch else (self.drawn(seed), None)
 
-    def with_validation(self, seed: int, fold: int = 0) -> tuple[Split, Split]:
-        images, given = self._drawn(seed), self.data.validation
-        return images.hold_out(VALIDATION_SHARE, fold) if given is None else (images, given)
+    def with_validation(
+        self, seed: int, fold: int = 0, share: float = VALIDATION_SHARE
+    ) -> tuple[Split, Split]:
+        images, given = self.drawn(seed), self.data.validation
+        return images.hold_out(share, fold) if given is None else (images, given)
 
-    def _drawn(self, seed: int) -> Split:
-        setup, classes = self.setup, len(self.data.class_names)
-        return setup.regime.draw(self.data.train, setup.train_images, classes, seed)
+    def drawn(self, seed: int) -> Split:
+        return draw_training_images(self.data.train, self.setup, len(self.data.class_names), seed)
 
     def _epoch_score(self, validation: Split) -> Callable[[torch.nn.Module], float]:
         setup, decoders = self.setup, self.replica.decoders
-        if setup.robust_epoch:
-            return RobustScore(validation, setup.eps, NORMS[setup.norm](), setup.balanced)
+        if setup.best_robust_epoch:
+            return RobustScore(validation, setup.training_eps, NORMS[setup.norm](), setup.balanced)
         return lambda model: accuracy(
             correct(model, validation, decoders), validation.labels, setup.balanced
         )
 
     def schedule(self, defense: Defense) -> Schedule:
         """The table's, with whatever the row has of its own."""
-        shared, decay = self.setup.schedule, defense.weight_decay
+        shared, decay = Schedule.of(self.setup), defense.weight_decay
         if decay is None:
             factor = defense.decay_factor
             decay = shared.weight_decay * (1 if factor is None else factor)
-        return replace(
-            shared,
+        return shared.but(
             epochs=self.setup.fine_tune_epochs if defense.fine_tuned else shared.epochs,
             learning_rate=defense.learning_rate or shared.learning_rate,
             weight_decay=decay,
         )
 
     def settings_text(self, defense: Defense) -> str:
-        shared, own = self.setup.schedule, self.schedule(defense)
+        shared, own = Schedule.of(self.setup), self.schedule(defense)
         texts = defense.settings_texts
         if own.learning_rate != shared.learning_rate:
             texts.append(_over("rate", own.learning_rate, shared.learning_rate))
@@ -115,7 +85,14 @@ class Trainer:
         counts = images.labels.bincount(minlength=len(self.data.class_names)).to(self.device)
         norm, weight = NORMS[setup.norm](), None if replica.is_alone else lambda: replica.weight
         return defense.loss(
-            Context(setup.eps, norm, setup.attack_steps, setup.gccs_cross_entropy, counts, weight)
+            Context(
+                setup.training_eps,
+                norm,
+                setup.train_attack_steps,
+                setup.gccs_cross_entropy,
+                counts,
+                weight,
+            )
         )
 
     def fit(
@@ -131,8 +108,6 @@ class Trainer:
         after_epoch: Callable[[torch.nn.Module], object] | None = None,
     ) -> tuple[GCCSClassifier, Outcome]:
         """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
-        schedule = self.schedule(defense)
-        schedule = replace(schedule, epochs=epochs or schedule.epochs)
         model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
         model.head.simplex = defense.simplex(model.num_classes)
         images, validation = self.splits(seed) if images is None else (images, validation)
@@ -140,8 +115,9 @@ class Trainer:
             model,
             self.loss(defense, images),
             images,
-            schedule,
+            self.schedule(defense),
             seed,
+            epochs=epochs,
             score=self._epoch_score(validation) if validation and self.setup.best_epoch else None,
             averaging=self.setup.weight_averaging,
             snapshot=snapshot,

@@ -1,6 +1,6 @@
 """The processes that torchrun started, or just this one. docs/devices.md has their promises."""
 
 from ._joining import joined_workers
-from ._workers import DEFAULT_TIMEOUT, Workers
+from ._workers import Workers
 
-__all__ = ["DEFAULT_TIMEOUT", "Workers", "joined_workers"]
+__all__ = ["Workers", "joined_workers"]

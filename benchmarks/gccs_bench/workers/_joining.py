@@ -9,8 +9,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from ..experiment import DEFAULT_TIMEOUT
 from ._watch import ADVICE, LINGER, LOST_CONTACT, Watch
-from ._workers import DEFAULT_TIMEOUT, Workers
+from ._workers import Workers
 
 _STOPPED = "it was told to stop, as torchrun does when another process has failed"
 

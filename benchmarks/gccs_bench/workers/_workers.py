@@ -12,11 +12,11 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from ..experiment import DEFAULT_TIMEOUT
 from ..progress import tick
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 1800
 _POLL = 0.05
 _CHUNK_BYTES = 4 * 2**20  # The store refuses a value of over 8 MiB.
 _CACHED_ABSENCE = 90  # By default, an NFS client believes for up to 60 s that a file is absent.

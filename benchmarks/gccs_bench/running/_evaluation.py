@@ -4,26 +4,23 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
-from gccs_plugin.storage.files import write_atomically
+from gccs_plugin.threat_models.norms import NORMS
 
-from ..auditing import DEFAULT_EFFORT, audit, audit_with_examples, curve
+from ..auditing import audit, audit_with_examples, curve
 from ..data import Dataset, ImagesInMemory, Split
+from ..experiment import Settings
 from ..progress import track
 from ..results import (
-    AUDIT_VERSION,
     CLEAN,
     WORST_CASE,
     Attacked,
-    AttackRecord,
     Column,
     Curves,
     Outcomes,
@@ -31,8 +28,9 @@ from ..results import (
     Samples,
 )
 from ..training import correct, outputs
+from ..warning import WarningRecord, first_of_each_kind
 from ._analysis import collapse, describe_outputs, samples
-from ._folder import Folder
+from ._pieces import Pieces
 
 _REHEARSAL_IMAGES = 2
 
@@ -40,22 +38,15 @@ _REHEARSAL_IMAGES = 2
 @dataclass(frozen=True)
 class AttackPlan:
     attacks: tuple[Attack, ...]
-    threat: Threat
-    toolkit: str
-    images: int
-    jsma_images: int
-    curve_images: int
-    test_images: int | None = None
-    other_eps: tuple[float, ...] = ()
-    effort: str = DEFAULT_EFFORT
+    settings: Settings
 
     @property
-    def budgets(self) -> tuple[float, ...]:
-        return self.threat.eps, *self.other_eps
+    def threat(self) -> Threat:
+        return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
 
     def test_split(self, data: Dataset) -> Split:
         """Shuffled, so that each smaller sample is the start of the larger one."""
-        return data.test.sample(self.test_images)
+        return data.test.sample(self.settings.test_images)
 
     def rehearse(self, model: nn.Module, data: Dataset) -> None:
         """Try other people's attacks out, so that a broken one costs no training."""
@@ -68,23 +59,11 @@ class AttackPlan:
     def threat_for(self, attack: Attack, data: Dataset) -> Threat:
         return attack.threat(self.threat, math.prod(data.shape))
 
-    def record(self, data: Dataset) -> AttackRecord:
-        """Every setting. It also refuses a bad one before any training."""
+    def stock(self, data: Dataset) -> dict[str, dict[str, Any]]:
+        """Each attack's settings. It also refuses a bad one before any training."""
         for attack in self.attacks:
             attack.check(len(data.class_names))
-        tested = min(self.test_images or len(data.test), len(data.test))
-        images = min(self.images, tested)
-        return AttackRecord(
-            eps=self.threat.eps,
-            toolkit=self.toolkit,
-            test_images=tested,
-            images=images,
-            jsma_images=min(self.jsma_images, images),
-            curve_images=min(self.curve_images, images),
-            stock={one.name: one.settings(self.threat_for(one, data)) for one in self.attacks},
-            other_eps=self.other_eps,
-            effort=self.effort,
-        )
+        return {one.name: one.settings(self.threat_for(one, data)) for one in self.attacks}
 
     def columns(self, data: Dataset) -> list[Column]:
         return [Column.of(attack, self.threat_for(attack, data)) for attack in self.attacks]
@@ -94,6 +73,7 @@ class AttackPlan:
 class Findings:
     by_eps: list[Attacked]
     samples: Samples
+    warned_at_own_budget: list[str]
 
 
 @dataclass
@@ -102,31 +82,33 @@ class Evaluation:
     data: Dataset
     plan: AttackPlan
     seed: int
-    folder: Folder
+    pieces: Pieces
     key: object
 
     def __post_init__(self) -> None:
+        self.settings = self.plan.settings
         self.test = self.plan.test_split(self.data)
-        self.x, self.y = self.test[: self.plan.images].tensors()
+        self.x, self.y = self.test[: self.settings.attack_images].tensors()
         self.counted = [attack for attack in self.plan.attacks if not attack.has_own_budget]
 
     def completed(self, run: Run, simplex: Simplex | None) -> Run:
         z = outputs(self.model, self.test)
         right = (z.argmax(dim=1) == self.test.labels) & z.isfinite().all(dim=1)
-        outcomes, run = {CLEAN: Outcomes.of(right)}, replace(run, audit_version=AUDIT_VERSION)
+        outcomes = {CLEAN: Outcomes.of(right)}
         if collapsed := collapse(z, self.test.labels, run.diverged):
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):
             outcomes[attack.name] = self._outcomes(attack, self.plan.threat_for(attack, self.data))
-        audited = self.folder.once([self.key, "audit", AUDIT_VERSION], Findings, self._audit)
+        audited = self.pieces.once([self.key, "audit"], Findings, self._audit)
         first, *others = audited.by_eps
         curves = None
-        if self.plan.curve_images:
-            curves = self.folder.once([self.key, "curves", AUDIT_VERSION], Curves, self._curves)
+        if self.settings.curve_images:
+            curves = self.pieces.once([self.key, "curves"], Curves, self._curves)
         return replace(
             run,
             outcomes=outcomes | first.outcomes,
             warnings=first.warnings,
+            warned_at_own_budget=audited.warned_at_own_budget,
             by_attack=first.by_attack,
             at_other_eps=others,
             samples=audited.samples,
@@ -135,11 +117,8 @@ class Evaluation:
         )
 
     def discard_examples(self) -> None:
-        for attack, eps in product(self.counted, self.plan.budgets):
-            self._examples_file(attack, eps).unlink(missing_ok=True)
-
-    def _examples_file(self, attack: Attack, eps: float) -> Path:
-        return self.folder.file([self.key, attack.name, eps], ".safetensors")
+        for attack, eps in product(self.counted, self.settings.eps):
+            self.pieces.discard_tensors([self.key, attack.name, eps])
 
     def _perturbed(self, attack: Attack, threat: Threat, count: int) -> Tensor:
         return perturb(attack, self.model, self.x[:count], self.y[:count], threat, seed=self.seed)
@@ -151,55 +130,57 @@ class Evaluation:
         """An attacker may always leave an image alone, so it must be right both ways."""
         return self._right(self.x[: len(adversarial)]) & self._right(adversarial)
 
+    def _examples(self, attack: Attack, threat: Threat) -> Tensor:
+        key = [self.key, attack.name, threat.eps]
+        if (stored := self.pieces.read_tensors(key)) is None:
+            stored = {"images": self._perturbed(attack, threat, len(self.x))}
+            self.pieces.write_tensors(key, stored)
+        return stored["images"].contiguous()
+
     def _outcomes(self, attack: Attack, threat: Threat) -> Outcomes:
         def run() -> Outcomes:
-            count = self.plan.jsma_images if attack.has_own_budget else len(self.x)
-            examples = self._perturbed(attack, threat, count)
-            if not attack.has_own_budget:
-                content = safetensors.torch.save({"images": examples.contiguous()})
-                write_atomically(self._examples_file(attack, threat.eps), content)
+            if attack.has_own_budget:
+                examples = self._perturbed(attack, threat, self.settings.jsma_images)
+            else:
+                examples = self._examples(attack, threat)
             return Outcomes.of(self._survived(examples))
 
-        return self.folder.once([self.key, attack.name, threat.eps], Outcomes, run)
+        return self.pieces.once([self.key, attack.name, threat.eps], Outcomes, run)
 
     def _audit(self) -> Findings:
         norm = self.plan.threat.norm
-        outcomes: dict[float, dict[str, Outcomes]] = {eps: {} for eps in self.plan.budgets}
-        examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in self.plan.budgets}
-        for eps, attack in product(self.plan.budgets, self.counted):
+        outcomes: dict[float, dict[str, Outcomes]] = {eps: {} for eps in self.settings.eps}
+        examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in self.settings.eps}
+        for eps, attack in product(self.settings.eps, self.counted):
             outcomes[eps][attack.name] = self._outcomes(attack, Threat(norm, eps))
-            stored = safetensors.torch.load_file(self._examples_file(attack, eps))
-            examples[eps][attack.name] = stored["images"]
+            examples[eps][attack.name] = self._examples(attack, Threat(norm, eps))
         reports = audit_with_examples(
-            self.model, self.x, self.y, norm.name, self.seed, self.plan.effort, examples
+            self.model, self.x, self.y, norm.name, self.seed, self.settings.effort, examples
         )
         by_eps = []
         for report in reports:
             left = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
             by_eps.append(Attacked(report.eps, left, report.by_attack, report.warnings))
+        at_first_eps = len(by_eps[0].warnings)
         for attack in self.plan.attacks:
             if attack.has_own_budget:
                 by_eps[0] = self._with_worst_case_of(attack, by_eps[0])
-        return Findings(by_eps, samples(self.model, self.x, reports[0].adversarial, self.y))
+        shown = samples(self.model, self.x, reports[0].adversarial, self.y)
+        return Findings(by_eps, shown, [one.kind for one in by_eps[0].warnings[at_first_eps:]])
 
     def _with_worst_case_of(self, attack: Attack, found: Attacked) -> Attacked:
-        threat, count = self.plan.threat_for(attack, self.data), self.plan.jsma_images
-        options: dict[str, Any] = {"seed": self.seed, "effort": self.plan.effort}
+        threat, count = self.plan.threat_for(attack, self.data), self.settings.jsma_images
+        options: dict[str, Any] = {"seed": self.seed, "effort": self.settings.effort}
         x, y = self.x[:count], self.y[:count]
         report = audit(self.model, x, y, eps=threat.eps, norm=threat.norm.name, **options)
         survived = report.survived & torch.from_numpy(self._outcomes(attack, threat).unpacked() > 0)
-        known = {text.partition(":")[0] for text in found.warnings}
-        more = [
-            f"{text} (At {threat}.)"
-            for text in report.warnings
-            if text.partition(":")[0] not in known
-        ]
+        more = [WarningRecord(one.kind, f"{one.detail} (At {threat}.)") for one in report.warnings]
         outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
-        return replace(found, outcomes=outcomes, warnings=found.warnings + more)
+        return replace(found, outcomes=outcomes, warnings=first_of_each_kind(found.warnings + more))
 
     def _curves(self) -> Curves:
-        threat, count = self.plan.threat, self.plan.curve_images
-        budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.plan.other_eps})
+        threat, count = self.plan.threat, self.settings.curve_images
+        budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
         x, y = self.x[:count], self.y[:count]
         reports = curve(
             self.model,
@@ -208,9 +189,9 @@ class Evaluation:
             eps=budgets,
             norm=threat.norm.name,
             seed=self.seed,
-            effort=self.plan.effort,
+            effort=self.settings.effort,
         )
-        standing = torch.stack([report.survived for report in reports])
+        still_robust = torch.stack([report.survived for report in reports])
         curves: Curves = {}
         for attack in self.plan.attacks:
             if attack.has_curve and attack.has_own_budget:
@@ -220,8 +201,8 @@ class Evaluation:
                 examples = map(partial(self._perturbed, attack, count=count), threats)
                 survived = torch.stack(list(map(self._survived, examples)))
                 curves[attack.name] = _points(budgets, survived)
-                standing &= survived
-        return curves | {WORST_CASE: _points(budgets, standing.cumprod(dim=0))}
+                still_robust &= survived
+        return curves | {WORST_CASE: _points(budgets, still_robust.cumprod(dim=0))}
 
     def _curve_of_own_budget(self, attack: Attack) -> list[tuple[float, float]]:
         threat, values = self.plan.threat_for(attack, self.data), self.x[0].numel()

@@ -11,6 +11,7 @@ from gccs_plugin.storage.files import write_atomically
 
 from ..checkpoints import save_plain
 from ..data import changed_since, overlap
+from ..results import digest
 from ..training import Trainer
 from ..user_code import file_digest
 from ..user_models import (
@@ -22,7 +23,6 @@ from ..user_models import (
     open_model,
 )
 from ..warning import WarningRecord
-from ._folder import digest
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class GivenFile:
     @property
     def name(self) -> str:
         return self.path.name
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.name, self.source]
 
     @cached_property  # Every look at a job's key would read the whole file again.
     def source(self) -> str:

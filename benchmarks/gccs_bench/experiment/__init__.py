@@ -1,0 +1,40 @@
+"""One typed schema for the flags, config files, Python arguments, stored record and cache keys.
+
+Nothing here imports torch, so that `--help` and a mistyped flag are answered at once.
+"""
+
+from ._commands import (
+    DEFAULT_TIMEOUT,
+    AuditCommand,
+    Command,
+    Experiment,
+    GivenWeights,
+    ReportCommand,
+    TrainCommand,
+    TrainingCommand,
+)
+from ._flags import add_flags
+from ._reading import check_own_options, flag_name, read_options, read_text
+from ._settings import OPTIMIZERS, Regime, Schedule, Settings, Training, TuningPlan
+
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "OPTIMIZERS",
+    "AuditCommand",
+    "Command",
+    "Experiment",
+    "GivenWeights",
+    "Regime",
+    "ReportCommand",
+    "Schedule",
+    "Settings",
+    "TrainCommand",
+    "Training",
+    "TrainingCommand",
+    "TuningPlan",
+    "add_flags",
+    "check_own_options",
+    "flag_name",
+    "read_options",
+    "read_text",
+]

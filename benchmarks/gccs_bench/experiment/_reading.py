@@ -1,0 +1,112 @@
+"""From flags or Python arguments, and a config file, to a command's checked options."""
+
+import json
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from ._commands import Command
+from ._values import MAX_REPEATS, names, number
+
+C = TypeVar("C", bound=Command)
+
+_FRACTION = re.compile(r"[\d.]+ */ *[\d.]+")
+_NAMING_OPTIONS = ("attacks", "defenses", "defense")
+
+
+def flag_name(option: str) -> str:
+    return option.replace("_", "-")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or what its byte order mark says, as Notepad and PowerShell write one."""
+    return path.read_text(json.detect_encoding(path.read_bytes()))
+
+
+def read_options(schema: type[C], arguments: Mapping[str, Any]) -> C:
+    """An argument of None is as one that was left out. Arguments beat the file in `config`."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name in given:
+        _check_known("There is no option", name, schema.model_fields)
+    path = given.get("config")
+    from_file, tables = _read_config(Path(path), schema) if path else ({}, {})
+    for name, own in given.get("options", {}).items():
+        tables[name] = tables.get(name, {}) | _own_options(own)
+    try:
+        options = schema.model_validate(from_file | given | {"options": tables})
+    except ValidationError as error:
+        raise ValueError(_explained(error, from_file.keys() - given.keys(), path)) from None
+    if path:
+        options._overriding = frozenset(given)
+        options._listed = tuple(
+            name for key in _NAMING_OPTIONS for name in names(from_file.get(key, ()))
+        )
+    return options
+
+
+def check_own_options(options: Command, used: Collection[str]) -> None:
+    """A table for a row or an attack that a flag took out of the experiment is no mistake."""
+    complaint = f"{options.config or 'options'} has the unknown row or attack"
+    for name in options.options:
+        _check_known(complaint, name, [*used, *options.listed_in_config])
+
+
+def _read_config(path: Path, schema: type[Command]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its keys that stand for flags, and its tables."""
+    try:
+        plain = tomllib.loads(read_text(path))
+        json.dumps(plain, allow_nan=False)  # It goes into results.json.
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(
+            f"{path} must be TOML in UTF-8 or UTF-16, without dates or NaN, and with Windows "
+            f"paths in single quotes: {error}"
+        ) from error
+    keys = {flag_name(name): name for name in schema.model_fields.keys() - {"config", "options"}}
+    flags, tables = {}, {}
+    for key, value in plain.items():
+        if not isinstance(value, dict):
+            _check_known(f"{path} has the unknown key", key, keys)
+            flags[keys[key]] = value
+        elif key in keys:
+            raise ValueError(
+                f"In {path}, {key} is a flag, not a table. Options go in a table that has the "
+                'name of the row or attack, such as [pgd] or ["torchattacks/APGD"].'
+            )
+        else:
+            tables[key] = _own_options(value)
+    return flags, tables
+
+
+def _own_options(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys as Python spells them, and "2/255" as a number."""
+    if isinstance(steps := table.get("steps"), int) and steps > MAX_REPEATS:
+        raise ValueError(f"steps = {steps} is past the limit of {MAX_REPEATS:,}.")
+    return {key.replace("-", "_"): _as_number(value) for key, value in table.items()}
+
+
+def _as_number(value: Any) -> Any:
+    return number(value) if isinstance(value, str) and _FRACTION.fullmatch(value) else value
+
+
+def _check_known(complaint: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        nearest = get_close_matches(name, known, n=1, cutoff=0)
+        advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"{complaint} {name!r}.{advice}")
+
+
+def _explained(error: ValidationError, from_file: Collection[str], path: Path | None) -> str:
+    first = error.errors()[0]
+    reason = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return f"{reason}."
+    option = str(first["loc"][0])
+    if first["type"] == "missing":
+        return f"--{flag_name(option)} is required."
+    place = f"In {path}, " if option in from_file else "--"
+    return f"{place}{flag_name(option)}: {reason}."

@@ -1,0 +1,206 @@
+"""The options that a table's figures depend on.
+
+Every field here is a flag, a TOML key and an argument of `table()`. It is also stored in
+results.json, and keys every piece in work/. Where a default depends on the data or the device,
+`preparation.py` replaces the one given here.
+"""
+
+import math
+from argparse import BooleanOptionalAction
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, field_validator, model_validator
+
+from ..presets import PRESETS
+from ._section import Flag, Section
+from ._values import Count, Names, Number, Numbers, Repeats, Switch, whole
+
+# The learning rate and weight decay that suit cross-entropy.
+OPTIMIZERS = {"adamw": (2e-3, 0.05), "sgd": (0.1, 5e-4)}
+STAGES = ("decay", "rate", "setting", "eps", "shared")
+
+Norm = Annotated[str, Flag("linf, l2, l1 or l0", "NORM", common=True)]
+Effort = Annotated[
+    Literal["quick", "standard", "thorough"], Flag("how hard the audit tries", common=True)
+]
+
+
+def _at_most_one(share: float) -> float:
+    if share > 1:
+        raise ValueError(f"it is a share, as in 0.4, so at most 1; got {share:g}")
+    return share
+
+
+Share = Annotated[Number, AfterValidator(_at_most_one)]
+
+
+class Schedule(Section):
+    heading = "training"
+
+    epochs: Annotated[Repeats, Flag("default: 20 for digits, else 5", "N", common=True)] = 5
+    batch_size: Annotated[int, whole(2), Flag("default: 64 for digits, else 128", "N")] = 128
+    optimizer: Annotated[Literal["adamw", "sgd"], Flag("the optimiser")] = "adamw"
+    learning_rate: Annotated[
+        Number, Flag("the peak (default: 0.002 for adamw, 0.1 for sgd)", "RATE")
+    ] = OPTIMIZERS["adamw"][0]
+    weight_decay: Annotated[Number, Flag("default: 0.05 for adamw, 0.0005 for sgd", "DECAY")] = (
+        OPTIMIZERS["adamw"][1]
+    )
+    augmentation: Annotated[
+        Literal["none", "crop", "crop-flip"], Flag("random shifts, and mirrors", common=True)
+    ] = "none"
+    precision: Annotated[Literal["fp32", "bf16"], Flag("in training (default: the faster one)")] = (
+        "fp32"
+    )
+
+    def steps_per_epoch(self, images: int) -> int:
+        # Batches are of nearly equal size: a last one of one image would crash batch norm.
+        return max(1, min(math.ceil(images / self.batch_size), images // 2))
+
+
+class Regime(Section):
+    heading = "training and validation images"
+
+    train_images: Annotated[
+        Annotated[int, whole(2)] | None, Flag("train on a sample of this size", "N")
+    ] = None
+    imbalance: Annotated[Number, Flag("make a long tail: 50 for 50:1", "RATIO")] = 1.0
+    wrong_labels: Annotated[Number, Flag("the share of training labels to make wrong", "SHARE")] = (
+        0.0
+    )
+    resample: Annotated[Switch, Flag("each seed draws these three afresh")] = False
+
+    @model_validator(mode="after")
+    def _can_be_drawn(self) -> Self:
+        if self.imbalance < 1:
+            raise ValueError(
+                f"--imbalance is the commonest class's size over the rarest one's, so at least 1; "
+                f"got {self.imbalance:g}"
+            )
+        if self.wrong_labels >= 1:
+            raise ValueError(f"--wrong-labels is a share below 1; got {self.wrong_labels:g}")
+        if self.resample and not (self.train_images or self.imbalance > 1 or self.wrong_labels):
+            raise ValueError("--resample needs --train-images, --imbalance or --wrong-labels")
+        return self
+
+
+class Training(Regime, Schedule):
+    """All that the rows of one table share in training."""
+
+    heading = "training"
+
+    preset: Annotated[
+        str | None,
+        Flag(
+            "an experiment from the GCCS slides; flags override it",
+            argparse={"choices": list(PRESETS)},
+        ),
+    ] = None
+    model: Annotated[
+        str, Flag("a built-in, timm or torchvision name, or module:factory", "NAME", common=True)
+    ] = "small"
+    pretrained: Annotated[
+        Switch, Flag("start from a timm model's published weights", common=True)
+    ] = False
+    eps: Annotated[
+        Numbers,
+        Flag(
+            "the attacker's budget (default in linf: 0.1 for digits and mnist, else 8/255). "
+            "A table takes a list, and trains for the first",
+            "EPS",
+            common=True,
+        ),
+    ] = (8 / 255,)
+    norm: Norm = "linf"
+    fine_tune_epochs: Annotated[
+        Repeats, Flag("default: two fifths of --epochs, rounded up", "N")
+    ] = 2
+    train_attack_steps: Annotated[Repeats, Flag("for pgd-at and trades", "N")] = 7
+    gccs_cross_entropy: Annotated[Number, Flag("GCCSLoss's cross_entropy weight", "WEIGHT")] = 0.0
+    best_epoch: Annotated[
+        Switch,
+        Flag(
+            "keep the epoch that is most accurate on the validation images",
+            argparse={"action": BooleanOptionalAction},
+        ),
+    ] = False
+    best_robust_epoch: Annotated[Switch, Flag("likewise, under a short attack")] = False
+    weight_averaging: Annotated[
+        Share, Flag("end with a moving average of the weights over this share of the run", "SHARE")
+    ] = 0.0
+    balanced: Annotated[Switch, Flag("select settings and epochs by balanced accuracy")] = False
+
+    @property
+    def training_eps(self) -> float:
+        return self.eps[0]
+
+
+class TuningPlan(Section):
+    heading = "tuning"
+
+    tuning: Annotated[
+        Literal["stored", "always", "never"],
+        Flag(
+            "stored tunes unless the result ships with the package; never takes the defaults",
+            common=True,
+        ),
+    ] = "stored"
+    tune: Annotated[Names, Flag(f"the stages, in order, out of {', '.join(STAGES)}", "STAGES")] = (
+        "decay",
+        "rate",
+        "setting",
+        "shared",
+    )
+    tune_for_clean: Annotated[Switch, Flag("select by clean accuracy, and attack no trial")] = False
+    # Closer at the top, where a step buys the most robustness and the next one collapses.
+    decay_factors: Annotated[
+        Numbers, Flag("the factors on --weight-decay that every row tries", "LIST")
+    ] = (1.0, 4.0, 16.0, 64.0, 128.0, 256.0)
+    trial_length: Annotated[
+        Share, Flag("a trial's share of the real run's steps; less is quicker and rougher", "SHARE")
+    ] = 1.0
+    trial_repeats: Annotated[
+        int,
+        whole(1, 10),
+        Flag(
+            "average each trial over this many validation splits and seeds "
+            "(default: 1, or up to 4 with under 2,000 training images)",
+            "N",
+        ),
+    ] = 1
+    validation_images: Annotated[Count, Flag("the most that a trial is scored on", "N")] = 500
+
+    @field_validator("tune")
+    @classmethod
+    def _are_stages(cls, stages: tuple[str, ...]) -> tuple[str, ...]:
+        if not stages or set(stages) - set(STAGES):
+            raise ValueError(f"it needs one or more stages out of {', '.join(STAGES)}")
+        return stages
+
+    @field_validator("decay_factors")
+    @classmethod
+    def _rising(cls, factors: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(sorted(factors))
+
+    @field_validator("trial_length")
+    @classmethod
+    def _above_zero(cls, share: float) -> float:
+        if not share:
+            raise ValueError("it is a share above 0 and at most 1")
+        return share
+
+
+class Measuring(Section):
+    heading = "attacks"
+
+    effort: Effort = "standard"
+    test_images: Annotated[Count | None, Flag("for clean accuracy (default: all)", "N")] = None
+    attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
+        1000
+    )
+    jsma_images: Annotated[Count, Flag("how many of those JSMA attacks", "N")] = 100
+    curve_images: Annotated[int, whole(), Flag("for the curves; 0 for none", "N")] = 200
+
+
+class Settings(Measuring, TuningPlan, Training):
+    """What must agree for runs to share a table, besides the data and the attacks."""

@@ -1,0 +1,129 @@
+"""The types of options. Each takes a flag's text, or the like in TOML or Python.
+
+docs/data.md states the limits.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterable
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+MAX_COUNT = 10**9
+MAX_REPEATS = 100_000  # Of epochs and of an attack's steps.
+MAX_LISTED = 1000
+_MAX_SEED = 2**63 - 1
+
+
+def number(value: Any) -> float:
+    """Zero or more, as a decimal or a fraction."""
+    above, slash, below = _text(value).partition("/")
+    try:
+        parsed = float(above) / (float(below) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        parsed = -1
+    if not 0 <= parsed < math.inf:
+        raise ValueError(f"{_text(value)[:40]!r} is not a number such as 0.03 or 8/255")
+    return parsed
+
+
+def whole(least: int = 0, most: int = MAX_COUNT) -> BeforeValidator:
+    return BeforeValidator(partial(_whole, least=least, most=most))
+
+
+def _whole(value: Any, least: int = 0, most: int = MAX_COUNT) -> int:
+    text = _text(value).strip()
+    if not re.fullmatch(r"\d{1,100}", text):
+        raise ValueError(f"{text[:40]!r} is not a whole number")
+    if int(text) < least:
+        raise ValueError(f"it must be at least {least}")
+    if int(text) > most:
+        raise ValueError(f"{text} is past the limit of {most:,}")
+    return int(text)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        raise ValueError("it takes a value, not true or false")
+    return str(value)
+
+
+def _location(value: Any) -> str:
+    text = _text(value)
+    if re.search(r"[\b\t\n\f\r]", text):
+        raise ValueError(
+            f"{text!r} has a control character. Write a Windows path in single quotes in TOML, "
+            "or with forward slashes"
+        )
+    return text
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"it takes true or false; got {value!r}")
+    return value
+
+
+def _each(value: Any) -> list[Any]:
+    is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
+    return [value] if is_one else list(value)
+
+
+def _items(value: Any) -> list[str]:
+    """A list, or one text with commas."""
+    items = [part.strip() for one in _each(value) for part in _text(one).split(",") if part.strip()]
+    if len(items) > MAX_LISTED:
+        raise ValueError(f"the list is past the limit of {MAX_LISTED:,} values")
+    return items
+
+
+def names(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_items(value)))
+
+
+def _numbers(value: Any) -> tuple[float, ...]:
+    return tuple(dict.fromkeys(map(number, _items(value) or [value])))
+
+
+def _seeds(value: Any) -> tuple[int, ...]:
+    is_count = isinstance(value, Integral) or (isinstance(value, str) and "," not in value)
+    if not is_count:
+        return tuple(dict.fromkeys(_whole(one, 0, _MAX_SEED) for one in _items(value) or [value]))
+    if _whole(value, most=MAX_LISTED) == 0:
+        raise ValueError("a lone number counts the seeds; for seed 0 write 1 or 0,")
+    return tuple(range(int(value)))
+
+
+def _size(value: Any) -> tuple[int, int]:
+    sides = [side for one in _each(value) for side in _text(one).lower().split("x")]
+    if len(sides) not in (1, 2):
+        raise ValueError(f"{value!r} is not a size such as 32 or 32x64")
+    return _whole(sides[0], 1), _whole(sides[-1], 1)
+
+
+def _classes(value: Any) -> Path | tuple[str, ...]:
+    if isinstance(value, str | os.PathLike) and "," not in str(value):
+        return Path(_location(value))
+    listed = value.split(",") if isinstance(value, str) else map(_text, _each(value))
+    return tuple(name.strip() for name in listed if name.strip())
+
+
+Switch = Annotated[bool, BeforeValidator(_switch)]
+Number = Annotated[float, BeforeValidator(number)]
+Count = Annotated[int, whole(1)]
+Repeats = Annotated[int, whole(1, MAX_REPEATS)]
+Seed = Annotated[int, whole(0, _MAX_SEED)]
+Seeds = Annotated[tuple[int, ...], BeforeValidator(_seeds)]
+Names = Annotated[tuple[str, ...], BeforeValidator(names)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_numbers)]
+PerChannel = Annotated[tuple[Number, ...], BeforeValidator(_items)]
+Size = Annotated[tuple[int, int], BeforeValidator(_size)]
+NameOrPath = Annotated[str, BeforeValidator(_location)]
+Location = Annotated[Path, BeforeValidator(_location)]
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_each)]
+Classes = Annotated[Path | tuple[str, ...], BeforeValidator(_classes)]

@@ -1,0 +1,127 @@
+"""One trial: train on most of the training images, and audit on the rest."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from ..auditing import EFFORTS, audit
+from ..defenses import Defense
+from ..experiment import TuningPlan
+from ..progress import note, tick
+from ..results import Hyperparameters, Protocol, Trial
+from ..training import VALIDATION_SHARE, Trainer, accuracy, outputs
+from ..warning import WarningRecord
+from ._analysis import collapse
+from ._pieces import Pieces
+from ._search import with_hyperparameters
+from ._weights import KeptModel, Trained, TrainingRecord
+
+_SEED = 1000  # Not one that the rows use by default.
+_MOST_FOLDS = 4  # So a trial trains on three quarters of the images at least.
+
+
+def usual_repeats(plan: TuningPlan, images: int) -> int:
+    """As many disjoint splits as it takes to score a trial on `validation_images` in all."""
+    return min(_MOST_FOLDS, math.ceil(plan.validation_images * _MOST_FOLDS / images))
+
+
+def validation_share(plan: TuningPlan, images: int) -> float:
+    wanted = max(plan.validation_images / (images * plan.trial_repeats), VALIDATION_SHARE)
+    return min(wanted, 1 / max(_MOST_FOLDS, plan.trial_repeats))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One repeat of a trial."""
+
+    row: Defense
+    hyperparameters: Hyperparameters
+    repeat: int
+    start: "Attempt | None" = None  # For a fine-tuned row, the baseline's.
+
+    @property
+    def defense(self) -> Defense:
+        return with_hyperparameters(self.row, self.hyperparameters)
+
+    @property
+    def key(self) -> list[object]:
+        start = self.start and self.start.key
+        return ["trial", self.row.identity, self.hyperparameters, self.repeat, start]
+
+
+class TrialRunner:
+    def __init__(self, trainer: Trainer, protocol: Protocol, pieces: Pieces) -> None:
+        self.trainer, self.protocol, self.pieces = trainer, protocol, pieces
+        self.settings = protocol.settings
+        share = validation_share(self.settings, len(trainer.drawn(_SEED)))
+        self.splits = [
+            trainer.with_validation(_SEED + repeat, repeat, share)
+            for repeat in range(self.settings.trial_repeats)
+        ]
+
+    def scored(self, attempt: Attempt) -> Trial:
+        trial = self.pieces.once(attempt.key, Trial, lambda: self._measure(attempt))
+        self._kept(attempt).discard()
+        return trial
+
+    def trained(self, attempt: Attempt) -> Trained:
+        def fit(snapshot: Path) -> Trained:
+            images, validation = self.splits[attempt.repeat]
+            model, outcome = self.trainer.fit(
+                attempt.defense,
+                _SEED + attempt.repeat,
+                start=self.trained(attempt.start)[0] if attempt.start else None,
+                images=images,
+                validation=validation,
+                epochs=self._epochs(attempt.row, len(images)),
+                snapshot=snapshot,
+            )
+            return model, TrainingRecord(diverged=outcome.diverged)
+
+        return self._kept(attempt).trained(fit)
+
+    def _kept(self, attempt: Attempt) -> KeptModel:
+        return KeptModel(self.trainer, self.pieces, attempt.defense, attempt.key)
+
+    def _epochs(self, row: Defense, images: int) -> float:
+        """As many steps as the real run: no rescaling makes a decay act alike on fewer."""
+        schedule = self.trainer.schedule(row)
+        real, ours = map(schedule.steps_per_epoch, (self.protocol.data.train_images, images))
+        return max(1, round(schedule.epochs * real * self.settings.trial_length)) / ours
+
+    def _measure(self, attempt: Attempt) -> Trial:
+        (model, training), settings = self.trained(attempt), self.settings
+        images = self.splits[attempt.repeat][1].sample(settings.validation_images)
+        z, labels = outputs(model, images), images.labels
+        clean = round(accuracy(z.argmax(dim=1) == labels, labels, settings.balanced), 4)
+        unattacked = None if settings.tune_for_clean else 0.0
+        trial = Trial(**vars(attempt.hyperparameters), clean=clean, worst_case=unattacked)
+        verdict = f"clean {clean:.1%}"
+        if collapsed := collapse(z, labels, training.diverged):
+            trial, verdict = replace(trial, collapsed=collapsed), "collapsed"
+        elif not settings.tune_for_clean:
+            with model.register_forward_pre_hook(tick):
+                survived, warnings = self._attacked(model, *images.tensors())
+            worst = accuracy(survived, labels, settings.balanced)
+            trial = replace(trial, worst_case=round(worst, 4), warnings=warnings)
+            verdict += f", worst case {worst:.1%}"
+        if settings.trial_repeats > 1:
+            verdict += f" (split {attempt.repeat + 1})"
+        note(f"Tuning {attempt.row.name}, {self.trainer.settings_text(attempt.defense)}: {verdict}")
+        return trial
+
+    def _attacked(
+        self, model: nn.Module, x: Tensor, y: Tensor
+    ) -> tuple[Tensor, list[WarningRecord]]:
+        """After a warning, the images that are left get a second audit with the next effort up."""
+        eps, norm, efforts = self.settings.training_eps, self.settings.norm, list(EFFORTS)
+        report = audit(model, x, y, eps=eps, norm=norm, effort=self.settings.effort)
+        survived = report.survived.clone()
+        if report.warnings and survived.any():
+            harder = efforts[min(efforts.index(self.settings.effort) + 1, len(efforts) - 1)]
+            left = report.survived
+            again = audit(model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1)
+            survived[left] = again.survived
+        return survived, report.warnings
