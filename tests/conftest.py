@@ -12,8 +12,9 @@ from gccs_bench.auditing import EFFORTS
 from gccs_bench.cli import main
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
+from gccs_bench.experiment import Training
 from gccs_bench.report import _figures
-from gccs_bench.training import Schedule, Setup, Trainer
+from gccs_bench.training import Trainer
 from support import shorten_search
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -71,7 +72,7 @@ def images(digits):
 @pytest.fixture(scope="session")
 def trained(digits):
     """A function from a defense's name to a fresh copy of a model trained with it on digits."""
-    setup = Setup("small", Schedule(12, batch_size=64), eps=0.1, attack_steps=3)
+    setup = Training(epochs=12, batch_size=64, eps=0.1, train_attack_steps=3)
     trainer, models = Trainer(digits, setup, torch.device("cpu")), {}
 
     def model_for(name):

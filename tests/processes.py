@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["gccs_bench.cli", "torch.distributed.run"])
+_SERVER.set_forkserver_preload(["gccs_bench.commands.table", "torch.distributed.run"])
 
 
 def python(*arguments, cwd=None):

@@ -13,16 +13,9 @@ from torch import Tensor, nn
 from gccs_bench import audit
 from gccs_bench.data import Dataset, load_dataset
 from gccs_bench.defenses import BASELINE, Criterion, Defense
+from gccs_bench.experiment import Training
 from gccs_bench.results import Outcomes
-from gccs_bench.training import (
-    VALIDATION_SHARE,
-    Schedule,
-    Setup,
-    Trainer,
-    correct,
-    fastest_precision,
-    train,
-)
+from gccs_bench.training import VALIDATION_SHARE, Trainer, correct, fastest_precision, train
 from gccs_plugin import GCCSLoss, Simplex
 from gccs_plugin.defaults import DEFAULT_MEAN
 
@@ -65,18 +58,18 @@ VARIANTS: dict[str, Criterion] = {
 }
 
 
-def measure(data: Dataset, variant: str, seed: int, schedule: Schedule) -> Record:
+def measure(data: Dataset, variant: str, seed: int, setup: Training) -> Record:
     training, held = data.train.hold_out(VALIDATION_SHARE)
-    trainer = Trainer(data, Setup("small", schedule, _EPS), torch.device("cpu"))
+    trainer = Trainer(data, setup, torch.device("cpu"))
     model = trainer.untrained(Defense.parse(BASELINE if variant == BASELINE else "gccs"), seed)
     criterion = VARIANTS[variant]
-    train(model, lambda net, x, y: criterion(net(x).float(), y), training, schedule, seed)
+    train(model, lambda net, x, y: criterion(net(x).float(), y), training, setup, seed)
     report = audit(model, *held.sample(_ATTACKED).tensors(), eps=_EPS)
     outcomes = {
         "clean": Outcomes.of(correct(model, held)),
         "worst_case": Outcomes.of(report.survived),
     }
-    return {"precision": schedule.precision, "warnings": report.warnings, **outcomes}
+    return {"precision": setup.precision, "warnings": report.warnings, **outcomes}
 
 
 def summarise(records: Records, epochs: int) -> None:
@@ -100,10 +93,10 @@ def main() -> None:
     options = parser.parse_args()
 
     data = load_dataset("fashion-mnist", options.data_dir)
-    schedule = Schedule(options.epochs, precision=fastest_precision(torch.device("cpu")))
+    setup = Training(epochs=options.epochs, precision=fastest_precision(torch.device("cpu")))
     for seed, variant in product(range(options.seeds), VARIANTS):
         run = {"variant": variant, "epochs": options.epochs, "seed": seed}
-        options.records.once(run, measure, data, variant, seed, schedule)
+        options.records.once(run, measure, data, variant, seed, setup)
     summarise(options.records, options.epochs)
 
 

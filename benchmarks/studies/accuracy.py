@@ -14,8 +14,9 @@ from torch import nn
 
 import gccs_plugin
 from gccs_bench.data import Dataset, load_dataset
+from gccs_bench.experiment import OPTIMIZERS, Schedule
 from gccs_bench.models import build_network
-from gccs_bench.training import OPTIMIZERS, Schedule, correct, fastest_precision, train
+from gccs_bench.training import correct, fastest_precision, train
 
 from .records import Record, Records, print_table, study_parser
 
@@ -34,7 +35,7 @@ def measure(data: Dataset, run: Record, loss: str, seed: int) -> Record:
     weight = float(loss.partition(":")[2] or 0)
     criterion = nn.CrossEntropyLoss() if plain else model.criterion(cross_entropy=weight)
     schedule = Schedule(
-        run["epochs"],
+        epochs=run["epochs"],
         optimizer=run["optimizer"],
         learning_rate=run["learning_rate"],
         weight_decay=OPTIMIZERS[run["optimizer"]][1],

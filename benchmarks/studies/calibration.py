@@ -14,7 +14,8 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 from gccs_bench.data import Dataset, Split, load_dataset
-from gccs_bench.training import VALIDATION_SHARE, Schedule, Setup, outputs
+from gccs_bench.experiment import Training
+from gccs_bench.training import VALIDATION_SHARE, outputs
 from gccs_plugin import GCCSClassifier
 
 from .models import trained
@@ -73,7 +74,7 @@ def measures(probabilities: Tensor, scores: dict[str, Tensor], labels: Tensor) -
 
 def measure(run: Record, data: Dataset, foreign: Split, models: Path) -> Record:
     rest, held = data.train.hold_out(VALIDATION_SHARE)
-    setup = Setup("small", Schedule(EPOCHS[run["dataset"]]), eps=8 / 255)
+    setup = Training(epochs=EPOCHS[run["dataset"]])
     path = models / "{dataset}-{defense}-{seed}.safetensors".format(**run)
     model = trained(path, data, setup, run["defense"], run["seed"], rest)
     if isinstance(model, GCCSClassifier):

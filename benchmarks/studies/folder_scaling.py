@@ -15,7 +15,8 @@ from PIL import Image
 
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
-from gccs_bench.training import Schedule, Setup, Trainer
+from gccs_bench.experiment import Training
+from gccs_bench.training import Trainer
 
 from .records import Record, print_table, study_parser
 
@@ -33,7 +34,7 @@ def write_folder(root: Path, images: int) -> None:
 
 def measure(root: Path) -> Record:
     began = time.perf_counter()
-    setup = Setup("small", Schedule(epochs=1), eps=8 / 255)
+    setup = Training(epochs=1)
     Trainer(load_dataset(str(root), root), setup, torch.device("cpu")).fit(Defense.parse("gccs"), 0)
     return {
         "seconds": round(time.perf_counter() - began, 2),

@@ -20,7 +20,8 @@ import torch
 
 import gccs_bench
 from gccs_bench.data import load_dataset
-from gccs_bench.training import Schedule, fastest_precision
+from gccs_bench.experiment import Schedule
+from gccs_bench.training import fastest_precision
 from gccs_plugin.torch_guards.devices import device_name
 
 from . import step_cost, throughput
@@ -72,7 +73,7 @@ class Check:
 
     def throughput(self) -> Record:
         data = load_dataset(self.dataset, self.data_dir)
-        schedule = Schedule(2, precision=fastest_precision(self.device))
+        schedule = Schedule(epochs=2, precision=fastest_precision(self.device))
         return throughput.measure(data, schedule, self.device)
 
     def audit(self) -> Record:

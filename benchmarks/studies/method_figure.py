@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 
 from gccs_bench.data import Dataset, load_dataset
 from gccs_bench.defenses import BASELINE, Defense
+from gccs_bench.experiment import Training
 from gccs_bench.report import STYLE, encoded
-from gccs_bench.training import Schedule, Setup, Trainer, outputs
+from gccs_bench.training import Trainer, outputs
 
 # Three outputs, seen along (1, 1, 1): the direction that changes no decision.
 _ANGLES = math.pi / 2 + 2 * math.pi / 3 * torch.arange(3)
@@ -24,7 +25,7 @@ def main() -> None:
     out, digits = parser.parse_args().out, load_dataset("digits")
     train, test = (split[split.labels < 3] for split in (digits.train, digits.test))
     data = Dataset("three digits", train, test, digits.class_names[:3])
-    trainer = Trainer(data, Setup("small", Schedule(40, batch_size=64), eps=0), torch.device("cpu"))
+    trainer = Trainer(data, Training(epochs=40, batch_size=64), torch.device("cpu"))
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7, 3.5), layout="constrained")
         for panel, name in zip(figure.subplots(1, 2), (BASELINE, "gccs"), strict=True):

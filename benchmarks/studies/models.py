@@ -9,11 +9,12 @@ import gccs_bench
 from gccs_bench.checkpoints import save_trained
 from gccs_bench.data import Dataset, Split
 from gccs_bench.defenses import Defense
-from gccs_bench.training import Setup, Trainer
+from gccs_bench.experiment import Training
+from gccs_bench.training import Trainer
 
 
 def trained(
-    path: Path, data: Dataset, setup: Setup, name: str, seed: int, images: Split | None = None
+    path: Path, data: Dataset, setup: Training, name: str, seed: int, images: Split | None = None
 ) -> nn.Module:
     if not path.exists():
         trainer, defense = Trainer(data, setup, torch.device("cpu")), Defense.parse(name)

@@ -6,21 +6,23 @@ which is a choice made on test images, so this study records it and `gccs table`
 
 from pathlib import Path
 from statistics import mean
+from typing import Literal
 
 import torch
 from torch import nn
 
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import BASELINE, FINE_TUNED, Defense
+from gccs_bench.experiment import OPTIMIZERS, Training
 from gccs_bench.results import Outcomes
-from gccs_bench.training import OPTIMIZERS, Schedule, Setup, Trainer, correct, fastest_precision
+from gccs_bench.training import Trainer, correct, fastest_precision
 from gccs_plugin import GCCSClassifier
 from gccs_plugin.torch_guards.devices import device_name
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 
 _NETWORK = "benchmarks.studies.trimmed:resnet18"
-_CASES = {
+_CASES: dict[str, tuple[str, Literal["none", "crop-flip"]]] = {
     "cifar10": ("cifar10", "none"),
     "cifar10-augmented": ("cifar10", "crop-flip"),
     "fashion-mnist": ("fashion-mnist", "none"),
@@ -52,7 +54,7 @@ class Rows:
         seen = correct(model, self.trainer.data.train.sample(len(test)))
         return {
             "device": device_name(self.trainer.device),
-            "precision": self.trainer.setup.schedule.precision,
+            "precision": self.trainer.setup.precision,
             "train": Outcomes.of(seen).accuracy,
             "by_epoch": [outcomes.accuracy for outcomes in by_epoch],
             "last": by_epoch[-1],
@@ -89,9 +91,16 @@ def main() -> None:
     for case in options.cases:
         source, augmentation = _CASES[case]
         data = load_dataset(options.cifar10 if source == "cifar10" else source, options.data_dir)
-        precision = fastest_precision(device)
-        schedule = Schedule(options.epochs, 128, "sgd", rate, decay, augmentation, precision)
-        setup = Setup(_NETWORK, schedule, 8 / 255, fine_tune_epochs=round(options.epochs * 2 / 5))
+        setup = Training(
+            model=_NETWORK,
+            epochs=options.epochs,
+            fine_tune_epochs=max(1, round(options.epochs * 2 / 5)),
+            optimizer="sgd",
+            learning_rate=rate,
+            weight_decay=decay,
+            augmentation=augmentation,
+            precision=fastest_precision(device),
+        )
         for seed in options.seeds:
             rows = Rows(Trainer(data, setup, device), seed)
             for row in options.rows:

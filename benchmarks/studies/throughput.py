@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gccs_bench.data import Dataset, Split, load_dataset
+from gccs_bench.experiment import Schedule
 from gccs_bench.models import SmallNetwork
-from gccs_bench.training import Schedule, correct, fastest_precision, rate_factor, train
+from gccs_bench.training import correct, fastest_precision, rate_factor, train
 from gccs_plugin.preprocessing.inputs import Normalize
 from gccs_plugin.torch_guards.devices import CPU
 from gccs_plugin.torch_guards.modules import placement
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     options = parser.parse_args()
     data = load_dataset(options.dataset, options.data_dir)
-    schedule = Schedule(options.epochs, precision=fastest_precision(torch.device("cpu")))
+    schedule = Schedule(epochs=options.epochs, precision=fastest_precision(torch.device("cpu")))
     options.records.once({"dataset": data.name, "epochs": options.epochs}, measure, data, schedule)
     print_table(options.records.read())
 

@@ -12,7 +12,8 @@ import torch
 from gccs_bench import audit
 from gccs_bench.data import Dataset, load_dataset
 from gccs_bench.defenses import BASELINE, Defense
-from gccs_bench.training import VALIDATION_SHARE, Schedule, Setup, Trainer, fastest_precision
+from gccs_bench.experiment import OPTIMIZERS, Training
+from gccs_bench.training import VALIDATION_SHARE, Trainer, fastest_precision
 
 from .records import Record, print_table, study_parser
 
@@ -25,17 +26,18 @@ def measure(data: Dataset, factor: float, run: str) -> Record:
     device = torch.device("cpu")
     images, held = data.train.hold_out(VALIDATION_SHARE)
     ratio = len(images) / _SHORT_IMAGES
-    schedule = Schedule(
+    rate, decay = OPTIMIZERS["adamw"]
+    setup = Training(
         epochs=5,
-        learning_rate=Schedule.learning_rate * (ratio if run == _SCALED_RATE else 1),
-        weight_decay=Schedule.weight_decay * factor * (ratio if run == _SCALED_DECAY else 1),
+        learning_rate=rate * (ratio if run == _SCALED_RATE else 1),
+        weight_decay=decay * factor * (ratio if run == _SCALED_DECAY else 1),
         precision=fastest_precision(device),
     )
-    trainer = Trainer(data, Setup("small", schedule, _EPS), device)
+    trainer = Trainer(data, setup, device)
     images = images if run == _REAL else images.sample(_SHORT_IMAGES)
     model = trainer.fit(Defense.parse(BASELINE), seed=0, images=images)[0]
     report = audit(model, *held.sample(_AUDITED).tensors(), eps=_EPS)
-    return {"precision": schedule.precision, "clean": report.clean, "worst_case": report.robust}
+    return {"precision": setup.precision, "clean": report.clean, "worst_case": report.robust}
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
-_CHECKPOINT_NODE = CheckpointFunction._backward_cls  # type: ignore[attr-defined]
+_CHECKPOINT_NODE = CheckpointFunction._backward_cls
 _checkpointed: WeakSet[nn.Module] = WeakSet()
 
 

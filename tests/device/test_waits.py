@@ -9,7 +9,8 @@ import gccs_bench
 import gccs_plugin
 from gccs_bench.data import _feed, load_dataset
 from gccs_bench.defenses import Defense
-from gccs_bench.training import Schedule, Setup, Trainer
+from gccs_bench.experiment import Training
+from gccs_bench.training import Trainer
 from linear import X, Y
 from support import Then, save_images, tiny_network
 
@@ -31,8 +32,8 @@ def test_the_losses_never_wait(device, toy, options):
 
 
 def waits_in_training(toy, device, data, name, steps, **schedule):
-    schedule = Schedule(1, batch_size=len(data.train) // steps, **schedule)
-    trainer = Trainer(data, Setup("small", schedule, eps=0.1, attack_steps=1), device)
+    setup = Training(epochs=1, batch_size=len(data.train) // steps, **schedule)
+    trainer = Trainer(data, setup.but(eps=(0.1,), train_attack_steps=1), device)
     toy.WAITS.clear()
     trainer.fit(Defense.parse(name), seed=0)
     return Counter(toy.WAITS)

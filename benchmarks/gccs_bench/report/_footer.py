@@ -100,8 +100,10 @@ def _attack_text(column: Column, protocol: Protocol, rows: list[Row]) -> str:
 
 def _training_text(protocol: Protocol, rows: list[Row]) -> str:
     training = protocol.settings
-    best = f"the epoch that was {'most robust' if training.best_robust_epoch else 'best'} on validation"
-    epoch = best if training.best_epoch else "the last epoch"
+    epoch = "the last epoch"
+    if training.best_epoch:
+        best = "most robust" if training.best_robust_epoch else "best"
+        epoch = f"the epoch that was {best} on validation"
     sentences = [
         f"Training: {protocol.data.train_images:,} images, {training.optimizer} at "
         f"{training.learning_rate:g}, weight decay {training.weight_decay:g}, batch "

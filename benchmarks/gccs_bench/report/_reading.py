@@ -71,7 +71,7 @@ def _on_gains(rows: list[Row], results: Results) -> Iterator[str]:
 
 def _on_warnings(results: Results) -> Iterator[str]:
     by_kind: dict[str, dict[str, Row]] = defaultdict(dict)
-    details = {}
+    details: dict[str, str] = {}
     for row in (row for view in results.by_eps() for row in rows_of(view)):
         for run in row.runs:
             for warning in run.warnings:

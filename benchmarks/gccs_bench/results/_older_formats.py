@@ -63,7 +63,8 @@ def _from_version_2(old: Json) -> Json:
     tuning = {row: {"protocol_version": 2} | one for row, one in old["tuning"].items()}
     runs = [_with_notes(run, is_tuned) for run in old["runs"]]
     versions = {one["protocol_version"] for one in tuning.values()}
-    versions |= {1} & {run["protocol_version"] for run in runs if is_tuned}
+    if is_tuned and any(run["protocol_version"] == 1 for run in runs):
+        versions.add(1)
     earlier_tuning = None
     if versions:
         earlier_tuning = _SECOND_PROTOCOL if 2 in versions else _FIRST_PROTOCOL
@@ -97,7 +98,7 @@ def _settings(protocol: Json) -> Json:
 
 
 def _with_notes(old: Json, is_tuned: bool) -> Json:
-    run = {"protocol_version": 2, "audit_version": 1} | old
+    run: Json = {"protocol_version": 2, "audit_version": 1} | old
     notes = []
     if run["audit_version"] == 1 and not run.get("collapsed"):
         notes.append(_WEAK_AUDIT)

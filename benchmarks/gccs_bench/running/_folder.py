@@ -49,7 +49,7 @@ class Folder:
         return name
 
     def set_aside(self, results: Results, rows: Collection[str]) -> Results:
-        """Keep the table as it stands in `earlier/`, and leave these rows' runs to be made again."""
+        """Copy the table to `earlier/`, and leave these rows' runs to be made again."""
         doomed = [run for run in results.runs if run.row in rows]
         self._check_not_inputs(self._checkpoints_of(doomed), "Tuning again")
         checkpoints = self._checkpoints_of(results.runs)

@@ -179,7 +179,9 @@ class _TableRun:
         return rows
 
     def _check_unchanged(self, rows: list[Defense | GivenFile], results: Results) -> None:
-        sources = {name: one.source for name, one in results.tuning.items() if one.source}
+        sources: dict[str, str | None] = {
+            name: one.source for name, one in results.tuning.items() if one.source
+        }
         sources |= {run.row: run.source for run in results.runs}
         for row in rows:
             is_same = is_unchanged(sources.setdefault(row.name, row.source), row.source)

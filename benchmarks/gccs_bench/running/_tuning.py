@@ -58,7 +58,7 @@ class Tuner:
             yield from ((stage, number >= rounds / 2) for number in range(rounds))
 
     def _known(self, fine_tuned: bool, settled: Mapping[str, Tuning]) -> Known:
-        known = {}
+        known: Known = {}
         for search in self.earlier:
             if not fine_tuned or self._start(search) == self._start(settled):
                 for name, tuning in search.items():

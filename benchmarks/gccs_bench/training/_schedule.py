@@ -1,13 +1,14 @@
 """The learning rate over a run, and the precision that suits a device."""
 
 import math
+from typing import Literal
 
 import torch
 
 _WARM_UP_SHARE = 0.1
 
 
-def fastest_precision(device: torch.device) -> str:
+def fastest_precision(device: torch.device) -> Literal["fp32", "bf16"]:
     """bf16 only where the hardware has it; emulated, it is slower than fp32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from gccs_adapters.guard import with_normalization
 from gccs_bench.data import Dataset, load_dataset
-from gccs_bench.training import Schedule, Setup, fastest_precision
+from gccs_bench.experiment import Training
+from gccs_bench.training import fastest_precision
 
 from ..models import trained
 
@@ -83,8 +84,10 @@ class Own(Case):
 
     def model(self) -> nn.Module:
         epochs, eps = _TRAINING[self.dataset]
-        schedule = Schedule(epochs, precision=fastest_precision(torch.device("cpu")))
-        setup = Setup("small", schedule, eps, attack_steps=self.steps)
+        precision = fastest_precision(torch.device("cpu"))
+        setup = Training(
+            epochs=epochs, precision=precision, eps=(eps,), train_attack_steps=self.steps
+        )
         path = self.sources.own_models / f"{self.dataset}-{self.defense}-{self.steps}.safetensors"
         return trained(path, self.sources.dataset(self.dataset), setup, self.defense, seed=0)
 

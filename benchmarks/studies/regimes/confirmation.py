@@ -5,7 +5,6 @@ Each data set is a table, from benchmarks/regimes/, in the folder `regimes` besi
 
 import argparse
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +17,7 @@ from gccs_bench import cli
 from gccs_bench.attacks import AutoAttack
 from gccs_bench.data import Dataset
 from gccs_bench.defenses import Defense
+from gccs_bench.experiment import Training
 from gccs_bench.results import CLEAN, WORST_CASE, Outcomes, Results, read_results
 from gccs_bench.statistics import Comparison, paired_difference
 from gccs_bench.training import Trainer, fastest_precision
@@ -44,20 +44,19 @@ def autoattack(data: Dataset, folder: Path, results: Results, row: str) -> Recor
     """On the first of the images that the audit attacked, at the first seed."""
     run = next(run for run in results.runs if run.row == row)
     model = gccs_bench.load(folder / str(run.checkpoint)).eval()
-    x, y = data.test.sample(results.protocol.attacks.test_images)[:_AUTOATTACKED].tensors()
+    x, y = data.test.sample(results.protocol.settings.test_images)[:_AUTOATTACKED].tensors()
     attacked = perturb(AutoAttack(), model, x, y, results.protocol.threat, seed=run.seed)
     with torch.no_grad():
-        standing = (model(x).argmax(dim=1) == y) & (model(attacked).argmax(dim=1) == y)
+        survived = (model(x).argmax(dim=1) == y) & (model(attacked).argmax(dim=1) == y)
     audited = torch.from_numpy(run.outcomes[WORST_CASE].unpacked()[: len(y)])
-    return {"autoattack": Outcomes.of(standing), "audit": Outcomes.of(audited)}
+    return {"autoattack": Outcomes.of(survived), "audit": Outcomes.of(audited)}
 
 
 def training_time(data: Dataset, results: Results, row: str) -> Record:
     """The median ratio to PGD-AT's. Their runs alternate, so drift hits both alike."""
-    setup = results.protocol.training
     # Emulated bf16 would slow the network down, and so hide the loss's own cost.
-    schedule = replace(setup.schedule, precision=fastest_precision(CPU))
-    trainer = Trainer(data, replace(setup, schedule=schedule), CPU)
+    setup = Training.of(results.protocol.settings).but(precision=fastest_precision(CPU))
+    trainer = Trainer(data, setup, CPU)
     baseline = next(run.row for run in results.runs if run.row.startswith("pgd-at"))
 
     def seconds(name: str) -> float:
@@ -66,7 +65,7 @@ def training_time(data: Dataset, results: Results, row: str) -> Record:
         return time.perf_counter() - began
 
     ratios = [seconds(row) / seconds(baseline) for _ in range(_TIMED_PAIRS)]
-    return {"ratio": round(median(ratios), 3), "precision": schedule.precision}
+    return {"ratio": round(median(ratios), 3), "precision": setup.precision}
 
 
 def confirm(dataset: str, options: argparse.Namespace) -> None:

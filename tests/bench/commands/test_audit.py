@@ -14,8 +14,8 @@ from safetensors import safe_open
 
 import gccs_bench
 import linear
+from gccs_bench import preparation
 from gccs_bench.cli import main
-from gccs_bench.commands import _options
 from linear import X, Y
 from support import kinds, results_in, save_images
 
@@ -101,9 +101,9 @@ def test_a_run_that_ordered_them_as_text_goes_on_that_way(monkeypatch, gccs_audi
     twelve_patterns()
     table = ["table", "--dataset=data", "--defenses=cross-entropy", "--tuning=never", "--attacks="]
     table += ["--curve-images=0", "--epochs=30", "--batch-size=16"]
-    load = _options.load_dataset
+    load = preparation.load_dataset
     with monkeypatch.context() as patch:
-        patch.setattr(_options, "load_dataset", lambda *given: load(*given).in_text_order())
+        patch.setattr(preparation, "load_dataset", lambda *given: load(*given).in_text_order())
         assert main(table) == 0
     assert main([*table, "--seeds=2"]) == 0
     (folder,) = Path("runs").iterdir()

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from gccs_bench.cli import main
-from gccs_bench.data import Regime, load_dataset, with_held_out, with_validation_set
+from gccs_bench.data import draw_training_images, load_dataset, with_held_out, with_validation_set
+from gccs_bench.experiment import Regime
 from support import save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -17,7 +18,7 @@ def positions(split):
 
 @pytest.mark.parametrize("count", [200, None, 10**6])
 def test_a_long_tail_falls_geometrically(digits, count):
-    drawn = Regime(imbalance=20).draw(digits.train, count, 10, 0)
+    drawn = draw_training_images(digits.train, Regime(imbalance=20, train_images=count), 10, 0)
     sizes = drawn.labels.bincount().numpy()
     shares = np.geomspace(20, 1, 10)
     largest = 200 * 20 / shares.sum() if count == 200 else int((digits.train.labels == 0).sum())
@@ -26,7 +27,7 @@ def test_a_long_tail_falls_geometrically(digits, count):
 
 
 def test_exactly_the_asked_share_of_labels_is_wrong(digits):
-    drawn = Regime(wrong_labels=0.3).draw(digits.train, None, 10, 0)
+    drawn = draw_training_images(digits.train, Regime(wrong_labels=0.3), 10, 0)
     shifts = (drawn.labels - digits.train.labels) % 10
     assert int((shifts > 0).sum()) == round(0.3 * len(drawn)) and len(shifts.unique()) == 10
     assert torch.equal(drawn.positions, digits.train.positions)
@@ -34,9 +35,10 @@ def test_exactly_the_asked_share_of_labels_is_wrong(digits):
 
 @pytest.mark.parametrize("imbalance", [1, 5])
 def test_seeds_share_their_images_unless_resampled(digits, imbalance):
+    regimes = (Regime(imbalance=imbalance, train_images=200, resample=own) for own in (False, True))
     fixed, fresh = (
-        [positions(Regime(imbalance, 0, own).draw(digits.train, 200, 10, seed)) for seed in (1, 2)]
-        for own in (False, True)
+        [positions(draw_training_images(digits.train, regime, 10, seed)) for seed in (1, 2)]
+        for regime in regimes
     )
     assert fixed[0] == fixed[1] and len(fresh[0] & fresh[1]) < 70
 

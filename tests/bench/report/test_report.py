@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from gccs_bench.cli import main
 from gccs_bench.report._figures import draw
 from gccs_bench.results import read_results
-from gccs_bench.table._analysis import describe_outputs
+from gccs_bench.running._analysis import describe_outputs
 from gccs_plugin import Simplex
 from support import ROOT, shorten_search
 

@@ -8,7 +8,8 @@ import linear
 from gccs_bench import audit
 from gccs_bench.data import ImagesInMemory, Split
 from gccs_bench.defenses import Defense
-from gccs_bench.training import Schedule, Setup, Trainer, accuracy, correct, train
+from gccs_bench.experiment import Schedule, Training
+from gccs_bench.training import Trainer, accuracy, correct, train
 from gccs_bench.training._selection import RobustScore
 from gccs_plugin.threat_models.norms import Linf
 
@@ -22,7 +23,7 @@ def test_the_average_follows_its_formula_and_leaves_training_alone(digits):
             states.append({key: value.clone() for key, value in model.state_dict().items()})
             return nn.functional.cross_entropy(model(x), y)
 
-        schedule = Schedule(4, batch_size=20, learning_rate=0.05)
+        schedule = Schedule(epochs=4, batch_size=20, learning_rate=0.05)
         train(model, loss, digits.train.sample(100), schedule, 0, averaging=averaging, score=score)
         return [*states[1:], model.state_dict()]
 
@@ -38,7 +39,8 @@ def test_the_average_follows_its_formula_and_leaves_training_alone(digits):
 @pytest.mark.parametrize("score", [None, lambda model: 0])
 def test_batch_norm_fits_the_averaged_weights_under_a_strong_decay(digits, score):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.Linear(32, 10))
-    images, schedule = digits.train.sample(200), Schedule(40, 200, "adamw", 0.01, 20)
+    images = digits.train.sample(200)
+    schedule = Schedule(epochs=40, batch_size=200, learning_rate=0.01, weight_decay=20)
 
     def loss(model, x, y):
         return nn.functional.cross_entropy(model(x), y)
@@ -62,10 +64,8 @@ def test_the_robust_score_is_near_a_linear_models_worst_case(scale):
 def test_the_epoch_is_chosen_by_the_asked_score(digits):
     chosen = {}
     for robust in (False, True):
-        schedule = Schedule(8, batch_size=32, learning_rate=0.02)
-        setup = Setup(
-            "small", schedule, 0.15, train_images=600, best_epoch=True, robust_epoch=robust
-        )
+        setup = Training(epochs=8, batch_size=32, learning_rate=0.02, eps=0.15, train_images=600)
+        setup = setup.but(best_epoch=True, best_robust_epoch=robust)
         trainer, history = Trainer(digits, setup, torch.device("cpu")), []
         held = trainer.splits()[1]
 

@@ -4,9 +4,10 @@ from torch.nn.functional import cross_entropy, pad
 
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Context, Defense
+from gccs_bench.experiment import Schedule, Training
 from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
-from gccs_bench.training import Replica, Schedule, Setup, Trainer, correct, train
+from gccs_bench.training import Replica, Trainer, correct, train
 from gccs_bench.training._augmentation import augment
 from support import save_images, tiny_network
 
@@ -59,7 +60,7 @@ def test_a_fraction_of_an_epoch(digits, epochs, steps):
         return plain(model, x, y)
 
     network = build_network("small", digits.shape, 10)
-    train(network, counted, digits.train.sample(200), Schedule(epochs, batch_size=20), 0)
+    train(network, counted, digits.train.sample(200), Schedule(epochs=epochs, batch_size=20), 0)
     assert seen == [20] * steps
 
 
@@ -69,7 +70,7 @@ def accuracy_on(images):
 
 @pytest.mark.parametrize(("optimizer", "averaging"), [("adamw", 0), ("sgd", 0.5)])
 def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer, averaging):
-    schedule, steps = Schedule(3, optimizer=optimizer, augmentation="crop"), []
+    schedule, steps = Schedule(epochs=3, optimizer=optimizer, augmentation="crop"), []
 
     def interrupted(model, x, y):
         steps.append(1)
@@ -94,7 +95,7 @@ def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer, avera
 def test_a_weight_that_the_loss_never_meets_still_counts_as_divergence(digits):
     model = tiny_network()
     model.unused = torch.nn.Parameter(torch.tensor(torch.nan))
-    assert train(model, plain, digits.train.sample(50), Schedule(1), 0).diverged
+    assert train(model, plain, digits.train.sample(50), Schedule(epochs=1), 0).diverged
 
 
 def test_the_best_epoch_on_validation_is_kept(digits):
@@ -104,7 +105,7 @@ def test_the_best_epoch_on_validation_is_kept(digits):
         steps.append(1)
         return plain(model, x, y if len(steps) <= 11 else (y + 1) % 10)
 
-    schedule = Schedule(3, learning_rate=0.02)
+    schedule = Schedule(epochs=3, learning_rate=0.02)
     outcome = train(model, unlearning, digits.train, schedule, 0, score=accuracy_on(digits.test))
     assert outcome.epoch == 1
     assert correct(model, digits.test).float().mean() > 0.6
@@ -113,7 +114,7 @@ def test_the_best_epoch_on_validation_is_kept(digits):
 def test_neither_decoders_nor_keeping_images_change_anything(digits, tmp_path, monkeypatch):
     save_images(tmp_path, *digits.train.sample(80).tensors())
     data, weights = load_dataset(str(tmp_path)), []
-    setup = Setup("small", Schedule(2, batch_size=16, augmentation="crop-flip"), eps=0.1)
+    setup = Training(epochs=2, batch_size=16, augmentation="crop-flip", eps=0.1)
     for decoders, kept in ((0, 0), (2, 0), (2, 10**6)):
         monkeypatch.setattr("gccs_bench.data._feed.MOST_DECODED_BYTES", kept)
         trainer = Trainer(data, setup, torch.device("cpu"), Replica(decoders=decoders))
@@ -125,7 +126,8 @@ def test_compiled_training_learns_the_same(digits):
     def weights(name, compiled):
         torch.manual_seed(0)
         model, graphs = tiny_network(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        loss, schedule = Defense.parse(name).loss(Context(0.1)), Schedule(1, 20, "sgd", 0.01)
+        loss = Defense.parse(name).loss(Context(0.1))
+        schedule = Schedule(epochs=1, batch_size=20, optimizer="sgd", learning_rate=0.01)
         train(model, loss, digits.train.sample(60), schedule, 0, replica=Replica(compile=compiled))
         return model.state_dict(), torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
 

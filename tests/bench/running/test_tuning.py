@@ -3,13 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gccs_bench.table import _tuning
 
 from gccs_bench import audit, load
 from gccs_bench.cli import main
 from gccs_bench.defenses import _parts
 from gccs_bench.report._trade_off import at_least
 from gccs_bench.results import Trial, Tuning
-from gccs_bench.table import _tuning
 from support import csv_in, results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
