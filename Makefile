@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install table test lint docs gpu-check
+.PHONY: install table test test-slow lint docs gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,7 +17,10 @@ table: install
 	$(BIN)/python benchmarks/robustness_table.py $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.studies.gpu_check $(ARGS)

@@ -41,9 +41,6 @@ def test_the_attack_and_the_defense(tmp_path, capsys):
     (run,) = json.loads((tmp_path / "results.json").read_text())["runs"]
     assert run["outcomes"]["fgsm"] == run["outcomes"]["torchattacks/FGSM"]
     assert "fgsm" in run["curves"] and "fgsm" in run["by_attack"]
-    with pytest.raises(SystemExit):
-        main(["table", "--help"])
-    assert {"fgsm", "squeezing"} <= set(re.findall(r"\w+", capsys.readouterr().out))
 
 
 def test_a_norm(tmp_path):

@@ -92,6 +92,7 @@ def outcomes(folder):
     return {run["row"]: run["outcomes"] for run in results_in(folder)["runs"]}
 
 
+@pytest.mark.slow
 def test_two_hosts_train_resume_and_end_with_one_processs_weights():
     """The batches have 30 or 31 images, so some are split unevenly. It trains two losses."""
     command = [*TRAIN, "--defense=gccs:fine-tuned"]
@@ -107,6 +108,7 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
     torch.testing.assert_close(weights("two"), weights("one"), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_hang_in_training_ends_both():
     command = [*TRAIN, "--timeout=8", "--out=two"]
     statuses, errors = two_ranks("gccs_bench", *command, FAULT="time.sleep(1000)")
@@ -114,6 +116,7 @@ def test_a_hang_in_training_ends_both():
     assert Path("steps1").read_text() == "24"
 
 
+@pytest.mark.slow
 def test_a_table_survives_each_fault_in_turn():
     command = [*TABLE, "--defenses=gccs,mmc,gce,label-smoothing", "--tuning=never", "--seeds=1"]
     for fault, message in [
@@ -126,8 +129,10 @@ def test_a_table_survives_each_fault_in_turn():
     assert outcomes("life") == outcomes("unbroken")
 
 
+@pytest.mark.slow
 def test_a_table_on_hosts_that_cache_absence():
     command = [*TABLE, "--defenses=gccs:fine-tuned,mmc,gce", "--tuning=always", "--tune=setting"]
+    command.append("--trial-repeats=1")
     statuses, errors = two_ranks("forgetful", *command, "--out=shared")
     assert statuses == [0, 0], errors
     assert len(outcomes("shared")) == 3

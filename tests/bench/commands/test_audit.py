@@ -17,7 +17,7 @@ import linear
 from gccs_bench import preparation
 from gccs_bench.cli import main
 from linear import X, Y
-from support import kinds, results_in, save_images
+from support import ROOT, kinds, results_in, save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
@@ -250,6 +250,23 @@ def test_a_report_that_cannot_be_written_is_still_printed(gccs_audit, monkeypatc
     monkeypatch.setattr(os, "fsync", full)
     done = gccs_audit(*MODEL)
     assert done.status == 2 and "worst case" in done.text and "No space" in done.text
+
+
+def test_a_second_audit_loses_nothing_of_a_stored_one(gccs_audit):
+    stored = ROOT / "tests/data/audit-format-1"
+    shutil.copytree(stored, "audit")
+    save_images("data", X, Y)
+    assert_exact(gccs_audit(*MODEL))
+    for file in stored.iterdir():
+        assert Path("audit/earlier/1", file.name).read_bytes() == file.read_bytes()
+    assert gccs_audit(*MODEL, "--overwrite").status == 0 and not Path("audit/earlier/2").exists()
+
+
+def test_an_audit_leaves_a_users_file_of_its_name(gccs_audit):
+    Path("audit").mkdir()
+    Path("audit/audit.html").write_text("mine")
+    save_images("data", X, Y)
+    assert gccs_audit(*MODEL).status == 2 and Path("audit/audit.html").read_text() == "mine"
 
 
 def test_statistics_from_a_config_file(gccs_audit):

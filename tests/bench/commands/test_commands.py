@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,12 @@ import torch
 
 import gccs_bench
 import gccs_plugin
+from gccs_bench.attacks import ATTACKS
 from gccs_bench.cli import main
+from gccs_bench.defenses import PARTS
 from gccs_bench.presets import PRESETS
+from gccs_plugin.threat_models.norms import NORMS
+from processes import python
 from support import ROOT
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
@@ -103,8 +108,23 @@ def test_every_preset_runs_beside_its_published_figure(preset, capsys):
     rest = "--defenses gccs --tuning never --attacks pgd --steps 2 --curve-images 0 --effort quick"
     assert main(["table", "--preset", preset, *shortened.split(), *rest.split()]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    assert PRESETS[preset].options["model"] in printed and "best on validation" in printed
+    assert PRESETS[preset].options["model"] in printed
+    assert "best on validation" in next(Path().glob("runs/*/table.md")).read_text()
     assert f" {PRESETS[preset].accuracies[0]:.2f} " in printed
+
+
+def test_help_imports_no_torch():
+    script = "import atexit, sys; from gccs_bench.cli import main; "
+    script += "atexit.register(lambda: print('torch' in sys.modules)); main(['table', '--help'])"
+    printed = python("-c", script)
+    assert printed.endswith("False\n") and "--defenses" in printed and "--trial-" not in printed
+
+
+def test_the_help_names_every_part_attack_and_norm(capsys):
+    with pytest.raises(SystemExit):
+        main(["table", "--help-all"])
+    words = set(re.findall(r"[\w-]+", re.sub(r"-\n +", "-", capsys.readouterr().out)))
+    assert {*PARTS.classes, *ATTACKS.classes, *NORMS.classes} <= words
 
 
 def test_a_reader_that_stops_early_is_no_error():

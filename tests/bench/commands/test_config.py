@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from gccs_bench.cli import main
+from gccs_bench.experiment import Experiment, read_options
 from support import ROOT, results_in
 
 EXPERIMENT = """
@@ -38,13 +39,12 @@ def test_a_file_holds_a_whole_experiment(capsys):
     Path("run.toml").write_text(EXPERIMENT, encoding="utf-8-sig", newline="\r\n")
     assert main(["table", "--config", "run.toml"]) == 0
     results = results_in("out")
-    attacks = results["protocol"]["attacks"]
-    assert (attacks["eps"], attacks["other_eps"], attacks["images"]) == (8 / 255, [0.1], 20)
-    assert (attacks["stock"]["pgd"]["steps"], attacks["stock"]["pgd"]["step_size"]) == (4, 2 / 255)
-    assert results["protocol"]["training"]["best_epoch"]
+    settings, pgd = results["protocol"]["settings"], results["protocol"]["stock"]["pgd"]
+    assert (settings["eps"], settings["attack_images"]) == ([8 / 255, 0.1], 20)
+    assert (pgd["steps"], pgd["step_size"]) == (4, 2 / 255) and settings["best_epoch"]
     found = [(run["row"], run["seed"], run["weight_decay"]) for run in results["runs"]]
     assert found == [("cross-entropy", 3, 0.05), ("pgd-at", 3, 0.5)]
-    assert "PGD-AT: options steps=1, weight_decay=0.5" in capsys.readouterr().out
+    assert "PGD-AT: options steps=1, weight_decay=0.5" in Path("out/report.html").read_text()
 
     flags = "--defenses pgd-at --attacks= --seeds 3, --epochs 2 --eps 8/255 --tuning never"
     flags += " --best-epoch --curve-images 0 --train-attack-steps 1 --weight-decay 0.5 --out flags"
@@ -56,12 +56,22 @@ def test_a_file_holds_a_whole_experiment(capsys):
     assert "the options of pgd-at were" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_alike_however_it_was_saved(encoding, newline):
+    text = EXPERIMENT.replace('"out"', "'résumé\\new'")
+    Path("run.toml").write_text(text, encoding=encoding, newline=newline)
+    options = read_options(Experiment, {"config": "run.toml"})
+    assert (str(options.out), options.eps) == ("résumé\\new", (8 / 255, 0.1))
+    assert options.options["pgd"] == {"steps": 4, "step_size": 2 / 255}
+
+
 def test_the_docs_example():
     (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/table.md").read_text(), re.DOTALL)
     Path("run.toml").write_text(text)
     quick = "--epochs=1 --seeds=1 --tuning=never --attack-images=5 --curve-images=0 --out=out"
     assert main(["table", "--config=run.toml", *quick.split()]) == 0
-    assert results_in("out")["protocol"]["attacks"]["stock"]["torchattacks/APGD"]["steps"] == 100
+    assert results_in("out")["protocol"]["stock"]["torchattacks/APGD"]["steps"] == 100
 
 
 def test_a_flag_wins():
@@ -70,9 +80,8 @@ def test_a_flag_wins():
     assert main(["table", *flags, "--config=run.toml"]) == 0
     results = results_in("out")
     protocol = results["protocol"]
-    assert protocol["attacks"]["stock"]["pgd"]["steps"] == 2
-    assert (protocol["attacks"]["eps"], protocol["attacks"]["other_eps"]) == (0.05, [])
-    assert not protocol["training"]["best_epoch"]
+    assert protocol["stock"]["pgd"]["steps"] == 2
+    assert protocol["settings"]["eps"] == [0.05] and not protocol["settings"]["best_epoch"]
     assert [run["row"] for run in results["runs"]] == ["gccs"]
 
 

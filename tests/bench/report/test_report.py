@@ -91,7 +91,7 @@ def test_rows_that_share_a_title_are_told_apart_in_figures(written):
     twin = replace(results.runs[1], row="gccs=30", setting="mean 30")
     figure = draw(replace(results, runs=[*results.runs, twin]))["curves"]
     labels = [text.get_text() for text in figure.legends[0].texts]
-    assert labels == ["Cross-entropy", "GCCS, mean 7, decay × 1", "GCCS, mean 30"]
+    assert labels == ["Cross-entropy", "gccs", "gccs=30"]
 
 
 def test_names_stay_text_in_html(hostile):
@@ -121,8 +121,9 @@ def test_outputs_drawn_from_the_targets_score_as_such():
     assert summary.separability == pytest.approx(7**2 * (3 / 4) / (3 * 0.1**2), rel=0.02)
 
 
-def test_format_1_still_opens(tmp_path, capsys):
-    shutil.copy(ROOT / "tests/data/results-format-1.json", tmp_path / "results.json")
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_stored_format_still_opens(version, tmp_path, capsys):
+    shutil.copy(ROOT / f"tests/data/results-format-{version}.json", tmp_path / "results.json")
     assert main(["report", str(tmp_path)]) == 0
     assert "GCCS" in capsys.readouterr().out and all((tmp_path / name).exists() for name in FILES)
 
@@ -132,3 +133,13 @@ def test_a_newer_format_is_refused(written, tmp_path, capsys):
     (tmp_path / "results.json").write_text(json.dumps(results))
     assert main(["report", str(tmp_path)]) == 2
     assert "Upgrade" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["table.tex", "curves.pdf"])
+def test_a_users_file_is_replaced_only_when_told_to(written, tmp_path, name, capsys):
+    shutil.copytree(written, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes(edited := (written / name).read_bytes() + b"% mine")
+    assert main(["report", str(tmp_path)]) == 2
+    assert "--overwrite" in capsys.readouterr().err and (tmp_path / name).read_bytes() == edited
+    assert main(["report", str(tmp_path), "--overwrite"]) == 0
+    assert (tmp_path / name).read_bytes() == (written / name).read_bytes()

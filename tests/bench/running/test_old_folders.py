@@ -1,82 +1,88 @@
-"""tests/data/run-ff03f74 is as that release wrote it, less the files that a redraw makes."""
+"""The folders in tests/data are as their releases wrote them, less some files that are drawn."""
 
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import gccs_bench
 from gccs_bench.cli import main
-from gccs_bench.training import Trainer
 from support import ROOT, accuracy, csv_in, results_in
 
-STORED = ROOT / "tests/data/run-ff03f74"
-FOLDER = Path("runs/digits-cf27ba")  # The name that it gave the folder.
-OLD = results_in(STORED)
-COMMAND = shlex.split(OLD["commands"][0])[1:]
+# Each with the name that its release gave it.
+FOLDERS = {"run-ff03f74": "runs/digits-cf27ba", "run-28da763": "runs/digits-499489"}
 
 
-@pytest.fixture(autouse=True)
-def copied(in_tmp, quick_audit):
-    shutil.copytree(STORED, FOLDER)
+@pytest.fixture(params=FOLDERS)
+def old(request, in_tmp, quick_audit):
+    stored, folder = ROOT / "tests/data" / request.param, Path(FOLDERS[request.param])
+    shutil.copytree(stored, folder)
+    results = results_in(stored)
+    command = shlex.split(results["commands"][0])[1:]
+    return SimpleNamespace(stored=stored, folder=folder, results=results, command=command)
 
 
-def assert_old_runs_are_whole():
-    for old, new in zip(OLD["runs"], results_in(FOLDER)["runs"][:4], strict=True):
-        new["outputs"] = {key: new["outputs"][key] for key in old["outputs"]}
-        assert old.items() <= new.items()
+def assert_runs_are_whole(old, folder):
+    for before, now in zip(old.results["runs"], results_in(folder)["runs"], strict=False):
+        now["outputs"] = {key: now["outputs"][key] for key in before["outputs"]}
+        assert before.items() <= now.items()
 
 
 @pytest.mark.figures
-def test_it_redraws_with_every_figure(capsys):
-    assert main(["report", str(FOLDER)]) == 0
-    for old, new in zip(csv_in(STORED), csv_in(FOLDER), strict=True):
-        assert list(old.items()) == list(new.items())[: len(old)]
-    assert results_in(FOLDER) == OLD
-    printed = " ".join(capsys.readouterr().out.split())
-    assert "earlier release's protocol" in printed and "TRADES: seed 0: weaker" in printed
-    assert "earlier release's audit" in printed
+def test_it_redraws_with_every_figure(old, capsys):
+    assert main(["report", str(old.folder)]) == 0
+    for before, now in zip(csv_in(old.stored), csv_in(old.folder), strict=True):
+        assert list(before.items()) == list(now.items())[: len(before)]
+    assert results_in(old.folder) == old.results
+    assert "An earlier release tuned" in " ".join(capsys.readouterr().out.split())
+    for name in ("table.md", "table.tex", "report.html"):
+        assert "may not be a fair comparison" in (old.folder / name).read_text()
 
 
-def test_it_takes_another_seed_with_its_own_picks(digits, capsys):
-    assert main([*COMMAND, "--seeds", "2"]) == 0
-    printed = capsys.readouterr()
-    assert "Reusing 4" in printed.err and "Tuning" not in printed.err
-    assert_old_runs_are_whole()
-    runs = results_in(FOLDER)["runs"]
-    assert runs[0]["weight_decay"] == 0.05 * OLD["tuning"]["cross-entropy"]["pick"]
-    for old, new in zip(runs[:4], runs[4:], strict=True):
+def test_it_takes_another_seed_at_its_own_hyperparameters(old, digits, capsys):
+    assert main([*old.command, "--seeds", "2"]) == 0
+    count, progress = len(old.results["runs"]), capsys.readouterr().err
+    assert f"Reusing {count}" in progress and "Tuning" not in progress
+    assert_runs_are_whole(old, old.folder)
+    runs = results_in(old.folder)["runs"]
+    for first, second in zip(runs[:count], runs[count:], strict=True):
         for key in ("row", "weight_decay", "learning_rate", "epochs", "protocol_version"):
-            assert old[key] == new[key]
-        assert new["setting"].startswith(old["setting"]) and new["seed"] == 1
-    assert "TRADES: seed 0: weaker" in printed.out
+            assert first[key] == second[key]
+        assert second["setting"].startswith(first["setting"]) and second["seed"] == 1
     for run in runs:
-        found = accuracy(gccs_bench.load(FOLDER / run["checkpoint"]), *digits.test.tensors())
+        found = accuracy(gccs_bench.load(old.folder / run["checkpoint"]), *digits.test.tensors())
         assert found == pytest.approx(run["outcomes"]["clean"]["correct"] / 450, abs=0.003)
 
 
-def test_a_new_row_is_tuned_afresh_and_told_apart(monkeypatch, capsys):
-    fit, fitted = Trainer.fit, []
+def test_a_new_row_joins_only_when_all_are_tuned_again(old, capsys):
+    command = [*old.command, "--defenses=gce", f"--out={old.folder}"]
+    assert main(command) == 2
+    assert "--retune" in capsys.readouterr().err and results_in(old.folder) == old.results
 
-    def watched(self, defense, seed, **options):
-        fitted.append((defense.name, seed))
-        return fit(self, defense, seed, **options)
-
-    monkeypatch.setattr(Trainer, "fit", watched)
-    assert main([*COMMAND, "--defenses", "gce:fine-tuned"]) == 0
-    assert ("cross-entropy", 0) not in fitted  # It starts from the stored weights.
-    assert_old_runs_are_whole()
-    assert len(results_in(FOLDER)["tuning"]["gce:fine-tuned"]["trials"]) == 9
-    assert [row["protocol_version"] for row in csv_in(FOLDER)] == ["1"] * 4 + ["2"]
-    lines = capsys.readouterr().out.splitlines()
-    daggers = {line.split()[0]: "†" in line for line in lines if line.startswith((" GCE", " Jac"))}
-    assert daggers == {"Jacobian": True, "GCE,": False}
-    for name in ("table.md", "table.tex", "report.html"):
-        assert "not a fair comparison" in (FOLDER / name).read_text()
+    short = ["--tune=decay", "--decay-factors=2", "--tune-for-clean", "--trial-repeats=1"]
+    assert main([*command, "--retune", *short]) == 0
+    assert (
+        results_in(old.folder / "earlier/1") == old.results
+        or results_in(old.folder / "earlier/2") == old.results
+    )
+    runs = results_in(old.folder)["runs"]
+    assert [run["row"] for run in runs] == [run["row"] for run in old.results["runs"]] + ["gce"]
+    assert {(run["protocol_version"], run["weight_decay"]) for run in runs} == {(3, 0.1)}
+    assert "earlier release" not in (old.folder / "table.md").read_text()
 
 
-def test_overwriting_leaves_nothing_of_the_old_protocol():
-    assert main([*COMMAND, "--defenses", "cross-entropy=1", "--overwrite"]) == 0
-    assert "†" not in (FOLDER / "table.md").read_text()
-    assert not {path.name for path in STORED.glob("work/*/*")} & {p.name for p in FOLDER.rglob("*")}
+def test_overwriting_leaves_nothing_of_the_earlier_rule(old):
+    command = [*old.command, "--defenses=cross-entropy=1", f"--out={old.folder}", "--overwrite"]
+    assert main(command) == 0
+    assert "earlier release" not in (old.folder / "table.md").read_text()
+    pieces = {path.name for path in old.stored.glob("work/*/*")}
+    assert not pieces & {path.name for path in old.folder.rglob("*")}
+
+
+@pytest.mark.parametrize("old", ["run-ff03f74"], indirect=True)
+def test_what_was_weaker_in_the_first_format_is_declared(old, capsys):
+    assert main(["report", str(old.folder)]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "TRADES: seed 0: weaker" in printed and "earlier release's audit" in printed

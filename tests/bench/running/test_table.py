@@ -46,7 +46,7 @@ def test_the_default_rows_with_their_stored_picks(in_tmp, short_search, capsys):
     ]
     assert main([*command, "--tune-only"]) == 0
     (out,) = (in_tmp / "runs").iterdir()
-    assert [len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()] == [12] * 10
+    assert [len(tuning["trials"]) for tuning in results_in(out)["tuning"].values()] == [16] * 10
     assert "Tuning" not in capsys.readouterr().err
 
     assert main([*command, "--defenses=gccs,cross-lipschitz:fine-tuned"]) == 0
@@ -54,7 +54,7 @@ def test_the_default_rows_with_their_stored_picks(in_tmp, short_search, capsys):
     assert [run["epochs"] for run in runs] == [20, 28] and "Tuning" not in printed.err
     assert all(run["outcomes"]["clean"]["correct"] > 0.9 * 450 for run in runs)
     for text in ("Cross-Lipschitz, fine-tuned", "20 steps of 0.025, random start", "Seeds: 0"):
-        assert text in " ".join(printed.out.split()) and text in (out / "table.md").read_text()
+        assert text in (out / "table.md").read_text()
 
 
 def test_the_worst_case_lies_within_every_linf_attack(unbroken):
@@ -71,6 +71,7 @@ def test_the_l0_worst_case_lies_within_jsma(unbroken):
         assert float(row["worst_case_jsma"]) == pytest.approx(100 * worst.mean())
 
 
+@pytest.mark.slow
 def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
     command = ["gccs_bench", *QUICK, *ROWS, "--out", tmp_path]
     # In the first row's training, then among the attacks of a later row.
@@ -84,6 +85,7 @@ def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
     assert outcomes(tmp_path) == outcomes(unbroken)
 
 
+@pytest.mark.slow
 def test_torchrun_tunes_and_attacks_as_one_process_does(tmp_path):
     rows = [
         "--defenses=gccs:fine-tuned",
@@ -129,8 +131,9 @@ def test_another_runs_results_are_never_overwritten_silently(tmp_path, capsys):
     assert outcomes(tmp_path) != before and (tmp_path / "notes.txt").exists()
 
 
-@pytest.mark.parametrize("name", ["results.json", "table.md"])
+@pytest.mark.parametrize("name", ["results.json", "table.md", "checkpoints/gccs-seed0.safetensors"])
 def test_foreign_files_are_left_alone(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("{}")
     assert table(tmp_path, "--defenses", "gccs") == 2
     assert (tmp_path / name).read_text() == "{}"

@@ -1,21 +1,25 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from gccs_bench.table import _tuning
 
-from gccs_bench import audit, load
+from gccs_bench import audit
 from gccs_bench.cli import main
 from gccs_bench.defenses import _parts
+from gccs_bench.experiment import TuningPlan
 from gccs_bench.report._trade_off import at_least
 from gccs_bench.results import Trial, Tuning
+from gccs_bench.running import _trials
+from gccs_bench.warning import WarningRecord
 from support import csv_in, results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
 QUICK = ["table", "--epochs=3", "--attacks=", "--attack-images=20", "--curve-images=0"]
-QUICK += ["--train-images=400", "--batch-size=32", "--eps=0.05", "--effort=quick", "--out=out"]
+QUICK += ["--train-images=400", "--batch-size=32", "--eps=0.05", "--effort=quick"]
+QUICK += ["--trial-repeats=1", "--out=out"]
 
 
 @pytest.fixture
@@ -47,7 +51,7 @@ def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
         first, second, third = (tuning["trials"][at : at + 3] for at in (0, 3, 6))
         assert [trial["weight_decay"] for trial in first] == [0.05, 0.4, 3.2]
         assert [trial["learning_rate"] for trial in second] == [0.001, 0.004, 0.008]
-        assert len(tuning["trials"]) == 9 and len({t["weight_decay"] for t in second}) == 1
+        assert len(tuning["trials"]) == 12 and len({t["weight_decay"] for t in second}) == 1
         knob = "setting" if run["row"].startswith("gccs") else "learning_rate"
         assert len({t[knob] for t in third} - {t[knob] for t in first + second}) == 3
         assert (run["weight_decay"], run["learning_rate"]) == (
@@ -61,7 +65,7 @@ def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
     assert sorted(map(used, optimizers)) == sorted(recorded)
 
 
-def test_short_trials_are_declared(optimizers, capsys):
+def test_short_trials_are_declared(optimizers):
     assert (
         main(
             [*QUICK, "--defenses=gccs", "--decay-factors=1", "--tune=setting", "--trial-length=1/3"]
@@ -69,7 +73,7 @@ def test_short_trials_are_declared(optimizers, capsys):
         == 0
     )
     assert [used(optimizer)[2] for optimizer in optimizers] == [13] * 4 + [39]
-    assert "33% of the steps" in " ".join(capsys.readouterr().out.split())
+    assert "33% of the steps" in Path("out/table.md").read_text()
 
 
 def test_a_given_decay_is_kept_and_declared(capsys):
@@ -90,7 +94,7 @@ def test_tuning_never_reads_the_test_images(digits):
         assert main([*QUICK, *options, f"--out={name}"]) == 0
         tunings.append(results_in(name)["tuning"]["jacobian"])
     assert tunings[0] == tunings[1]
-    scores = {one["setting"]: one["clean"] + one["worst_case"] for one in tunings[0]["trials"]}
+    scores = {one["setting"]: one["clean"] / 4 + one["worst_case"] for one in tunings[0]["trials"]}
     assert scores[tunings[0]["pick"]] == max(scores.values()) > min(scores.values())
 
 
@@ -101,21 +105,66 @@ def test_tuning_is_in_the_tables_norm():
     assert results_in("out")["tuning"]["gccs"]["trials"][0]["worst_case"] > 0.3
 
 
-def test_a_saturated_model_is_not_picked(digits):
-    Path("run.toml").write_text("[gccs]\ngrid = [7, 60, 80, 100]\n")
-    options = [
-        "--defenses=gccs",
-        "--tune=setting",
-        "--epochs=12",
-        "--learning-rate=0.02",
-        "--config=run.toml",
-    ]
-    assert main([*QUICK, *options]) == 0
-    results = results_in("out")
-    saturated = [t["setting"] for t in results["tuning"]["gccs"]["trials"] if t["warnings"]]
-    assert saturated == [60, 80, 100] and results["tuning"]["gccs"]["pick"] == 7
-    model = load(f"out/{results['runs'][0]['checkpoint']}")
-    assert not audit(model, *digits.test.sample(50).tensors(), eps=0.05).warnings
+@pytest.mark.parametrize("second_audit_breaks_all", [False, True])
+def test_a_warned_trial_is_attacked_harder_and_judged_by_that(monkeypatch, second_audit_breaks_all):
+    """The first audit of the most robust trial is given a warning."""
+    options = [*QUICK, "--defenses=gccs", "--tune=decay", "--decay-factors=1,64", "--tune-only"]
+    assert main([*options, "--out=plain"]) == 0
+    plain = results_in("plain")["tuning"]["gccs"]
+    best = [one["weight_decay"] for one in plain["trials"]].index(plain["weight_decay"])
+    firsts, seconds = [], []
+
+    def watched(model, x, y, **given):
+        report = audit(model, x, y, **given)
+        if given["effort"] == "quick":
+            firsts.append(report)
+            warnings = [WarningRecord("flat margins", "")] if len(firsts) == best + 1 else []
+            return replace(report, warnings=warnings)
+        seconds.append((given["effort"], len(x)))
+        return replace(report, survived=report.survived & (not second_audit_breaks_all))
+
+    monkeypatch.setattr(_trials, "audit", watched)
+    assert main(options) == 0
+    tuning = results_in("out")["tuning"]["gccs"]
+    assert seconds == [("standard", firsts[best].survived.sum())]
+    assert (tuning["trials"][best]["worst_case"] == 0) == second_audit_breaks_all
+    assert (tuning["weight_decay"] == plain["weight_decay"]) != second_audit_breaks_all
+
+
+def test_every_row_tries_where_the_others_ended():
+    rows = "--defenses=cross-entropy,gccs"
+    assert main([*QUICK, rows, "--decay-factors=1,16,64", "--tune-for-clean", "--tune-only"]) == 0
+    tunings = results_in("out")["tuning"].values()
+    ends = {(one["learning_rate"], one["weight_decay"]) for one in tunings}
+    for tuning in tunings:
+        assert ends <= {(one["learning_rate"], one["weight_decay"]) for one in tuning["trials"]}
+    assert len({tuning["clean_floor"] for tuning in tunings}) == 1
+
+
+def test_a_table_does_not_depend_on_the_order_in_which_its_rows_joined():
+    command = [*QUICK, "--tune=decay,shared", "--decay-factors=1,64", "--tune-for-clean"]
+    assert main([*command, "--defenses=mmc"]) == main([*command, "--defenses=gccs"]) == 0
+    assert main([*command, "--defenses=gccs,mmc", "--out=together"]) == 0
+    apart, together = results_in("out"), results_in("together")
+    assert apart["tuning"] == together["tuning"]
+    assert sorted(csv_in("out"), key=str) == sorted(csv_in("together"), key=str)
+
+
+@pytest.mark.parametrize(
+    ("images", "repeats", "validated"),
+    [(200, 4, 200), (1347, 2, 500), (2000, 1, 500), (50_000, 1, 5000)],
+)
+def test_few_images_are_validated_on_several_splits(images, repeats, validated):
+    plan = TuningPlan(trial_repeats=_trials.usual_repeats(TuningPlan(), images))
+    assert plan.trial_repeats == repeats
+    assert repeats * images * _trials.validation_share(plan, images) == pytest.approx(validated)
+
+
+def test_the_command_takes_that_default():
+    command = [word for word in QUICK if "repeats" not in word]
+    options = ["--tune=decay", "--decay-factors=1", "--tune-for-clean", "--tune-only"]
+    assert main([*command, "--defenses=gccs", *options]) == 0
+    assert results_in("out")["protocol"]["settings"]["trial_repeats"] == 4
 
 
 @pytest.mark.figures
@@ -161,10 +210,10 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
     audited = []
 
     def watched(model, x, y, **options):
-        audited.append((x, audit(model, x, y, **options)))
+        audited.append((x, replace(audit(model, x, y, **options), warnings=[])))
         return audited[-1][1]
 
-    monkeypatch.setattr(_tuning, "audit", watched)
+    monkeypatch.setattr(_trials, "audit", watched)
     options = ["--tune=decay", "--decay-factors=1", "--trial-repeats=3", "--balanced"]
     assert main([*QUICK, "--defenses=gccs", *options, "--tune-only"]) == 0
     (only,) = results_in("out")["tuning"]["gccs"]["trials"]
@@ -175,7 +224,7 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
 
 
 def test_tuning_for_clean_accuracy_attacks_no_trial(monkeypatch, capsys):
-    monkeypatch.delattr(_tuning, "audit")
+    monkeypatch.delattr(_trials, "audit")
     options = [
         "--tune=decay,eps",
         "--decay-factors=1,1000",
@@ -195,32 +244,11 @@ def test_tuning_for_clean_accuracy_attacks_no_trial(monkeypatch, capsys):
     assert main(command[:-1]) == 2
 
 
-def test_a_folder_keeps_the_stages_that_it_began_with():
-    command = [*QUICK[:-1], "--decay-factors=1", "--tune-only"]
-    assert main([*command, "--defenses=gccs", "--tune=decay,setting"]) == 0
-    assert main([*command, "--defenses=mmc"]) == 0
-    (folder,) = Path("runs").iterdir()
-    assert [len(one["trials"]) for one in results_in(folder)["tuning"].values()] == [4, 4]
-
-
-def trial(setting, score, decay=1.0, **doubts):
-    return Trial(setting, decay, 0.1, score, score, **doubts)
-
-
-def test_the_order_of_preference():
-    sound, warned = trial(1, 0.5), trial(2, 0.9, warnings=["saturated softmax: "])
-    collapsed = trial(3, 0.95, collapsed="it nearly always predicts one class")
-    assert Tuning.best_of([collapsed, warned, sound, trial(4, 0.4)]).pick == 1
-    assert Tuning.best_of([collapsed, warned]).pick == 2
-    figures = [(0.99, 0.1), (0.95, 0.3), (0.96, 0.2), (0.8, 0.6)]
-    assert Tuning.best_of([Trial(at, 1, 1, *pair) for at, pair in enumerate(figures)]).pick == 1
-
-
 @pytest.mark.parametrize(
     ("best", "ends"),
     [(0, ["weight decay"]), (1, []), (2, ["weight decay"]), (3, ["setting"]), (4, ["setting"])],
 )
 def test_a_pick_at_an_end_of_either_grid_is_starred(best, ends):
     knobs = [(5, 1), (5, 2), (5, 4), (1, 2), (9, 2)]
-    trials = [trial(setting, at == best, decay) for at, (setting, decay) in enumerate(knobs)]
-    assert Tuning.best_of(trials).at_grid_ends == ends
+    trials = [Trial(setting, decay, 0.1, 1, 1) for setting, decay in knobs]
+    assert Tuning(*knobs[best], 0.1, trials).at_grid_ends == ends

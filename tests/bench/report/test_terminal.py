@@ -1,0 +1,38 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gccs_bench.cli import main
+from support import ROOT, csv_in
+
+TEN_ROWS = ROOT / "benchmarks/results/fashion-mnist/results.json"
+ONE_SEED = ROOT / "tests/data/run-28da763/results.json"
+
+
+@pytest.fixture
+def printed(in_tmp, capsys, monkeypatch):
+    def redraw(results, columns=100):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        shutil.copy(results, "results.json")
+        assert main(["report", "."]) == 0
+        return capsys.readouterr().out
+
+    return redraw
+
+
+@pytest.mark.parametrize("columns", [40, 80, 100, 250])
+def test_it_fits_the_terminal_and_loses_no_figure(printed, columns):
+    text = printed(TEN_ROWS, columns)
+    assert max(map(len, text.splitlines())) <= min(columns, 100)
+    figures = [float(figure) for figure in re.findall(r"\d+\.\d\b", text)]
+    for row in csv_in("."):
+        for key in ("clean", "pgd", "tgsm", "jsma", "worst_case"):
+            assert any(abs(float(row[key]) - figure) < 0.056 for figure in figures)
+
+
+def test_a_gain_at_one_seed_is_not_called_a_result(printed):
+    text = " ".join(printed(ONE_SEED).split())
+    assert "Gain (one seed)" in text and "--seeds 3" in text and "is ahead" not in text
+    assert "one seed (interval over test images only)" in Path("table.md").read_text()
