@@ -20,7 +20,7 @@ def html_page(results: Results, pictures: dict[str, bytes]) -> str:
         layout=lay_out(results),
         text_columns=TEXT_COLUMNS,
         rows=rows,
-        geometry=[(row.title, _geometry(row)) for row in rows],
+        geometry=[(row.label, _geometry(row)) for row in rows],
         pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
         results=results,
         class_names=results.protocol.data.class_names,
