@@ -9,12 +9,9 @@ from ._calibration import ABSTAINED, Calibration, HeldOut, batches_of
 from ._loss import GCCSLoss
 from ._simplex import Simplex, VoronoiHead
 from .arguments.checks import check_number
-from .preprocessing.inputs import (
-    Normalize,
-    Statistics,
-    warn_if_already_scaled,
-    warn_if_pixels_ignored,
-)
+from .preprocessing.normalize import Normalize, Statistics, warn_if_already_scaled
+from .preprocessing.shapes import warn_if_pixels_ignored
+from .preprocessing.steps import Preprocessing
 from .torch_guards.modules import in_mode, placement
 from .torch_guards.outputs import logits_in
 
@@ -35,11 +32,12 @@ class GCCSClassifier(nn.Module):
         backbone: nn.Module,
         simplex: Simplex,
         *,
-        normalize: Statistics | Literal[False] = False,
+        normalize: Statistics | Preprocessing | Literal[False] = False,
     ) -> None:
         super().__init__()
-        scaling = nn.Identity() if normalize is False else Normalize(normalize)
-        self.normalize = scaling.to(*placement(backbone)).train(backbone.training)
+        if not isinstance(normalize, Preprocessing):
+            normalize = Preprocessing.given(normalize)
+        self.normalize = normalize.layer().to(*placement(backbone)).train(backbone.training)
         self.backbone = backbone
         self.head = VoronoiHead(simplex).train(backbone.training)
         self.training = backbone.training
@@ -112,6 +110,13 @@ class GCCSClassifier(nn.Module):
         loss._check_num_classes(self.num_classes)
         return loss
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Weights bring their normalisation along, whatever the fresh model was built with."""
+        stored = Normalize.stored_in(state, f"{prefix}normalize.")
+        if stored is not None and _shapes(stored) != _shapes(self.normalize):
+            self.normalize = stored.to(*placement(self.backbone)).train(self.training)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     @torch.no_grad()
     def _outputs(self, x: Tensor) -> Tensor:
         """In eval mode, and on the CPU because not every accelerator has float64."""
@@ -136,3 +141,7 @@ class GCCSClassifier(nn.Module):
         self._input_shape = shape
         if isinstance(self.normalize, Normalize):
             warn_if_already_scaled(x)
+
+
+def _shapes(layer: nn.Module) -> list[torch.Size]:
+    return [buffer.shape for buffer in layer.buffers()]

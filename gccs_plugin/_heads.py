@@ -5,7 +5,7 @@ import copy
 from torch import fx, nn
 
 from .arguments.checks import suggest
-from .preprocessing.inputs import is_hugging_face
+from .torch_guards.libraries import is_hugging_face, is_timm, is_torchvision, stock_networks
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -14,17 +14,11 @@ _RESHAPING_MODULES = (nn.Identity, nn.Flatten, nn.Dropout, nn.AdaptiveAvgPool2d)
 _RESHAPING_CALLS = {"flatten", "view", "reshape", "squeeze", "contiguous", "float", "mean"}
 
 
-def is_timm(module: nn.Module) -> bool:
-    return hasattr(module, "get_classifier") and hasattr(module, "reset_classifier")
-
-
-def is_torchvision(module: nn.Module, *class_names: str) -> bool:
-    """Whether this is one of torchvision's models (of these classes), without importing it."""
-    return any(
-        kind.__module__.startswith("torchvision.models.")
-        and (not class_names or kind.__name__ in class_names)
-        for kind in type(module).__mro__
-    )
+def hugging_face_model(module: nn.Module) -> nn.Module | None:
+    """`module`, or the model that it stands in for, as a LoRA adapter does."""
+    config = getattr(module, "config", None)
+    inside = filter(is_hugging_face, stock_networks(module) if config is not None else [])
+    return next((model for model in inside if model.config is config), None)
 
 
 def remove_extra_outputs(network: nn.Module) -> None:
@@ -94,8 +88,8 @@ def _output_layers(module: nn.Module, allow_convolution: bool = False) -> list[L
         return [module] if allow_convolution else None
     if is_timm(module):
         return _timm_layers(module)
-    if is_hugging_face(module):
-        return _hugging_face_layers(module)
+    if inner := hugging_face_model(module):
+        return _hugging_face_layers(inner)
     if is_torchvision(module, "SqueezeNet"):
         _replace_with_identity(module, "classifier.2")  # A ReLU, which would clip the logits.
         return _output_layers(module.get_submodule("classifier"), allow_convolution=True)
@@ -129,6 +123,8 @@ def _timm_layers(model: nn.Module) -> list[Layer] | None:
 
 def _hugging_face_layers(model: nn.Module) -> list[Layer] | None:
     """Distilled models have two children with such names, and average them."""
+    if hasattr(model, "timm_model"):
+        return _timm_layers(model.get_submodule("timm_model"))
     heads = [part for name, part in model.named_children() if "classifier" in name]
     layers = [[one for one in head.modules() if isinstance(one, Layer)] for head in heads]
     return [inside[-1] for inside in layers if inside] or None

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ._heads import is_timm, is_torchvision
-from .preprocessing.inputs import fixed_size, likely_shape
+from .preprocessing.shapes import fixed_size, likely_shape
 from .storage.limits import check_classes, check_image_shape, outline
+from .torch_guards.libraries import is_timm, is_torchvision
 
 Recipe = dict[str, Any]
 

@@ -3,23 +3,21 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ._classifier import GCCSClassifier
-from ._heads import Layer, find_head, is_timm, is_torchvision, remove_extra_outputs
+from ._heads import Layer, find_head, hugging_face_model, remove_extra_outputs
 from ._simplex import Simplex
 from .arguments.checks import check_count, describe
 from .defaults import DEFAULT_MEAN, DEFAULT_STD
-from .preprocessing.inputs import (
-    NormalizeOption,
-    declared_statistics,
-    is_hugging_face,
-    likely_shape,
-    warn_if_pixels_ignored,
-)
+from .preprocessing.normalize import Statistics
+from .preprocessing.pipelines import own_preprocessing
+from .preprocessing.shapes import likely_shape, warn_if_pixels_ignored
+from .preprocessing.steps import Preprocessing
+from .torch_guards.libraries import is_timm, is_torchvision
 from .torch_guards.modules import in_mode, placement
 from .torch_guards.outputs import logits_in
 
@@ -33,7 +31,7 @@ def wrap(
     *,
     target_mean: float = DEFAULT_MEAN,
     target_std: float = DEFAULT_STD,
-    normalize: NormalizeOption = None,
+    normalize: Statistics | Preprocessing | Literal[False] | None = None,
     keep_head: bool = False,
     head: str | None = None,
     feature_width: int | None = None,
@@ -52,8 +50,9 @@ def wrap(
         target_mean: A centre's distance from the origin.
         target_std: The standard deviation of each class's target.
         normalize: `(mean, std)` or False. It happens inside the model, so take it out of your
-            data pipeline. By default, what a timm model or a Hugging Face model's image processor
-            declares. torchvision models declare nothing, unless `transform_input` is set.
+            data pipeline. By default, it matches the network's own pipeline: timm's, a Hugging Face
+            image processor's, or, for a trained torchvision network, that of the published weights.
+            That holds inside an adapter too, unless the module around it scales the pixels itself.
         keep_head: Keep a trained head of the right size. Needs an explicit `normalize`.
         head: The name of the layer to replace, where following the output back through `forward`
             does not find it.
@@ -78,19 +77,19 @@ def wrap(
             raise ValueError(
                 "Pass head= to replace a layer or feature_width= to add one, not both."
             )
-    statistics = declared_statistics(backbone) if normalize is None else normalize
     shape = None if input_shape is None else tuple(int(side) for side in input_shape)
+    steps = (own_preprocessing(backbone, shape) or False) if normalize is None else normalize
 
     network = with_head(
         backbone, simplex.num_classes, keep_head=keep_head, head=head, feature_width=feature_width
     )
-    model = GCCSClassifier(network, simplex, normalize=statistics)
+    model = GCCSClassifier(network, simplex, normalize=steps)
     model._surgery = {"head": head, "feature_width": feature_width}
     if (
         shape is not None
         or is_timm(backbone)
         or is_torchvision(backbone)
-        or is_hugging_face(backbone)
+        or hugging_face_model(backbone)
     ):
         _try_out(model, shape or likely_shape(backbone), must_run=shape is not None)
     return model
@@ -127,11 +126,11 @@ def with_head(
             holder.set_submodule(name, replacements[part])
     if is_timm(network):
         network.num_classes = num_classes  # type: ignore[assignment]
-    if is_hugging_face(network):
-        config: Any = network.config
+    if inner := hugging_face_model(network):
+        config: Any = inner.config
         config.id2label = {index: f"LABEL_{index}" for index in range(num_classes)}
         config.label2id = {label: index for index, label in config.id2label.items()}
-        network.num_labels = num_classes  # type: ignore[assignment]
+        inner.num_labels = num_classes  # type: ignore[assignment]
     return holder[0]
 
 

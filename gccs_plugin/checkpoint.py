@@ -16,7 +16,8 @@ from ._calibration import Calibration
 from ._classifier import GCCSClassifier
 from ._simplex import Simplex
 from ._wrap import with_head
-from .preprocessing.inputs import likely_shape
+from .preprocessing.normalize import Normalize
+from .preprocessing.shapes import likely_shape
 from .storage.files import read_checkpoint, write_checkpoint
 from .storage.limits import MAX_IMAGE_VALUES, built_within, check_image_shape
 from .torch_guards.modules import placement
@@ -134,11 +135,8 @@ def _restore(
         network = copy.deepcopy(backbone)
     else:
         network = with_head(backbone, simplex.num_classes, **surgery)
-    statistics = "normalize.mean" in tensors and (
-        tensors["normalize.mean"],
-        tensors["normalize.std"],
-    )
-    model = GCCSClassifier(network, simplex, normalize=statistics)
+    model = GCCSClassifier(network, simplex)
+    model.normalize = Normalize.stored_in(tensors, "normalize.") or model.normalize
     model.to("cpu", getattr(torch, config["dtype"])).eval()
     model._surgery = surgery
     if calibration := config.get("calibration"):

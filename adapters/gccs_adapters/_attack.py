@@ -6,12 +6,13 @@ from torch import Tensor, nn
 
 from gccs_plugin.arguments.checks import check_choice
 from gccs_plugin.arguments.registry import option_types
-from gccs_plugin.preprocessing.inputs import Statistics
+from gccs_plugin.preprocessing.normalize import Statistics
+from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.threat_models.norms import NORMS, Linf
 
 from .attacks import STOCK_ATTACKS, Threat, perturb
 from .checks import checked_images
-from .guard import with_normalization
+from .guard import preprocessed
 
 
 def attack(
@@ -78,5 +79,5 @@ def attack(
     method, measure = kind(toolkit=toolkit, **given), NORMS[norm or Linf.name]()
     asked = Threat(measure, measure.checked(eps or 0))
     threat = method.threat(asked, checked_images(x)[0].numel())
-    model = with_normalization(model, normalize)
+    model = preprocessed(model, Preprocessing.given(normalize))
     return perturb(method, model, x, y, threat, seed=seed, batch_size=batch_size, target=target)

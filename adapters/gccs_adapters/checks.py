@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gccs_plugin.arguments.checks import check_class_indices, describe
-from gccs_plugin.preprocessing.inputs import Normalize, Statistics
+from gccs_plugin.preprocessing.normalize import Statistics
+from gccs_plugin.preprocessing.steps import Preprocessing
 
 # Undoing a normalisation leaves pixels a little outside [0, 1].
 _LEAST_ROUNDING, _ROUNDING_STEPS = 1e-5, 4
@@ -23,7 +24,7 @@ def checked_images(x: Tensor, undone: Statistics | None = None) -> Tensor:
     rounding = max(_LEAST_ROUNDING, _ROUNDING_STEPS * torch.finfo(x.dtype).eps)
     x = x.detach().float().contiguous()
     if undone is not None:
-        x = Normalize(undone).to(x.device).undo(x)
+        x = Preprocessing.given(undone).normalize().to(x.device).undo(x)
     low, high = (float(bound) for bound in x.aminmax())
     if -rounding <= low <= high <= 1 + rounding:
         return x if 0 <= low <= high <= 1 else x.clamp(0, 1)

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Self
 
@@ -11,11 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.arguments.checks import describe
-from gccs_plugin.preprocessing.inputs import Normalize, Statistics
+from gccs_plugin.preprocessing.normalize import normalises_itself
+from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
 from gccs_plugin.torch_guards.devices import CPU, is_out_of_memory
 from gccs_plugin.torch_guards.gradients import has_inference_tensors
-from gccs_plugin.torch_guards.kernels import exact_fp32, is_recurrent, uncompiled, without_cudnn
+from gccs_plugin.torch_guards.kernels import (
+    call_exactly,
+    exact_fp32,
+    is_recurrent,
+    uncompiled,
+    without_cudnn,
+)
 from gccs_plugin.torch_guards.modules import in_mode, placement
 from gccs_plugin.torch_guards.outputs import logits_in
 
@@ -32,7 +39,7 @@ class Guarded(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model = _as_module(model)
+        self.model = model = as_module(model)
         self.is_graph = any(isinstance(part, _GRAPHS) for part in model.modules())
         self.is_recurrent = is_recurrent(model)
         self.training = False
@@ -61,14 +68,12 @@ class Guarded(nn.Module):
                 in_mode(self.model, training=False),
                 _frozen(self.model),
                 without_cudnn(self.is_recurrent),
-                exact_fp32(),
                 torch.autocast(x.device.type, enabled=False),
             ):
-                if self.is_graph:
-                    z = self._through_graph(x)
-                else:
-                    z = call_without_checkpoints(self.model, x)
+                z = call_exactly(self._through_graph if self.is_graph else self._through_layers, x)
         z = logits_in(z, self.model)
+        if len(x) == 1 and z.ndim == 1:  # The model ends in squeeze().
+            z = z[None]
         if z.shape in ((len(x),), (len(x), 1)) or (len(x), z.ndim) == (1, 0):
             z = nn.functional.pad(z.reshape(-1, 1), (1, 0))  # Class 0 has a logit of zero.
         if z.ndim != 2 or len(z) != len(x) or not z.is_floating_point():
@@ -77,6 +82,17 @@ class Guarded(nn.Module):
                 f"logits; got {describe(z)} and type {z.dtype}."
             )
         return z.float()
+
+    def _through_layers(self, x: Tensor) -> object:
+        try:
+            return call_without_checkpoints(self.model, x)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ValueError(
+                "The model's batch norm uses each batch's own statistics, even in eval mode, so it "
+                "has no prediction for a single image. Train it with track_running_stats=True."
+            ) from error
 
     def _through_graph(self, x: Tensor) -> object:
         """A traced or exported model has its batch size and its mode baked in."""
@@ -103,7 +119,27 @@ class Guarded(nn.Module):
         return z
 
 
-def _as_module(model: object) -> nn.Module:
+class SelectedOutputs(nn.Module):
+    """A model with only these of its outputs, in this order."""
+
+    indices: Tensor
+
+    def __init__(self, model: nn.Module, indices: Sequence[int]) -> None:
+        super().__init__()
+        self.model, self.largest = Guarded(model), max(indices)
+        with torch.inference_mode(False):
+            on_device = torch.tensor(indices, device=placement(self.model)[0])
+        self.register_buffer("indices", on_device, persistent=False)
+        self.training = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.model(x)
+        if self.largest >= z.shape[1]:
+            raise ValueError(f"classes names output {self.largest}; the model has {z.shape[1]}.")
+        return z.index_select(1, self.indices)
+
+
+def as_module(model: object) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     if not isinstance(model, nn.Module):
@@ -114,17 +150,17 @@ def _as_module(model: object) -> nn.Module:
         return copy.deepcopy(model)
 
 
-def with_normalization(model: nn.Module, statistics: Statistics | None) -> nn.Module:
-    """A model for images in [0, 1], from one that expects them normalised."""
-    if statistics is None or statistics is False:
+def preprocessed(model: nn.Module, steps: Preprocessing) -> nn.Module:
+    """A model for images in [0, 1], from one that expects these steps to have been taken."""
+    if not steps.changes_pixels:
         return model
-    model = _as_module(model)
-    if any(isinstance(part, Normalize) for part in model.modules()):
+    model = as_module(model)
+    if steps.statistics is not None and normalises_itself(model):
         raise ValueError(
             "The model normalises its own input, so a mean and std would be applied twice."
         )
     with torch.inference_mode(False):
-        joined = nn.Sequential(Normalize(statistics).to(placement(model)[0]), model)
+        joined = nn.Sequential(steps.layer().to(placement(model)[0]), model)
     joined.training = getattr(model, "training", False)
     return joined
 

@@ -36,7 +36,7 @@ class AutoAttack(Attack):
     def check(self, num_classes: int) -> None:
         if num_classes < self._LEAST_CLASSES:
             raise ValueError(
-                f"Standard AutoAttack aims at 9 rival classes, so it needs {self._LEAST_CLASSES} "
+                f"Standard AutoAttack aims at 9 other classes, so it needs {self._LEAST_CLASSES} "
                 f"classes or more; there are {num_classes}. The audit takes any number."
             )
         try:

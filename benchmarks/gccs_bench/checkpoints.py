@@ -3,7 +3,7 @@
 import base64
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier, Simplex
 from gccs_plugin.checkpoint import contents, rebuild, stored_values
-from gccs_plugin.preprocessing.inputs import Statistics
+from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.storage.files import read_checkpoint, read_config, write_checkpoint
 from gccs_plugin.storage.limits import built_within, check_classes, check_image_shape
 from gccs_plugin.torch_guards.outputs import logits_in
 
 from .data import DIGEST_BYTES
 from .defenses import Defense
-from .experiment import Schedule
+from .experiment import FileFormat, Schedule
 from .models import build_network
 from .training import Trainer
 
@@ -52,25 +52,27 @@ def save_trained(
         "eps": trainer.setup.training_eps,
         "schedule": trainer.schedule(defense).model_dump(mode="json"),
     }
-    if trainer.data.on_disk:  # A folder can change, and its held-out fifth with it.
-        digests = sorted({one.digest for one in trainer.data.train.facts()})
-        config["training"]["images"] = base64.b64encode(b"".join(digests)).decode()
+    config["training"]["file_format"] = trainer.data.choices.model_dump(exclude={"label_column"})
+    digests = sorted(trainer.drawn(seed).digests())  # So that no audit counts these images.
+    config["training"]["images"] = base64.b64encode(b"".join(digests)).decode()
     write_checkpoint(path, tensors, config)
 
 
 def save_plain(
     network: nn.Module,
-    statistics: Statistics | None,
+    preprocessing: Preprocessing,
     path: Path,
     name: str,
     shape: Sequence[int],
     class_names: Sequence[str],
 ) -> None:
     """A network that was trained elsewhere, and that `name` builds."""
-    model = GCCSClassifier(network, Simplex(len(class_names)), normalize=statistics or False)
+    model = GCCSClassifier(network, Simplex(len(class_names)), normalize=preprocessing)
     model._input_shape = tuple(shape)
     tensors, config = contents(model)
     training = {"model": name, "input_shape": shape, "class_names": class_names}
+    if getattr(network, "transform_input", False):
+        training["transform_input"] = True  # type: ignore[assignment]
     write_checkpoint(
         path, tensors, config | {"baseline": True, "recipe": None, "training": training}
     )
@@ -85,6 +87,8 @@ class Origin:
     shape: tuple[int, int, int] | None = None
     classes: int | None = None
     trained_on: frozenset[bytes] | None = None  # Digests of images.
+    file_format: FileFormat = field(default_factory=FileFormat)
+    probed_size: tuple[int, int] | None = None  # Of the images that a wrapped model last saw.
 
 
 def read_origin(path: Path) -> Origin | None:
@@ -96,7 +100,10 @@ def read_origin(path: Path) -> Origin | None:
 def _origin(path: Path, config: dict[str, Any]) -> Origin:
     try:
         if not (training := config.get("training")):
-            return Origin(needs_backbone=not config["recipe"])
+            shape = config.get("input_shape") or [1]
+            check_image_shape(shape, "It")
+            probed = (shape[1], shape[2]) if len(shape) == 3 else None
+            return Origin(needs_backbone=not config["recipe"], probed_size=probed)
         (channels, height, width), classes = training["input_shape"], len(training["class_names"])
         check_classes(classes, "It")
         check_image_shape((channels, height, width), "It")
@@ -104,6 +111,7 @@ def _origin(path: Path, config: dict[str, Any]) -> Origin:
         if "images" in training:
             joined, size = base64.b64decode(training["images"]), DIGEST_BYTES
             digests = frozenset(joined[at : at + size] for at in range(0, len(joined), size))
+        choices = FileFormat(**training.get("file_format", {}))
         # A name with a colon would import code or reach a hub, which a file must not cause.
         needs_backbone = not config["recipe"] and ":" in training["model"]
     except ValueError as error:
@@ -111,7 +119,12 @@ def _origin(path: Path, config: dict[str, Any]) -> Origin:
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} has a damaged config ({error!r}).") from error
     return Origin(
-        needs_backbone, training.get("dataset"), (channels, height, width), classes, digests
+        needs_backbone,
+        training.get("dataset"),
+        (channels, height, width),
+        classes,
+        digests,
+        choices,
     )
 
 
@@ -134,6 +147,8 @@ def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> 
                     backbone = built_within(build, stored_values(tensors))
             except ValueError as error:
                 raise ValueError(f"Cannot load {path}. {error}") from error
+        if backbone is not None and config["training"].get("transform_input"):
+            backbone.transform_input = True  # type: ignore[assignment]
     wrapped = rebuild(Path(path), tensors, config, backbone)
     model = Baseline(wrapped).eval() if config.get("baseline") else wrapped
     model.class_names, model.input_shape = class_names, origin.shape  # type: ignore[assignment]

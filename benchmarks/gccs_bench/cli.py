@@ -5,12 +5,11 @@ import shlex
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from typing import IO, Any
 
-from .commands import Failure
+from .commands import Failure, show
 from .experiment import (
     AuditCommand,
     Command,
@@ -42,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = read_options(_SCHEMAS[name], given)
         text = _run(name, options, shlex.join(["gccs", *arguments]))
     except Failure as failure:
-        _print(failure.text)
+        show(failure.text)
         print(f"gccs {name}: {failure}", file=sys.stderr)
         return failure.status
     except KeyboardInterrupt:
@@ -54,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"gccs {name}: error: {error}", file=sys.stderr)
         return _BAD_INPUT
     if text:
-        _print(text)
+        show(text)
     return 0
 
 
@@ -80,15 +79,6 @@ def _is_explained(error: Exception) -> bool:
     return isinstance(error, AttackError | OutOfMemoryError)
 
 
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "replace").decode(encoding), flush=True)
-    except BrokenPipeError:  # As under `| head`. Left open, it would fail again at exit.
-        with suppress(BrokenPipeError):
-            sys.stdout.close()
-
-
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # No abbreviations: a new flag would break a script that relied on one.
@@ -96,7 +86,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--help-all", action="help", help="show every flag and exit")
 
     def print_help(self, file: IO[str] | None = None) -> None:  # type: ignore[override]
-        _print(self.format_help().rstrip())
+        show(self.format_help().rstrip())
 
 
 def _parser(arguments: list[str]) -> argparse.ArgumentParser:

@@ -4,14 +4,12 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from gccs_plugin.arguments.checks import check_choice
 from gccs_plugin.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
-from gccs_plugin.preprocessing.inputs import Normalize
 from gccs_plugin.threat_models.norms import NORMS, Norm
 from gccs_plugin.torch_guards.kernels import deterministic
 
@@ -20,15 +18,13 @@ from .defenses import Defense
 from .experiment import (
     OPTIMIZERS,
     Command,
-    GivenWeights,
+    FileFormat,
     Training,
     TrainingCommand,
-    read_text,
 )
 from .presets import PRESETS
 from .progress import note
 from .training import Replica, Trainer, fastest_precision
-from .user_models import ModelOptions
 
 T = TypeVar("T", bound=TrainingCommand)
 
@@ -48,19 +44,6 @@ def check_budgets(given: Sequence[float] | None, norm: Norm) -> None:
                 f"--eps {eps:g} covers the whole [0, 1] range of a pixel. Did you mean {eps:g}/255?"
             )
         norm.checked(eps)
-
-
-def user_model_options(options: GivenWeights, network: str | None) -> ModelOptions:
-    statistics = None
-    if options.mean is not None and options.std is not None:
-        statistics = list(options.mean), list(options.std)
-        Normalize(statistics)
-    classes = None
-    if isinstance(options.classes, Path):
-        classes = [line.strip() for line in read_text(options.classes).splitlines() if line.strip()]
-    elif options.classes is not None:
-        classes = list(options.classes)
-    return ModelOptions(network, statistics, classes, options.weights_key)
 
 
 def chosen_kernels(repeat_exactly: bool) -> AbstractContextManager[None]:
@@ -136,7 +119,9 @@ def _with_preset(options: T) -> T:
 
 
 def _load(options: TrainingCommand) -> Dataset:
-    data = load_dataset(options.dataset, options.data_dir, options.image_size)
+    data = load_dataset(
+        options.dataset, options.data_dir, options.image_size, FileFormat.of(options)
+    )
     if options.validation_set:
         return with_validation_set(data, options.validation_set)
     return with_held_out(data, options.hold_out) if options.hold_out else data
@@ -150,6 +135,7 @@ def _with_defaults_for(data: Dataset, device: torch.device, options: T) -> T:
     rate, decay = OPTIMIZERS[options.optimizer]
     return with_defaults(
         options,
+        normalization="model" if options.pretrained else "data",
         learning_rate=rate,
         weight_decay=decay,
         eps=(usual_eps(data.name),),
@@ -163,6 +149,8 @@ def _announce(data: Dataset, setup: Training, device: torch.device) -> None:
         f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images of {shape}, "
         f"{classes} classes. Model {setup.model} on {device}."
     )
+    for text in data.notes:
+        note(text)
     for warning in data.warnings:
         note(f"Warning: {warning}")
     if setup.precision == "bf16" and fastest_precision(device) != "bf16":

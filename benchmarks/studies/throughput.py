@@ -15,7 +15,7 @@ from gccs_bench.data import Dataset, Split, load_dataset
 from gccs_bench.experiment import Schedule
 from gccs_bench.models import SmallNetwork
 from gccs_bench.training import correct, fastest_precision, rate_factor, train
-from gccs_plugin.preprocessing.inputs import Normalize
+from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.torch_guards.devices import CPU
 from gccs_plugin.torch_guards.modules import placement
 
@@ -48,7 +48,7 @@ def measure(data: Dataset, schedule: Schedule, device: torch.device = CPU) -> Re
     for loop in ("plain", "ours"):
         torch.manual_seed(0)
         network = SmallNetwork(data.shape, len(data.class_names))
-        model = nn.Sequential(Normalize(data.statistics), network).to(device)
+        model = nn.Sequential(Preprocessing.given(data.statistics).layer(), network).to(device)
         began = time.perf_counter()
         if loop == "plain":
             # The bare layers, without the network's own switch to channels-last.

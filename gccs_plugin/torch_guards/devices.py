@@ -7,8 +7,8 @@ CPU = torch.device("cpu")
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from the host is safe to use before it has arrived."""
-    return tensor.to(device, non_blocking=tensor.is_cpu)
+    """Only a copy from the host is safe to use before it has arrived, and not even that on MPS."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 def rows_of(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -2,18 +2,23 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+T = TypeVar("T")
+
 _backends: Any = torch.backends
-_PRECISIONS = (
-    *(_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn),
-    *(_backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn),
+_CUDNN = _backends.cudnn.conv, _backends.cudnn.rnn
+_OTHERS = (
+    _backends.cuda.matmul,
+    _backends.mkldnn.matmul,
+    _backends.mkldnn.conv,
+    _backends.mkldnn.rnn,
 )
 _EXACT, _INHERITED = "ieee", "none"
 _RECURRENT = ("lstm", "gru", "rnn")
@@ -22,27 +27,59 @@ _RECURRENT = ("lstm", "gru", "rnn")
 @contextmanager
 def exact_fp32() -> Iterator[None]:
     """No TF32 or bf16 inside float32 products, whichever of torch's two interfaces allowed it."""
-    before = [setting.fp32_precision for setting in _PRECISIONS]
-    if set(before) <= {_EXACT, _INHERITED}:
+    if _are_exact(_CUDNN + _OTHERS):
         yield
         return
+    before = {setting: setting.fp32_precision for setting in _CUDNN + _OTHERS}
+    overridden: dict[Any, str] = {}
     with ExitStack() as stack:
-        stack.callback(_restore_precisions, before)
-        # The older flags must agree, or reading them raises. It does already if the caller used
-        # the newer interface, and then they stay as they are.
-        with suppress(RuntimeError):
-            stack.callback(setattr, _backends.cudnn, "allow_tf32", _backends.cudnn.allow_tf32)
-            _backends.cudnn.allow_tf32 = False
-        with suppress(RuntimeError):
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        for setting in _PRECISIONS:
-            setting.fp32_precision = _EXACT
+        stack.callback(_restore_precisions, overridden)
+        # The global switch comes first, since a setting that was once written no longer follows it.
+        stack.callback(setattr, _backends, "fp32_precision", _backends.fp32_precision)
+        _backends.fp32_precision = _EXACT
+        for group, older_flag in ((_CUDNN, _older_cudnn_flag), (_OTHERS, _older_matmul_flag)):
+            if not _are_exact(group):
+                overridden |= {setting: before[setting] for setting in group}
+                # It must agree, or reading it raises. If it raises already, it stays as it is.
+                with suppress(RuntimeError):
+                    older_flag(stack)
+                for setting in group:
+                    setting.fp32_precision = _EXACT
         yield
 
 
-def _restore_precisions(values: list[str]) -> None:
-    for setting, value in zip(_PRECISIONS, values, strict=True):
+def call_exactly(function: Callable[..., T], *arguments: Any) -> T:
+    """Under `exact_fp32`, even if it reads cuDNN's older flag, as `cudnn.flags()` does."""
+    with exact_fp32():
+        try:
+            return function(*arguments)
+        except RuntimeError as error:
+            if "legacy and new APIs" not in str(error):
+                raise
+        # Only now is that flag written, which torch cannot undo completely.
+        _backends.cudnn.allow_tf32 = False
+        try:
+            return function(*arguments)
+        finally:
+            _backends.cudnn.allow_tf32 = True
+
+
+def _are_exact(settings: tuple[Any, ...]) -> bool:
+    return all(setting.fp32_precision in (_EXACT, _INHERITED) for setting in settings)
+
+
+def _older_cudnn_flag(stack: ExitStack) -> None:
+    stack.callback(setattr, _backends.cudnn, "allow_tf32", _backends.cudnn.allow_tf32)
+    _backends.cudnn.allow_tf32 = False
+
+
+def _older_matmul_flag(stack: ExitStack) -> None:
+    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+
+
+def _restore_precisions(values: dict[Any, str]) -> None:
+    for setting, value in values.items():
         setting.fp32_precision = _INHERITED  # Reading does not tell whether a value was inherited.
         if setting.fp32_precision != value:
             setting.fp32_precision = value

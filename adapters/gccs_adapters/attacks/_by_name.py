@@ -30,6 +30,9 @@ class Traits:
     # It looks for the smallest change, whatever the budget. One that is too large is a miss.
     minimises: bool = False
     needs_probabilities: bool = False
+    # Whether its labels are targets. None leaves that to its `targeted` option.
+    takes_targets: bool | None = None
+    least_classes: int = 2
     refusal: str = "does not keep to a budget in a norm"  # Where there are no `norms`.
 
 
@@ -38,6 +41,10 @@ _L2, _LINF = Traits(("l2",)), Traits(("linf",))
 _SMALLEST_L0, _SMALLEST_L1, _SMALLEST_L2 = (
     Traits((name,), minimises=True) for name in ("l0", "l1", "l2")
 )
+_JSMA = Traits(("l0",), minimises=True, takes_targets=True)
+# The difference of logits ratio compares three outputs, and its targeted form four.
+_DLR_CLASSES, _TARGETED_DLR_CLASSES = 3, 4
+_DLR_NAMES = ("dlr", "difference_logits_ratio")
 
 
 class ToolkitAttack(Attack):
@@ -55,7 +62,8 @@ class ToolkitAttack(Attack):
         usual = (_ANY if "norm" in self.defaults else _LINF) if self.budget else _NO_NORM
         self.traits = self.exceptions.get(class_name, usual)
         self.norms = self.traits.norms
-        self.targeted = bool(options.get("targeted"))
+        takes_targets = self.traits.takes_targets
+        self.targeted = bool(options.get("targeted") if takes_targets is None else takes_targets)
         self._check_usable()
 
     @classmethod
@@ -69,6 +77,15 @@ class ToolkitAttack(Attack):
     def generate(
         self, model: Guarded, x: Tensor, y: Tensor, arguments: dict[str, Any]
     ) -> Tensor: ...
+
+    def check(self, num_classes: int) -> None:
+        uses_dlr = any(value in _DLR_NAMES for value in self.options.values())
+        least = max(self.traits.least_classes, _DLR_CLASSES * uses_dlr)
+        if num_classes < least:
+            raise ValueError(
+                f"{self.name} needs {least} classes or more; there are {num_classes}. Leave it "
+                "out: the worst case takes any number."
+            )
 
     def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         with torch.no_grad():
@@ -127,7 +144,10 @@ class ToolkitAttack(Attack):
 class ARTAttack(ToolkitAttack):
     toolkit = "art"
     exceptions: ClassVar = {
-        **dict.fromkeys(("CarliniL0Method", "PixelAttack", "SaliencyMapMethod"), _SMALLEST_L0),
+        **dict.fromkeys(("CarliniL0Method", "PixelAttack"), _SMALLEST_L0),
+        "SaliencyMapMethod": _JSMA,
+        # With `targeted` it also tries every target, but still needs the true labels.
+        "AutoAttack": Traits(_ANY.norms, takes_targets=False, least_classes=_DLR_CLASSES),
         "ElasticNet": _SMALLEST_L1,
         **dict.fromkeys(("BoundaryAttack", "CarliniL2Method", "DeepFool"), _SMALLEST_L2),
         **dict.fromkeys(("SignOPTAttack", "ZooAttack"), _SMALLEST_L2),
@@ -164,7 +184,11 @@ class ARTAttack(ToolkitAttack):
 class TorchattacksAttack(ToolkitAttack):
     toolkit = "torchattacks"
     exceptions: ClassVar = {
-        **dict.fromkeys(("JSMA", "OnePixel", "Pixle", "SparseFool"), _SMALLEST_L0),
+        **dict.fromkeys(("OnePixel", "Pixle", "SparseFool"), _SMALLEST_L0),
+        "JSMA": _JSMA,
+        **dict.fromkeys(
+            ("APGDT", "AutoAttack"), Traits(_ANY.norms, least_classes=_TARGETED_DLR_CLASSES)
+        ),
         **dict.fromkeys(("EADEN", "EADL1"), _SMALLEST_L1),
         **dict.fromkeys(("PGDL2", "PGDRSL2"), _L2),
         **dict.fromkeys(("CW", "DeepFool"), _SMALLEST_L2),
@@ -178,7 +202,10 @@ class TorchattacksAttack(ToolkitAttack):
         return threat.norm.name.capitalize()
 
     def generate(self, model: Guarded, x: Tensor, y: Tensor, arguments: dict[str, Any]) -> Tensor:
-        return self.kind(model, **arguments)(x, y)
+        method = self.kind(model, **arguments)
+        if self.targeted:
+            method.set_mode_targeted_by_label(quiet=True)
+        return method(x, y)
 
     def packages(self) -> tuple[str, ...]:
         return (self.toolkit,)

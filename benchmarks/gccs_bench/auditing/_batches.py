@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gccs_adapters.checks import checked_images, label_tensor
 from gccs_plugin.arguments.checks import describe
-from gccs_plugin.preprocessing.inputs import Statistics
+from gccs_plugin.preprocessing.normalize import Statistics
 
 # The cascade shares its effort among the images of a chunk, so a chunk should not be small.
 CHUNK_BYTES = 128 * 2**20
@@ -18,7 +18,7 @@ _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
 class Chunks:
-    def __init__(self, x: Any, y: Any, undone: Statistics | None) -> None:
+    def __init__(self, x: Any, y: Any, undone: Statistics | None = None) -> None:
         """`undone` is the normalisation that the images already have."""
         self.undone, self.looks_raw = undone, True
         self.pair, self.batches = None, x

@@ -1,178 +1,188 @@
-"""Bringing a user's model and test images together: which images, at what size, and how scaled."""
+"""Bringing a user's model and test images together: which images, and at what size."""
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from gccs_adapters.guard import with_normalization
-from gccs_plugin.preprocessing.inputs import Statistics, fixed_size
-from gccs_plugin.torch_guards.modules import first_convolution
+from gccs_adapters.guard import SelectedOutputs, preprocessed
+from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 
-from ..data import Size, Split, TestSet, changed_since, check_size, overlap
+from ..auditing import Provenance, input_check, preprocessing_record
+from ..checkpoints import Origin, read_origin
+from ..data import ImageFiles, Split, TestSet, changed_since, check_size, load_test_set, unseen
+from ..experiment import AuditCommand, FileFormat
 from ..user_models import (
+    ClassMapping,
+    GivenImages,
+    ModelInput,
     ModelOptions,
-    UserModel,
-    count_outputs,
-    mapping_notes,
-    match_classes,
     open_model,
+    right_on,
 )
 from ..warning import WarningRecord
 
+_COMPARED = 200
 
-@dataclass
+
 class Audited:
     """`model` takes images in [0, 1], and the labels of `images` are its outputs' indices."""
 
-    target: str
-    options: ModelOptions
-    data: TestSet
-    image_size: Size | None
-    count: int
-    device: torch.device
+    def __init__(self, options: AuditCommand, device: torch.device) -> None:
+        self.options, self.device = options, device
+        stated = ModelOptions.of(options, options.model)
+        self.choices = _file_format(options)
+        self.data = data = load_test_set(options.dataset, options.data_dir, self.choices)
+        if options.image_size and data.on_disk:
+            check_size(options.image_size, data.sizes)
+        shape = data.shape[0], *(options.image_size or data.shape[1:])
+        self.opened = opened = open_model(options.target, stated, shape, len(data.class_names))
+        opened.network.to(device)
+        self.input = ModelInput(opened, stated, GivenImages(data.shape, data.sizes, data.on_disk))
+        self.notes, self.warnings = list(opened.notes), list[WarningRecord]()
 
-    def __post_init__(self) -> None:
-        data = self.data
-        if self.image_size and data.on_disk:
-            check_size(self.image_size, data.sizes)
-        shape = data.shape[0], *(self.image_size or data.shape[1:])
-        self.opened = open_model(self.target, self.options, shape, len(data.class_names))
-        self.notes, self.warnings = list(self.opened.notes), list[WarningRecord]()
-        unseen = self._unseen()
-        sample = unseen.sample(self.count) if len(unseen) > self.count else unseen
+        images, count = self._unseen(opened.origin), options.attack_images
+        sample = images.sample(count) if len(images) > count else images
         self.sources = data.sources(sample)
-        self.warnings += data.flaws(sample)
-        if self.opened.origin and self.opened.origin.trained_on:
-            self.warnings += overlap(sample, self.opened.origin.trained_on)
+        self.warnings += data.flaws(sample, bool(opened.origin and opened.origin.trained_on))
 
-        self.statistics = self._statistics()
-        self.model = self.prepared(self.opened)
-        self.images, self.outputs = self._fitted(sample)
-        indices = self._class_indices()
-        self.class_names = dict(zip(indices, data.class_names, strict=True))
-        self.images = replace(self.images, labels=torch.tensor(indices)[self.images.labels])
-
-    def prepared(self, opened: UserModel) -> nn.Module:
-        """A surrogate gets the same normalisation, unless it is a checkpoint that has its own."""
-        statistics = None if opened.origin and opened is not self.opened else self.statistics
-        return with_normalization(opened.network.to(self.device), statistics)
-
-    def _class_indices(self) -> list[int]:
-        classes, names = self.data.class_names, self.opened.class_names
-        try:
-            indices, how = match_classes(
-                classes, self.outputs, names, self.options.classes, self.target
-            )
-        except ValueError as error:  # A misread folder is the likelier cause.
-            raise ValueError(" Also, ".join([str(error), *self.data.warnings])) from error
-        self.notes += mapping_notes(classes, indices, how)
-        by_position = indices == list(range(self.outputs)) and not (names or self.options.classes)
-        other = next((one for one in _likely_orders(classes) if one != list(classes)), None)
-        if by_position and other and self.data.on_disk:
-            self.notes.append(
-                "torchvision's ImageFolder would order these as text, and other code by their "
-                f"numbers. For the other order, pass --classes {','.join(other[:4])},…"
-            )
-        return indices
-
-    def _unseen(self) -> Split:
-        """From a folder with no split, leave out what a checkpoint was trained on."""
-        data, origin = self.data, self.opened.origin
-        if data.unsplit_folder is None or origin is None:
-            return data.split
-        if origin.trained_on is not None:
-            unseen = [one.digest not in origin.trained_on for one in data.split.facts()]
-            if not any(unseen):
-                raise ValueError(f"{self.target} was trained on every image in {data.name}.")
-            if not all(unseen):
-                self.notes.append(
-                    f"Left out {unseen.count(False):,} images that it was trained on."
-                )
-            return data.split[torch.tensor(unseen)]
-        if origin.dataset != data.name:
-            if origin.dataset:
-                self.notes.append(
-                    f"It was trained on {origin.dataset}, so all of {data.name} is taken as unseen."
-                )
-            return data.split
-        self.notes.append(f"It was trained on {data.name}, so only the held-out fifth is used.")
-        self.warnings += changed_since(data.unsplit_folder, Path(self.target).expanduser())
-        return data.held_out_fifth()
+        self.steps = self.input.preprocessing()
+        self.model = self.input.model(self.steps)
+        self.images, outputs = self._fitted(sample)
+        self.mapping = mapping = self._mapping(outputs)
+        self.model = self._masked(self.model)
+        self.class_names = dict(zip(mapping.labels, data.class_names, strict=True))
+        self.images = replace(self.images, labels=torch.tensor(mapping.labels)[self.images.labels])
+        self._settle_alpha()
+        self.notes += self.input.settle_transform_input(self.model, self.images)
+        if isinstance(files := self.images.images, ImageFiles):
+            self.notes += files.notes(self.images.positions)
+        self.notes += [*self.input.notes(self.steps), str(mapping)]
 
     @property
-    def _uses_own_preprocessing(self) -> bool:
-        """Small images of one size are a data set that the user's weights took as it is."""
-        own, sizes = self.opened.preprocessing, self.data.sizes
-        if own is None or self.opened.is_published:
-            return own is not None
-        small = len(sizes) == 1 and min(self.data.shape[1:]) < min(own.size)
-        fixed_elsewhere = fixed_size(self.opened.network) not in (None, self.data.shape[1:])
-        return self.data.on_disk and (not small or fixed_elsewhere)
+    def outputs(self) -> int:
+        return len(self.mapping.classes) if self.mapping.is_masked else self.mapping.outputs
 
-    def _statistics(self) -> Statistics | None:
-        own, statistics, source = self.opened.preprocessing, self.options.statistics, "as given"
-        if statistics is None and own and self._uses_own_preprocessing:
-            statistics, source = own.statistics, "the model's own"
-        if statistics is not None:
-            mean, std = (
-                " ".join(f"{value:.4g}" for value in torch.as_tensor(part).flatten().tolist())
-                for part in statistics
+    def check(self, *_: object) -> input_check.InputCheck:
+        return self.input.check(self.steps, self.mapping)
+
+    def surrogate(self, target: str) -> nn.Module:
+        """It gets the model's normalisation, unless its own is known."""
+        stated = ModelOptions(self.options.model)
+        opened = open_model(target, stated, self.data.shape, self.mapping.outputs)
+        steps = Preprocessing() if opened.origin else opened.stored or self.steps
+        return self._masked(preprocessed(opened.network.to(self.device), steps))
+
+    def provenance(self) -> Provenance:
+        opened, shape = self.opened, self.images[:1].tensors()[0].shape[1:]
+        return Provenance(
+            opened.name,
+            opened.weights_sha256,
+            preprocessing_record(opened.network, self.steps, shape)
+            | self.choices.model_dump(exclude={"label_column"}),
+            self.options.effort,
+            self.options.seed,
+            network=opened.built_as[0] if opened.built_as else None,
+            dataset=self.data.name,
+            outputs=self.mapping.indices if self.mapping.is_masked else None,
+            notes=self.notes,
+            sources=self.sources,
+        )
+
+    def _masked(self, model: nn.Module) -> nn.Module:
+        return SelectedOutputs(model, self.mapping.indices) if self.mapping.is_masked else model
+
+    def _mapping(self, outputs: int) -> ClassMapping:
+        classes, is_masked = self.data.class_names, self.options.mask_other_classes
+        if is_masked and len(classes) < 2:
+            raise ValueError("--mask-other-classes needs two classes or more; the data has one.")
+        try:
+            mapping = ClassMapping.of(classes, outputs, self.opened, self.input.options.classes)
+        except ValueError as error:  # A misread folder is the likelier cause.
+            raise ValueError(" Also, ".join([str(error), *self.data.warnings])) from error
+        return replace(mapping, is_masked=is_masked)
+
+    def _unseen(self, origin: Origin | None) -> Split:
+        """Without the images that a checkpoint of this project's was trained on."""
+        data, name = self.data, self.opened.name
+        if origin and origin.trained_on is not None:
+            images = unseen(data.split, origin.trained_on)
+            if not len(images):
+                raise ValueError(
+                    f"{name} was trained on every image in {data.name}. Give it unseen images."
+                )
+            if seen := len(data.split) - len(images):
+                self.notes.append(f"Left out {seen:,} images that it was trained on.")
+            return images
+        if origin and data.unsplit_folder and origin.dataset == data.name:
+            self.notes.append(f"It was trained on {data.name}, so only the held-out fifth is used.")
+            self.warnings += changed_since(
+                data.unsplit_folder, Path(self.options.target).expanduser()
             )
-            self.notes.append(f"Normalisation, {source}: mean {mean}, std {std}.")
-        elif self.opened.origin is None:
+            return data.held_out_fifth()
+        _refuse_training_split(data)
+        if origin and origin.dataset and data.unsplit_folder:
             self.notes.append(
-                "Normalisation: none, so the model gets [0, 1]. See --mean and --std."
+                f"It was trained on {origin.dataset}, so all of {data.name} is taken as unseen."
             )
-        return statistics
-
-    def _channel_counts(self) -> list[int]:
-        """Those to try, likeliest first."""
-        opened, natural = self.opened, self.data.shape[0]
-        likely, stem = natural, first_convolution(opened.network)
-        if opened.origin and opened.origin.shape:
-            likely = opened.origin.shape[0]
-        elif stem and (opened.built_as or opened.preprocessing):  # A factory may adapt itself.
-            likely = stem.in_channels
-        # torchvision's loader makes every file RGB, and Grayscale() makes any file grey.
-        counts = [1, 3] if self.data.on_disk or natural == 1 else [natural]
-        return sorted(counts, key=lambda channels: (channels != likely, channels != natural))
+        return data.split
 
     def _fitted(self, sample: Split) -> tuple[Split, int]:
         """The images as the model takes them, and its number of outputs."""
-        data, opened, resize = self.data, self.opened, None
-        own, trained_shape = opened.preprocessing, opened.origin and opened.origin.shape
-        size = self.image_size or (trained_shape[1:] if trained_shape else None)
-        if trained_shape and size != trained_shape[1:]:
-            raise ValueError(f"{self.target} was trained on {trained_shape} images, not at {size}.")
-        if own and data.on_disk and self._uses_own_preprocessing and size in (None, own.size):
-            # Images that already have the size were made for the user's own weights.
-            ready = set(data.sizes) == {own.size} and not opened.is_published
-            size, resize = own.size, None if ready else own.resize
-        elif size is None and data.on_disk:
+        data, opened, failures = self.data, self.opened, []
+        trained = opened.origin and opened.origin.shape
+        size = self.options.image_size or (trained[1:] if trained else None)
+        if trained and size != trained[1:]:
+            raise ValueError(f"{opened.name} was trained on {trained} images, not at {size}.")
+        resizing = self.input.resizing(size)
+        if resizing is None and size is None and data.on_disk:
             check_size(None, data.sizes)
-        height, width = size or data.shape[1:]
-
-        failures = []
-        for channels in self._channel_counts():
-            images = data.fitted(sample, (channels, height, width), resize)
+        for channels in self.input.channel_counts():
             try:
-                outputs = count_outputs(self.model, images[:2].tensors()[0], self.target)
+                images = data.fitted(sample, channels, resizing or Resizing(size or data.shape[1:]))
+                first = images[:2].tensors()[0]
+                outputs = self.input.count_outputs(self.model, first)
             except ValueError as error:
                 failures.append(error)
                 continue
-            how = f", by {own.description}" if own and resize else ""
-            self.notes.insert(
-                0, f"{data.name}: {len(images):,} test images at {channels}×{height}×{width}{how}."
-            )
+            how = f", by {resizing.description}" if resizing and resizing.function else ""
+            shape = "×".join(map(str, first.shape[1:]))
+            self.notes.insert(0, f"{data.name}: {len(images):,} test images at {shape}{how}.")
+            if resizing is None and set(data.sizes) != {tuple(first.shape[2:])}:
+                resizing = Resizing((first.shape[2], first.shape[3]))
+            self.steps = replace(self.steps, resizing=resizing)
             return images, outputs
         raise failures[0]
 
+    def _settle_alpha(self) -> None:
+        """Loaders drop the fourth band, unless their user put the images over white."""
+        files = self.images.images
+        if self.options.alpha or self.choices.alpha != "drop" or not isinstance(files, ImageFiles):
+            return
+        if self.opened.origin and self.opened.origin.shape:
+            return
+        if files.count_transparent(self.images.positions):
+            choices = self.choices.but(alpha="white")
+            on_white = replace(self.images, images=files.with_choices(choices))
+            right = (right_on(self.model, one.sample(_COMPARED)) for one in (on_white, self.images))
+            if next(right).sum() > next(right).sum():
+                self.images, self.choices = on_white, choices
 
-def _likely_orders(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    def padded(name: str) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
-    return sorted(names), sorted(names, key=padded)
+def _file_format(options: AuditCommand) -> FileFormat:
+    """A checkpoint's images are read as in its training, unless a flag says otherwise."""
+    path, usual = Path(options.target).expanduser(), FileFormat(alpha="drop")
+    if path.is_file() and (origin := read_origin(path)) and origin.shape:
+        usual = origin.file_format
+    return usual.but(**FileFormat.of(options).model_dump(exclude_none=True))
+
+
+def _refuse_training_split(data: TestSet) -> None:
+    """Unless the user named it, as a CSV."""
+    if data.is_training_split and (data.path.is_dir() or not data.on_disk):
+        raise ValueError(
+            f"{data.name} has labels for a training split only, and an audit of training images "
+            "would flatter the model. Add a test split. If the model never saw these images, name "
+            "their own folder, CSV or .npy file as --dataset."
+        )

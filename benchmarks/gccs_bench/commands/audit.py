@@ -9,21 +9,15 @@ from gccs_adapters.guard import Guarded
 from gccs_plugin.threat_models.norms import NORMS
 
 from ..attacks import AutoAttack
-from ..auditing import AuditReport, curve, prepare_folder, save_reports
-from ..data import ImagesInMemory, Split, load_test_set
+from ..auditing import Audit, AuditReport, Chunks, prepare_folder, save_reports
+from ..data import ImagesInMemory, Split
 from ..experiment import AuditCommand, check_own_options
-from ..preparation import (
-    check_budgets,
-    chosen_device,
-    chosen_kernels,
-    user_model_options,
-    usual_eps,
-)
+from ..preparation import check_budgets, chosen_device, chosen_kernels, usual_eps
 from ..training import correct
-from ..user_models import ModelOptions, open_model
 from ..warning import first_of_each_kind
 from ._audited import Audited
 from ._failure import Failure
+from ._printing import show
 
 
 def run(options: AuditCommand, command_line: str) -> str:
@@ -35,52 +29,26 @@ def _audit(options: AuditCommand) -> str:
     check_own_options(options, ())
     norm = NORMS[options.norm]()
     check_budgets(options.eps, norm)
-    model_options, device = (
-        user_model_options(options, options.model),
-        chosen_device(options.device),
-    )
-    data = load_test_set(options.dataset, options.data_dir)
-    audited = Audited(
-        options.target, model_options, data, options.image_size, options.attack_images, device
-    )
-    surrogate = None
-    if options.surrogate:
-        hints = data.shape, audited.outputs
-        surrogate = audited.prepared(
-            open_model(options.surrogate, ModelOptions(options.model), *hints)
-        )
+    audited = Audited(options, chosen_device(options.device))
+    surrogate = audited.surrogate(options.surrogate) if options.surrogate else None
     if options.attacks:
         AutoAttack().threat(Threat(norm, 0), 0)
         AutoAttack().check(audited.outputs)
     if options.out:
         prepare_folder(options.out, options.overwrite)
 
-    reports = curve(
-        audited.model,
-        audited.images.batches(options.batch_size),
-        eps=options.eps or [usual_eps(data.name)],
-        surrogate=surrogate,
-        **{key: getattr(options, key) for key in ("norm", "batch_size", "seed", "effort")},
-    )
-    reports = [_with_data_facts(report, audited) for report in reports]
-    texts, worst = ["\n".join(audited.notes)], []
-    for report in reports:
-        texts.append(str(report))
-        survived = report.survived
-        if options.attacks and report.eps:
-            theirs = _survivors_of_autoattack(audited, report, options.seed)
-            survived = survived & theirs
-            texts[-1] += (
-                f"\nAutoAttack  {_share(theirs):.1%}; with the audit {_share(survived):.1%}"
-            )
-        worst.append(_share(survived))
+    show("\n".join([*audited.notes, ""]))
+    budgets = list(options.eps or [usual_eps(audited.data.name)])
+    plan = Audit(budgets, options.norm, options.batch_size, options.seed, options.effort)
+    chunks = Chunks(audited.images.batches(options.batch_size), None)
+    reports = plan.run(audited.model, chunks, surrogate, audited.check)
+    reports = [_completed(report, audited) for report in reports]
+    worst = [_worst_case(report) for report in reports]
 
-    text = "\n\n".join(texts)
+    text = "\n\n".join(map(str, reports))
     if options.out:
         try:
-            kept = save_reports(
-                reports, options.out, audited.notes, audited.sources, options.overwrite
-            )
+            kept = save_reports(reports, options.out, options.overwrite)
         except OSError as error:
             raise Failure(text, f"error: cannot write to {options.out}: {error}", 2) from error
         text += f"\n\nWrote audit.json, audit.html and the examples to {options.out}"
@@ -95,14 +63,25 @@ def _audit(options: AuditCommand) -> str:
     return text
 
 
-def _share(outcomes: torch.Tensor) -> float:
-    return int(outcomes.sum()) / len(outcomes)
+def _worst_case(report: AuditReport) -> float:
+    theirs = report._survived_autoattack
+    survived = report.survived if theirs is None else report.survived & theirs
+    return int(survived.sum()) / len(survived)
 
 
-def _with_data_facts(report: AuditReport, audited: Audited) -> AuditReport:
+def _completed(report: AuditReport, audited: Audited) -> AuditReport:
     # What the data set says of a fault is more exact than what the audit saw of it.
     warnings = first_of_each_kind([*reversed(audited.warnings), *reversed(report.warnings)])
-    return replace(report, warnings=warnings[::-1], class_names=audited.class_names)
+    options, theirs = audited.options, None
+    if options.attacks and report.eps:
+        theirs = _survivors_of_autoattack(audited, report, options.seed)
+    return replace(
+        report,
+        warnings=warnings[::-1],
+        class_names=audited.class_names,
+        _provenance=audited.provenance(),
+        _survived_autoattack=theirs,
+    )
 
 
 def _survivors_of_autoattack(audited: Audited, report: AuditReport, seed: int) -> torch.Tensor:

@@ -1,12 +1,14 @@
-"""Data sets: built-in ones, .npz files and image folders."""
+"""Data sets: built-in ones, arrays and image files."""
 
 from ._catalogue import BUILT_IN, load_dataset
 from ._dataset import DIGEST_BYTES, Dataset, ImagesInMemory, Split
 from ._feed import Feed
-from ._flaws import changed_since, overlap
+from ._flaws import changed_since, shared_images
 from ._folder import is_number
-from ._images import MAX_SIDE, Resize, Size, check_size
+from ._images import MAX_SIDE, ImageFiles, check_size
 from ._regime import draw_training_images
+from ._tables import read_lines
+from ._test_images import unseen, with_leaky_splits
 from ._test_set import TestSet, load_test_set
 from ._validation import with_held_out, with_validation_set
 
@@ -16,9 +18,8 @@ __all__ = [
     "MAX_SIDE",
     "Dataset",
     "Feed",
+    "ImageFiles",
     "ImagesInMemory",
-    "Resize",
-    "Size",
     "Split",
     "TestSet",
     "changed_since",
@@ -27,7 +28,10 @@ __all__ = [
     "is_number",
     "load_dataset",
     "load_test_set",
-    "overlap",
+    "read_lines",
+    "shared_images",
+    "unseen",
     "with_held_out",
+    "with_leaky_splits",
     "with_validation_set",
 ]

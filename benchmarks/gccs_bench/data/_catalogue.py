@@ -8,9 +8,12 @@ import torch
 
 from gccs_plugin.arguments.checks import suggest
 
+from ..experiment import FileFormat
+from ._array_files import holds_arrays
+from ._arrays import read_arrays
 from ._dataset import Dataset, ImagesInMemory, Split
 from ._folder import read_folder
-from ._npz import read_npz
+from ._tables import SUFFIXES
 
 _TORCHVISION = {
     "mnist": "MNIST",
@@ -21,17 +24,21 @@ _TORCHVISION = {
 }
 BUILT_IN = ("digits", *_TORCHVISION)
 
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _DIGITS_TEST_SHARE = 0.25
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
 def load_dataset(
-    source: str, data_dir: Path = Path("data"), image_size: tuple[int, int] | None = None
+    source: str,
+    data_dir: Path = Path("data"),
+    image_size: tuple[int, int] | None = None,
+    choices: FileFormat | None = None,
 ) -> Dataset:
-    path = Path(source).expanduser()
-    if source not in BUILT_IN and path.is_dir():
-        return read_folder(path, image_size)
-    dataset = _in_memory(source, path, data_dir)
+    path, choices = Path(source).expanduser(), choices or FileFormat()
+    if source not in BUILT_IN and names_image_files(path):
+        return read_folder(path, image_size, choices)
+    dataset = _in_memory(source, path, data_dir, choices)
     if image_size not in (None, dataset.shape[1:]):
         raise ValueError(
             f"{source} has {dataset.shape[1]}×{dataset.shape[2]} images. Only image folders are "
@@ -40,13 +47,21 @@ def load_dataset(
     return dataset
 
 
-def _in_memory(source: str, path: Path, data_dir: Path) -> Dataset:
+def names_image_files(path: Path) -> bool:
+    if path.is_dir():
+        return not holds_arrays(path)
+    if path.suffix.lower() in _WORKBOOKS and path.exists():
+        raise ValueError(f"{path} is a workbook. Save its sheet of labels as CSV.")
+    return path.suffix.lower() in SUFFIXES and path.exists()
+
+
+def _in_memory(source: str, path: Path, data_dir: Path, choices: FileFormat) -> Dataset:
     if source == "digits":
         return _digits()
     if source in _TORCHVISION:
         return _through_torchvision(source, data_dir.expanduser())
-    if path.is_file():
-        return read_npz(path)
+    if path.is_file() or path.is_dir():
+        return read_arrays(path, choices)
     raise ValueError(
         f"The data set {source!r} is not a file, a folder or a built-in name. "
         f"{suggest(source, BUILT_IN)}"

@@ -2,16 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from gccs_plugin.preprocessing.steps import Resize
+
+from ..experiment import FileFormat
 from ..warning import WarningRecord
 
 _STATISTICS_SAMPLE = 2000
@@ -26,7 +30,7 @@ class Facts(NamedTuple):
     low: float
     high: float
     coloured: bool = False
-    deep: bool = False  # Whether its file has 16 bits a pixel.
+    transparent: bool = False
 
 
 def image_digest(pixels: np.ndarray) -> bytes:
@@ -36,6 +40,19 @@ def image_digest(pixels: np.ndarray) -> bytes:
 
 def as_floats(pixels: Tensor) -> Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels
+
+
+def resized_together(
+    pictures: Iterable[Image.Image], resize: Resize, shape: Sequence[int]
+) -> Tensor:
+    """A pipeline for colour also serves a network that was adapted to grey images."""
+    images = [resize(picture)[: shape[0]] for picture in pictures]
+    if other := next((one.shape for one in images if one.shape[1:] != tuple(shape[1:])), None):
+        raise ValueError(
+            f"The model's own resizing keeps each image's proportions, and so gives shapes such as "
+            f"{tuple(other[1:])} and {tuple(shape[1:])}. An audit needs one: pass --image-size."
+        )
+    return torch.stack(images)
 
 
 class Images(Protocol):
@@ -52,6 +69,7 @@ class ImagesInMemory:
     def __init__(self, pixels: Tensor) -> None:
         """`pixels` is N×C×H×W: uint8, or float32 in [0, 1]."""
         self.pixels = pixels.contiguous()
+        self._facts: dict[int, Facts] = {}
 
     def read(self, positions: Tensor) -> Tensor:
         return self.pixels.index_select(0, positions)
@@ -60,12 +78,40 @@ class ImagesInMemory:
         return hashlib.sha256(self.pixels.numpy().data).hexdigest()
 
     def facts(self, positions: Tensor) -> list[Facts]:
-        white = 255 if self.pixels.dtype == torch.uint8 else 1
-        images = self.pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
-        return [
-            Facts(image_digest(image), float(image.min()) / white, float(image.max()) / white)
-            for image in (images[at] for at in positions.tolist())
-        ]
+        for at in positions.tolist():
+            if at not in self._facts:
+                pixels = np.broadcast_to(self.in_bytes(at), (*self.pixels.shape[2:], 3))
+                low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
+                self._facts[at] = Facts(image_digest(pixels), low, high)
+        return [self._facts[at] for at in positions.tolist()]
+
+    def in_bytes(self, at: int) -> np.ndarray:
+        """H×W×C, as an image file would hold it."""
+        image = self.pixels.numpy()[at].transpose(1, 2, 0)
+        return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class ResizedArrays:
+    """Images in memory that go through a model's own resizing."""
+
+    source: ImagesInMemory
+    shape: tuple[int, int, int]
+    resize: Resize
+
+    def read(self, positions: Tensor) -> Tensor:
+        return resized_together(map(self._picture, positions.tolist()), self.resize, self.shape)
+
+    def digest(self) -> str:
+        return f"{self.source.digest()} at {self.shape}"
+
+    def facts(self, positions: Tensor) -> list[Facts]:
+        return self.source.facts(positions)
+
+    def _picture(self, at: int) -> Image.Image:
+        pixels = self.source.in_bytes(at)
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return picture.convert("L" if self.shape[0] == 1 else "RGB")
 
 
 @dataclass(frozen=True)
@@ -85,10 +131,14 @@ class Split:
         return Split(self.images, self.positions[rows], self.labels[rows])
 
     def tensors(self) -> tuple[Tensor, Tensor]:
-        return as_floats(self.images.read(self.positions).contiguous()), self.labels
+        pixels = self.images.read(self.positions).to(memory_format=torch.contiguous_format)
+        return as_floats(pixels.contiguous()), self.labels
 
     def facts(self) -> list[Facts]:
         return self.images.facts(self.positions)
+
+    def digests(self) -> set[bytes]:
+        return {one.digest for one in self.facts()}
 
     def renumbered(self, old_names: Sequence[str], new_names: Sequence[str]) -> "Split":
         places = {name: index for index, name in enumerate(new_names)}
@@ -103,20 +153,31 @@ class Split:
         """A fixed random choice, since files are often sorted by class. Smaller ones nest."""
         return self[self._shuffled(seed)[:count]]
 
-    def hold_out(self, share: float, fold: int = 0) -> tuple["Split", "Split"]:
+    def hold_out(
+        self, share: float, fold: int = 0, copies_together: bool = True
+    ) -> tuple["Split", "Split"]:
         """The rest, and a fixed share of each class. Each class keeps an image in the rest.
 
         Each fold holds the next images, so folds are disjoint until they have used a class up.
         """
+        originals = self._originals() if copies_together else torch.arange(len(self))
         order = self._shuffled()
+        order = order[originals[order] == order]
         by_class = order[self.labels[order].argsort(stable=True)]
         held = torch.zeros(len(self), dtype=torch.bool)
-        for rows in by_class.split(self.labels.bincount().tolist()):
+        for rows in by_class.split(self.labels[order].bincount().tolist()):
             size = min(max(round(share * len(rows)), 1), len(rows) - 1)
             held[rows.roll(-fold * size)[:size]] = True
         if not held.any():
-            raise ValueError("Cannot hold out any image: each class has only one.")
-        return self[~held], self[held]
+            raise ValueError("Cannot hold out any image: each class has only one, or copies of it.")
+        return self[~held[originals]], self[held[originals]]
+
+    def _originals(self) -> Tensor:
+        """For each row, the first that has the same pixels."""
+        first: dict[bytes, int] = {}
+        return torch.tensor(
+            [first.setdefault(one.digest, at) for at, one in enumerate(self.facts())]
+        )
 
     def _shuffled(self, seed: int = 0) -> Tensor:
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
@@ -132,6 +193,10 @@ class Dataset:
     on_disk: bool = False
     unsplit_folder: Path | None = None  # Where the test set is a held-out fifth.
     validation: Split | None = None
+    notes: tuple[str, ...] = ()  # What was done to the user's files.
+    choices: FileFormat = field(default_factory=FileFormat)
+    # Training and test images with copies on both sides, which a stored table may have begun on.
+    leaky_splits: tuple[Split, Split] | None = None
 
     def __post_init__(self) -> None:
         if len(self.class_names) < 2:
@@ -141,7 +206,7 @@ class Dataset:
 
     def in_class_order(self, names: tuple[str, ...]) -> "Dataset":
         train, test = (one.renumbered(self.class_names, names) for one in (self.train, self.test))
-        return replace(self, train=train, test=test, class_names=names)
+        return replace(self, train=train, test=test, class_names=names, leaky_splits=None)
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:

@@ -4,19 +4,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..warning import WarningRecord
-from ._dataset import Facts, Split
+from ._dataset import Split
 
 _NARROW_RANGE = 0.25
 _OVERLAP_SHARE = 0.002  # CIFAR-100 itself has about half of this.
-
-
-def flaws(test: Split, train: Split | None = None) -> Iterator[WarningRecord]:
-    tested = test.facts()
-    yield from _narrow_range(tested, "test")
-    if train is not None:
-        trained = train.facts()
-        yield from _narrow_range(trained, "training")
-        yield from overlap(test, {one.digest for one in trained})
 
 
 def shared_images(images: Split, others: Collection[bytes]) -> int:
@@ -46,15 +37,13 @@ def changed_since(folder: Path, checkpoint: Path) -> Iterator[WarningRecord]:
         )
 
 
-def _narrow_range(facts: list[Facts], split: str) -> Iterator[WarningRecord]:
-    for group, which in (([one for one in facts if one.deep], "16-bit "), (facts, "")):
-        low = min((one.low for one in group), default=0)
-        high = max((one.high for one in group), default=1)
-        if high - low <= _NARROW_RANGE:
-            yield WarningRecord(
-                "narrow range",
-                f"the {which}{split} images use only {low:.3g} to {high:.3g} of the "
-                "range 0 to 1, so they are nearly blank and eps is large beside them. Are they 12 "
-                "bits stored in 16, or divided by 255 twice? Rescale them.",
-            )
-            return
+def narrow_range(images: Split, split: str) -> Iterator[WarningRecord]:
+    facts = images.facts()
+    low, high = min(one.low for one in facts), max(one.high for one in facts)
+    if high - low <= _NARROW_RANGE:
+        yield WarningRecord(
+            "narrow range",
+            f"the {split} images use only {low:.3g} to {high:.3g} of the range 0 to 1, so they "
+            "are nearly blank and eps is large beside them. Were they divided by 255 twice? "
+            "Rescale them.",
+        )

@@ -1,4 +1,4 @@
-"""Image folders, one subfolder for each class, streamed from disk."""
+"""Image files as a data set, streamed from disk."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,16 +7,19 @@ from pathlib import Path
 
 import torch
 
+from gccs_plugin.preprocessing.steps import Size
+
+from ..experiment import FileFormat
 from ._dataset import Dataset, Split
-from ._flaws import flaws
-from ._images import ImageFiles, Size
-from ._listing import Listing, read_layout
+from ._images import ImageFiles
+from ._label_files import Listing
+from ._listing import read_layout
+from ._test_images import with_unseen_test_images
 
-TEST_SHARE = 0.2
 
-
-def read_folder(root: Path, image_size: Size | None) -> Dataset:
-    layout = read_layout(root)
+def read_folder(root: Path, image_size: Size | None, choices: FileFormat) -> Dataset:
+    """`root` may also be a file that lists the images."""
+    layout = read_layout(root, choices.label_column)
     training = layout.whole or layout.train
     if training is None:
         raise ValueError(f"{root} has a test split, but no train split.")
@@ -24,17 +27,22 @@ def read_folder(root: Path, image_size: Size | None) -> Dataset:
         raise ValueError(f"The test images in {root} have a class {unseen[0]!r} that train lacks.")
 
     names = in_order(training)
-    everything = labelled([training, layout.test or {}], names)
+    everything = labelled([training, layout.test or {}], names, choices)
     assert isinstance(everything.images, ImageFiles)
-    everything = replace(everything, images=everything.images.inspected(image_size))
-    if layout.test is None:
-        train, test = everything.hold_out(TEST_SHARE)
-    else:
-        boundary = sum(map(len, training.values()))
-        train, test = everything[:boundary], everything[boundary:]
-    warnings = (*layout.warnings, *flaws(test, train))
-    unsplit = None if layout.test else root
-    return Dataset(root.resolve().name, train, test, names, warnings, True, unsplit)
+    files = everything.images.inspected(image_size)
+    everything, boundary = replace(everything, images=files), sum(map(len, training.values()))
+    data = Dataset(
+        root.resolve().name,
+        everything[:boundary],
+        everything[boundary:],
+        names,
+        tuple(layout.warnings),
+        on_disk=True,
+        unsplit_folder=None if layout.test else root,
+        notes=tuple(files.notes(everything.positions)),
+        choices=choices,
+    )
+    return with_unseen_test_images(data)
 
 
 def is_number(name: str) -> bool:
@@ -47,8 +55,9 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered)
 
 
-def labelled(listings: Sequence[Listing], names: Sequence[str]) -> Split:
+def labelled(listings: Sequence[Listing], names: Sequence[str], choices: FileFormat) -> Split:
     indices = {name: index for index, name in enumerate(names)}
-    paths = [path for listing in listings for files in listing.values() for path in files]
-    labels = [indices[name] for listing in listings for name in listing for _ in listing[name]]
-    return Split.whole(ImageFiles(paths), torch.tensor(labels, dtype=torch.long))
+    classes = [(name, listing[name]) for listing in listings for name in listing]
+    paths = [path for _, files in classes for path in files]
+    labels = [indices[name] for name, files in classes for _ in files]
+    return Split.whole(ImageFiles(paths, choices), torch.tensor(labels, dtype=torch.long))

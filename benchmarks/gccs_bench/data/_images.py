@@ -1,42 +1,44 @@
 """Image files, decoded as they are needed."""
 
 import hashlib
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
+from gccs_plugin.preprocessing.steps import Resize, Size
+
+from ..experiment import FileFormat
 from ..progress import track
-from ._dataset import Facts, image_digest
+from ._dataset import Facts, image_digest, resized_together
+from ._decoding import FULL_DEPTH, Header, decode, in_bytes, read_header
 
 MAX_SIDE = 512  # Of what a network is given, unless it asks for more itself.
-MAX_FILE_PIXELS = 80_000_000
-MAX_ASPECT = 200
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations.
-
-Size = tuple[int, int]
-Resize = Callable[[Image.Image], Tensor]
+_DEPTH_SAMPLE = 200
 
 
 @dataclass(frozen=True)
 class ImageFiles:
     paths: list[Path]
+    choices: FileFormat = field(default_factory=FileFormat)
     shape: tuple[int, int, int] = (3, 1, 1)
-    resize: Resize | None = None  # A model's own, from an RGB image to pixels in [0, 1].
+    resize: Resize | None = None  # A model's own.
     content: str = ""
+    deep: bool = False  # Then pixels are read as floats, which lose none of the bits.
+    _headers: dict[int, Header] = field(default_factory=dict)
     _facts: dict[int, Facts] = field(default_factory=dict)
 
     def read(self, positions: Tensor) -> Tensor:
-        images = map(self._converted, positions.tolist())
+        images = (decode(self.paths[at], self.choices).image for at in positions.tolist())
         if self.resize is not None:
-            return torch.stack(list(map(self.resize, images)))
+            pictures = (in_bytes(image).convert(self._mode) for image in images)
+            return resized_together(pictures, self.resize, self.shape)
         return torch.from_numpy(np.stack(list(map(self._fitted, images)))).permute(0, 3, 1, 2)
 
     def digest(self) -> str:
@@ -47,52 +49,106 @@ class ImageFiles:
             self._decode(at)
         return [self._facts[at] for at in positions.tolist()]
 
-    def sizes(self, positions: Tensor) -> Counter[Size]:
-        """Upright, from the headers alone. It refuses a file that is too large to decode."""
-        sizes: Counter[Size] = Counter()
+    def headers(self, positions: Tensor) -> list[Header]:
         for at in positions.tolist():
-            with _opened(self.paths[at]) as image:
-                # The base class's method, since a PNG's own would decode the whole image.
-                turn = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-                turned = turn in _QUARTER_TURNS and image.format != "TIFF"  # Already upright.
-                sizes[image.size if turned else (image.height, image.width)] += 1
-        return sizes
+            if at not in self._headers:
+                self._headers[at] = read_header(self.paths[at])
+        return [self._headers[at] for at in positions.tolist()]
+
+    def sizes(self, positions: Tensor) -> Counter[Size]:
+        return Counter(header.size for header in self.headers(positions))
 
     def any_colour(self, positions: Tensor) -> bool:
         return any(self.facts(at)[0].coloured for at in positions.split(1))
+
+    def with_choices(self, choices: FileFormat) -> "ImageFiles":
+        return replace(self, choices=choices, _facts={})
+
+    def with_known_depth(self) -> "ImageFiles":
+        """A file does not say how many of its 16 bits a camera used, so dark ones need a flag."""
+        headers = self.headers(torch.arange(len(self.paths)))
+        deep = [at for at, header in enumerate(headers) if header.deep]
+        if deep and self.choices.bit_depth is None:
+            sample = torch.tensor(deep[:: -(-len(deep) // _DEPTH_SAMPLE)])
+            images = (decode(self.paths[at], self.choices).image for at in sample.tolist())
+            check_full_depth(
+                list(map(_brightest, images)), f"files, such as {self.paths[deep[0]]},"
+            )
+        return replace(self, deep=any(not headers[at].colour for at in deep))
 
     def inspected(self, size: Size | None) -> "ImageFiles":
         """Decode each image once, so that a broken one is named before any training."""
         everything = torch.arange(len(self.paths))
         check_size(size, self.sizes(everything))
+        files, content = self.with_known_depth(), hashlib.sha256()
         sizes: Counter[Size] = Counter()
-        content = hashlib.sha256()
         for at in track(range(len(self.paths)), "Checking"):
             pixels = self._decode(at)
             content.update(pixels.tobytes())
             sizes[pixels.shape[0], pixels.shape[1]] += 1
         height, width = size or sizes.most_common(1)[0][0]
         shape = 3 if self.any_colour(everything) else 1, height, width
-        return replace(self, shape=shape, content=content.hexdigest())
+        return replace(files, shape=shape, content=content.hexdigest())
+
+    def notes(self, positions: Tensor) -> Iterator[str]:
+        """What was done to the bits and bands of these files."""
+        headers, bits = self.headers(positions), self.choices.bit_depth or FULL_DEPTH
+        if count := sum(one.deep and not one.colour for one in headers):
+            rounded = ", and rounded to 8 bits for the model's own resizing" * bool(self.resize)
+            yield f"{count:,} 16-bit files are scaled from 0–{2**bits - 1}{rounded}."
+        if count := sum(one.deep and one.colour for one in headers):
+            yield f"Of {count:,} 16-bit colour files, the top 8 bits are read."
+        if count := sum(one.unread_bands for one in headers):
+            yield f"{count:,} files have more than three bands, and the extra bands are left out."
+        if count := self.count_transparent(positions):
+            done = "is left out" if self.choices.alpha == "drop" else "puts them over white"
+            yield f"{count:,} files have a fourth (alpha) band, which {done}. See --alpha."
+
+    def count_transparent(self, positions: Tensor) -> int:
+        possible = torch.tensor(
+            [one.has_alpha for one in self.headers(positions)], dtype=torch.bool
+        )
+        return sum(one.transparent for one in self.facts(positions[possible]))
+
+    @property
+    def _mode(self) -> str:
+        return "L" if self.shape[0] == 1 else "RGB"
 
     def _decode(self, at: int) -> np.ndarray:
-        with _opened(self.paths[at]) as image:
-            deep, pixels = image.mode.startswith("I;16"), np.asarray(_plain(image).convert("RGB"))
+        image, transparent = decode(self.paths[at], self.choices)
+        pixels = np.asarray(in_bytes(image).convert("RGB"))
         low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
         coloured = bool((pixels != pixels[..., :1]).any())
-        self._facts[at] = Facts(image_digest(pixels), low, high, coloured, deep)
+        self._facts[at] = Facts(image_digest(pixels), low, high, coloured, transparent)
         return pixels
 
-    def _converted(self, at: int) -> Image.Image:
-        with _opened(self.paths[at]) as image:
-            plain, mode = _plain(image), "L" if self.shape[0] == 1 else "RGB"
-            return plain if plain.mode == mode else plain.convert(mode)
-
     def _fitted(self, image: Image.Image) -> np.ndarray:
-        _, height, width = self.shape
+        channels, height, width = self.shape
+        if image.mode not in ("F", self._mode):
+            image = image.convert(self._mode)
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-        return np.asarray(image).reshape(height, width, -1)
+        pixels = np.asarray(image).reshape(height, width, -1)
+        if image.mode == "F":
+            return pixels.clip(0, 1).repeat(channels, axis=2)
+        return pixels / np.float32(255) if self.deep else pixels
+
+
+def _brightest(image: Image.Image) -> float:
+    return float(np.asarray(image).max()) / (1 if image.mode == "F" else 255)
+
+
+def check_full_depth(brightest: list[float], what: str) -> None:
+    """`brightest` has each image's largest value, as a share of 16 bits."""
+    usual = median(brightest)
+    if max(brightest) > 1 / 2 and usual > 1 / 4:
+        return
+    largest = round((2**FULL_DEPTH - 1) * (max(brightest) if max(brightest) <= 1 / 2 else usual))
+    bits = max(8, largest.bit_length())
+    raise ValueError(
+        f"The 16-bit {what} reach only about {largest:,} of 65,535, so they may hold {bits} bits. "
+        f"Pass --bit-depth {bits} if {2**bits - 1:,} is white, or --bit-depth 16 if they are dark."
+    )
 
 
 def check_size(asked: Size | None, found: Counter[Size]) -> None:
@@ -103,37 +159,3 @@ def check_size(asked: Size | None, found: Counter[Size]) -> None:
             f"An image of {largest[0]}×{largest[1]} is larger than the limit of {MAX_SIDE} pixels "
             "a side. Pass --image-size."
         )
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        Image.init()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            # Pillow hands EPS to Ghostscript, which would run the file as a program.
-            opened = Image.open(path, formats=[name for name in Image.ID if name != "EPS"])
-        with opened as image:
-            width, height = image.size
-            if width * height > MAX_FILE_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
-                raise ValueError(
-                    f"it is {height}×{width}, past the limit of {MAX_FILE_PIXELS:,} pixels or of "
-                    f"{MAX_ASPECT} to 1."
-                )
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot read the image {path}: {error}") from error
-
-
-def _plain(image: Image.Image) -> Image.Image:
-    """Upright, 8 bits a channel and opaque."""
-    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # Phones add a preview.
-        raise ValueError("it has several frames. Save the one that you mean.")
-    ImageOps.exif_transpose(image, in_place=True)  # It also loads the pixels.
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    if image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no fixed range. Save it with 8 or 16 bits.")
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image

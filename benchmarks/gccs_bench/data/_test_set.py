@@ -8,14 +8,20 @@ from pathlib import Path
 
 import torch
 
+from gccs_plugin.preprocessing.steps import Resizing, Size
+
+from ..experiment import FileFormat
+from ..public_paths import public_path
 from ..warning import WarningRecord
-from ._catalogue import BUILT_IN, load_dataset
-from ._dataset import ImagesInMemory, Split
-from ._flaws import flaws, overlap
-from ._folder import TEST_SHARE, in_order, labelled
-from ._images import ImageFiles, Resize, Size
+from ._arrays import read_splits
+from ._catalogue import BUILT_IN, load_dataset, names_image_files
+from ._dataset import ImagesInMemory, ResizedArrays, Split
+from ._flaws import narrow_range, overlap
+from ._folder import in_order, labelled
+from ._images import ImageFiles
 from ._listing import read_layout
-from ._npz import read_test_arrays
+from ._splits import TEST, TRAIN, split_kind
+from ._test_images import TEST_SHARE, unseen
 
 _MOST_DECODED = 50_000  # Of a train split that is read only to find test images in it.
 
@@ -29,6 +35,8 @@ class TestSet:
     warnings: tuple[WarningRecord, ...] = ()
     unsplit_folder: Path | None = None
     is_built_in: bool = False
+    path: Path = Path()
+    is_training_split: bool = False  # Whether a training split was all that there was.
 
     @property
     def on_disk(self) -> bool:
@@ -51,17 +59,23 @@ class TestSet:
 
     def held_out_fifth(self) -> Split:
         """What `gccs train` would not have trained on, if the folder is as it was then."""
-        return self.split.hold_out(TEST_SHARE)[1]
+        rest, fifth = self.split.hold_out(TEST_SHARE, copies_together=False)
+        return unseen(fifth, rest.digests())
 
     def sources(self, split: Split) -> list[str] | list[int]:
         """Each image's file, or its index in the arrays."""
-        if isinstance(split.images, ImageFiles):
-            return [split.images.paths[at].as_posix() for at in split.positions.tolist()]
-        return split.positions.tolist()
+        if not isinstance(split.images, ImageFiles):
+            return split.positions.tolist()
+        top = self.path if self.path.is_dir() else self.path.parent
+        return [public_path(split.images.paths[at], top) for at in split.positions.tolist()]
 
-    def fitted(self, split: Split, shape: tuple[int, int, int], resize: Resize | None) -> Split:
+    def fitted(self, split: Split, channels: int, resizing: Resizing) -> Split:
+        shape, resize = (channels, *resizing.size), resizing.function
         if isinstance(split.images, ImageFiles):
             return replace(split, images=replace(split.images, shape=shape, resize=resize))
+        if resize is not None:
+            assert isinstance(split.images, ImagesInMemory)
+            return replace(split, images=ResizedArrays(split.images, shape, resize))
         if shape == self.shape:
             return split
         if (self.shape[0], *shape[1:]) != (1, *self.shape[1:]):
@@ -72,11 +86,21 @@ class TestSet:
         x, y = split.tensors()
         return Split.whole(ImagesInMemory(x.expand(-1, *shape)), y)
 
-    def flaws(self, sample: Split) -> list[WarningRecord]:
+    def flaws(self, sample: Split, knows_training_images: bool) -> list[WarningRecord]:
         if self.is_built_in:
             return []
-        trained = self._training_digests(sample) if self.train is not None else set()
-        return [*self.warnings, *flaws(sample), *overlap(sample, trained)]
+        found = [*self.warnings, *narrow_range(sample, "test")]
+        if knows_training_images:
+            return found
+        if self.train is not None:
+            found += overlap(sample, self._training_digests(sample))
+        elif split_kind(self.path.resolve().stem) == TRAIN:
+            detail = (
+                f"{self.name} is named like a training split. If the model was trained on these "
+                "images, every figure is inflated."
+            )
+            found.append(WarningRecord("training split", detail))
+        return found
 
     def _training_digests(self, sample: Split) -> set[bytes]:
         assert self.train is not None
@@ -94,23 +118,34 @@ class TestSet:
         return digests
 
 
-def load_test_set(source: str, data_dir: Path) -> TestSet:
+def load_test_set(source: str, data_dir: Path, choices: FileFormat) -> TestSet:
     path = Path(source).expanduser()
     if source in BUILT_IN or not path.exists():
         data = load_dataset(source, data_dir)
         return TestSet(data.name, data.test, data.class_names, is_built_in=True)
-    if not path.is_dir():
-        train, test, names = read_test_arrays(path)
-        return TestSet(path.name, test, names, train)
+    if not names_image_files(path):
+        splits, names = read_splits(path, choices)
+        return TestSet(
+            path.resolve().name,
+            splits.get(TEST) or splits.get(None) or splits[TRAIN],
+            names,
+            splits.get(TRAIN) if TEST in splits else None,
+            path=path,
+            is_training_split=list(splits) == [TRAIN],
+        )
 
-    layout = read_layout(path)
-    tested = layout.test or layout.whole or layout.train or {}
-    names = in_order({*tested, *(layout.train or ())})
+    layout = read_layout(path, choices.label_column)
+    listing = layout.test or layout.whole or layout.train or {}
+    names = in_order({*listing, *(layout.train or ())})
+    tested = labelled([listing], names, choices)
+    assert isinstance(tested.images, ImageFiles)
     return TestSet(
         path.resolve().name,
-        labelled([tested], names),
+        replace(tested, images=tested.images.with_known_depth()),
         names,
-        labelled([layout.train], names) if layout.train and layout.test else None,
+        labelled([layout.train], names, choices) if layout.train and layout.test else None,
         tuple(layout.warnings),
         unsplit_folder=None if layout.test else path,
+        path=path,
+        is_training_split=not (layout.test or layout.whole),
     )

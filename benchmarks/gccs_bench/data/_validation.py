@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gccs_plugin.arguments.checks import suggest
+from gccs_plugin.preprocessing.steps import Resizing
 
 from ._dataset import Dataset
 from ._flaws import shared_images
@@ -24,8 +25,8 @@ def with_validation_set(data: Dataset, path: Path) -> Dataset:
     """Classes are matched by name. Test images among them would turn tuning into cheating."""
     if not path.expanduser().exists():
         raise ValueError(f"--validation-set {path} is not a file or a folder.")
-    given = load_test_set(str(path.expanduser().absolute()), Path())
-    if given.train is not None:
+    given = load_test_set(str(path.expanduser().absolute()), Path(), data.choices)
+    if given.train is not None or given.is_training_split:
         raise ValueError(
             f"--validation-set {path} has training images too. Name only the validation images."
         )
@@ -38,10 +39,10 @@ def with_validation_set(data: Dataset, path: Path) -> Dataset:
     images = given.split
     if isinstance(images.images, ImageFiles):
         images = replace(images, images=images.images.inspected(data.shape[1:]))
-    images = given.fitted(images, data.shape, None)
+    images = given.fitted(images, data.shape[0], Resizing(data.shape[1:]))
     images = images.renumbered(given.class_names, data.class_names)
     for name, other in (("test", data.test), ("training", data.train)):
-        if count := shared_images(images, {one.digest for one in other.facts()}):
+        if count := shared_images(images, other.digests()):
             raise ValueError(
                 f"{count:,} of the {len(images):,} images in --validation-set {path} are {name} "
                 f"images of {data.name}. Remove them."

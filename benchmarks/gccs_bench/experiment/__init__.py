@@ -8,13 +8,14 @@ from ._commands import (
     AuditCommand,
     Command,
     Experiment,
+    FileFormat,
     GivenWeights,
     ReportCommand,
     TrainCommand,
     TrainingCommand,
 )
 from ._flags import add_flags
-from ._reading import check_own_options, flag_name, read_options, read_text
+from ._reading import check_own_options, flag_name, read_options
 from ._settings import OPTIMIZERS, Regime, Schedule, Settings, Training, TuningPlan
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "AuditCommand",
     "Command",
     "Experiment",
+    "FileFormat",
     "GivenWeights",
     "Regime",
     "ReportCommand",
@@ -36,5 +38,4 @@ __all__ = [
     "check_own_options",
     "flag_name",
     "read_options",
-    "read_text",
 ]

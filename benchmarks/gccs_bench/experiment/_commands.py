@@ -27,7 +27,8 @@ from ._values import (
 
 DEFAULT_TIMEOUT = 1800
 _DATA_SETS = (
-    "digits, mnist, fashion-mnist, svhn, cifar10, cifar100, an .npz file or an image folder"
+    "digits, mnist, fashion-mnist, svhn, cifar10, cifar100, an image folder, a CSV of files and "
+    "labels, or an .npz or .npy file"
 )
 
 
@@ -57,7 +58,23 @@ class Command(Section):
         return self._listed
 
 
-class Data(Section):
+class FileFormat(Section):
+    """What a user's files leave open. A checkpoint records it, for its audit."""
+
+    heading = "data"
+
+    bit_depth: Annotated[
+        Annotated[int, whole(1, 16)] | None,
+        Flag("how many bits of 16-bit images are used, such as 12", "BITS"),
+    ] = None
+    alpha: Annotated[
+        Literal["white", "drop"] | None,
+        Flag("put a transparent image over white, or drop its fourth band"),
+    ] = None
+    label_column: Annotated[str | None, Flag("of a CSV, where that is not clear", "NAME")] = None
+
+
+class Data(FileFormat):
     heading = "data"
 
     dataset: Annotated[NameOrPath, Flag(_DATA_SETS, "DATA", common=True)] = "digits"
@@ -122,6 +139,9 @@ class GivenWeights(Section):
     std: Annotated[
         PerChannel | None,
         Flag("likewise; both are for pixels in [0, 1]", "X", argparse={"nargs": "+"}),
+    ] = None
+    channel_order: Annotated[
+        Literal["rgb", "bgr"] | None, Flag("that it takes; --mean and --std follow it")
     ] = None
     classes: Annotated[
         Classes | None,
@@ -217,8 +237,11 @@ class Experiment(TableOutput, GivenWeights, Attacks, Settings, TrainingCommand, 
     def _is_consistent(self) -> Self:
         if self.tuning == "never" and (self.tune_only or self.retune):
             raise ValueError("--tune-only and --retune need a stage; --tuning never runs none")
-        if (self.mean or self.classes or self.weights_key) and not self.checkpoint:
-            raise ValueError("--mean, --std, --classes and --weights-key describe a --checkpoint")
+        if any(vars(GivenWeights.of(self)).values()) and not self.checkpoint:
+            raise ValueError(
+                "--mean, --std, --channel-order, --classes and --weights-key describe a "
+                "--checkpoint"
+            )
         return self
 
 
@@ -273,6 +296,9 @@ class AuditCommand(Command, Device, AuditOutput, GivenWeights, Data):
         str | None,
         Flag("the network of those weights: any name that `gccs table` takes", "NAME", common=True),
     ] = None
+    mask_other_classes: Annotated[
+        Switch, Flag("ignore the outputs for classes that the data lacks", common=True)
+    ] = False
     dataset: Annotated[NameOrPath, Flag(f"{_DATA_SETS} (required)", "DATA", common=True)]
     eps: Annotated[
         Numbers | None,

@@ -102,6 +102,10 @@ class Training(Regime, Schedule):
     pretrained: Annotated[
         Switch, Flag("start from a timm model's published weights", common=True)
     ] = False
+    normalization: Annotated[
+        Literal["data", "model"],
+        Flag("by the data's statistics or the model's own (default: model with --pretrained)"),
+    ] = "data"
     eps: Annotated[
         Numbers,
         Flag(

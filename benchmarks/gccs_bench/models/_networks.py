@@ -82,6 +82,21 @@ def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = 
     return _torchvision_network(name.removeprefix("torchvision/"), shape, num_classes)
 
 
+def timm_config(name: str) -> Any | None:
+    """None for a name that is not timm's."""
+    import timm
+
+    name = name.removeprefix("timm/")
+    if ":" in name or not timm.is_model(name):
+        return None
+    architecture = name.partition(".")[0]
+    if "." in name and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+        raise ValueError(
+            f"timm has no weights named {name!r}. {suggest(name, [architecture, *tagged])}"
+        )
+    return timm.get_pretrained_cfg(name)
+
+
 def same_name_in_torchvision(name: str) -> str | None:
     """For a name that means timm's network, whose weights may be named otherwise."""
     import timm
@@ -95,9 +110,9 @@ def _timm_network(name: str, shape: Shape, num_classes: int, pretrained: bool) -
     import timm
 
     options: dict[str, Any] = {"num_classes": num_classes, "in_chans": shape[0]}
+    if getattr(timm_config(name), "fixed_input_size", False):
+        options["img_size"] = shape[1:]
     try:
-        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-            options["img_size"] = shape[1:]
         return timm.create_model(name, pretrained=pretrained, **options)
     except Exception as error:  # Downloads and builders fail in many ways.
         raise ValueError(f"timm cannot build {name} for images of {shape}: {error}") from error
@@ -107,6 +122,8 @@ def _torchvision_network(name: str, shape: Shape, num_classes: int) -> nn.Module
     from torchvision import models
 
     options = {"image_size": shape[1]} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"init_weights": True}  # The default, which they warn of unless it is given.
     try:
         network = models.get_model(name, num_classes=num_classes, **options)
     except AssertionError as error:

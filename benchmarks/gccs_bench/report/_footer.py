@@ -19,8 +19,22 @@ def footer(results: Results, rows: list[Row]) -> list[str]:
         f"Worst case: the images that survive the audit (effort: {settings.effort}) and every "
         f"{threat.norm.symbol} attack here; an upper bound. Gain: its paired difference from "
         f"{results.gain_over}'s. Balanced: the mean over classes. Brackets are 95% intervals.",
-        _training_text(protocol, rows),
     ]
+    trained = [row for row in rows if not row.is_given]
+    if trained:
+        lines.append(_training_text(protocol, trained))
+    for row in rows:
+        if row.is_given:
+            lines.append(
+                " ".join(
+                    [
+                        f"{row.label} is as given: it was not trained or tuned here.",
+                        *row.runs[0].given_input,
+                    ]
+                )
+            )
+    if not trained:
+        return lines
     if settings.eps[1:]:
         lines.append(
             f"Each block attacks the same models. They were trained and tuned for {threat}, and "

@@ -7,8 +7,10 @@ from importlib.resources import files
 import jinja2
 import numpy as np
 
+from ..public_paths import public_command
 from ..results import Results, to_json
 from ._layout import TEXT_COLUMNS, lay_out
+from ._reading import findings
 from ._summary import Row, rows_of
 
 
@@ -23,6 +25,8 @@ def html_page(results: Results, pictures: dict[str, bytes]) -> str:
         geometry=[(row.label, _geometry(row)) for row in rows],
         pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
         results=results,
+        findings=findings(results),
+        commands=list(map(public_command, results.commands)),
         class_names=results.protocol.data.class_names,
         protocol=to_json(results.protocol, indent=2, ensure_ascii=False),
         environments=sorted({run.environment for run in results.runs}),

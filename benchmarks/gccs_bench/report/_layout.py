@@ -49,6 +49,8 @@ def table_title(results: Results) -> str:
     model = protocol.settings.model
     if protocol.settings.tuning == "never":
         model += ", untuned"
+    if results.runs and all(row.is_given for row in rows_of(results)):
+        model = "models as given"
     return f"{protocol.dataset}, {model}: accuracy in % at {protocol.threat}"
 
 

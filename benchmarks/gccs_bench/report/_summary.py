@@ -45,6 +45,11 @@ class Row:
         return self.name if len(namesakes) > 1 else self.title
 
     @property
+    def is_given(self) -> bool:
+        """Whether it is a user's file, which the table did not train."""
+        return self.runs[0].epochs is None
+
+    @property
     def seeds(self) -> list[int]:
         return [run.seed for run in self.runs]
 

@@ -189,6 +189,7 @@ class Run:
     notes: list[str] = field(default_factory=list)  # Why its figures may not be comparable.
     # The kinds of warning that concern only an attack with a budget of its own.
     warned_at_own_budget: list[str] = field(default_factory=list)
+    given_input: list[str] = field(default_factory=list)  # How a user's file was read.
 
     def at(self, eps: float) -> "Run":
         """As if one of the other budgets were the first."""

@@ -1,13 +1,13 @@
 """`table`, and what it returns."""
 
 import inspect
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..experiment import Experiment, read_options
 from ..preparation import chosen_kernels
+from ..public_paths import public_argument
 from ..report import table_records, terminal_table
 from ..results import Results
 from ..workers import Workers, joined_workers
@@ -42,7 +42,7 @@ def table(**arguments: Any) -> TableReport:
     Python list, and `seeds=3` is a count. `options` holds what a config file's tables do, as in
     `options={"pgd-at": {"steps": 3}}`. Bad input raises `ValueError`.
     """
-    written = (f"{name}={_literal(value)!r}" for name, value in arguments.items())
+    written = (f"{name}={public_argument(value)!r}" for name, value in arguments.items())
     call = f"gccs_bench.table({', '.join(written)})"
     experiment = read_options(Experiment, arguments)
     with joined_workers(experiment.timeout) as workers:
@@ -62,7 +62,3 @@ def run_experiment(experiment: Experiment, command: str, workers: Workers) -> Ta
     """`command` is recorded as the way to repeat it."""
     with chosen_kernels(experiment.deterministic):
         return TableReport(*run_table(Table.of(experiment), command, workers))
-
-
-def _literal(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,28 +1,25 @@
 """A row that is a user's file, from `--checkpoint`."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
-from gccs_adapters.guard import Guarded, with_normalization
+from gccs_adapters.guard import Guarded, SelectedOutputs, under_attack
 from gccs_plugin.storage.files import write_atomically
 
+from ..auditing import ModelUnderAttack, input_check
 from ..checkpoints import save_plain
-from ..data import changed_since, overlap
+from ..data import changed_since, shared_images
 from ..results import digest
 from ..training import Trainer
 from ..user_code import file_digest
-from ..user_models import (
-    ModelOptions,
-    Reordered,
-    count_outputs,
-    mapping_notes,
-    match_classes,
-    open_model,
-)
+from ..user_models import ClassMapping, GivenImages, ModelInput, ModelOptions, open_model
 from ..warning import WarningRecord
+
+_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ class GivenFile:
     @cached_property  # Every look at a job's key would read the whole file again.
     def source(self) -> str:
         flags = [self.options.statistics, self.options.classes, self.options.weights_key]
+        flags += filter(None, [self.options.channel_order])
         return file_digest(self.path) + (f"-{digest(flags)}" if any(flags) else "")
 
 
@@ -60,37 +58,57 @@ class GivenModel:
             raise ValueError(
                 f"{source} was trained on {origin.shape} images; {data.name} has {data.shape}."
             )
+        self._refuse_training_images()
         # The flags are for plain weights: a checkpoint of this project's has its own scaling.
-        model = opened.network
-        if origin is None:
-            model = Guarded(with_normalization(model, file.options.statistics))
-        outputs = count_outputs(model, data.test[:2].tensors()[0], source)
+        stated = file.options
+        if origin:
+            stated = ModelOptions(classes=None if opened.class_names else stated.classes)
+        images = GivenImages(data.shape, Counter([data.shape[1:]]), data.on_disk)
+        self.input = ModelInput(opened, stated, images)
+        self.steps = self.input.preprocessing()
+        opened.network.to(trainer.device)
+        model = self.input.model(self.steps)
+        outputs = self.input.count_outputs(model, data.test[:2].tensors()[0])
         if outputs != len(data.class_names):
             raise ValueError(f"{source} has {outputs} outputs for {len(data.class_names)} classes.")
-        given = None if opened.class_names and origin else file.options.classes
-        self.indices, how = match_classes(
-            data.class_names, outputs, opened.class_names, given, source
-        )
-        in_order = self.indices == list(range(outputs))
-        self.model = (model if in_order else Reordered(model, self.indices)).to(trainer.device)
-        self.notes = opened.notes
-        if origin is None or not in_order:
-            self.notes += mapping_notes(data.class_names, self.indices, how)
-
-    @property
-    def warnings(self) -> list[WarningRecord]:
-        origin, data = self.opened.origin, self.data
-        if origin and origin.trained_on:
-            return list(overlap(data.test, origin.trained_on))
-        if origin and origin.dataset == data.name and data.unsplit_folder:
-            return list(changed_since(data.unsplit_folder, self.file.path))
-        return []
+        mapping = ClassMapping.of(data.class_names, outputs, opened, stated.classes)
+        self.mapping = replace(mapping, is_masked=True)
+        if mapping.indices != list(range(outputs)):
+            self.model = SelectedOutputs(model, mapping.indices)
+        else:
+            self.model = model if origin else Guarded(model)
+        self.notes = [*opened.notes, *self.input.settle_transform_input(self.model, data.test)]
+        self.notes += [*self.input.notes(self.steps), str(mapping)]
+        self.warnings = self._checked_input()
+        if origin and not origin.trained_on and origin.dataset == data.name and data.unsplit_folder:
+            self.warnings += changed_since(data.unsplit_folder, file.path)
 
     def save(self, path: Path) -> None:
         """In a form that `gccs_bench.load` opens."""
         if self.opened.built_as is None:
             write_atomically(path, self.file.path.read_bytes())
             return
-        names = [name for _, name in sorted(zip(self.indices, self.data.class_names, strict=True))]
-        network, statistics = self.opened.network, self.file.options.statistics
-        save_plain(network, statistics, path, self.opened.built_as[0], self.data.shape, names)
+        by_output = sorted(zip(self.mapping.indices, self.data.class_names, strict=True))
+        names, name = [name for _, name in by_output], self.opened.built_as[0]
+        save_plain(self.opened.network, self.steps, path, name, self.data.shape, names)
+
+    def _refuse_training_images(self) -> None:
+        """All rows share the test images, so none can be left out for this one."""
+        origin, test = self.opened.origin, self.data.test
+        if origin and origin.trained_on and (count := shared_images(test, origin.trained_on)):
+            raise ValueError(
+                f"{self.file.path} was trained on {count:,} of the {len(test):,} test images in "
+                f"{self.data.name}. Give the data a test split that it has not seen, or use gccs "
+                "audit, which leaves those images out."
+            )
+
+    def _checked_input(self) -> list[WarningRecord]:
+        x, y = self.data.test.sample(input_check.MOST_CHECKED).tensors()
+        check = self.input.check(self.steps, self.mapping)
+        if self.opened.origin:  # Its flags are ignored, so they could not answer an error.
+            check = replace(check, stated=input_check.EVERYTHING)
+        try:
+            with under_attack(self.model, seed=0) as guarded:
+                return check.run(ModelUnderAttack(guarded, x, y, _BATCH))
+        except ValueError as error:
+            raise ValueError(f"{self.file.name}: {error}") from error

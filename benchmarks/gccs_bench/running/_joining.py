@@ -7,9 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ..data import Dataset, with_leaky_splits
 from ..defenses import Defense
 from ..experiment import TuningPlan, flag_name
-from ..results import RESULTS_FILE, Protocol, Results, digest, read_results
+from ..public_paths import public_command
+from ..results import RESULTS_FILE, DataRecord, Protocol, Results, digest, read_results
 from ..user_code import is_unchanged
 from ._table import Table
 
@@ -54,7 +56,7 @@ def joined(table: Table, fresh: Results, stored: Results, path: Path) -> Results
     return replace(
         stored,
         protocol=fresh.protocol,
-        commands=list(dict.fromkeys([*stored.commands, *fresh.commands])),
+        commands=list(dict.fromkeys([*map(public_command, stored.commands), *fresh.commands])),
         columns=fresh.columns,
         labels=fresh.labels,
         data_warnings=fresh.data_warnings,
@@ -88,14 +90,26 @@ def _adds_seeds(table: Table, stored: Results) -> bool:
 
 
 def _as_begun(table: Table, stored: Results) -> Table:
-    data, order = table.trainer.data, stored.protocol.data.class_names
-    if data.on_disk and sorted(order) == sorted(data.class_names) and not data.validation:
-        table = replace(table, trainer=replace(table.trainer, data=data.in_class_order(order)))
+    data = _data_as_begun(table.trainer.data, stored.protocol.data)
+    setup, given = table.trainer.setup, table.experiment.model_fields_set
+    if setup.pretrained and "normalization" not in given:
+        setup = setup.but(normalization=stored.protocol.settings.normalization)
+    table = table.with_trainer(replace(table.trainer, data=data, setup=setup))
     if stored.earlier_tuning and not table.experiment.retune:
         unspecified = {"tune", "trial_repeats"} - table.experiment.model_fields_set
         kept = {name: getattr(stored.protocol.settings, name) for name in unspecified}
         table = table.with_settings(table.plan.settings.but(**kept))
     return table
+
+
+def _data_as_begun(data: Dataset, stored: DataRecord) -> Dataset:
+    """With the split and the order of classes that the folder's runs had, if they had others."""
+    if sorted(stored.class_names) != sorted(data.class_names) or data.validation:
+        return data
+    for one in filter(None, (data, with_leaky_splits(data))):
+        if (ordered := one.in_class_order(stored.class_names)).fingerprint == stored.fingerprint:
+            return ordered
+    return data
 
 
 def _differences(stored: Results, protocol: Protocol, retune: bool) -> list[str]:

@@ -130,6 +130,7 @@ class RowRunner:
                 job.row.path.stem,
                 checkpoint=self.folder.write_checkpoint(job.checkpoint, given.save),
                 caveat=caveat,
+                given_input=given.notes,
             )
         else:
             (model, training), defense = self.trained(job), self._kept(job).defense

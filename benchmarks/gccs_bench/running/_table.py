@@ -9,11 +9,13 @@ from gccs_plugin.arguments.checks import check_choice
 from ..attacks import DEFAULT_ATTACKS, build_attack
 from ..defenses import ALL, BASELINE, SLIDES, Defense
 from ..experiment import Experiment, Settings, TuningPlan, check_own_options
-from ..preparation import build_trainer, configured_rows, user_model_options, with_defaults
+from ..preparation import build_trainer, configured_rows, with_defaults
 from ..progress import note
+from ..public_paths import public_command
 from ..results import DataRecord, Protocol, Results
 from ..training import Trainer
 from ..user_code import source_digest
+from ..user_models import ModelOptions
 from ._evaluation import AttackPlan
 from ._given import GivenFile, GivenModel
 from ._search import needs_tuning
@@ -57,12 +59,15 @@ class Table:
 
         trainer = build_trainer(experiment)
         plan = AttackPlan(tuple(attacks), _settings(experiment, trainer))
-        given = user_model_options(experiment, trainer.setup.model)
+        given = ModelOptions.of(experiment, trainer.setup.model)
         checkpoints = [GivenFile(path, given) for path in dict.fromkeys(experiment.checkpoint)]
         return cls(experiment, trainer, plan, defenses, baseline, checkpoints, gain_over)
 
     def with_settings(self, settings: Settings) -> "Table":
         return replace(self, plan=replace(self.plan, settings=settings))
+
+    def with_trainer(self, trainer: Trainer) -> "Table":
+        return replace(self, trainer=trainer).with_settings(_settings(self.experiment, trainer))
 
     def protocol(self) -> Protocol:
         data, model = self.trainer.data, self.trainer.setup.model
@@ -94,7 +99,7 @@ class Table:
         self.plan.rehearse(models[0], trainer.data)
         return Results(
             protocol,
-            commands=[command],
+            commands=[public_command(command)],
             columns=self.plan.columns(trainer.data),
             tuning={},
             runs=[],

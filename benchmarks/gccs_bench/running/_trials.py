@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from ..auditing import EFFORTS, audit
+from ..auditing import EFFORTS, Audit, Chunks
 from ..defenses import Defense
 from ..experiment import TuningPlan
 from ..progress import note, tick
@@ -117,11 +117,13 @@ class TrialRunner:
     ) -> tuple[Tensor, list[WarningRecord]]:
         """After a warning, the images that are left get a second audit with the next effort up."""
         eps, norm, efforts = self.settings.training_eps, self.settings.norm, list(EFFORTS)
-        report = audit(model, x, y, eps=eps, norm=norm, effort=self.settings.effort)
+        (report,) = Audit([eps], norm, effort=self.settings.effort).run(model, Chunks(x, y))
         survived = report.survived.clone()
         if report.warnings and survived.any():
             harder = efforts[min(efforts.index(self.settings.effort) + 1, len(efforts) - 1)]
             left = report.survived
-            again = audit(model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1)
+            (again,) = Audit([eps], norm, seed=1, effort=harder).run(
+                model, Chunks(x[left], y[left])
+            )
             survived[left] = again.survived
         return survived, report.warnings

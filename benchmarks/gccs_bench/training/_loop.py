@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.torch_guards.kernels import exact_fp32
+from gccs_plugin.torch_guards.kernels import call_exactly
 from gccs_plugin.torch_guards.modules import in_mode, placement
 
 from ..checksums import unpack_tensors
@@ -18,6 +18,7 @@ from ..experiment import Schedule
 from ..progress import track
 from ._augmentation import augment
 from ._checkpointed import without_checkpoints
+from ._layout import fastest_layout
 from ._replica import Replica
 from ._schedule import rate_factor
 from ._state import State
@@ -53,7 +54,8 @@ def train(
     share of the run over which weights are averaged. With `snapshot`, each epoch is saved there,
     and a later call goes on from it. Of several processes, the main one alone scores and saves.
     """
-    model.to(memory_format=torch.channels_last).train()
+    layout = fastest_layout(model, split[:2].tensors()[0])
+    model.to(memory_format=layout).train()
     replica = replica or Replica()
     length = epochs or schedule.epochs
     steps = length * schedule.steps_per_epoch(len(split))
@@ -64,7 +66,7 @@ def train(
         )
         if tensors := unpack_tensors(saved):
             state.restore(tensors)
-    run = _Run(state, loss, split, schedule, length, replica)
+    run = _Run(state, loss, split, schedule, length, replica, layout)
     epochs = math.ceil(length)
     for epoch in track(range(state.epochs_done, epochs), label):
         # An epoch depends on nothing but the weights, the optimiser and this seed.
@@ -99,9 +101,11 @@ class _Run:
         schedule: Schedule,
         length: float,
         replica: Replica,
+        layout: torch.memory_format,
     ) -> None:
         self.model, self.optimizer, self.average = state.model, state.optimizer, state.average
         self.schedule, self.length, self.replica = schedule, length, replica
+        self.layout = layout
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
         if length > 1:
             self.feed.keep_on_device()
@@ -121,7 +125,7 @@ class _Run:
         for step, (size, rate, (x, y)) in enumerate(zip(sizes, rates, loaded, strict=True), 1):
             x = augment(x, schedule.augmentation, generator, size, replica.part(size))
             replica.weight = len(x) * replica.workers.size / size
-            total += self._update(x.to(memory_format=torch.channels_last), y, rate)
+            total += self._update(x.to(memory_format=self.layout), y, rate)
             self.average.update(epoch * count + step)
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
         largest = [one.detach().abs().max() for one in self.model.parameters() if one.numel()]
@@ -133,12 +137,13 @@ class _Run:
         generator, count = torch.Generator().manual_seed(0), schedule.steps_per_epoch(images)
         batches = torch.randperm(images, generator=generator).tensor_split(count)
         for x, _ in self.feed.batches(batches[:_SAMPLE_BATCHES]):
-            yield augment(x, schedule.augmentation, generator)
+            yield augment(x, schedule.augmentation, generator).to(memory_format=self.layout)
 
     def _update(self, x: Tensor, y: Tensor, rate: float) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = rate
         in_bf16 = self.schedule.precision == "bf16"
-        with torch.autocast(x.device.type, torch.bfloat16, in_bf16):
+        # In torch 2.10, a weight that is first cast under no_grad is cached with no gradient.
+        with torch.autocast(x.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
             value = self.step(x, y)
         self.optimizer.zero_grad()
         value.backward(inputs=self.optimizer.param_groups[0]["params"])
@@ -151,8 +156,9 @@ def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
     """In exact fp32, since these judge adversarial examples too."""
     feed = Feed(split, placement(model)[0], decoders)
     batches = feed.batches(torch.arange(len(split)).split(_EVALUATION_BATCH))
-    with in_mode(model, training=False), exact_fp32():
-        return torch.cat([model(x.contiguous()).cpu() for x, _ in batches])
+    with in_mode(model, training=False):
+        plain = (x.to(memory_format=torch.contiguous_format) for x, _ in batches)
+        return torch.cat([call_exactly(model, x).cpu() for x in plain])
 
 
 def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:

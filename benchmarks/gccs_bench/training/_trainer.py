@@ -9,6 +9,8 @@ import torch
 
 import gccs_plugin
 from gccs_plugin import GCCSClassifier
+from gccs_plugin.preprocessing.pipelines import own_preprocessing
+from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.threat_models.norms import NORMS
 
 from ..data import Dataset, Split, draw_training_images
@@ -34,10 +36,14 @@ class Trainer:
         torch.manual_seed(seed)
         classes = len(self.data.class_names)
         network = build_network(self.setup.model, self.data.shape, classes, self.setup.pretrained)
-        options = {"normalize": self.data.statistics, "input_shape": self.data.shape}
+        steps = Preprocessing.given(self.data.statistics)
+        if self.setup.normalization == "model":
+            steps = _own_preprocessing(network, self.data.shape, self.setup.model)
         # A factory may ignore num_classes, so there every objective gets a new head.
         keep_head = defense.keeps_head and _has_outputs(network, self.data)
-        model = gccs_plugin.wrap(network, classes, keep_head=keep_head, **options)  # type: ignore[arg-type]
+        model = gccs_plugin.wrap(
+            network, classes, keep_head=keep_head, normalize=steps, input_shape=self.data.shape
+        )
         return model.to(self.device)
 
     def splits(self, seed: int = 0) -> tuple[Split, Split | None]:
@@ -126,6 +132,14 @@ class Trainer:
             after_epoch=after_epoch,
         )
         return model, outcome
+
+
+def _own_preprocessing(
+    network: torch.nn.Module, shape: tuple[int, ...], name: str
+) -> Preprocessing:
+    if (own := own_preprocessing(network, shape)) is None:
+        raise ValueError(f"{name} has no normalisation of its own. Pass --normalization data.")
+    return own
 
 
 def _over(name: str, value: float, shared: float) -> str:

@@ -1,14 +1,17 @@
 """Models that were trained elsewhere: their files, their input and their classes."""
 
-from ._classes import Reordered, mapping_notes, match_classes
-from ._open import ModelOptions, UserModel, count_outputs, open_model
+from ._classes import ClassMapping, match_classes
+from ._input import GivenImages, ModelInput, right_on
+from ._open import UserModel, open_model
+from ._options import ModelOptions
 
 __all__ = [
+    "ClassMapping",
+    "GivenImages",
+    "ModelInput",
     "ModelOptions",
-    "Reordered",
     "UserModel",
-    "count_outputs",
-    "mapping_notes",
     "match_classes",
     "open_model",
+    "right_on",
 ]

@@ -4,14 +4,80 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from ..data import is_number
-from ._published import ClassNames, imagenet_names
+from ._open import UserModel
+from ._published import IMAGENET_CLASSES, ClassNames, imagenet_names
 
-_IMAGENET_CLASSES = 1000
 _SHOWN = 20
+
+
+@dataclass(frozen=True)
+class ClassMapping:
+    """If `is_masked`, the model has only these outputs left, in the order of the classes."""
+
+    classes: Sequence[str]
+    indices: list[int]  # The output of each class.
+    outputs: int
+    how: str
+    is_masked: bool = False
+
+    @classmethod
+    def of(
+        cls, classes: Sequence[str], outputs: int, model: UserModel, given: Sequence[str] | None
+    ) -> "ClassMapping":
+        names = next((one for one in model.class_names if len(one) == outputs), None)
+        indices, how = match_classes(classes, outputs, names, given, model.name)
+        return cls(classes, indices, outputs, how)
+
+    @property
+    def is_by_name(self) -> bool:
+        return "name" in self.how
+
+    @property
+    def labels(self) -> list[int]:
+        """Each class's label in the audit."""
+        return list(range(len(self.classes))) if self.is_masked else self.indices
+
+    def other_orders(self) -> list[Tensor]:
+        """As other code sorts the classes: for each label, the one that it would then have."""
+        if len(self.classes) != self.outputs:
+            return []
+        orders: list[Tensor] = []
+        for key in (str, str.casefold, _padded):
+            places = {name: at for at, name in enumerate(sorted(self.classes, key=key))}
+            label_of = dict(zip(self.indices, self.labels, strict=True))
+            order = torch.empty(self.outputs, dtype=torch.long)
+            order[self.labels] = torch.tensor([label_of[places[name]] for name in self.classes])
+            if not any(map(order.equal, [torch.arange(self.outputs), *orders])):
+                orders.append(order)
+        return orders
+
+    def reordered(self, order: Tensor) -> "ClassMapping":
+        moved = order[self.labels].tolist()
+        return replace(
+            self, indices=[self.indices[at] for at in moved] if self.is_masked else moved
+        )
+
+    def pairs(self) -> str:
+        pairs = [f"{name} → {at}" for name, at in zip(self.classes, self.indices, strict=True)]
+        more = f", and {len(pairs) - _SHOWN} more" if len(pairs) > _SHOWN else ""
+        return ", ".join(pairs[:_SHOWN]) + more
+
+    def __str__(self) -> str:
+        text = f"Classes, {self.how}: {self.pairs()}."
+        if others := self.outputs - len(self.classes):
+            fate = "are masked" if self.is_masked else "count as errors; see --mask-other-classes"
+            text += f" The other {others:,} outputs {fate}."
+        return text
+
+
+def _padded(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def match_classes(
@@ -38,7 +104,7 @@ def match_classes(
         # Labels that are only numbers name no class, so they cannot disagree with names.
         named_by_numbers = all(is_number(own[0]) for own in names)
         if None not in found or not numbers or (named_by_numbers and numbers != [*range(outputs)]):
-            if None in found and outputs == _IMAGENET_CLASSES and "tench" in names[0]:
+            if None in found and outputs == IMAGENET_CLASSES and "tench" in names[0]:
                 found = _by_name(classes, imagenet_names())
             trained = f"{source} was trained on the classes {[own[0] for own in names[:12]]}"
             return _whole(found, classes, f"{trained}, and no single one is"), "by name"
@@ -51,18 +117,12 @@ def match_classes(
         and 0 <= min(numbers) <= max(numbers) < outputs
     ):
         return numbers, "by number"
-    if outputs == _IMAGENET_CLASSES and None not in (found := _by_name(classes, imagenet_names())):
+    if outputs == IMAGENET_CLASSES and None not in (found := _by_name(classes, imagenet_names())):
         return _whole(found, classes, ""), "by ImageNet's names"
     raise ValueError(
         f"{source} has {outputs} outputs; the data has {len(classes)} classes, such as "
         f"{list(classes[:5])}. Give the model's class order with --classes."
     )
-
-
-def mapping_notes(classes: Sequence[str], indices: Sequence[int], how: str) -> list[str]:
-    pairs = [f"{name} → {index}" for name, index in zip(classes, indices, strict=True)]
-    more = f", and {len(pairs) - _SHOWN} more" if len(pairs) > _SHOWN else ""
-    return [f"Classes, {how}: {', '.join(pairs[:_SHOWN])}{more}."]
 
 
 def _by_name(classes: Sequence[str], names: ClassNames) -> list[int | None]:
@@ -90,14 +150,3 @@ def _whole(found: list[int | None], classes: Sequence[str], complaint: str) -> l
         twins = [name for name, at in zip(classes, found, strict=True) if found.count(at) > 1]
         raise ValueError(f"The classes {twins[:4]} mean the same output. Merge them.")
     return [index for index in found if index is not None]
-
-
-class Reordered(nn.Module):
-    """A model whose outputs follow a data set's order of the classes."""
-
-    def __init__(self, model: nn.Module, indices: list[int]) -> None:
-        super().__init__()
-        self.model, self.indices = model, indices
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x)[:, self.indices]

@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,12 @@ _MOST_UNPACKED_RATIO, _ALWAYS_UNPACKED = 4, 2**28
 class _Skipped:
     """Stands in for a run's settings and scores, so that the real classes are never called."""
 
+    state: object = None
+
     def __init__(self, *_: object) -> None: ...
 
-    def __setstate__(self, _: object) -> None: ...
+    def __setstate__(self, state: object) -> None:
+        self.state = state
 
 
 class _SkippedDict:
@@ -61,12 +65,26 @@ _SKIPPED_DICTS = [
 ]
 
 
-def read_weights(path: Path) -> dict[str, Weights]:
-    """Every dict of tensors in the file, by the keys that lead to it."""
-    found = dict(_dicts_of_tensors(_read(path), "", _MOST_NESTING, set()))
-    if not found:
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path
+    weights: dict[str, Weights]  # Every dict of tensors, by the keys that lead to it.
+    settings: list[dict[str, object]]  # The other dicts.
+
+
+def read_weights(path: Path) -> WeightsFile:
+    weights, settings = {}, []
+    for name, mapping in _dicts(_read(path), "", _MOST_NESTING, set()):
+        items = {key: value for key, value in mapping.items() if isinstance(key, str)}
+        if tensors := OrderedDict((k, v) for k, v in items.items() if isinstance(v, Tensor)):
+            # torch.save keeps the names of the modules, even of those that have no weights.
+            tensors._metadata = getattr(mapping, "_metadata", None)  # type: ignore[attr-defined]
+            weights[name] = tensors
+        if len(tensors) < len(items) or set(items) == {"mean", "std"}:
+            settings.append(items)
+    if not weights:
         raise ValueError(f"{path} holds no named weights. Save them with {_SAVE}.")
-    return found
+    return WeightsFile(path, dict(weights), settings)
 
 
 def _read(path: Path) -> object:
@@ -114,14 +132,14 @@ def _is_plain_archive(path: Path) -> bool:
     return all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
 
 
-def _dicts_of_tensors(
+def _dicts(
     value: object, name: str, depth: int, seen: set[int]
-) -> Iterator[tuple[str, Weights]]:
+) -> Iterator[tuple[str, Mapping[Any, object]]]:
+    value = value.state if isinstance(value, _Skipped) else value
     if not isinstance(value, Mapping | list | tuple) or depth < 0 or id(value) in seen:
         return
     seen.add(id(value))
-    items = dict(value if isinstance(value, Mapping) else enumerate(value))
-    if tensors := {k: v for k, v in items.items() if isinstance(k, str) and isinstance(v, Tensor)}:
-        yield name, tensors
-    for key, inner in items.items():
-        yield from _dicts_of_tensors(inner, f"{name}.{key}".lstrip("."), depth - 1, seen)
+    if isinstance(value, Mapping):
+        yield name, value
+    for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from _dicts(inner, f"{name}.{key}".lstrip("."), depth - 1, seen)

@@ -2,34 +2,47 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from gccs_plugin import wrap
 from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.preprocessing.normalize import Numbers
+from gccs_plugin.preprocessing.steps import Size
 from gccs_plugin.storage.limits import check_classes
+from gccs_plugin.torch_guards.libraries import is_torchvision
 
-from ..data import Size
-from ..models import build_network, same_name_in_torchvision
-from ._file import Weights, read_weights
+from ..models import build_network, same_name_in_torchvision, timm_config
+from ._file import Weights, WeightsFile
+from ._stored import statistics_in
 
 # What DistributedDataParallel, torch.compile and activation checkpointing add to a name.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # No prediction depends on these.
+_AUXILIARY = re.compile(r"(.*\.)?(aux1|aux2|AuxLogits)\.")  # torchvision's, for training alone.
 _LOSS_OR_METRIC = re.compile(r"[^.]*(criterion|loss|metric)[^.]*\.")
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher)(?![a-z])", re.IGNORECASE)
+_ORDER = "normalize.order"  # Where `wrap` reverses the channels.
 _NAMED = 5
+
+Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Fitted:
     network: nn.Module
     name: str
-    shape: tuple[int, int, int]
+    shape: Shape
     notes: list[str]
+    statistics: list[tuple[Numbers, Numbers]]  # Those that lie among the weights.
+    bgr: bool
+    is_from_wrap: bool  # Then those are all that there is to its normalisation.
 
 
 @dataclass(frozen=True)
@@ -37,35 +50,74 @@ class _Set:
     """One network's weights, under the network's own names."""
 
     weights: Weights
-    extra: list[str]
+    extra: Weights
 
 
 def fit_weights(
-    path: Path, name: str, channels: int, sizes: list[Size], classes: int, key: str | None
+    file: WeightsFile, name: str, channels: int, sizes: list[Size], classes: int, key: str | None
 ) -> Fitted:
     """The file decides the numbers of classes and channels, and which of `sizes` is right."""
-    stored, failures = read_weights(path), []
-    for source in filter(None, (name, same_name_in_torchvision(name))):
-        for size in sizes:
-            network = _fresh(source, (channels, *size), classes)
-            sets = dict(_sets(stored, list(network.state_dict())))
-            chosen = _chosen(sets, key)
-            wanted = _wanted(network, sets[chosen].weights, channels, classes)
+    path, failures = file.path, []
+    wrapped = next(filter(_is_from_wrap, file.weights.values()), None)
+    sources = filter(None, (name, same_name_in_torchvision(name)))
+    for source, size, build in product(sources, sizes, _builders(wrapped)):
+        with torch.random.fork_rng(devices=[]):
+            if (network := build(source, (channels, *size), classes)) is None:
+                continue
+            sets = dict(_sets(file.weights, list(network.state_dict())))
+            found = sets[chosen := _chosen(sets, key)]
+            wanted = _wanted(network, found.weights, channels, classes)
             check_classes(wanted[1], path)
             if wanted != (channels, classes):
-                network = _fresh(source, (wanted[0], *size), wanted[1])
-            if not (faults := _faults(network, sets[chosen])):
-                network.load_state_dict(network.state_dict() | sets[chosen].weights)
-                return Fitted(network, source, (wanted[0], *size), _notes(path, chosen, sets))
+                network = build(source, (wanted[0], *size), wanted[1]) or network
+        if faults := _faults(network, found):
             failures.append(faults)
+            continue
+        network.load_state_dict(network.state_dict() | found.weights)
+        if (
+            is_torchvision(network, "GoogLeNet", "Inception3")
+            and ":" not in source
+            and wanted[0] == 3
+        ):
+            network.transform_input = True  # type: ignore[assignment]
+        statistics = list(statistics_in(found.extra).values())
+        bgr = any(name.endswith(_ORDER) for name in found.extra)
+        notes = _notes(path, chosen, sets)
+        return Fitted(network, source, (wanted[0], *size), notes, statistics, bgr, bool(wrapped))
     faults = min(failures, key=lambda faults: sum(map(len, faults.values())))
     listed = (f"{kind}: {_some(names)}" for kind, names in faults.items())
-    raise ValueError(f"The weights in {path} do not fit {name}. {'. '.join(listed)}.")
+    raise ValueError(
+        f"The weights in {path} do not fit {name}. {'. '.join(listed)}. Name their network with "
+        "--model, as module:factory if it is your own."
+    )
 
 
-def _fresh(name: str, shape: tuple[int, int, int], classes: int) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        return build_network(name, shape, classes)
+def _is_from_wrap(weights: Weights) -> bool:
+    names = [*map(_bare, weights), *map(_bare, getattr(weights, "_metadata", None) or ())]
+    has_normalize = any(f".{name}".endswith((".normalize", ".normalize.mean")) for name in names)
+    return has_normalize and any(".backbone." in f".{name}" for name in names)
+
+
+def _builders(wrapped: Weights | None) -> list[Callable[[str, Shape, int], nn.Module | None]]:
+    """`wrap` replaces a network's head, and what follows it, or else adds a head."""
+    if wrapped is None:
+        return [build_network]
+    added = (tensor for key, tensor in wrapped.items() if key.endswith("backbone.head.weight"))
+    widths = [None, *(tensor.shape[-1] for tensor in added)][:2]
+    return [*(partial(_as_wrapped, width=width) for width in widths), build_network]
+
+
+def _as_wrapped(name: str, shape: Shape, classes: int, width: int | None) -> nn.Module | None:
+    network = build_network(name, shape, 0 if width and timm_config(name) else classes)
+    try:
+        return wrap(network, classes, normalize=False, feature_width=width).backbone
+    except ValueError:
+        return None
+
+
+def _scaling_keys(weights: Weights) -> set[str]:
+    keys = {key for pair in statistics_in(weights) for key in pair}
+    return keys | {key for key in weights if key.endswith(_ORDER)}
 
 
 def _bare(key: str) -> str:
@@ -74,7 +126,7 @@ def _bare(key: str) -> str:
 
 def _sets(stored: dict[str, Weights], keys: list[str]) -> Iterator[tuple[str, _Set]]:
     """A dict may hold the network under a prefix, such as Lightning's `model.`, or twice."""
-    own = {_bare(key): key for key in keys}
+    own = {_bare(key): key for key in keys if not _AUXILIARY.match(key)}
     matches: Counter[tuple[str, str]] = Counter()
     for place, weights in stored.items():
         for parts in (_bare(key).split(".") for key in weights):
@@ -85,7 +137,7 @@ def _sets(stored: dict[str, Weights], keys: list[str]) -> Iterator[tuple[str, _S
     most = max(matches.values(), default=0)
     found = [where for where, count in matches.items() if count > 0.6 * most] or [(largest, "")]
     for place, prefix in found:
-        weights, extra = {}, []
+        weights, extra = {}, {}
         siblings = [other for at, other in found if at == place and other != prefix]
         for key, tensor in stored[place].items():
             bare = _bare(key)
@@ -93,10 +145,11 @@ def _sets(stored: dict[str, Weights], keys: list[str]) -> Iterator[tuple[str, _S
                 weights[own[bare.removeprefix(prefix)]] = tensor
             elif not (
                 bare.endswith(_COUNTERS)
+                or _AUXILIARY.match(bare)
                 or (prefix and _LOSS_OR_METRIC.match(bare))
                 or any(bare.startswith(one) and bare.removeprefix(one) in own for one in siblings)
             ):
-                extra.append(key)
+                extra[key] = tensor
         yield f"{place}.{prefix}".strip(".") or "top", _Set(weights, extra)
 
 
@@ -128,8 +181,13 @@ def _wanted(network: nn.Module, weights: Weights, channels: int, classes: int) -
 def _faults(network: nn.Module, found: _Set) -> dict[str, list[str]]:
     state, weights = network.state_dict(), found.weights
     faults = {
-        "Missing": [key for key in state if key not in weights and not key.endswith(_COUNTERS)],
-        "Extra": found.extra + [key for key in weights if key not in state],
+        "Missing": [
+            key
+            for key in state
+            if key not in weights and not key.endswith(_COUNTERS) and not _AUXILIARY.match(key)
+        ],
+        "Extra": [key for key in found.extra if key not in _scaling_keys(found.extra)]
+        + [key for key in weights if key not in state],
         "Misshapen": [
             f"{key} is {tuple(weights[key].shape)}, not {tuple(built.shape)}"
             for key, built in state.items()

@@ -1,34 +1,20 @@
-"""What timm, torchvision and Hugging Face models say about their own input and classes."""
+"""What timm, torchvision and Hugging Face publish: models, their pipelines and their classes."""
 
 import importlib
-from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
-from torch import Tensor, nn
-from torchvision import models, transforms
+from torch import nn
 
-from gccs_plugin.preprocessing.inputs import (
-    Statistics,
-    declared_statistics,
-    image_processor,
-    is_hugging_face,
-    likely_shape,
-    processor_statistics,
-)
+from gccs_plugin.preprocessing.pipelines import torchvision_preprocessing
+from gccs_plugin.preprocessing.steps import Preprocessing, Size
+from gccs_plugin.torch_guards.libraries import is_hugging_face, stock_networks
 
-from ..data import Resize, Size
+from ..models import timm_config
+
+IMAGENET_CLASSES = 1000
 
 # For each output, the names that it goes by.
 ClassNames = list[list[str]]
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    size: Size
-    resize: Resize
-    statistics: Statistics | None
-    description: str
 
 
 def download(name: str) -> nn.Module:
@@ -58,64 +44,39 @@ def download(name: str) -> nn.Module:
 
 def usual_size(name: str) -> Size | None:
     """That of a timm or torchvision network, before it is built."""
-    import timm
-
-    if ":" not in name and timm.is_model(name):
-        return timm.get_pretrained_cfg(name).input_size[1:]
-    stock = _torchvision_preprocessing(name)
-    return stock.size if stock else None
+    if config := timm_config(name):
+        return config.input_size[1:]
+    weights = _torchvision_weights(name)
+    return (weights[0].transforms().crop_size[0],) * 2 if weights else None
 
 
-def own_preprocessing(model: nn.Module, name: str | None = None) -> Preprocessing | None:
-    """`name` is what the model was built from: a torchvision model does not know its own."""
-    if processor := image_processor(model):
-        return _hugging_face_preprocessing(processor)
-    if getattr(model, "pretrained_cfg", None):
-        return _timm_preprocessing(model)
-    return _torchvision_preprocessing(name) if name else None
+def published_by_torchvision(name: str, sha256: str) -> Preprocessing | None:
+    """The pipeline of a file that torchvision publishes. Its address has the digest's start."""
+    for weights in _torchvision_weights(name):
+        if sha256.startswith(weights.url.rpartition("-")[2].removesuffix(".pth")):
+            return torchvision_preprocessing(weights)
+    return None
 
 
-def _hugging_face_preprocessing(processor: Any) -> Preprocessing:
-    def resize(image: Image.Image) -> Tensor:
-        pixels = processor(image, do_normalize=False, return_tensors="pt")["pixel_values"][0]
-        return pixels.float().clamp(0, 1)
-
-    _, height, width = resize(Image.new("RGB", (64, 64))).shape
-    statistics = processor_statistics(processor) or None
-    return Preprocessing((height, width), resize, statistics, "its image processor")
+def usual_in_torchvision(name: str) -> Preprocessing | None:
+    weights = _torchvision_weights(name)
+    return torchvision_preprocessing(weights[0]) if weights else None
 
 
-def _timm_preprocessing(model: nn.Module) -> Preprocessing:
-    from timm.data import create_transform, resolve_model_data_config
+def _torchvision_weights(name: str) -> list[Any]:
+    from torchvision import models
 
-    shape = likely_shape(model)
-    config = resolve_model_data_config(model) | {"input_size": shape, "mean": (0,), "std": (1,)}
-    text = f"timm's {config['interpolation']} resizing, with a crop of {config['crop_pct']:g}"
-    return Preprocessing(
-        shape[1:], create_transform(**config), declared_statistics(model) or None, text
-    )
-
-
-def _torchvision_preprocessing(name: str) -> Preprocessing | None:
     name = name.removeprefix("torchvision/")
-    if name not in models.list_models(models):
-        return None
-    preset = next(iter(models.get_model_weights(name))).transforms()
-    steps = (
-        transforms.Resize(preset.resize_size, preset.interpolation),
-        transforms.CenterCrop(preset.crop_size),
-    )
-    resize, side = transforms.Compose([*steps, transforms.ToTensor()]), preset.crop_size[0]
-    text = f"torchvision's resizing to {preset.resize_size[0]} and centre crop"
-    return Preprocessing((side, side), resize, (preset.mean, preset.std), text)
+    return list(models.get_model_weights(name)) if name in models.list_models(models) else []
 
 
 def own_class_names(model: nn.Module) -> ClassNames | None:
     names = getattr(model, "class_names", None)
     names = names or (getattr(model, "pretrained_cfg", None) or {}).get("label_names")
-    if is_hugging_face(model):
-        config: Any = model.config
-        labels = [str(config.id2label[index]) for index in sorted(config.id2label)]
+    config = getattr(model, "config", None)
+    if any(is_hugging_face(one) and one.config is config for one in stock_networks(model)):
+        numbered: dict[int, str] = getattr(config, "id2label", None) or {}
+        labels = [str(numbered[index]) for index in sorted(numbered)]
         if labels != [f"LABEL_{index}" for index in range(len(labels))]:
             return [[label, *label.split(",")] for label in labels]
     return [[str(name)] for name in names] if isinstance(names, list | tuple) else None

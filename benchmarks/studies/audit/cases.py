@@ -12,10 +12,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import with_normalization
+from gccs_adapters.guard import preprocessed
 from gccs_bench.data import Dataset, load_dataset
 from gccs_bench.experiment import Training
 from gccs_bench.training import fastest_precision
+from gccs_plugin.preprocessing.steps import Preprocessing
 
 from ..models import trained
 
@@ -104,7 +105,7 @@ class Published(Case):
         layers = (getattr(nn, kind)(*arguments) for kind, *arguments in self.entry["layers"])
         network = nn.Sequential(*layers).eval()
         network.load_state_dict(safetensors.torch.load_file(self.weights))
-        return with_normalization(network, (self.entry["mean"], self.entry["std"]))
+        return preprocessed(network, Preprocessing.given((self.entry["mean"], self.entry["std"])))
 
     def images(self, key: str = "images") -> tuple[Tensor, Tensor]:
         indices = self.entry[key][: None if self.norm == self.entry["norm"] else _SPARSE_IMAGES]

@@ -41,6 +41,8 @@ class ModelUnderAttack:
         # A smaller batch, so that dependence on the batch shows as well as randomness.
         again = self.scores(first[: max(2, min(len(first), self.batch_size) // 2)])
         self.jitter = _moved(z[: len(again)], again, z)
+        if self.jitter > JITTER:
+            self.scores(first[:1])  # If it cannot do without a batch, it fails now and not later.
         self.is_random = (
             self.jitter > JITTER and _moved(again, self.scores(first[: len(again)]), z) > JITTER
         )

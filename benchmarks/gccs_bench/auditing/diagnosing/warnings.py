@@ -111,8 +111,8 @@ def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[Warni
         yield WarningRecord(
             "near chance",
             f"clean accuracy is {clean:.1%}, where guessing gives {chance:.1%}. The "
-            "likely causes are a normalisation other than the model's (normalize=, or --mean and "
-            "--std) and another class order (--classes).",
+            "model may be untrained or made for other images, or need an unusual normalisation "
+            "(normalize=, or --mean and --std) or another class order (classes=, or --classes).",
         )
     if tally.brightest <= _DARK:
         yield WarningRecord(

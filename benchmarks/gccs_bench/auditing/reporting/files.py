@@ -19,7 +19,7 @@ from gccs_plugin.storage.files import write_atomically
 from ...output_files import keep_copies
 from .gallery import BrokenImage
 
-FORMAT, FORMAT_VERSION = "gccs-audit", 1
+FORMAT, FORMAT_VERSION = "gccs-audit", 2
 _FILES = _SUMMARY, _EXAMPLES, _PAGE = "audit.json", "examples.safetensors", "audit.html"
 _CLASSES_SHOWN = 50
 
@@ -62,7 +62,7 @@ def write_audit(
 
     source = (files(__package__) / "audit.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    page = template.render(sections=sections, notes=summary["notes"], png=_png, most=_CLASSES_SHOWN)
+    page = template.render(sections=sections, summary=summary, png=_png, most=_CLASSES_SHOWN)
     write_atomically(folder / _PAGE, page.encode())
     write_atomically(folder / _EXAMPLES, safetensors.torch.save(examples))
     return kept

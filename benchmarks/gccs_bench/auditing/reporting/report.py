@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ...statistics import Comparison, Interval, accuracy_interval, paired_differ
 from ...warning import WarningRecord
 from .files import ClassSection, write_audit
 from .gallery import BrokenImage
+from .provenance import Provenance
 
 _WEAKEST_PRINTED = 3
 
@@ -57,6 +58,8 @@ class AuditReport:
     class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
     _broken_images: Mapping[int, list[BrokenImage]] = field(default_factory=dict, repr=False)
     _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
+    _provenance: Provenance | None = field(default=None, repr=False)
+    _survived_autoattack: Tensor | None = field(default=None, repr=False)
 
     @property
     def clean(self) -> float:
@@ -105,6 +108,7 @@ class AuditReport:
             "warnings": list(map(str, self.warnings)),
             "class_names": {str(index): name for index, name in self.class_names.items()},
             **{name: getattr(self, name).tolist() for name in ("correct", "survived", "labels")},
+            "autoattack": self._autoattack(),
         }
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -113,6 +117,15 @@ class AuditReport:
         An audit that is already there is kept, in a numbered folder under `earlier`.
         """
         save_reports([self], Path(folder))
+
+    def _autoattack(self) -> dict[str, Any] | None:
+        if (theirs := self._survived_autoattack) is None:
+            return None
+        return {
+            "robust": int(theirs.sum()) / len(theirs),
+            "robust_with_audit": int((theirs & self.survived).sum()) / len(theirs),
+            "survived": theirs.tolist(),
+        }
 
     def _class_sections(self) -> list[ClassSection]:
         return [
@@ -165,18 +178,21 @@ class AuditReport:
                 f"{self.balanced_robust:.1%} attacked",
                 f"weakest     {classes}",
             ]
+        if theirs := self._autoattack():
+            lines.append(
+                "AutoAttack  {robust:.1%}; with the audit {robust_with_audit:.1%}".format(**theirs)
+            )
         return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
 
 
 def save_reports(
     reports: Sequence[AuditReport],
     folder: Path,
-    notes: Sequence[str] = (),
-    sources: Sequence[str | int] = (),
     overwrite: bool = False,
 ) -> Path | None:
     """Return where the audit that was in `folder` is now kept, if there was one."""
-    summary = {"notes": list(notes), "sources": list(sources)}
+    provenance = reports[0]._provenance
+    summary = asdict(provenance) if provenance else {"notes": [], "sources": []}
     examples = {f"adversarial.{at}": one.adversarial.cpu() for at, one in enumerate(reports)}
     return write_audit(
         folder,

@@ -1,0 +1,103 @@
+"""What `audit` is told about a model's input, and what it checks."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import nn
+
+from gccs_adapters.guard import SelectedOutputs, as_module, preprocessed
+from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.preprocessing.normalize import Statistics, normalises_itself
+from gccs_plugin.preprocessing.steps import Preprocessing, numbers_text
+
+from .attacking.model import ModelUnderAttack
+from .diagnosing.input_check import (
+    CHANNEL_ORDER,
+    CLASS_ORDER,
+    NORMALISATION,
+    Alternative,
+    InputCheck,
+    text_orders,
+)
+
+_MOST_SHOWN = 100
+
+
+@dataclass(frozen=True)
+class StatedInput:
+    """None is for what was left out."""
+
+    normalize: Statistics | Literal[False] | None
+    channel_order: str | None
+    classes: list[int] | None
+
+    @classmethod
+    def checked(
+        cls,
+        normalize: Statistics | Literal[False] | None,
+        channel_order: str | None,
+        classes: Iterable[int] | None,
+    ) -> "StatedInput":
+        if channel_order is not None:
+            check_choice("channel_order", channel_order, ("rgb", "bgr"))
+        return cls(normalize, channel_order, None if classes is None else _outputs(classes))
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return replace(Preprocessing.given(self.normalize), bgr=self.channel_order == "bgr")
+
+    def prepared(self, model: nn.Module) -> nn.Module:
+        model = preprocessed(model, self.preprocessing)
+        return model if self.classes is None else SelectedOutputs(model, self.classes)
+
+    def check(self, model: nn.Module, audited: ModelUnderAttack) -> InputCheck:
+        values = {
+            NORMALISATION: self.normalize,
+            CHANNEL_ORDER: self.channel_order,
+            CLASS_ORDER: self.classes,
+        }
+        labels = int(audited.y.max()) + 1
+        return InputCheck(
+            self.preprocessing,
+            lambda better: self._advice(better, labels, audited.num_classes),
+            frozenset(name for name, value in values.items() if value is not None),
+            normalises_itself(as_module(model)),
+            orders=text_orders(audited.num_classes),
+        )
+
+    def _advice(self, better: Alternative, labels: int, outputs: int) -> tuple[str, str]:
+        steps, change, keep = better.preprocessing, [], []
+        if NORMALISATION in better.changes:
+            change.append(_normalize_argument(steps))
+            keep.append(_normalize_argument(self.preprocessing))
+        if CHANNEL_ORDER in better.changes:
+            change.append(f"channel_order={'bgr' if steps.bgr else 'rgb'!r}")
+            keep.append(f"channel_order={'rgb' if steps.bgr else 'bgr'!r}")
+        if better.order is not None:
+            now = self.classes or range(outputs)
+            shown = outputs if outputs <= _MOST_SHOWN else min(labels, _MOST_SHOWN)
+            listed = ", ".join(str(now[at]) for at in better.order[:shown].tolist())
+            change.append(f"classes=[{listed}{', …' * (shown < labels)}]")
+            keep.append(f"classes={now!r}".replace("range(0, ", "range("))
+        return ", ".join(change), ", ".join(keep)
+
+
+def _normalize_argument(steps: Preprocessing) -> str:
+    if steps.statistics is None:
+        return "normalize=False"
+    return "normalize=([{}], [{}])".format(*(numbers_text(one, ", ") for one in steps.statistics))
+
+
+def _outputs(classes: Iterable[int]) -> list[int]:
+    try:
+        outputs = list(map(operator.index, classes))
+    except TypeError:
+        outputs = []
+    if len(outputs) < 2 or min(outputs) < 0 or len(set(outputs)) < len(outputs):
+        raise ValueError(
+            "classes must list two or more different outputs of the model, by their indices: one "
+            "for each label."
+        )
+    return outputs

@@ -1,0 +1,64 @@
+"""Finding the image that a table's cell names."""
+
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+
+from ._files import has_image_suffix, subfolders
+
+_SEARCH_DEPTH = 2
+_MOST_PLACES = 2000
+
+
+class Locator:
+    """A name may lack its suffix, or have lost its leading zeros in a spreadsheet."""
+
+    def __init__(self, top: Path) -> None:
+        self.places, level = [top], [top]
+        for _ in range(_SEARCH_DEPTH):
+            level = [inner for folder in level for inner in _folders_in(folder)][:_MOST_PLACES]
+            self.places += level
+        self._indices: dict[Path, dict[str, list[Path]]] = {}
+
+    def places_with(self, name: str) -> list[Path]:
+        return [place for place in self.places if self.find(place, name)]
+
+    def find(self, place: Path, name: str) -> Path | None:
+        path = place / name.replace("\\", "/")
+        index = self._index(path.parent)
+        found = index.get(_composed(path.name)) or index.get(_loose(path.name), [])
+        if len(found) > 1:
+            raise ValueError(f"{name!r} could be {found[0]} or {found[1]}. Give the whole name.")
+        return found[0] if found else None
+
+    def _index(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._indices:
+            index = defaultdict(list)
+            for file in _images_in(folder):
+                for key in {_composed(file.name), _loose(file.name), _loose(file.stem)}:
+                    index[key].append(file)
+            self._indices[folder] = dict(index)
+        return self._indices[folder]
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    try:
+        return subfolders(folder)
+    except (OSError, ValueError):  # It may have nothing to do with the table.
+        return []
+
+
+def _images_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(filter(has_image_suffix, folder.iterdir()))
+    except (OSError, ValueError):  # Any cell may be tried as a path.
+        return []
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _loose(name: str) -> str:
+    """Marked with a slash, which no file's own name has."""
+    return "/" + (name.lstrip("0") if name.isdecimal() else _composed(name).casefold())

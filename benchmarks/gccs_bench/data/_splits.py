@@ -1,0 +1,29 @@
+"""Telling splits by their names."""
+
+import re
+
+TRAIN, TEST, VALIDATION, UNLABELLED = "train", "test", "validation", "unlabelled"
+_WORDS = {
+    TRAIN: "train|training|trn|trainval",
+    TEST: "test|testing|tst",
+    VALIDATION: "val|valid|validation|dev|eval|evaluation|holdout|heldout",
+    UNLABELLED: "pred|predict|predictions?|inference|unlabell?ed|unknown|submission",
+}
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_kind(name: str) -> str | None:
+    """From names such as `train`, `seg_test`, `ValidationSet` and `train2017`."""
+    kinds = [
+        kind
+        for kind, pattern in _WORDS.items()
+        if any(re.fullmatch(f"({pattern})(set|data|images|imgs)?", one) for one in words_of(name))
+    ]
+    return kinds[0] if len(kinds) == 1 else None
+
+
+def is_fold(name: str) -> bool:
+    return re.fullmatch(r"(?i)(cv)?[ _-]?(fold|split|shard|batch)[ _-]?\d+", name) is not None

@@ -1,0 +1,61 @@
+"""What a training checkpoint says about its input, beside the weights."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
+from gccs_plugin.preprocessing.steps import Preprocessing
+
+from ._published import ClassNames
+
+# Such as `mean`, `normalizer.new_mean` and `pixel_std`, but not a batch norm's `running_mean`.
+_STATISTIC = re.compile(
+    r"((?:.*\.)?(?:(?:new|pixel|image|img|input|data|dataset|norm|normalize)_)?)(means?|mu|stds?|sigma)",
+    re.IGNORECASE,
+)
+_CLASS_KEYS = ("class_to_idx", "label2id", "idx_to_class", "id2label", "class_names", "classes")
+
+
+def statistics_in(values: Mapping[str, object]) -> dict[tuple[str, str], tuple[Numbers, Numbers]]:
+    """Each mean and std of one or three channels, by their two keys."""
+    owners: dict[str, dict[bool, tuple[str, Numbers]]] = {}
+    for key, value in values.items():
+        if (named := _STATISTIC.fullmatch(key)) and len(numbers := _numbers(value)) in (1, 3):
+            owners.setdefault(named[1], {})[named[2].lower().startswith("m")] = key, numbers
+    pairs = ((one[True], one[False]) for one in owners.values() if len(one) == 2)
+    return {(mean[0], std[0]): (mean[1], std[1]) for mean, std in pairs}
+
+
+def stored_preprocessing(found: list[tuple[Numbers, Numbers]], path: Path) -> Preprocessing | None:
+    if not found:
+        return None
+    if len(set(found)) > 1:
+        raise ValueError(f"{path} stores several different means and stds. Pass --mean and --std.")
+    mean, std = found[0]
+    if max(mean) > 1:  # For pixels from 0 to 255.
+        mean, std = (tuple(value / 255 for value in part) for part in (mean, std))
+    return Preprocessing(checked_statistics((mean, std)), source=f"stored in {path.name}")
+
+
+def stored_class_names(settings: Sequence[Mapping[str, object]]) -> Iterator[ClassNames]:
+    for value in (one[key] for key in _CLASS_KEYS for one in settings if key in one):
+        if isinstance(value, Mapping):
+            is_by_name = all(isinstance(index, int) for index in value.values())
+            by_index = {
+                str(v if is_by_name else k): k if is_by_name else v for k, v in value.items()
+            }
+            value = [by_index.get(str(index)) for index in range(len(by_index))]
+        if isinstance(value, list | tuple) and all(isinstance(name, str | int) for name in value):
+            yield [[str(name)] for name in value]
+
+
+def _numbers(value: object) -> Numbers:
+    if isinstance(value, Tensor):
+        value = value.flatten().tolist() if value.numel() <= 3 and not value.is_meta else []
+    values = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(one, float | int) for one in values):
+        return ()
+    return tuple(float(f"{one:.6g}") for one in values)

@@ -1,0 +1,163 @@
+"""The preprocessing that a timm, torchvision or Hugging Face network comes with."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ..torch_guards.libraries import is_hugging_face, is_torchvision, stock_networks
+from ..torch_guards.modules import first_convolution, in_mode, placement
+from ..torch_guards.weights import is_untrained
+from .measuring import measured
+from .shapes import likely_shape
+from .steps import Preprocessing
+
+_PROBE_COLOUR = (0.2, 0.6, 0.9)
+
+
+def own_preprocessing(model: nn.Module, shape: Sequence[int] | None = None) -> Preprocessing | None:
+    """What must go in front of `model`, which is or holds such a network. None if nothing says.
+
+    `shape` is that of an image which the model takes, where that is known.
+    """
+    found = []
+    for network in stock_networks(model):
+        if (own := _from_library(network)) is not None:
+            found.append(own if network is model else _left_to_do(model, network, own, shape))
+    if any(one != found[0] for one in found):
+        raise ValueError(
+            f"The networks in this model need different normalisations ({found[0]}; "
+            f"{next(one for one in found if one != found[0])}). Normalise for each inside the "
+            "model, or give the mean and std yourself."
+        )
+    return found[0] if found else None
+
+
+def torchvision_preprocessing(weights: Any) -> Preprocessing:
+    """From one of torchvision's `Weights`."""
+    preset = weights.transforms()
+    return measured(preset, f"torchvision's resizing to {preset.resize_size[0]} and centre crop")
+
+
+def _from_library(network: nn.Module) -> Preprocessing | None:
+    if is_hugging_face(network):
+        own = _from_hugging_face(network)
+    elif is_torchvision(network) and not hasattr(network, "pretrained_cfg"):
+        own = _from_torchvision(network)
+    else:
+        own = _from_timm(network)
+    return own and own.for_channels(likely_shape(network)[0])
+
+
+def _from_hugging_face(network: nn.Module) -> Preprocessing | None:
+    """The processor lies where the model came from, so a fresh model has none."""
+    source = getattr(network, "name_or_path", None)
+    if not source:
+        return None
+    from transformers import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Cannot read the image processor of {source}, which says how images are normalised. "
+            "Give the mean and std yourself."
+        ) from error
+
+    def pipeline(image: Image.Image) -> Tensor:
+        inputs = processor(images=image, return_tensors="pt")
+        if list(inputs) != ["pixel_values"]:
+            raise ValueError(
+                f"The image processor of {source} gives the model {', '.join(inputs)}, and not "
+                "pixels alone. Put it in a module of your own that takes images in [0, 1]."
+            )
+        return inputs["pixel_values"][0]
+
+    mean = getattr(processor, "image_mean", None)
+    is_grey = likely_shape(network)[0] == 1 and mean is not None and torch.tensor(mean).numel() == 1
+    converts = getattr(processor, "do_convert_rgb", False)
+    return measured(pipeline, "its image processor", 1 if is_grey and not converts else 3)
+
+
+def _from_timm(network: nn.Module) -> Preprocessing | None:
+    from timm.data import create_transform, resolve_model_data_config
+
+    if not {"mean", "std"} <= set(network.pretrained_cfg):  # type: ignore[arg-type]
+        return None
+    config = resolve_model_data_config(network)
+    channels = len(config["mean"])
+    if channels not in (1, 3):  # No image file has such bands, so timm only normalises.
+        return Preprocessing(
+            (tuple(config["mean"]), tuple(config["std"])), source="the model's own"
+        )
+    config["input_size"] = channels, *likely_shape(network)[1:]
+    name = f"timm's {config['interpolation']} resizing, with a crop of {config['crop_pct']:g}"
+    return measured(create_transform(**config), name, channels)
+
+
+def _from_torchvision(network: nn.Module) -> Preprocessing | None:
+    """A trained one is taken to come from the published weights that are nearest in size."""
+    from torchvision import models
+
+    # transform_input starts by undoing the published normalisation.
+    if is_untrained(network) and not getattr(network, "transform_input", False):
+        return None
+    modules = {kind.__module__ for kind in type(network).__mro__}
+    family = [
+        models.get_model_weights(name).DEFAULT
+        for name in models.list_models(models)
+        if models.get_model_builder(name).__module__ in modules
+    ]
+    size = sum(weight.numel() for weight in network.parameters())
+    nearest = min(family, key=lambda one: abs(one.meta["num_params"] - size), default=None)
+    return nearest and torchvision_preprocessing(nearest)
+
+
+def _left_to_do(
+    model: nn.Module, network: nn.Module, own: Preprocessing, shape: Sequence[int] | None
+) -> Preprocessing:
+    """`own`, unless the module around `network` already scales the pixels on their way there."""
+    channels, *size = likely_shape(network)
+    for tried in [tuple(shape)] if shape else [(channels, *size), (1, *size)]:
+        if len(tried) != 3 or tried[0] not in (1, channels):
+            continue
+        colour = torch.tensor(_PROBE_COLOUR * tried[0])[: tried[0], None, None]
+        arrived = _at_stem(model, network, colour.expand(1, *tried))
+        direct = _at_stem(network, network, colour.expand(1, channels, *size))
+        if arrived is not None and direct is not None:
+            if arrived.shape == direct.shape and torch.allclose(arrived, direct, atol=1e-2):
+                return own.for_channels(tried[0])
+            return replace(own, statistics=None, bgr=False, source="inside the model")
+    if is_untrained(network):
+        return Preprocessing()
+    raise ValueError(
+        f"Cannot tell whether this {type(model).__name__} normalises images for the "
+        f"{type(network).__name__} inside it, since it does not run on a probe image. Give the "
+        "mean and std yourself, or normalize=False."
+    )
+
+
+class _Arrived(Exception):
+    """It ends a forward pass at the first layer."""
+
+
+def _at_stem(model: nn.Module, network: nn.Module, x: Tensor) -> Tensor | None:
+    """The colour that reaches the network's first layer. Adapters skip the network's own hooks."""
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        raise _Arrived(inputs[0])
+
+    linear = (part for part in network.modules() if isinstance(part, nn.Linear))
+    stem = first_convolution(network) or next(linear, network)
+    with stem.register_forward_pre_hook(stop), torch.no_grad(), in_mode(model, training=False):
+        try:
+            model(x.contiguous().to(*placement(model)))
+        except _Arrived as arrival:
+            seen = arrival.args[0][0].float().cpu()
+            return seen.flatten(1).median(dim=1).values if seen.ndim == 3 else seen.median()
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
+            return None
+    return None

@@ -1,0 +1,77 @@
+"""All the steps between an image and a network's input, as one object."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any, Literal
+
+from PIL import Image
+from torch import Tensor, nn
+
+from .normalize import Normalize, Numbers, Statistics, checked_statistics
+
+Size = tuple[int, int]
+Resize = Callable[[Image.Image], Tensor]  # To C×H×W pixels in [0, 1].
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """It comes before the attack, so eps applies to what it returns."""
+
+    size: Size  # What it makes of a square image.
+    function: Resize | None = None  # None scales and centre-crops.
+    description: str = "bicubic scaling and a centre crop"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """An image is resized, its channels are reversed if `bgr`, and then it is normalised."""
+
+    statistics: tuple[Numbers, Numbers] | None = None  # In the network's order of channels.
+    bgr: bool = False
+    source: str = field(default="", compare=False)  # Where the statistics came from.
+    resizing: Resizing | None = field(default=None, compare=False)
+
+    @classmethod
+    def given(cls, statistics: Statistics | Literal[False] | None) -> "Preprocessing":
+        if statistics is None or statistics is False:
+            return cls()
+        return cls(checked_statistics(statistics), source="as given")
+
+    @property
+    def changes_pixels(self) -> bool:
+        return self.statistics is not None or self.bgr
+
+    def normalize(self) -> Normalize:
+        mean, std = self.statistics or ((0.0,), (1.0,))
+        return Normalize(mean, std, self.bgr)
+
+    def layer(self) -> nn.Module:
+        return self.normalize() if self.changes_pixels else nn.Identity()
+
+    def for_channels(self, channels: int) -> "Preprocessing":
+        """A network that was adapted to grey images gets the channels' average."""
+        if self.statistics is None or len(self.statistics[0]) == channels:
+            return replace(self, bgr=self.bgr and channels == 3)
+        mean, std = self.statistics
+        if channels != 1:
+            raise ValueError(
+                f"The backbone declares statistics for {len(mean)} channels, but its stem takes "
+                f"{channels}. Pass normalize=(mean, std) or normalize=False."
+            )
+        return replace(self, statistics=((fmean(mean),), (fmean(std),)), bgr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        mean, std = map(list, self.statistics) if self.statistics else (None, None)
+        order = "bgr" if self.bgr else "rgb"
+        return {"mean": mean, "std": std, "channel_order": order, "source": self.source or None}
+
+    def __str__(self) -> str:
+        text = "no normalisation"
+        if self.statistics is not None:
+            text = "mean {}, std {}".format(*map(numbers_text, self.statistics))
+        return f"{text}, in BGR order" if self.bgr else text
+
+
+def numbers_text(numbers: Numbers, separator: str = " ") -> str:
+    return separator.join(f"{number:.4g}" for number in numbers)

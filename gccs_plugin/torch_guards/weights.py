@@ -1,0 +1,50 @@
+"""What a network's weights say about it."""
+
+import hashlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+_NEAR_BOUND = 0.7
+
+
+@torch.no_grad()
+def is_untrained(network: nn.Module) -> bool:
+    """Whether some layer is plainly as it was initialised, and none is plainly not."""
+    found = False
+    for part in network.modules():
+        weight, bias = (part._parameters.get(name) for name in ("weight", "bias"))
+        if weight is None or nn.parameter.is_lazy(weight) or weight.is_meta or not weight.numel():
+            continue
+        if weight.ndim == 1:  # A normalisation layer's scales start out equal.
+            if (weight != weight[0]).any():
+                return False
+            found = True
+        elif _has_default_spread(weight):
+            found = True
+        elif bias is not None and bias.any():  # Other schemes start a bias at zero.
+            return False
+    return found
+
+
+def _has_default_spread(weight: Tensor) -> bool:
+    """PyTorch draws evenly within ±1/√fan_in, and any training crosses that bound."""
+    return _NEAR_BOUND < float(weight.abs().max()) * weight[0].numel() ** 0.5 <= 1 + 1e-6
+
+
+def weights_digest(network: nn.Module) -> str | None:
+    """The SHA-256 of the state dict's tensors, in their order. None if it has none."""
+    digest, tensors = hashlib.sha256(), list(_tensors(list(network.state_dict().values())))
+    for tensor in tensors:
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest() if tensors else None
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):  # As a quantised layer packs them.
+        for part in value:
+            yield from _tensors(part)
