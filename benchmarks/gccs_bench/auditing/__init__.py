@@ -1,6 +1,6 @@
 """The robustness audit. docs/audit.md describes the cascade and the warnings."""
 
-from ._api import audit, audit_with_examples, curve
+from ._api import audit, audit_as_it_is, audit_with_examples, curve
 from ._audit import Audit
 from ._batches import Chunks
 from .attacking.gradient import ascend_margin
@@ -24,6 +24,7 @@ __all__ = [
     "StepSchedule",
     "ascend_margin",
     "audit",
+    "audit_as_it_is",
     "audit_with_examples",
     "compare",
     "curve",

@@ -88,6 +88,13 @@ def curve(
     return _as_stated(plan, stated, model, surrogate, _chunks(x, y, stated, already_normalized))
 
 
+def audit_as_it_is(
+    model: nn.Module, x: Tensor, y: Tensor, *, eps: float, norm: str, effort: str, seed: int = 0
+) -> AuditReport:
+    """Without the check of the input, for a model that we trained or have checked already."""
+    return Audit([eps], norm, seed=seed, effort=effort).run(model, Chunks(x, y))[0]
+
+
 def audit_with_examples(
     model: nn.Module,
     x: Tensor,
@@ -97,7 +104,7 @@ def audit_with_examples(
     effort: str,
     examples: Mapping[float, Mapping[str, Tensor]],
 ) -> list[AuditReport]:
-    """A report for each budget in `examples`, which also counts those other attacks' images."""
+    """Likewise for each budget in `examples`, counting those other attacks' images too."""
     plan = Audit(list(examples), norm, seed=seed, effort=effort, examples=examples)
     return plan.run(model, Chunks(x, y))
 

@@ -13,7 +13,7 @@ from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..auditing import audit, audit_with_examples, curve
+from ..auditing import audit_as_it_is, audit_with_examples
 from ..data import Dataset, ImagesInMemory, Split
 from ..experiment import Settings
 from ..progress import track
@@ -172,7 +172,7 @@ class Evaluation:
         threat, count = self.plan.threat_for(attack, self.data), self.settings.jsma_images
         options: dict[str, Any] = {"seed": self.seed, "effort": self.settings.effort}
         x, y = self.x[:count], self.y[:count]
-        report = audit(self.model, x, y, eps=threat.eps, norm=threat.norm.name, **options)
+        report = audit_as_it_is(self.model, x, y, eps=threat.eps, norm=threat.norm.name, **options)
         survived = report.survived & torch.from_numpy(self._outcomes(attack, threat).unpacked() > 0)
         more = [WarningRecord(one.kind, f"{one.detail} (At {threat}.)") for one in report.warnings]
         outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
@@ -182,14 +182,9 @@ class Evaluation:
         threat, count = self.plan.threat, self.settings.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
         x, y = self.x[:count], self.y[:count]
-        reports = curve(
-            self.model,
-            x,
-            y,
-            eps=budgets,
-            norm=threat.norm.name,
-            seed=self.seed,
-            effort=self.settings.effort,
+        no_examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in budgets}
+        reports = audit_with_examples(
+            self.model, x, y, threat.norm.name, self.seed, self.settings.effort, no_examples
         )
         still_robust = torch.stack([report.survived for report in reports])
         curves: Curves = {}

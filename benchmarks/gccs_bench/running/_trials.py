@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from ..auditing import EFFORTS, Audit, Chunks
+from ..auditing import EFFORTS, audit_as_it_is
 from ..defenses import Defense
 from ..experiment import TuningPlan
 from ..progress import note, tick
@@ -117,13 +117,11 @@ class TrialRunner:
     ) -> tuple[Tensor, list[WarningRecord]]:
         """After a warning, the images that are left get a second audit with the next effort up."""
         eps, norm, efforts = self.settings.training_eps, self.settings.norm, list(EFFORTS)
-        (report,) = Audit([eps], norm, effort=self.settings.effort).run(model, Chunks(x, y))
+        report = audit_as_it_is(model, x, y, eps=eps, norm=norm, effort=self.settings.effort)
         survived = report.survived.clone()
         if report.warnings and survived.any():
             harder = efforts[min(efforts.index(self.settings.effort) + 1, len(efforts) - 1)]
             left = report.survived
-            (again,) = Audit([eps], norm, seed=1, effort=harder).run(
-                model, Chunks(x[left], y[left])
-            )
+            again = audit_as_it_is(model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1)
             survived[left] = again.survived
         return survived, report.warnings

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from gccs_bench import audit
+from gccs_bench.auditing import audit_as_it_is
 from gccs_bench.cli import main
 from gccs_bench.defenses import _parts
 from gccs_bench.experiment import TuningPlan
@@ -115,7 +115,7 @@ def test_a_warned_trial_is_attacked_harder_and_judged_by_that(monkeypatch, secon
     firsts, seconds = [], []
 
     def watched(model, x, y, **given):
-        report = audit(model, x, y, **given)
+        report = audit_as_it_is(model, x, y, **given)
         if given["effort"] == "quick":
             firsts.append(report)
             warnings = [WarningRecord("flat margins", "")] if len(firsts) == best + 1 else []
@@ -123,7 +123,7 @@ def test_a_warned_trial_is_attacked_harder_and_judged_by_that(monkeypatch, secon
         seconds.append((given["effort"], len(x)))
         return replace(report, survived=report.survived & (not second_audit_breaks_all))
 
-    monkeypatch.setattr(_trials, "audit", watched)
+    monkeypatch.setattr(_trials, "audit_as_it_is", watched)
     assert main(options) == 0
     tuning = results_in("out")["tuning"]["gccs"]
     assert seconds == [("standard", firsts[best].survived.sum())]
@@ -210,10 +210,10 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
     audited = []
 
     def watched(model, x, y, **options):
-        audited.append((x, replace(audit(model, x, y, **options), warnings=[])))
+        audited.append((x, replace(audit_as_it_is(model, x, y, **options), warnings=[])))
         return audited[-1][1]
 
-    monkeypatch.setattr(_trials, "audit", watched)
+    monkeypatch.setattr(_trials, "audit_as_it_is", watched)
     options = ["--tune=decay", "--decay-factors=1", "--trial-repeats=3", "--balanced"]
     assert main([*QUICK, "--defenses=gccs", *options, "--tune-only"]) == 0
     (only,) = results_in("out")["tuning"]["gccs"]["trials"]
@@ -224,7 +224,7 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
 
 
 def test_tuning_for_clean_accuracy_attacks_no_trial(monkeypatch, capsys):
-    monkeypatch.delattr(_trials, "audit")
+    monkeypatch.delattr(_trials, "audit_as_it_is")
     options = [
         "--tune=decay,eps",
         "--decay-factors=1,1000",
