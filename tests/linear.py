@@ -33,8 +33,8 @@ def for_normalised_input():
     return model
 
 
-def survivors(x=X, y=Y, classes=10, eps=EPS):
+def survivors(x=X, y=Y, classes=10, eps=EPS, rivals=slice(None)):
     weight, bias = (part.data for part in trained(classes).parameters())
     gaps = weight[y][:, None] - weight
     worst = (x.flatten(1)[:, None] - eps * gaps.sign()).clamp(0, 1)
-    return ((worst * gaps).sum(dim=2) + bias[y][:, None] - bias >= 0).all(dim=1)
+    return ((worst * gaps).sum(dim=2) + bias[y][:, None] - bias >= 0)[:, rivals].all(dim=1)

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+import linear
 from gccs_adapters import attack
-from gccs_adapters.attacks import Threat
+from gccs_adapters.attacks import BY_TOOLKIT, Threat, perturb
 from gccs_plugin.threat_models.norms import L0, L2, Linf
 from support import Then, accuracy, everything_about, tiny_network
 
@@ -120,3 +121,27 @@ def test_missing_torchattacks_gives_the_install_command(images, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchattacks", None)
     with pytest.raises(ModuleNotFoundError, match="pip install"):
         attack(tiny_network(), *images, "pgd", toolkit="torchattacks", eps=0.1)
+
+
+@pytest.mark.parametrize(
+    ("toolkit", "name", "options", "threat", "classes"),
+    [
+        ("art", "SaliencyMapMethod", {"theta": 1.0}, Threat(L0(), 20), 10),
+        ("art", "AutoAttack", {"targeted": True}, Threat(Linf(), 0.3), 4),
+        ("art", "FastGradientMethod", {"targeted": True}, Threat(Linf(), 0.3), 10),
+        ("torchattacks", "JSMA", {}, Threat(L0(), 20), 3),
+    ],
+)
+def test_an_attack_by_name_gets_the_labels_that_it_expects(toolkit, name, options, threat, classes):
+    model, x = linear.build(classes), torch.rand(8, 1, 8, 8)
+    model[1].bias.data -= model(x).mean(dim=0).detach()
+    y = model(x).argmax(dim=1)
+    assert (
+        accuracy(model, perturb(BY_TOOLKIT[toolkit](name, options), model, x, y, threat), y) < 0.3
+    )
+
+
+@pytest.mark.parametrize("toolkit", BY_TOOLKIT)
+def test_autoattack_on_two_classes_is_refused_before_any_training(toolkit):
+    with pytest.raises(ValueError, match="classes or more"):
+        BY_TOOLKIT[toolkit]("AutoAttack", {}).check(2)

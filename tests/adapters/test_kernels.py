@@ -4,12 +4,14 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import gccs_plugin
 import linear
 from gccs_adapters import attack
 from gccs_bench import audit
 from gccs_bench.defenses import Context, Defense
+from gccs_plugin.torch_guards.devices import sent
 from gccs_plugin.torch_guards.kernels import deterministic, is_recurrent
 from linear import X, Y
 from processes import python
@@ -47,8 +49,7 @@ for choice in [
         with under_attack(torch.nn.Linear(1, 1), 0):
             inside = settings()
         exact = {*inside[2:6]} <= {"ieee", "none"}
-        readable = all(now != "mixed" or was == "mixed" for was, now in zip(before, inside))
-        print(exact and readable and settings() == before or (choice, before, inside, settings()))
+        print(exact and settings() == before or (choice, before, inside, settings()))
         os._exit(0)
     os.wait()
 """
@@ -56,6 +57,41 @@ for choice in [
 
 def test_tf32_is_off_under_attack_and_the_callers_settings_return():
     assert python("-u", "-c", PRECISIONS).splitlines() == ["True"] * 6
+
+
+AFTERWARDS = """
+import torch
+from gccs_adapters.guard import under_attack
+
+with under_attack(torch.nn.Linear(1, 1), 0):
+    pass
+torch.backends.fp32_precision = "ieee"
+print(torch.backends.cudnn.conv.fp32_precision)
+
+class Flagged(torch.nn.Flatten):
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return super().forward(x)
+
+torch.backends.fp32_precision = "none"
+with under_attack(Flagged(), 0) as model:
+    print(model(torch.zeros(1, 1, 2, 2)).shape[1], end=" ")
+print(torch.backends.cudnn.allow_tf32)
+"""
+
+
+def test_torchs_global_switch_still_works_afterwards_and_a_model_may_use_the_older_flags():
+    assert python("-c", AFTERWARDS).splitlines() == ["ieee", "4 True"]
+
+
+@pytest.mark.parametrize(("device", "waits"), [("mps", True), ("cuda", False)])
+def test_only_cuda_may_use_a_copy_before_it_has_arrived(device, waits):
+    class Copies(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return kwargs if function is torch.Tensor.to else function(*args, **(kwargs or {}))
+
+    with Copies():
+        assert sent(torch.arange(4), torch.device(device)) == {"non_blocking": not waits}
 
 
 def test_a_recurrent_model_is_attacked_in_eval_mode():

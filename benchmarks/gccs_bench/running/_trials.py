@@ -122,6 +122,8 @@ class TrialRunner:
         if report.warnings and survived.any():
             harder = efforts[min(efforts.index(self.settings.effort) + 1, len(efforts) - 1)]
             left = report.survived
-            again = audit_as_it_is(model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1)
+            again = audit_as_it_is(
+                model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1
+            )
             survived[left] = again.survived
         return survived, report.warnings

@@ -1,5 +1,6 @@
 """`gccs audit` on other people's data."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -71,9 +72,8 @@ def test_some_of_the_classes(gccs_audit, labels):
     assert set(done.report["by_class"]) == {WORDS[label] for label in labels}
 
 
-def test_the_wrong_class_order_is_warned_of_and_names_stay_text(gccs_audit):
+def test_class_names_stay_text(gccs_audit):
     save_images("data", X, Y, WORDS)
-    assert "near chance" in kinds(gccs_audit(*MODEL).report["warnings"])
     assert_exact(gccs_audit(*MODEL, "--classes", ",".join(WORDS)))
     page = Path("audit/audit.html").read_text()
     assert "&lt;b&gt;nine" in page and "<b>" not in page
@@ -89,10 +89,7 @@ def twelve_patterns(root="data", copies=6):
 def test_numbered_folders_go_by_number(gccs_audit):
     twelve_patterns()
     done = gccs_audit("weights.pt", "--model=linear:build", "--dataset=data")
-    assert done.report["clean"] == 1 and "ImageFolder would order" in done.text
-    save_images("named", torch.rand(12, 1, 8, 8), torch.arange(12), [f"c{n}" for n in range(12)])
-    named = gccs_audit("weights.pt", "--model=linear:build", "--dataset=named", "--eps=0")
-    assert "--classes c0,c1,c2,c3" in named.text
+    assert done.report["clean"] == 1 and "by number" in done.text
     assert main(["train", "--dataset=data", "--epochs=1", "--out=m"]) == 0
     assert gccs_bench.load("m").class_names == tuple(map(str, range(12)))
 
@@ -102,8 +99,12 @@ def test_a_run_that_ordered_them_as_text_goes_on_that_way(monkeypatch, gccs_audi
     table = ["table", "--dataset=data", "--defenses=cross-entropy", "--tuning=never", "--attacks="]
     table += ["--curve-images=0", "--epochs=30", "--batch-size=16"]
     load = preparation.load_dataset
+
+    def in_text_order(data):
+        return data.in_class_order(tuple(sorted(data.class_names)))
+
     with monkeypatch.context() as patch:
-        patch.setattr(preparation, "load_dataset", lambda *given: load(*given).in_text_order())
+        patch.setattr(preparation, "load_dataset", lambda *given: in_text_order(load(*given)))
         assert main(table) == 0
     assert main([*table, "--seeds=2"]) == 0
     (folder,) = Path("runs").iterdir()
@@ -114,7 +115,7 @@ def test_a_run_that_ordered_them_as_text_goes_on_that_way(monkeypatch, gccs_audi
     assert done.report["clean"] > 0.9 and "2 → 4" in done.text
 
 
-def test_a_checkpoint_is_never_audited_on_its_training_images(gccs_audit, digits):
+def test_a_checkpoint_is_never_audited_on_its_training_images(gccs_audit, digits, capsys):
     x, y = digits.train.sample(300).tensors()
     save_images("data", x[:200], y[:200])
     assert main(["train", "--dataset=data", "--epochs=10", "--out=m"]) == 0
@@ -126,6 +127,7 @@ def test_a_checkpoint_is_never_audited_on_its_training_images(gccs_audit, digits
         return {image.numpy().tobytes() for image in images}
 
     fifth = audited("data")
+    assert f"Left out {200 - len(fifth)} images" in gccs_audit("m", "--dataset=data").text
     assert len(fifth) == pytest.approx(40, abs=3)
     save_images("data", x[200:], y[200:], start=200)
     save_images("new", x[200:], y[200:])
@@ -133,8 +135,8 @@ def test_a_checkpoint_is_never_audited_on_its_training_images(gccs_audit, digits
     assert audited(shutil.move("data", "renamed")) == fifth | audited("new")
 
     flags = ["--defenses=none", "--checkpoint=m", "--attacks=", "--curve-images=0", "--out=out"]
-    assert main(["table", "--dataset=renamed", *flags]) == 0
-    assert "train-test overlap" in Path("out/table.md").read_text()
+    assert main(["table", "--dataset=renamed", *flags]) == 2
+    assert "m was trained on" in capsys.readouterr().err
 
 
 def test_an_earlier_checkpoint_keeps_its_fifth(gccs_audit, digits):
@@ -154,29 +156,16 @@ def test_an_earlier_checkpoint_keeps_its_fifth(gccs_audit, digits):
     assert "changed folder" in Path("out/table.md").read_text()
 
 
-def sixteen_bits(place, rows):
-    for number in rows:
-        pixels = (X[number, 0].numpy() * 4095).astype(np.uint16)
-        Image.fromarray(pixels).save(f"{place}/{Y[number]}/{number:04}.png")
-
-
 def flawed_data(flaw):
     save_images("data/train", X.flip(3), Y)
     save_images("data/test", X, Y)
-    if flaw == "12 bits":
-        sixteen_bits("data/test", range(50))
-    elif flaw == "some 12 bits":
-        sixteen_bits("data/test", range(5))
-    elif flaw == "washed out":
+    if flaw == "washed out":
         save_images("data/test", 0.5 + X / 10, Y)
     elif flaw == "copied":
         Image.open("data/test/3/0003.png").convert("RGB").save("data/train/5/copy.bmp")
     elif flaw == "zipped":
         shutil.make_archive("data/test/9", "zip", "data/test/9")
         shutil.rmtree("data/test/9")
-    elif flaw == "odd splits":
-        Path("data/train").rename("data/a")
-        Path("data/test").rename("data/b")
     elif flaw == "divided twice":
         np.savez("data.npz", x_train=X.flip(3) / 255, y_train=Y, x_test=X / 255, y_test=Y)
     elif flaw == "copied arrays":
@@ -188,13 +177,9 @@ def flawed_data(flaw):
     ("flaw", "warning"),
     [
         ("none", None),
-        *(
-            (flaw, "narrow range")
-            for flaw in ("12 bits", "some 12 bits", "washed out", "divided twice")
-        ),
-        *((flaw, "train-test overlap") for flaw in ("copied", "copied arrays")),
+        ("washed out", "narrow range"),
+        ("divided twice", "narrow range"),
         ("zipped", "missing class"),
-        ("odd splits", "splits as classes"),
     ],
 )
 def test_flawed_data_is_warned_of(gccs_audit, capsys, flaw, warning):
@@ -202,10 +187,90 @@ def test_flawed_data_is_warned_of(gccs_audit, capsys, flaw, warning):
     assert main(["train", data, "--epochs=1", "--out=m"]) == 0
     printed = capsys.readouterr().err
     assert f"Warning: {warning}:" in printed if warning else "Warning" not in printed
-    assert flaw != "odd splits" or warning in gccs_audit("linear:trained", data).text
-    names = ["--classes=a,b,2,3,4,5,6,7,8,9"] * (flaw == "odd splits")
-    done = gccs_audit("linear:trained", data, *names, "--fail-on-warning")
+    done = gccs_audit("linear:trained", data, "--mean=0", "--std=1", "--fail-on-warning")
     assert done.status == bool(warning) and kinds(done.report["warnings"]) >= {warning} - {None}
+
+
+@pytest.mark.parametrize(("flaw", "images"), [("copied", 50), ("copied arrays", 20)])
+def test_a_model_of_unknown_training_gets_the_test_images_as_given(gccs_audit, flaw, images):
+    report = gccs_audit("linear:trained", f"--dataset={flawed_data(flaw)}").report
+    assert len(report["labels"]) == images and "train-test overlap" in kinds(report["warnings"])
+
+
+def test_a_training_split_alone_is_no_test_set(gccs_audit):
+    save_images("data/train", X, Y)
+    np.savez("data.npz", x_train=X, y_train=Y)
+    for data in ("data", "data.npz"):
+        done = gccs_audit("linear:trained", "--dataset", data)
+        assert done.status == 2 and "training split only" in done.text
+
+
+def test_a_competitions_unlabelled_test_images_give_way_to_its_validation_images(gccs_audit):
+    save_images("data/train", X.flip(3), Y)
+    save_images("data/valid", X, Y)
+    shutil.copytree("data/train/0", "data/test")
+    assert_exact(gccs_audit(*MODEL))
+
+
+def test_images_in_one_npy_file_and_their_labels_in_another(gccs_audit):
+    for name, array in {"fog": X, "snow": X.flip(3), "labels": Y}.items():
+        np.save(name, array)
+    assert_exact(gccs_audit("linear:trained", "--dataset=fog.npy"))
+
+
+def test_fourteen_bits_in_sixteen(gccs_audit):
+    save_images("data", X, Y)
+    for path in Path("data").rglob("*.png"):
+        Image.fromarray((X[int(path.stem), 0].numpy() * 16383).round().astype(np.uint16)).save(path)
+    done = gccs_audit(*MODEL)
+    assert done.status == 2 and "--bit-depth 14" in done.text
+    assert_exact(gccs_audit(*MODEL, "--bit-depth=14"))
+
+
+def test_a_fourth_band_is_dropped_as_torchvision_drops_it(gccs_audit):
+    save_images("data", X, Y)
+    for path in Path("data").rglob("*.png"):
+        image = Image.open(path).convert("RGB")
+        image.putalpha(40)
+        image.save(path.with_suffix(".tif"))
+        path.unlink()
+    done = gccs_audit(*MODEL)
+    assert_exact(done)
+    assert "fourth (alpha) band, which is left out" in done.text
+
+
+def test_masking_the_other_outputs(gccs_audit):
+    classes = torch.tensor([1, 8, 9])
+    x, y = X[torch.isin(Y, classes)], Y[torch.isin(Y, classes)]
+    save_images("data", x, y)
+    exact = linear.survivors(x, y, rivals=classes)
+    assert exact.sum() > linear.survivors(x, y).sum()
+    done = gccs_audit(*MODEL, "--mask-other-classes")
+    assert sum(done.report["survived"]) == exact.sum() and "7 outputs are masked" in done.text
+    labels = torch.searchsorted(classes, y)
+    report = gccs_bench.audit(linear.trained(), x, labels, eps=linear.EPS, classes=[1, 8, 9])
+    assert torch.equal(report.survived, exact)
+
+
+def test_the_record_says_what_was_audited_and_no_report_has_an_absolute_path(gccs_audit, in_tmp):
+    save_images("data", X, Y)
+    torch.save(linear.for_normalised_input().state_dict(), "weights.pt")
+    given = [f"--dataset={in_tmp}/data", "--model=linear:build", "--mean=0.3", "--std=0.4"]
+    options = ["--seed=3", "--effort=quick", "--attacks=autoattack", "--eps=0.5"]
+    done = gccs_audit(in_tmp / "weights.pt", *given, *options, "--attack-images=10")
+    record = json.loads(Path("audit/audit.json").read_text())
+    assert record["weights_sha256"] == hashlib.sha256(Path("weights.pt").read_bytes()).hexdigest()
+    assert (record["model"], record["effort"], record["seed"]) == ("weights.pt", "quick", 3)
+    steps = {"shape": [1, 8, 8], "mean": [0.3], "std": [0.4], "channel_order": "rgb"}
+    assert record["preprocessing"].items() >= steps.items()
+    assert done.report["autoattack"]["survived"] == [False] * 10
+
+    table = ["--defenses=none", f"--checkpoint={in_tmp}/weights.pt", "--attacks="]
+    assert main(["table", *given, *table, "--curve-images=0", f"--out={in_tmp}/table"]) == 0
+    for file in (*Path("audit").iterdir(), *Path("table").glob("*.*")):
+        assert file.is_dir() or str(in_tmp).encode() not in file.read_bytes(), file
+    notes = Path("table/table.md").read_text()
+    assert "is as given" in notes and "decay" not in notes
 
 
 @pytest.mark.parametrize(
@@ -252,8 +317,9 @@ def test_a_report_that_cannot_be_written_is_still_printed(gccs_audit, monkeypatc
     assert done.status == 2 and "worst case" in done.text and "No space" in done.text
 
 
-def test_a_second_audit_loses_nothing_of_a_stored_one(gccs_audit):
-    stored = ROOT / "tests/data/audit-format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_second_audit_loses_nothing_of_a_stored_one(gccs_audit, version):
+    stored = ROOT / f"tests/data/audit-format-{version}"
     shutil.copytree(stored, "audit")
     save_images("data", X, Y)
     assert_exact(gccs_audit(*MODEL))

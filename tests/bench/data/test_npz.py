@@ -6,7 +6,8 @@ import scipy.io
 import torch
 from torchvision import datasets
 
-from gccs_bench.data import _npz, load_dataset
+from gccs_bench.data import _array_files, load_dataset
+from gccs_bench.experiment import FileFormat
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 5, 3), dtype=np.uint8)
 LABELS = np.arange(12) % 3
@@ -93,12 +94,42 @@ def test_ambiguous_or_wrong_arrays(tmp_path, change, message):
         read(tmp_path, **change)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("train_images", "train_labels", "test_images", "test_labels"),  # MedMNIST's.
+        ("X_train", "y_train", "X_test", "y_test"),
+        ("trainX", "trainY", "valX", "valY"),
+    ],
+)
+@pytest.mark.parametrize("in_one_file", [True, False])
+def test_the_names_that_people_give_arrays(tmp_path, keys, in_one_file):
+    arrays = dict(
+        zip(keys, (PIXELS[:9], LABELS[:9, None], PIXELS[9:], LABELS[9:, None]), strict=True)
+    )
+    if in_one_file:
+        np.savez(tmp_path / "data.npz", **arrays)
+    else:
+        for key, array in arrays.items():
+            np.save(tmp_path / key, array)
+    assert_holds(load_dataset(str(tmp_path / "data.npz" if in_one_file else tmp_path)))
+
+
+def test_twelve_bits_in_sixteen_must_be_stated(tmp_path):
+    x = PIXELS.astype(np.uint16) * 16
+    with pytest.raises(ValueError, match="--bit-depth 12"):
+        read(tmp_path, x)
+    data = load_dataset(str(tmp_path / "data.npz"), choices=FileFormat(bit_depth=12))
+    expected = torch.from_numpy(x[9:] / 4095).float().permute(0, 3, 1, 2)
+    torch.testing.assert_close(data.test.tensors()[0], expected)
+
+
 def test_truncated_and_oversized_files(tmp_path, monkeypatch):
     read(tmp_path)
     (cut := tmp_path / "cut.npz").write_bytes((tmp_path / "data.npz").read_bytes()[:-40])
     with pytest.raises(ValueError, match="truncated"):
         load_dataset(str(cut))
-    monkeypatch.setattr(_npz, "MAX_NPZ_BYTES", 100)
+    monkeypatch.setattr(_array_files, "MAX_ARRAY_BYTES", 100)
     with pytest.raises(ValueError, match="image folder"):
         read(tmp_path)
 

@@ -9,7 +9,7 @@ from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
 from gccs_bench.training import Replica, Trainer, correct, train
 from gccs_bench.training._augmentation import augment
-from support import save_images, tiny_network
+from support import Then, save_images, tiny_network
 
 
 def plain(model, x, y):
@@ -135,3 +135,26 @@ def test_compiled_training_learns_the_same(digits):
         (plain, _), (compiled, graphs) = weights(name, False), weights(name, True)
         torch.testing.assert_close(compiled, plain, rtol=1e-3, atol=1e-4)
         assert bool(graphs) == has_graph
+
+
+@pytest.mark.parametrize("name", ["trades", "pgd-at", "gccs-robust"])
+def test_adversarial_training_under_bf16_reaches_every_weight(digits, name):
+    """Autocast's cache would keep the attack's copies of the weights, which have no gradient."""
+    setup = Training(epochs=1, weight_decay=0, precision="bf16", eps=0.1, train_attack_steps=1)
+    trainer, defense = Trainer(digits, setup, torch.device("cpu")), Defense.parse(name)
+    before = dict(trainer.untrained(defense, 0).named_parameters())
+    model, _ = trainer.fit(defense, 0, images=digits.train.sample(256))
+    assert [key for key, weight in model.named_parameters() if weight.equal(before[key])] == []
+
+
+def flattens_with_view(num_classes):
+    layers = torch.nn.Conv2d(1, 4, 3), torch.nn.Linear(4 * 6 * 6, num_classes)
+    return Then(
+        layers[1], before=torch.nn.Sequential(Then(layers[0], lambda x: x.view(len(x), -1)))
+    )
+
+
+def test_a_network_that_flattens_with_view(digits):
+    setup = Training(model=f"{__file__}:flattens_with_view", epochs=5, learning_rate=0.02)
+    model, _ = Trainer(digits, setup, torch.device("cpu")).fit(Defense.parse("cross-entropy"), 0)
+    assert correct(model, digits.test).double().mean() > 0.7

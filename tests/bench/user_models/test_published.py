@@ -1,6 +1,6 @@
 """timm's and Hugging Face's models, with their own resizing, normalisation and names."""
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import pytest
 import safetensors.torch
@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 import gccs_plugin
-from gccs_bench.user_models import match_classes
+from gccs_bench.user_models import ModelOptions, _open, match_classes, open_model
 from support import save_images
 
 NAMES = ["zebra", "tabby, tabby cat", "Arctic fox"]
@@ -103,6 +103,24 @@ def test_wrap_takes_a_hugging_face_model(in_tmp, kind):
     assert (model.backbone.config.num_labels, backbone.config.num_labels) == (5, 3)
     gccs_plugin.save(model, "wrapped")
     torch.testing.assert_close(gccs_plugin.load("wrapped", backbone=backbone)(x), model.eval()(x))
+
+
+def test_a_hubs_name_keeps_its_slash_on_windows(monkeypatch):
+    class Absent(PureWindowsPath):
+        def expanduser(self):
+            return self
+
+        def is_file(self):
+            return False
+
+        is_dir = is_file
+
+    asked = []
+    monkeypatch.setattr(_open, "Path", Absent)
+    monkeypatch.setattr(_open, "download", lambda name: asked.append(name) or torch.nn.Flatten())
+    for name in (names := ["timm/resnet18.a1_in1k", "microsoft/resnet-50"]):
+        open_model(name, ModelOptions(), (3, 224, 224), 10)
+    assert asked == names
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gccs_bench
+import gccs_plugin
 import linear
 from gccs_bench.cli import main
+from gccs_bench.user_models import ModelOptions, open_model
 from linear import MEAN, STD, X, Y
-from support import accuracy, bits, results_in
+from support import accuracy, bits, results_in, save_images
 
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 FLAGS = ["--model=linear:build", "--dataset=test.npz", "--mean", MEAN, "--std", STD]
 GOOD, OTHER = linear.for_normalised_input().state_dict(), linear.build().state_dict()
 
@@ -113,6 +116,76 @@ def test_two_sets_of_weights(gccs_audit, content, plain, average):
     assert done.report["survived"] == linear.survivors().tolist()
     assert gccs_audit("weights.pth", *FLAGS, "--weights-key", average).report["clean"] < 0.5
     assert average in gccs_audit("weights.pth", *FLAGS, "--weights-key", "best").text
+
+
+def scaled_by(owner, mean="mean", std="std"):
+    return {owner + mean: torch.full((1, 1, 1), MEAN), owner + std: torch.full((1, 1, 1), STD)}
+
+
+def wrapped_state():
+    model = gccs_plugin.wrap(
+        linear.for_normalised_input(), 10, keep_head=True, normalize=(MEAN, STD)
+    )
+    return model.state_dict()
+
+
+WITH_STATISTICS = {
+    "wrap": wrapped_state,
+    "wrap under DDP": lambda: {"model": prefixed("module.", wrapped_state())},
+    "beside the weights": lambda: {"state_dict": GOOD, "mean": [MEAN], "std": [STD]},
+    "in the arguments": lambda: {"net": GOOD, "args": argparse.Namespace(mean=MEAN, std=STD)},
+    "MadryLab's": lambda: {
+        "model": prefixed("module.model.")
+        | scaled_by("module.normalizer.", "new_mean", "new_std")
+        | prefixed("module.attacker.model.")
+        | scaled_by("module.attacker.normalize.", "new_mean", "new_std")
+    },
+}
+
+
+@pytest.mark.parametrize("flags", [FLAGS[:2], FLAGS], ids=["unasked", "stated too"])
+@pytest.mark.parametrize("form", WITH_STATISTICS)
+def test_stored_statistics_are_applied_once(gccs_audit, form, flags):
+    torch.save(WITH_STATISTICS[form](), "weights.pth")
+    done = gccs_audit("weights.pth", *flags, "--fail-on-warning")
+    assert done.status == 0, done.text
+    assert done.report["survived"] == linear.survivors().tolist()
+
+
+def test_the_state_dict_of_a_wrapped_timm_model(gccs_audit):
+    model = gccs_plugin.wrap(timm.create_model("test_resnet"), 4).eval()
+    x = torch.randint(256, (20, 3, 32, 32)) / 255 * torch.rand(20, 3, 1, 1).round()
+    with torch.no_grad():
+        model.backbone.fc.bias -= model.backbone(model.normalize(x)).mean(dim=0)
+    np.savez("test.npz", x_test=x, y_test=(y := model(x).argmax(dim=1)))
+    torch.save(model.state_dict(), "weights.pt")
+    done = gccs_audit("weights.pt", "--model=test_resnet", "--dataset=test.npz", "--eps=0")
+    assert done.report["clean"] == 1 and len(y.unique()) > 1
+
+
+def test_stored_class_names_decide_the_order(gccs_audit):
+    names = [f"digit {letter}" for letter in "jihgfedcba"]
+    save_images("data", X, Y, names)
+    torch.save({"model": GOOD, "class_to_idx": {one: at for at, one in enumerate(names)}}, "w.pth")
+    done = gccs_audit("w.pth", *FLAGS, "--dataset=data")
+    assert sum(done.report["survived"]) == linear.survivors().sum() and "by name" in done.text
+
+
+@pytest.mark.parametrize(("name", "aux_logits"), [("inception_v3", True), ("googlenet", False)])
+def test_weights_fine_tuned_from_torchvisions_inceptions(name, aux_logits):
+    options = {"transform_input": True, "aux_logits": aux_logits, "init_weights": False}
+    theirs = torchvision.models.get_model(name, num_classes=3, **options).eval()
+    torch.save(theirs.state_dict(), "weights.pth")
+    opened = open_model("weights.pth", ModelOptions(name), (3, 299, 299), 3)
+    x, normalize = torch.rand(1, 3, 96, 96), torchvision.transforms.Normalize(*IMAGENET)
+    with torch.no_grad():
+        assert torch.equal(opened.network.eval()(opened.own.layer()(x)), theirs(normalize(x)))
+
+
+def test_a_tag_that_timm_lacks(gccs_audit):
+    torch.save(GOOD, "weights.pth")
+    done = gccs_audit("weights.pth", "--model=resnet18.a9_in1k", "--dataset=test.npz")
+    assert done.status == 2 and "a9_in1k" in done.text
 
 
 class RunsCode:
