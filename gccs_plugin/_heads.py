@@ -127,7 +127,11 @@ def _hugging_face_layers(model: nn.Module) -> list[Layer] | None:
         return _timm_layers(model.get_submodule("timm_model"))
     heads = [part for name, part in model.named_children() if "classifier" in name]
     layers = [[one for one in head.modules() if isinstance(one, Layer)] for head in heads]
-    return [inside[-1] for inside in layers if inside] or None
+    if any(layers):
+        return [inside[-1] for inside in layers if inside]
+    linear = (part for part in model.children() if isinstance(part, nn.Linear))
+    classes = getattr(model.config, "num_labels", None)
+    return [layer for layer in linear if layer.out_features == classes] or None
 
 
 class _ShallowTracer(fx.Tracer):

@@ -14,8 +14,8 @@ from ..data import ImagesInMemory, Split
 from ..experiment import AuditCommand, check_own_options
 from ..preparation import check_budgets, chosen_device, chosen_kernels, usual_eps
 from ..training import correct
+from ..user_models import Audited
 from ..warning import first_of_each_kind
-from ._audited import Audited
 from ._failure import Failure
 from ._printing import show
 

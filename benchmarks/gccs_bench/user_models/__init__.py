@@ -1,11 +1,13 @@
 """Models that were trained elsewhere: their files, their input and their classes."""
 
+from ._audited import Audited
 from ._classes import ClassMapping, match_classes
-from ._input import GivenImages, ModelInput, right_on
+from ._input import GivenImages, ModelInput
 from ._open import UserModel, open_model
 from ._options import ModelOptions
 
 __all__ = [
+    "Audited",
     "ClassMapping",
     "GivenImages",
     "ModelInput",
@@ -13,5 +15,4 @@ __all__ = [
     "UserModel",
     "match_classes",
     "open_model",
-    "right_on",
 ]

@@ -21,7 +21,7 @@ from ._classes import ClassMapping
 from ._open import UserModel
 from ._options import ModelOptions
 
-_COMPARED = 200
+COMPARED = 200  # Images, to choose between two readings.
 _MOST_NAMED = 100
 
 
@@ -93,7 +93,7 @@ class ModelInput:
 
     def settle_transform_input(self, model: nn.Module, images: Split) -> list[str]:
         """torchvision sets it with its published weights, and no state dict records it."""
-        network, sample = self.opened.network, images.sample(_COMPARED)
+        network, sample = self.opened.network, images.sample(COMPARED)
         if self.opened.built_as is None or not getattr(network, "transform_input", False):
             return []
         when_on = right_on(model, sample)

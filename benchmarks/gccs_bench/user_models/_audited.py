@@ -13,17 +13,11 @@ from ..auditing import Provenance, input_check, preprocessing_record
 from ..checkpoints import Origin, read_origin
 from ..data import ImageFiles, Split, TestSet, changed_since, check_size, load_test_set, unseen
 from ..experiment import AuditCommand, FileFormat
-from ..user_models import (
-    ClassMapping,
-    GivenImages,
-    ModelInput,
-    ModelOptions,
-    open_model,
-    right_on,
-)
 from ..warning import WarningRecord
-
-_COMPARED = 200
+from ._classes import ClassMapping
+from ._input import COMPARED, GivenImages, ModelInput, right_on
+from ._open import open_model
+from ._options import ModelOptions
 
 
 class Audited:
@@ -165,7 +159,7 @@ class Audited:
         if files.count_transparent(self.images.positions):
             choices = self.choices.but(alpha="white")
             on_white = replace(self.images, images=files.with_choices(choices))
-            right = (right_on(self.model, one.sample(_COMPARED)) for one in (on_white, self.images))
+            right = (right_on(self.model, one.sample(COMPARED)) for one in (on_white, self.images))
             if next(right).sum() > next(right).sum():
                 self.images, self.choices = on_white, choices
 
