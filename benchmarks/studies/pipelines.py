@@ -63,7 +63,7 @@ _TINY: dict[str, dict[str, Any]] = {
     "timm_wrapper": {"architecture": "test_resnet", "pretrained_cfg": {"crop_pct": 0.9}},
 }
 _PROCESSORS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("convnext", "convnextv2", "cvt", "regnet", "resnet"), {"size": 224}),
+    **{name: {"size": 224} for name in ("convnext", "convnextv2", "cvt", "regnet", "resnet")},
     "beit": {"do_center_crop": False},
     "donut-swin": {"size": {"height": 224, "width": 224}},
     "imagegpt": {"size": {"height": 8, "width": 8}, "clusters": torch.rand(512, 3).tolist()},
