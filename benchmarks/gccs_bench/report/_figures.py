@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from ..defenses import FINE_TUNED
 from ..results import WORST_CASE, Results, Trial
@@ -16,6 +17,8 @@ from ._text import one_line
 from ._trade_off import Point, eps_curves, points
 
 _PANELS_ACROSS = 4
+_TICK_GAPS = 4  # More labels than that run together in a narrow panel.
+_COLOURS, _MARKERS = 10, ".x^s"  # When the colours repeat, the marker changes.
 
 
 def draw(results: Results) -> dict[str, Figure]:
@@ -48,9 +51,11 @@ def _curves(rows: list[Row], results: Results) -> Figure:
                 [run.curves[name] for run in row.runs if run.curves], axis=0
             ).T
             family = row.name.removesuffix(FINE_TUNED)
-            style = ".-" if family == row.name else ".--"
-            panel.plot(budgets, 100 * accuracies, style, color=f"C{families.index(family)}")
+            cycle, colour = divmod(families.index(family), _COLOURS)
+            style = _MARKERS[cycle % len(_MARKERS)] + ("-" if family == row.name else "--")
+            panel.plot(budgets, 100 * accuracies, style, color=f"C{colour}")
         panel.set(title=one_line(texts[name][0]), xlabel=texts[name][1], ylim=(-2, 102))
+        panel.xaxis.set_major_locator(MaxNLocator(_TICK_GAPS))
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("accuracy, %")
     titles = [one_line(row.label) for row in rows]
@@ -120,6 +125,7 @@ def _outputs(rows: list[Row], class_names: tuple[str, ...]) -> Figure:
         competitors = np.mean(list(outputs.histograms["rival"].values()), axis=0)
         shade = panel.stairs(competitors, edges, fill=True, color="0.82", zorder=0)
         panel.set(title=one_line(row.label), yticks=[])
+        panel.xaxis.set_major_locator(MaxNLocator(_TICK_GAPS))
     titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best competing class"]
     handles = [*steps.values(), shade]
     figure.legend(handles, titles, loc="outside lower center", ncols=6, frameon=False)

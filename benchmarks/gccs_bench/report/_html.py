@@ -10,7 +10,8 @@ import numpy as np
 from ..public_paths import public_command
 from ..results import Results, to_json
 from ._layout import TEXT_COLUMNS, lay_out
-from ._reading import findings
+from ._reading import actions, findings
+from ._short_table import short_blocks
 from ._summary import Row, rows_of
 
 
@@ -19,6 +20,7 @@ def html_page(results: Results, pictures: dict[str, bytes]) -> str:
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     rows = [row for row in rows_of(results) if not row.collapsed]
     return template.render(
+        short_blocks=short_blocks(results),
         layout=lay_out(results),
         text_columns=TEXT_COLUMNS,
         rows=rows,
@@ -26,6 +28,7 @@ def html_page(results: Results, pictures: dict[str, bytes]) -> str:
         pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
         results=results,
         findings=findings(results),
+        actions=actions(results),
         commands=list(map(public_command, results.commands)),
         class_names=results.protocol.data.class_names,
         protocol=to_json(results.protocol, indent=2, ensure_ascii=False),

@@ -1,4 +1,4 @@
-"""The short table that a terminal shows. The files have the rest."""
+"""The short table, fitted to a terminal. The files have the rest."""
 
 import io
 import shutil
@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..results import CLEAN, Results
-from ._layout import BLANK, Block, gain_scope, selection_block, table_title
+from ..results import Results
+from ._layout import Block
 from ._reading import actions, findings
-from ._summary import WORST, Measure, Row, attack_columns, rows_of
+from ._short_table import short_blocks
 from ._text import one_line
 
 _WIDEST, _NARROWEST = 100, 30
@@ -25,10 +25,9 @@ _NAME_SHARE = 0.4  # Of the width. A longer name wraps.
 
 def terminal_table(results: Results, folder: Path) -> str:
     width = max(_NARROWEST, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST))
-    blocks = list(map(_block, results.by_eps())) if results.runs else [selection_block(results)]
     report = folder / ("report.html" if results.runs else "table.md")
     lines = []
-    for block in blocks:
+    for block in short_blocks(results):
         lines += [_wrapped(block.title, width), ""]
         lines += [_drawn(block, columns, width) for columns in _column_groups(block, width)]
     lines += filter(None, [_wrapped(" ".join(findings(results)), width)])
@@ -36,29 +35,6 @@ def terminal_table(results: Results, folder: Path) -> str:
     # A path stays in one piece, so that it can be copied.
     lines.append(_wrapped(f"The full report is {report}", width, split_words=False))
     return "\n".join(lines)
-
-
-def _block(results: Results) -> Block:
-    table = [_cells(row) for row in rows_of(results)]
-    header = [title for title in table[0] if any(cells[title] != BLANK for cells in table)]
-    return Block(table_title(results), header, [[row[key] for key in header] for row in table])
-
-
-def _cells(row: Row) -> dict[str, str]:
-    def percent(measure: Measure) -> str:
-        accuracy = row.accuracy(measure)
-        return BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
-
-    results, gain = row.results, row.against_baseline(WORST)
-    cells = {"Defense": row.label}
-    cells["Published"] = BLANK if row.published is None else f"{row.published:.2f}"
-    cells["Clean"] = percent(Measure(CLEAN, CLEAN, CLEAN))
-    for column in attack_columns(results):
-        title = f"{column.title} ({column.norm})" if column.has_own_budget else column.title
-        cells[title] = percent(Measure(column.name, title, column.name))
-    cells["Worst case"] = "COLLAPSED" if row.collapsed else percent(WORST)
-    cells[f"Gain ({gain_scope(results)})"] = f"{100 * gain.difference:+.1f}" if gain else BLANK
-    return cells
 
 
 def _widths(block: Block, width: int) -> list[int]:

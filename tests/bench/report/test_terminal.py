@@ -1,3 +1,4 @@
+import html
 import re
 import shutil
 from pathlib import Path
@@ -36,3 +37,12 @@ def test_a_gain_at_one_seed_is_not_called_a_result(printed):
     text = " ".join(printed(ONE_SEED).split())
     assert "Gain (one seed)" in text and "--seeds 3" in text and "is ahead" not in text
     assert "one seed (interval over test images only)" in Path("table.md").read_text()
+
+
+def test_the_page_opens_with_what_the_terminal_says(printed):
+    said = " ".join(
+        printed(TEN_ROWS).partition("The highest")[2].split("The full report")[0].split()
+    )
+    opening = Path("report.html").read_text().partition("<h2>")[0]
+    assert said in " ".join(html.unescape(re.sub("<[^>]*>", " ", opening)).split())
+    assert "Gain (3 seeds)" in opening
