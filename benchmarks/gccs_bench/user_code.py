@@ -26,8 +26,8 @@ _loaded: dict[Path, str] = {}
 
 def import_object(reference: str) -> Any:
     """What `module:name` refers to. The module may be in the current folder."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    if "" not in sys.path:  # A named folder would go on hiding the next one after a chdir.
+        sys.path.append("")
     try:
         module = importlib.import_module(_module_name(reference))
         return getattr(module, reference.partition(":")[2])

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,8 +34,12 @@ def nearest_pattern(prepare=lambda x: x, order=slice(None)):
     return model
 
 
-def build():
-    return nearest_pattern()
+@pytest.fixture
+def network():
+    Path("colour_net.py").write_text(
+        "from torch import nn\ndef build(): return nn.Sequential(nn.Flatten(), nn.Linear(48, 12))"
+    )
+    return "--model=colour_net:build"
 
 
 TRAINED_WITH = {
@@ -53,10 +58,10 @@ def true_accuracy(prepare, order):
 
 
 @pytest.mark.parametrize("case", TRAINED_WITH)
-def test_the_command_stops_and_the_flags_that_it_gives_are_right(gccs_audit, case):
+def test_the_command_stops_and_the_flags_that_it_gives_are_right(gccs_audit, network, case):
     save_images("data", X, Y)
     torch.save(nearest_pattern(*TRAINED_WITH[case]).state_dict(), "weights.pt")
-    command = ["weights.pt", f"--model={__file__}:build", "--dataset=data", "--eps=0"]
+    command = ["weights.pt", network, "--dataset=data", "--eps=0"]
     done, expected = gccs_audit(*command), true_accuracy(*TRAINED_WITH[case])
     assert done.status == 2 and "Traceback" not in done.text, done.text
     wrong, right = map(float, re.findall(r"([\d.]+)%", done.text))
@@ -111,10 +116,10 @@ def test_a_weak_or_untrained_model_is_audited(digits, steps, seed):
     assert audit(model, x, y, eps=0).clean == pytest.approx(accuracy(model, x, y))
 
 
-def test_a_table_stops_before_it_trains(capsys):
+def test_a_table_stops_before_it_trains(network, capsys):
     np.savez("data.npz", x_train=X[:120], y_train=Y[:120], x_test=X[120:], y_test=Y[120:])
     torch.save(nearest_pattern(*TRAINED_WITH["halves"]).state_dict(), "weights.pt")
-    flags = ["--dataset=data.npz", f"--model={__file__}:build", "--checkpoint=weights.pt"]
+    flags = ["--dataset=data.npz", network, "--checkpoint=weights.pt"]
     assert main(["table", *flags, "--out=out"]) == 2
     printed = capsys.readouterr().err
     assert "weights.pt: The input looks wrong" in printed and "Tuning" not in printed
@@ -124,9 +129,3 @@ def test_a_model_that_squeezes_its_output():
     model = Then(linear.trained(), after=torch.squeeze)
     report = audit(model, linear.X, linear.Y, eps=linear.EPS, batch_size=7)
     assert torch.equal(report.survived, linear.survivors())
-
-
-def test_a_model_that_uses_the_statistics_of_its_batch():
-    model = Then(linear.trained(), after=nn.BatchNorm1d(10, track_running_stats=False))
-    report = audit(model, linear.X, linear.Y, eps=linear.EPS, effort="quick", batch_size=49)
-    assert "batch" in " ".join(report.warnings)

@@ -103,14 +103,14 @@ def test_with_a_surrogate_none_is_asked_for():
 
 
 def test_accuracy_near_chance_names_the_likely_causes():
-    (warning,) = audit(linear.trained(), linear.X, (linear.Y + 1) % 10, eps=0).warnings
+    (warning,) = audit(linear.trained(), linear.X, torch.randint(10, (50,)), eps=0).warnings
     assert "near chance" in warning and "normalisation" in warning and "class order" in warning
 
 
 @pytest.mark.parametrize("scale", [255, 16])
 def test_nearly_black_images(scale):
     assert "narrow range" in kinds(
-        audit(linear.trained(), linear.X / scale, linear.Y, eps=0).warnings
+        audit(linear.trained(), linear.X / scale, linear.Y, eps=0, normalize=False).warnings
     )
 
 

@@ -1,4 +1,5 @@
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -38,11 +39,11 @@ def test_the_function_gives_what_the_command_does(capsys):
 def test_every_flag_is_an_argument(capsys):
     with pytest.raises(SystemExit):
         main(["table", "--help-all"])
-    words = capsys.readouterr().out.replace(",", " ").split()
-    flags = {word[2:].replace("-", "_") for word in words if word.startswith("--")}
+    listed = re.findall(r"^  (?:-h, )?--([\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    flags = {name.replace("-", "_") for name in listed}
     arguments = set(inspect.signature(gccs_bench.table).parameters)
     assert arguments - flags == {"options"}
-    assert flags - arguments == {"help", "help_all", "no_best_epoch"}
+    assert flags - arguments == {"help", "help_all"}
 
 
 @pytest.mark.parametrize(

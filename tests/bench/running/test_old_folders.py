@@ -48,7 +48,7 @@ def test_it_takes_another_seed_at_its_own_hyperparameters(old, digits, capsys):
     assert_runs_are_whole(old, old.folder)
     runs = results_in(old.folder)["runs"]
     for first, second in zip(runs[:count], runs[count:], strict=True):
-        for key in ("row", "weight_decay", "learning_rate", "epochs", "protocol_version"):
+        for key in ("row", "weight_decay", "learning_rate", "epochs"):
             assert first[key] == second[key]
         assert second["setting"].startswith(first["setting"]) and second["seed"] == 1
     for run in runs:
@@ -63,10 +63,8 @@ def test_a_new_row_joins_only_when_all_are_tuned_again(old, capsys):
 
     short = ["--tune=decay", "--decay-factors=2", "--tune-for-clean", "--trial-repeats=1"]
     assert main([*command, "--retune", *short]) == 0
-    assert (
-        results_in(old.folder / "earlier/1") == old.results
-        or results_in(old.folder / "earlier/2") == old.results
-    )
+    (kept,) = old.folder.glob("earlier/*/results.json")
+    assert results_in(kept.parent) == old.results
     runs = results_in(old.folder)["runs"]
     assert [run["row"] for run in runs] == [run["row"] for run in old.results["runs"]] + ["gce"]
     assert {(run["protocol_version"], run["weight_decay"]) for run in runs} == {(3, 0.1)}

@@ -88,8 +88,9 @@ def test_a_given_decay_is_kept_and_declared(capsys):
 def test_tuning_never_reads_the_test_images(digits):
     x, y = (part.numpy() for part in digits.train.sample(400).tensors())
     tunings = []
-    for name, x_test in (("real", x[:50]), ("blank", 0 * x[:50])):
-        np.savez("data.npz", x_train=x, y_train=y, x_test=x_test, y_test=y[:50])
+    unseen, labels = (part.numpy() for part in digits.test.sample(50).tensors())
+    for name, x_test in (("real", unseen), ("inverted", 1 - unseen)):
+        np.savez("data.npz", x_train=x, y_train=y, x_test=x_test, y_test=labels)
         options = ["--dataset=data.npz", "--defenses=jacobian", "--tune=setting", "--device=cpu"]
         assert main([*QUICK, *options, f"--out={name}"]) == 0
         tunings.append(results_in(name)["tuning"]["jacobian"])
@@ -121,7 +122,9 @@ def test_a_warned_trial_is_attacked_harder_and_judged_by_that(monkeypatch, secon
             warnings = [WarningRecord("flat margins", "")] if len(firsts) == best + 1 else []
             return replace(report, warnings=warnings)
         seconds.append((given["effort"], len(x)))
-        return replace(report, survived=report.survived & (not second_audit_breaks_all))
+        return replace(
+            report, survived=torch.full_like(report.survived, not second_audit_breaks_all)
+        )
 
     monkeypatch.setattr(_trials, "audit_as_it_is", watched)
     assert main(options) == 0
@@ -170,9 +173,13 @@ def test_the_command_takes_that_default():
 @pytest.mark.figures
 def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypatch):
     radii, ball = [], _parts.Ball
-    monkeypatch.setattr(
-        _parts, "Ball", lambda x, eps, norm: radii.append(eps) or ball(x, eps, norm)
-    )
+
+    def watched(x, eps, norm):
+        if eps < 0.1:  # Not the probe that fingerprints a loss.
+            radii.append(eps)
+        return ball(x, eps, norm)
+
+    monkeypatch.setattr(_parts, "Ball", watched)
     options = ["--defenses=pgd-at,trades,gccs+pgd-at", "--tune=eps", "--train-attack-steps=1"]
     command = [*QUICK, *options]
     assert main([*command, "--tune-only"]) == 0

@@ -30,6 +30,8 @@ _LEAST_ERRORS = 8  # Fewer cannot be significant.
 # A weak model gains a little from almost any change of contrast. These hold it to more than that.
 _LEAST_GAIN, _LEAST_ERROR_SHARE, _LARGE_GAIN, _LEAST_KAPPA = 0.02, 0.25, 0.15, 0.3
 _LEAST_KAPPA_WHEN_FITTED = 0.4
+# Confidence and accuracy, as shares of the way from guessing to perfect.
+_UNDECIDED, _WEAK, _MISCALIBRATED = 0.2, 0.8, 0.25
 _COST_OF_A_CHANGE = 0.02  # Of two alternatives that are about as good, the simpler is reported.
 _MOST_FITTED_CLASSES = 1000
 
@@ -82,16 +84,34 @@ class InputCheck:
     def _best(self, sample: "_Sample") -> Alternative | None:
         if int((~sample.right).sum()) < _LEAST_ERRORS or is_untrained(sample.model.network):
             return None
+        if sample.model.gives_sigmoid:  # Its errors have another cause, which a warning names.
+            return None
         measured = [(self.preprocessing, sample.predictions)]
         for steps in self._finalists(sample):
             if (predictions := self._raced(sample, steps)) is not None:
                 measured.append((steps, predictions))
         found = (one for pair in measured for one in self._in_each_order(sample, *pair))
         return max(
-            found,
+            (one for one in found if not self._only_adds_contrast(sample, one)),
             key=lambda one: one.right.double().mean() - _COST_OF_A_CHANGE * len(one.changes),
             default=None,
         )
+
+    def _only_adds_contrast(self, sample: "_Sample", better: Alternative) -> bool:
+        """Early in training, the biases drown out the image, so more contrast helps.
+
+        Such a model is undecided as it is. With the alternative it stays weak, and is far more or
+        less confident than accurate, which it would not be on the input that it was trained with.
+        """
+        if NORMALISATION not in better.changes:
+            return False
+        chance = 1 / sample.model.num_classes
+        shares = sample.confidence(self.preprocessing), sample.confidence(better.preprocessing)
+        before, after, accuracy = (
+            (share - chance) / (1 - chance)
+            for share in (*shares, float(better.right.double().mean()))
+        )
+        return before < _UNDECIDED and accuracy < _WEAK and abs(after - accuracy) > _MISCALIBRATED
 
     def _alternatives(self, sample: "_Sample") -> list[Preprocessing]:
         own, is_colour = self.preprocessing, sample.channels == 3
@@ -215,10 +235,15 @@ class _Sample:
 
     def predicted(self, steps: Preprocessing, rows: Tensor) -> Tensor:
         """As if the model started with these steps instead. -1 where it cannot take such input."""
-        images = self.model.images(self.rows[rows])
         try:
-            return self.model.scores(self.undo(steps.normalize().to(images.device)(images))).argmax(
-                1
-            )
+            return self._scores(steps, rows).argmax(dim=1)
         except (ValueError, RuntimeError, AssertionError, IndexError, OverflowError):
             return torch.full_like(rows, -1)
+
+    def confidence(self, steps: Preprocessing) -> float:
+        z = self._scores(steps, torch.arange(min(_ROUND, len(self.rows))))
+        return float(z.softmax(dim=1).amax(dim=1).mean())
+
+    def _scores(self, steps: Preprocessing, rows: Tensor) -> Tensor:
+        images = self.model.images(self.rows[rows])
+        return self.model.scores(self.undo(steps.normalize().to(images.device)(images)))
