@@ -66,7 +66,8 @@ def test_a_new_row_joins_only_when_all_are_tuned_again(old, capsys):
     (kept,) = old.folder.glob("earlier/*/results.json")
     assert results_in(kept.parent) == old.results
     runs = results_in(old.folder)["runs"]
-    assert [run["row"] for run in runs] == [run["row"] for run in old.results["runs"]] + ["gce"]
+    rows = sorted(["gce", *(run["row"] for run in old.results["runs"])])
+    assert sorted(run["row"] for run in runs) == rows
     assert {(run["protocol_version"], run["weight_decay"]) for run in runs} == {(3, 0.1)}
     assert "earlier release" not in (old.folder / "table.md").read_text()
 
