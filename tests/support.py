@@ -37,6 +37,11 @@ def tiny_network(classes=10, channels=1):
     )
 
 
+def flattens_with_view(num_classes):
+    features = Then(nn.Conv2d(1, 4, 3), after=lambda x: x.view(len(x), -1))
+    return nn.Sequential(features, nn.Linear(4 * 6 * 6, num_classes))
+
+
 def accuracy(model, x, y):
     with torch.no_grad():
         return (model(x).argmax(dim=1) == y).double().mean().item()

@@ -31,6 +31,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("gccs ")]
 
 
+@pytest.mark.slow
 def test_the_tutorial(capsys):
     """With a tiny network that is not pretrained, so that nothing downloads."""
     Path("photos.toml").write_text(blocks("docs/tutorial.md", "toml")[0].replace("true", "false"))
@@ -57,6 +58,7 @@ def test_the_config_for_few_images():
     assert [row["row"] for row in csv_in("few")][-2:] == ["mmc+pgd-at", "gccs+pgd-at"]
 
 
+@pytest.mark.slow
 def test_auditing_a_resnet_that_plain_pytorch_trained(capsys):
     steps = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
     loader = DataLoader(datasets.ImageFolder("photos", steps), 30, shuffle=True)

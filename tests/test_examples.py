@@ -49,6 +49,7 @@ def test_torchattacks_attack(figures):
     assert printed["clean"] > printed["torchattacks TGSM"] > printed["torchattacks PGD"]
 
 
+@pytest.mark.slow
 def test_fine_tune_timm(figures, quick_audit):
     printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
     assert printed["clean"] > max(60, printed["worst case"])

@@ -4,14 +4,13 @@ Where a model has one, the block is run again as ordinary operations, and those 
 its place. That happens in the calling thread only, and torch itself is left as it is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 _CHECKPOINT_NODE = CheckpointFunction._backward_cls
@@ -34,8 +33,7 @@ def call_without_checkpoints(model: Callable[..., Any], x: Tensor) -> Any:
 
 
 def has_reentrant_checkpoint(output: Any) -> bool:
-    tensors = (leaf for leaf in tree_leaves(_logits_of(output)) if isinstance(leaf, Tensor))
-    waiting = [tensor.grad_fn for tensor in tensors]
+    waiting = [tensor.grad_fn for tensor in _tensors_in(getattr(output, "logits", output))]
     seen = set()
     while waiting:
         node = waiting.pop()
@@ -47,8 +45,12 @@ def has_reentrant_checkpoint(output: Any) -> bool:
     return False
 
 
-def _logits_of(output: Any) -> Any:
-    return getattr(output, "logits", output)
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, Mapping | list | tuple):
+        for value in values.values() if isinstance(values, Mapping) else values:
+            yield from _tensors_in(value)
 
 
 class _Inlined(TorchFunctionMode):
@@ -62,7 +64,13 @@ class _Inlined(TorchFunctionMode):
         return func(*self.replaced(args), **self.replaced(kwargs or {}))
 
     def replaced(self, values: Any) -> Any:
-        return tree_map_only(Tensor, self._plain, values)
+        if isinstance(values, Tensor):
+            return self._plain(values)
+        if all(self._plain(tensor) is tensor for tensor in _tensors_in(values)):
+            return values
+        if isinstance(values, Mapping):
+            return {key: self.replaced(value) for key, value in values.items()}
+        return getattr(values, "_make", type(values))(list(map(self.replaced, values)))
 
     def _plain(self, tensor: Tensor) -> Tensor:
         node: Any = tensor.grad_fn

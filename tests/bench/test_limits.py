@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.torch
 import timm
 import torch
@@ -63,6 +64,7 @@ def checkpoint_with(source, name, change):
     return f"audit {name} --dataset digits"
 
 
+@pytest.mark.slow
 def test_oversized_input(in_tmp):
     png_that_claims(Path("large/3/a.png"), 12_000, 12_000)
     png_that_claims(Path("thin/3/a.png"), 1, 1_000_000)

@@ -22,6 +22,7 @@ def fit(model, digits, step, epochs=6):
     return accuracy(model.eval(), *digits.test.tensors())
 
 
+@pytest.mark.slow
 def test_resnet18_trains_under_sgd_at_a_tenth(digits):
     def enlarged(x):
         return interpolate(x, size=16).expand(-1, 3, -1, -1)
@@ -67,6 +68,7 @@ def test_autocast_and_channels_last(digits, dtype):
     ("backend", "options"),
     [("inductor", {}), ("aot_eager", {"covariance": "full", "cross_entropy": 1.0})],
 )
+@pytest.mark.slow
 def test_compile_without_a_graph_break(images, backend, options, soft):
     if soft:
         backend = "aot_eager"  # The same graph capture, without a second C++ build.

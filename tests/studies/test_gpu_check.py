@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 
 from studies import gpu_check
@@ -11,6 +12,7 @@ def test_without_a_gpu_it_says_so(in_tmp, monkeypatch, capsys):
     assert "no GPU" in capsys.readouterr().out and not list(in_tmp.iterdir())
 
 
+@pytest.mark.slow
 def test_the_small_version(in_tmp):
     status, parts = gpu_check.main(["--small"]), json.loads((in_tmp / "gpu-check.json").read_text())
     parts = parts["parts"]

@@ -103,6 +103,7 @@ def test_a_baseline_does_not_load_as_gccs():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_every_preset_runs_beside_its_published_figure(preset, capsys):
     shortened = "--dataset digits --epochs 1 --train-images 24 --test-images 8 --attack-images 1"
     rest = "--defenses gccs --tuning never --attacks pgd --steps 2 --curve-images 0 --effort quick"

@@ -78,6 +78,7 @@ def test_parts_compose(linear):
 
 
 @pytest.mark.parametrize("name", ["jacobian=0.1", "input-gradient", "pgd-at", "trades"])
+@pytest.mark.slow
 def test_each_baseline_is_more_robust_than_cross_entropy(trained, images, name):
     models = trained("cross-entropy"), trained(name)
     plain, defended = (audit(model, *images, eps=0.1, effort="quick") for model in models)

@@ -62,6 +62,7 @@ def documented(norm):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.15), ("l2", 1.2)])
+@pytest.mark.slow
 def test_every_class_of_both_toolkits_is_a_column_or_is_refused(digits, capsys, norm, eps):
     x, y = digits.train.sample(600).tensors()
     x = x.expand(-1, 3, -1, -1)  # Some attacks assume colour.
@@ -202,6 +203,7 @@ def test_refusals_come_before_any_training(no_training, capsys, arguments, confi
 
 
 @pytest.mark.parametrize("toolkit", ["art", "torchattacks"])
+@pytest.mark.slow
 def test_l2_runs_through_the_whole_table(digits, toolkit):
     rows = ["--defenses=cross-entropy,pgd-at", "--epochs=6", "--train-attack-steps=2"]
     options = ["--norm=l2", "--eps=0.6", "--tuning=never", f"--toolkit={toolkit}"]

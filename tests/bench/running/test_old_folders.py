@@ -56,6 +56,7 @@ def test_it_takes_another_seed_at_its_own_hyperparameters(old, digits, capsys):
         assert found == pytest.approx(run["outcomes"]["clean"]["correct"] / 450, abs=0.003)
 
 
+@pytest.mark.slow
 def test_a_new_row_joins_only_when_all_are_tuned_again(old, capsys):
     command = [*old.command, "--defenses=gce", f"--out={old.folder}"]
     assert main(command) == 2

@@ -41,6 +41,7 @@ def used(optimizer):
     return optimizer.defaults["weight_decay"], optimizer.defaults["lr"], steps
 
 
+@pytest.mark.slow
 def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
     rows = "cross-entropy,gccs:fine-tuned,gce=0.5"
     assert main([*QUICK, f"--defenses={rows}", "--decay-factors=1,8,64", "--tune-for-clean"]) == 0
@@ -171,6 +172,7 @@ def test_the_command_takes_that_default():
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypatch):
     radii, ball = [], _parts.Ball
 

@@ -9,7 +9,7 @@ from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
 from gccs_bench.training import Replica, Trainer, correct, train
 from gccs_bench.training._augmentation import augment
-from support import Then, save_images, tiny_network
+from support import save_images, tiny_network
 
 
 def plain(model, x, y):
@@ -60,7 +60,7 @@ def test_a_fraction_of_an_epoch(digits, epochs, steps):
         return plain(model, x, y)
 
     network = build_network("small", digits.shape, 10)
-    train(network, counted, digits.train.sample(200), Schedule(epochs=epochs, batch_size=20), 0)
+    train(network, counted, digits.train.sample(200), Schedule(batch_size=20), 0, epochs=epochs)
     assert seen == [20] * steps
 
 
@@ -122,6 +122,7 @@ def test_neither_decoders_nor_keeping_images_change_anything(digits, tmp_path, m
     torch.testing.assert_close(weights[1:], weights[:-1], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_compiled_training_learns_the_same(digits):
     def weights(name, compiled):
         torch.manual_seed(0)
@@ -147,14 +148,7 @@ def test_adversarial_training_under_bf16_reaches_every_weight(digits, name):
     assert [key for key, weight in model.named_parameters() if weight.equal(before[key])] == []
 
 
-def flattens_with_view(num_classes):
-    layers = torch.nn.Conv2d(1, 4, 3), torch.nn.Linear(4 * 6 * 6, num_classes)
-    return Then(
-        layers[1], before=torch.nn.Sequential(Then(layers[0], lambda x: x.view(len(x), -1)))
-    )
-
-
 def test_a_network_that_flattens_with_view(digits):
-    setup = Training(model=f"{__file__}:flattens_with_view", epochs=5, learning_rate=0.02)
+    setup = Training(model="support:flattens_with_view", epochs=5, learning_rate=0.02)
     model, _ = Trainer(digits, setup, torch.device("cpu")).fit(Defense.parse("cross-entropy"), 0)
     assert correct(model, digits.test).double().mean() > 0.7
