@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .auditing import AuditReport, audit, compare, curve
+    from .auditing import (
+        AuditReport,
+        DistanceReport,
+        as_art_attack,
+        as_torchattack,
+        audit,
+        compare,
+        curve,
+        distances,
+        load_audit,
+    )
     from .checkpoints import load
     from .running import TableReport, table
     from .statistics import Comparison
@@ -12,17 +22,24 @@ if TYPE_CHECKING:
 __all__ = [
     "AuditReport",
     "Comparison",
+    "DistanceReport",
     "TableReport",
+    "as_art_attack",
+    "as_torchattack",
     "audit",
     "compare",
     "curve",
+    "distances",
     "load",
+    "load_audit",
     "table",
 ]
 
 # Each is imported on first use: torch takes seconds, and `gccs --help` does not need it.
 _HOMES = {
     **dict.fromkeys(("AuditReport", "audit", "compare", "curve"), "auditing"),
+    **dict.fromkeys(("DistanceReport", "distances", "load_audit"), "auditing"),
+    **dict.fromkeys(("as_art_attack", "as_torchattack"), "auditing"),
     **dict.fromkeys(("TableReport", "table"), "running"),
     "Comparison": "statistics",
     "load": "checkpoints",

@@ -28,7 +28,7 @@ _SCHEMAS: dict[str, type[Command]] = {
     "audit": AuditCommand,
     "report": ReportCommand,
 }
-_POSITIONALS = {"audit": " MODEL", "report": " RESULTS"}
+_POSITIONALS = {"audit": " MODEL [MODEL ...]", "report": " RESULTS"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
 

@@ -1,9 +1,11 @@
 """Progress bars and notes, on stderr. Silent unless the command line turns them on."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from datetime import timedelta
+from typing import Self, TypeVar
 
 from rich.console import Console
 from rich.markup import escape
@@ -13,6 +15,7 @@ T = TypeVar("T")
 
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 _ticks = 0
+_LOG_SECONDS = 20
 
 
 def tick(*_ignored: object) -> None:
@@ -63,3 +66,36 @@ def note(message: str) -> None:
     """A line that stays, and is all that a log file sees."""
     if progress := _display.get():
         progress.console.print(message)
+
+
+class Meter:
+    """Work of a known size: a bar in a terminal, and a line now and then in a log."""
+
+    def __init__(self, description: str, total: float) -> None:
+        self.description, self.total = description, total
+        self.done = self.skipped = 0.0
+        self.began = self.logged = time.monotonic()
+        self.progress = _display.get() if total else None
+
+    def __enter__(self) -> Self:
+        if self.progress:
+            self.task = self.progress.add_task(escape(self.description), total=self.total)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.progress:
+            self.progress.remove_task(self.task)
+
+    def advance(self, amount: float, is_skipped: bool = False) -> None:
+        """Work that an earlier run did says nothing about the speed."""
+        tick()
+        self.done, self.skipped = self.done + amount, self.skipped + is_skipped * amount
+        if not self.progress or self.done <= self.skipped:
+            return
+        now, left = time.monotonic(), max(0.0, self.total - self.done)
+        seconds = round((now - self.began) * left / (self.done - self.skipped))
+        text = f"{self.description}, about {timedelta(seconds=seconds)} left"
+        self.progress.update(self.task, completed=self.done, description=escape(text))
+        if self.progress.disable and seconds and now - self.logged >= _LOG_SECONDS:
+            self.logged = now
+            note(f"{text} ({self.done / self.total:.0%} done).")

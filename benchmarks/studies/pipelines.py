@@ -23,7 +23,7 @@ from transformers.models.auto import image_processing_auto, modeling_auto
 
 import gccs_plugin
 from gccs_bench.experiment import AuditCommand, read_options
-from gccs_bench.user_models import Audited
+from gccs_bench.user_models import audited_models
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 from gccs_plugin.torch_guards.outputs import logits_in
 
@@ -101,7 +101,7 @@ def compare_torchvision(name: str, folder: Path) -> Record:
     network = build("torchvision", name)
     with torch.no_grad():  # `wrap` leaves a network that was never trained without normalisation.
         for weight in network.parameters():
-            weight += 0.01 * torch.randn_like(weight)
+            weight.add_(torch.randn_like(weight), alpha=0.01)
     if hasattr(network, "transform_input"):
         network.transform_input = True  # type: ignore[assignment]
     transform = next(iter(models.get_model_weights(name))).transforms()
@@ -141,14 +141,15 @@ def _compare(
     image.save(folder / "data/0/photograph.png", compress_level=0)
     options = read_options(AuditCommand, arguments | {"dataset": str(folder / "data")})
     found = {}
+    x: Tensor | None
     try:
-        audited = Audited(options, torch.device("cpu"))
-        x = audited.images.tensors()[0]
+        (audited,) = audited_models(options, torch.device("cpu"))
+        x = pixels = audited.images.tensors()[0]
     except ValueError as error:
         found["audit"], x = _refusal(error, folder), None
     else:
         ours = audited.model, audited.opened.network
-        found["audit"] = _verdict(*ours, x, network, pipeline(image))
+        found["audit"] = _verdict(*ours, pixels, network, pipeline(image))
     try:
         model = gccs_plugin.wrap(network, _CLASSES)
     except ValueError as error:

@@ -34,8 +34,7 @@ def ascend(
     for size in step_sizes:
         gradient, going = slope(points)
         if momentum:
-            gradient = _scaled(gradient)
-            trend = gradient if trend is None else gradient.lerp_(trend, momentum)
+            gradient = trend = running_mean(gradient, trend, momentum)
         if going is not None and not going.all():
             ball, points, gradient = ball[going], rows_of(points, going), rows_of(gradient, going)
             trend = None if trend is None else gradient
@@ -56,10 +55,12 @@ def slope_of(score: Callable[[Tensor], Tensor]) -> Slope:
     return slope
 
 
-def _scaled(gradient: Tensor) -> Tensor:
+def running_mean(gradient: Tensor, trend: Tensor | None, momentum: float) -> Tensor:
+    """Each gradient counts the same, whatever its size."""
     gradient = gradient.nan_to_num(0, 0, 0)
     scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
-    return gradient.div_(scale.clamp_min_(1e-37))
+    gradient.div_(scale.clamp_min_(1e-37))
+    return gradient if trend is None else gradient.lerp_(trend, momentum)
 
 
 def training_examples(
@@ -80,7 +81,7 @@ def training_examples(
     if noise is None:
         noise = ball.norm.noise(ball.centre, ball.eps)
     # Madry et al.'s 2.5 eps in all, and Wong et al.'s 1.25 eps for a single step.
-    sizes = [ball.eps * min(2.5 / steps, 1.25)] * steps
+    sizes = [ball.largest_eps * min(2.5 / steps, 1.25)] * steps
 
     def scored(points: Tensor) -> Tensor:
         try:

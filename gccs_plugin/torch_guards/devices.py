@@ -29,5 +29,6 @@ def device_name(device: torch.device) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+    """MPS and the CPU's allocator raise a plain RuntimeError."""
+    said = any(words in str(error) for words in ("out of memory", "DefaultCPUAllocator"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -1,12 +1,20 @@
-"""What a network's weights say about it."""
+"""Loading a network's weights, and what they say about it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 _NEAR_BOUND = 0.7
+
+
+def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Some networks, such as MNASNet, refuse a plain dict, since it lacks their layers' versions."""
+    versioned = network.state_dict()
+    versioned.clear()
+    versioned.update(weights)
+    network.load_state_dict(versioned)
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
-"""`audit` and `curve`."""
+"""`audit`, `curve` and `distances`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +13,10 @@ from gccs_plugin.torch_guards.weights import weights_digest
 from ._audit import Audit
 from ._batches import Chunks
 from ._inputs import StatedInput
+from ._targets import Targets
 from .attacking.schedule import DEFAULT_EFFORT
+from .reporting.distances import DistanceReport
+from .reporting.findings import Findings
 from .reporting.provenance import Provenance, preprocessing_record
 from .reporting.report import AuditReport
 
@@ -26,6 +28,7 @@ def audit(
     *,
     eps: float,
     norm: str = "linf",
+    targets: int | Iterable[int] | None = None,
     normalize: Statistics | Literal[False] | None = None,
     already_normalized: bool = False,
     channel_order: str | None = None,
@@ -48,6 +51,8 @@ def audit(
         y: The true labels, unless `x` holds them.
         eps: The budget, on the scale of [0, 1] pixels whatever the normalisation.
         norm: "linf", "l2", "l1", or "l0", where eps is the number of values that may change.
+        targets: One class, or one for each image. An image then falls only when it is given that
+            class, and one whose label is its target never does.
         normalize: `(mean, std)`, if the model expects normalised input, or False if it does not.
         already_normalized: The images come normalised with those statistics.
         channel_order: "bgr" reverses the channels before `normalize`, and "rgb" does not.
@@ -59,8 +64,9 @@ def audit(
         effort: "quick" for a first look, "standard", or "thorough" for a figure to publish.
     """
     stated = StatedInput.checked(normalize, channel_order, classes)
-    plan = Audit([eps], norm, batch_size, seed, effort)
-    return _as_stated(plan, stated, model, surrogate, _chunks(x, y, stated, already_normalized))[0]
+    plan = Audit([eps], norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
+    chunks = _chunks(x, y, stated, already_normalized)
+    return _as_stated(plan, stated, model, surrogate, chunks).reports[0]
 
 
 def curve(
@@ -70,6 +76,7 @@ def curve(
     *,
     eps: Iterable[float],
     norm: str = "linf",
+    targets: int | Iterable[int] | None = None,
     normalize: Statistics | Literal[False] | None = None,
     already_normalized: bool = False,
     channel_order: str | None = None,
@@ -84,15 +91,47 @@ def curve(
     if not isinstance(budgets, Iterable) or not (budgets := list(budgets)):
         raise ValueError(f"curve needs a list of budgets, such as eps=[0.01, 0.02]; got {eps!r}.")
     stated = StatedInput.checked(normalize, channel_order, classes)
-    plan = Audit(budgets, norm, batch_size, seed, effort)
-    return _as_stated(plan, stated, model, surrogate, _chunks(x, y, stated, already_normalized))
+    plan = Audit(budgets, norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
+    chunks = _chunks(x, y, stated, already_normalized)
+    return _as_stated(plan, stated, model, surrogate, chunks).reports
+
+
+def distances(
+    model: nn.Module,
+    x: Tensor | Iterable[Any],
+    y: Tensor | None = None,
+    *,
+    norm: str = "linf",
+    targets: int | Iterable[int] | None = None,
+    normalize: Statistics | Literal[False] | None = None,
+    already_normalized: bool = False,
+    channel_order: str | None = None,
+    classes: Iterable[int] | None = None,
+    surrogate: nn.Module | None = None,
+    batch_size: int = 128,
+    seed: int = 0,
+    effort: str = DEFAULT_EFFORT,
+) -> DistanceReport:
+    """Find each image's smallest perturbation, and so the accuracy at every budget.
+
+    The arguments are those of `audit`. A model whose outputs are random is refused.
+    """
+    stated, wanted = (
+        StatedInput.checked(normalize, channel_order, classes),
+        Targets.checked(targets, x),
+    )
+    plan = Audit([], norm, batch_size, seed, effort, targets=wanted, finds_distances=True)
+    chunks = _chunks(x, y, stated, already_normalized)
+    report = _as_stated(plan, stated, model, surrogate, chunks).distances
+    assert report is not None
+    return report
 
 
 def audit_as_it_is(
     model: nn.Module, x: Tensor, y: Tensor, *, eps: float, norm: str, effort: str, seed: int = 0
 ) -> AuditReport:
     """Without the check of the input, for a model that we trained or have checked already."""
-    return Audit([eps], norm, seed=seed, effort=effort).run(model, Chunks(x, y))[0]
+    return Audit([eps], norm, seed=seed, effort=effort).run(model, Chunks(x, y)).reports[0]
 
 
 def audit_with_examples(
@@ -106,7 +145,7 @@ def audit_with_examples(
 ) -> list[AuditReport]:
     """Likewise for each budget in `examples`, counting those other attacks' images too."""
     plan = Audit(list(examples), norm, seed=seed, effort=effort, examples=examples)
-    return plan.run(model, Chunks(x, y))
+    return plan.run(model, Chunks(x, y)).reports
 
 
 def _chunks(x: Any, y: Any, stated: StatedInput, already_normalized: bool) -> Chunks:
@@ -117,20 +156,21 @@ def _chunks(x: Any, y: Any, stated: StatedInput, already_normalized: bool) -> Ch
 
 def _as_stated(
     plan: Audit, stated: StatedInput, model: nn.Module, surrogate: nn.Module | None, chunks: Chunks
-) -> list[AuditReport]:
+) -> Findings:
     network = as_module(model)
-    reports = plan.run(
+    findings = plan.run(
         stated.prepared(network),
         chunks,
         None if surrogate is None else stated.prepared(surrogate),
         partial(stated.check, network),
     )
+    shape = findings.every_report[0].adversarial.shape[1:]
     provenance = Provenance(
         type(model).__name__,
         weights_digest(network),
-        preprocessing_record(network, stated.preprocessing, reports[0].adversarial.shape[1:]),
+        preprocessing_record(network, stated.preprocessing, shape),
         plan.effort,
         plan.seed,
         outputs=stated.classes,
     )
-    return [replace(report, _provenance=provenance) for report in reports]
+    return findings.with_fields(_provenance=provenance)

@@ -1,8 +1,10 @@
-"""One audit: the checks, and then the cascade on each chunk of images at each budget."""
+"""One audit: the checks, and then the attacks on each chunk of images."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,24 +14,30 @@ from gccs_plugin.arguments.checks import check_choice, check_count
 from gccs_plugin.threat_models.norms import NORMS
 from gccs_plugin.torch_guards.modules import placement
 
+from ..progress import Meter
 from ..warning import WarningRecord
-from ._batches import Chunks, joined
+from ._batches import Chunks
 from ._cascade import Cascade
+from ._distance_search import DistanceSearch
+from ._stages import Journal, Stages
+from ._targets import Targets
 from .attacking.expectation import chances, likeliest, settle
 from .attacking.model import ModelUnderAttack
+from .attacking.nearest import NearestExamples
 from .attacking.schedule import DEFAULT_EFFORT, EFFORTS
 from .attacking.search import Search
-from .diagnosing.gradient_check import Diagnosis, diagnose
+from .diagnosing.examination import Examination
 from .diagnosing.input_check import InputCheck
-from .diagnosing.tally import AttackTally, CleanTally
-from .diagnosing.warnings import (
-    attack_warnings,
-    clean_warnings,
-    model_warnings,
-    spared_by_stock_pgd,
-)
+from .diagnosing.tally import AttackTally, CleanTally, DistanceTally
+from .diagnosing.warnings import attack_warnings, clean_warnings, spared_by_stock_pgd
+from .reporting.distances import DistanceReport
+from .reporting.findings import Findings
 from .reporting.gallery import Gallery
 from .reporting.report import AuditReport
+
+_DISTANCES = "distances"
+_WORK_OF_DISTANCES = 4  # In budgets.
+_UNKNOWN_SCALE = 1e3  # As a budget for the gradient check, which then takes its longest step.
 
 
 @dataclass
@@ -40,6 +48,9 @@ class Audit:
     seed: int = 0
     effort: str = DEFAULT_EFFORT
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
+    targets: Targets | None = None
+    finds_distances: bool = False  # It does not, for a random model.
+    journal: Journal | None = None
 
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
@@ -48,9 +59,9 @@ class Audit:
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
         self.clean, self.warnings = CleanTally(), list[WarningRecord]()
-        self.diagnoses: dict[float, Diagnosis] = {}
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
         self.galleries = {budget: Gallery() for budget in self.budgets}
+        self.distances = DistanceTally()
 
     def run(
         self,
@@ -58,78 +69,135 @@ class Audit:
         chunks: Chunks,
         smooth_model: nn.Module | None = None,
         input_check: Callable[[ModelUnderAttack], InputCheck] | None = None,
-    ) -> list[AuditReport]:
+    ) -> Findings:
         """`model` takes images in [0, 1], and `smooth_model` is its surrogate."""
-        self.has_surrogate = smooth_model is not None
+        scales = self.budgets or [_UNKNOWN_SCALE]
+        self.examination = Examination(self.measure, scales, self.seed, smooth_model is not None)
+        work = sum(map(bool, self.tallies)) + _WORK_OF_DISTANCES * self.finds_distances
         with ExitStack() as stack:
+            self.meter = stack.enter_context(Meter("Audit", work * (chunks.count or 0)))
             network = stack.enter_context(under_attack(model, self.seed))
-            surrogate = None
+            self.surrogate = None
             if smooth_model is not None:
-                surrogate = stack.enter_context(under_attack(smooth_model, self.seed))
+                self.surrogate = stack.enter_context(under_attack(smooth_model, self.seed))
+            batch_size, draws = self.batch_size, EFFORTS[self.effort].draws
             for number, (images, labels) in enumerate(chunks):
                 with seeded(self.seed + number, placement(network)[0]):  # A loader may have drawn.
-                    draws = EFFORTS[self.effort].draws
-                    audited = ModelUnderAttack(network, images, labels, self.batch_size, draws)
+                    audited = ModelUnderAttack(network, images, labels, batch_size, draws)
                     if number == 0:
                         if input_check is not None:
                             self.warnings += input_check(audited).run(audited)
-                        self._look_over(audited, surrogate)
-                    self._attack(audited, surrogate)
+                        self._look_over(audited)
+                    self._attack(audited)
+                    batch_size = audited.batch_size
+        self.warnings += self.examination.warnings
         self.warnings += clean_warnings(self.clean, chunks.seem_unnormalised)
         reports = {budget: self._report(budget) for budget in self.tallies}
-        return [reports[budget] for budget in self.budgets]
+        return Findings([reports[budget] for budget in self.budgets], self._distance_report())
 
-    def _look_over(self, audited: ModelUnderAttack, surrogate: Guarded | None) -> None:
-        self.measure.checked(max(self.budgets), audited.x[0].numel())
-        if surrogate is not None:
-            _check_surrogate(surrogate, audited)
-        self.diagnoses = audited.within_memory(
-            lambda: diagnose(audited, self.measure, self.budgets)
-        )
-        self.warnings += model_warnings(
-            audited, self.diagnoses[self.budgets[0]], surrogate is not None
-        )
+    def _look_over(self, audited: ModelUnderAttack) -> None:
+        self.measure.checked(max(self.budgets, default=0), audited.x[0].numel())
+        if self.surrogate is not None:
+            _check_surrogate(self.surrogate, audited)
+        if audited.is_random and (self.targets or not self.budgets):
+            raise ValueError(
+                "The model's outputs are random, so an image has no one prediction, and neither a "
+                "distance nor a targeted worst case. Audit it at a budget, without targets."
+            )
+        self.finds_distances &= not audited.is_random
+        self.examination.glance_at(audited)
 
-    def _attack(self, audited: ModelUnderAttack, surrogate: Guarded | None) -> None:
-        chance = None
+    def _attack(self, audited: ModelUnderAttack) -> None:
+        chance, start = None, len(self.clean.labels)
         if audited.is_random:
             chance = chances(audited, audited.x)
             audited.correct = likeliest(chance, torch.ones_like(audited.correct))
             self.clean.chances.append(chance)
         self.clean.add(audited)
-        search = None
-        for budget, tally in self.tallies.items():
-            earlier = search.worst if search else audited.x
-            search = Search(audited, budget, self.measure, smaller=search)
-            cascade = Cascade(search, EFFORTS[self.effort], self.diagnoses[budget], surrogate)
+        aimed = audited.aimed_at(self.targets.of(audited, start)) if self.targets else audited
+        # The clean outputs stand for the model's code and preprocessing.
+        outputs = hashlib.sha256(aimed.competitor_margins.numpy().tobytes()).hexdigest()
+        settings = [self.norm, self.budgets, self.seed, self.effort, self.finds_distances]
+        key = [self.clean.identity, outputs, aimed.aim.classes.tolist(), self.batch_size, settings]
+        stages = Stages(self.seed + start, audited.device, self.meter, len(audited.x), self.journal)
+
+        nearest = None
+        if self.finds_distances:
+            nearest = NearestExamples(aimed, self.measure)
+            diagnosis = self.examination.probed(audited, self.examination.budgets[0])
+            DistanceSearch(nearest, EFFORTS[self.effort], diagnosis, self.surrogate).run(
+                replace(stages, work=_WORK_OF_DISTANCES * stages.work, key=[key, _DISTANCES])
+            )
+        searches: list[Search] = []
+        for budget in self.tallies:
+            earlier = searches[-1] if searches else None
+            search = Search(aimed, budget, self.measure, smaller=earlier)
+            examine = partial(self.examination.probed, audited, budget)
+            cascade = Cascade(search, EFFORTS[self.effort], examine, self.surrogate)
             if budget > 0:
-                cascade.run()
+                cascade.run(replace(stages, key=[key, budget]))
+            else:
+                examine()
             for name, images in self.examples.get(budget, {}).items():
                 search.offer(images)
                 search.finish(name)
             if chance is not None:
-                chance = settle(search, list(cascade.sources().values()), earlier, chance)
-                tally.chances.append(chance)
-            tally.add(search, spared_by_stock_pgd(search))
-            self.galleries[budget].add(search)
+                before = earlier.worst if earlier else audited.x
+                chance = settle(search, cascade.sources(), before, chance)
+                self.tallies[budget].chances.append(chance)
+            searches.append(search)
+        if nearest is not None:
+            self._reconcile(nearest, searches)
+        for search in searches:
+            self.tallies[search.eps].add(search, spared_by_stock_pgd(search))
+            self.galleries[search.eps].add(search)
+
+    def _reconcile(self, nearest: NearestExamples, searches: list[Search]) -> None:
+        """Each takes the other's examples, so that the curve passes through the worst cases."""
+        for search in searches:
+            nearest.offer(search.worst, ~search.still_robust)
+        nearest.tighten()
+        nearest.confirm()
+        self.distances.add(nearest)
+        for search in searches:
+            within = self.measure.with_rounding(search.eps, nearest.points[0].numel())
+            search.offer(nearest.points, nearest.distances <= within)
+            search.finish(_DISTANCES)
 
     def _report(self, budget: float) -> AuditReport:
-        tally = self.tallies[budget]
-        late = attack_warnings(tally, self.diagnoses[budget], self.has_surrogate)
+        tally, examination = self.tallies[budget], self.examination
+        late = attack_warnings(tally, examination.so_far(budget), examination.has_surrogate)
         return AuditReport(
             budget,
             self.norm,
             self.clean.correct,
             torch.cat(tally.survived),
             {stage: left / tally.total for stage, left in tally.left_after.items()},
-            joined(tally.adversarial),
+            tally.adversarial.joined(),
             [*self.warnings, *late],
             self.clean.identity,
             self.clean.labels,
+            targets=self.targets.for_all(len(self.clean.labels)) if self.targets else None,
             _broken_images=dict(self.galleries[budget].by_class),
             _chances=(
                 (torch.cat(self.clean.chances), torch.cat(tally.chances)) if tally.chances else None
             ),
+            _predictions=(self.clean.predictions, torch.cat(tally.predictions)),
+            _sizes=torch.cat(tally.sizes),
+        )
+
+    def _distance_report(self) -> DistanceReport | None:
+        if not self.finds_distances:
+            return None
+        return DistanceReport(
+            self.norm,
+            torch.cat(self.distances.distances),
+            self.distances.adversarial.joined(),
+            self.clean.correct,
+            self.clean.labels,
+            list(self.warnings),
+            self.targets.for_all(len(self.clean.labels)) if self.targets else None,
+            _predictions=(self.clean.predictions, torch.cat(self.distances.predictions)),
         )
 
 

@@ -12,15 +12,17 @@ from gccs_plugin.arguments.checks import describe
 from gccs_plugin.preprocessing.normalize import Statistics
 
 # The cascade shares its effort among the images of a chunk, so a chunk should not be small.
-CHUNK_BYTES = 128 * 2**20
+CHUNK_BYTES, CHUNK_IMAGES = 128 * 2**20, 1000
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x")
 _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
 class Chunks:
-    def __init__(self, x: Any, y: Any, undone: Statistics | None = None) -> None:
-        """`undone` is the normalisation that the images already have."""
-        self.undone, self.looks_raw = undone, True
+    def __init__(
+        self, x: Any, y: Any, undone: Statistics | None = None, count: int | None = None
+    ) -> None:
+        """`undone` is the normalisation that the images already have, and `count` their number."""
+        self.undone, self.looks_raw, self.count = undone, True, count
         self.pair, self.batches = None, x
         if isinstance(x, Tensor | np.ndarray):
             self.pair = x, y
@@ -54,7 +56,8 @@ class Chunks:
                 )
             while len(x):
                 if chunk is None:  # Its pages cost nothing until they are written to.
-                    chunk = torch.empty(max(1, CHUNK_BYTES // x[0].nbytes), *shape)
+                    size = min(max(1, CHUNK_BYTES // x[0].nbytes), CHUNK_IMAGES)
+                    chunk = torch.empty(size, *shape)
                 count = min(len(x), len(chunk) - filled)
                 chunk[filled : filled + count] = x[:count]  # A loader may reuse its buffer.
                 labels.append(y[:count].cpu())
@@ -95,16 +98,3 @@ def _unpacked(batch: Any) -> tuple[Any, Any]:
             "Dataset in a DataLoader."
         )
     return batch[0], batch[1]
-
-
-def joined(parts: list[Tensor]) -> Tensor:
-    """As torch.cat, but it empties the list as it goes, so that memory never doubles."""
-    if len(parts) == 1:
-        return parts.pop()
-    whole = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
-    start = 0
-    while parts:
-        part = parts.pop(0)
-        whole[start : start + len(part)] = part
-        start += len(part)
-    return whole

@@ -1,76 +1,107 @@
 """The order of the attacks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from ..progress import track
+from ._sources import indirect_sources, own_source
+from ._stages import Stages
+from .attacking.enumeration import enumerate_changes, is_affordable
 from .attacking.gradient import ascend_margin
 from .attacking.gradient_source import GradientSource
 from .attacking.pairs import ImageClassPairs
-from .attacking.schedule import AVERAGED, BYPASS, GRADIENT_FREE, TRANSFER, WHITE_BOX, Effort
+from .attacking.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, WHITE_BOX, Effort
 from .attacking.search import Search
 from .attacking.smoothing import Network
 from .attacking.square import square_search
 from .diagnosing.gradient_check import Diagnosis
 
 _PROBES = 8
-_BLUR = 0.25  # Of the change that the budget allows in every value at once.
 # The search grows to about AutoAttack's 5,000 queries while it breaks an image, or beats the
 # gradients' margin on this share of them.
 _QUERY_GROWTH, _MOST_QUERIES, _OUTDONE_SHARE, _LEAST_SEARCHED = 4, 5120, 0.1, 20
+_SHARES_OF_WORK = dict(zip((*WHITE_BOX, GRADIENT_FREE), (0.07, 0.33, 0.2, 0.3, 0.1), strict=True))
 
 
 @dataclass
 class Cascade:
     search: Search
     effort: Effort
-    diagnosis: Diagnosis
+    examine: Callable[[], Diagnosis]
     surrogate: Network | None
 
-    def run(self) -> None:
-        for name, stage in track(list(self._stages().items()), "Audit"):
-            stage()
-            self.search.finish(name)
+    def __post_init__(self) -> None:
+        self.diagnosis = Diagnosis()
 
-    def sources(self) -> dict[str, GradientSource]:
+    def run(self, stages: Stages) -> None:
+        search, model = self.search, self.search.model
+        pairs = ImageClassPairs(search, own_source(model))
+        stages.resume(search, pairs)
+
+        def run(name: str, stage: Callable[[], None]) -> None:
+            stages.run(name, partial(self._finished, name, stage), _SHARES_OF_WORK.get(name, 0))
+
+        own = {} if model.gradient_failure else self._gradient_stages(pairs)
+        if own:
+            run(MARGIN, own.pop(MARGIN))
+        # If plain gradients break every image, they cannot be hiding anything.
+        if search.left_after.get(MARGIN, 1) or model.is_random:
+            self.diagnosis = self.examine()
+        for name, stage in (own | self._other_stages()).items():
+            run(name, stage)
+
+    def sources(self) -> list[GradientSource]:
         """The model's own gradient, if it has one, and the ways around it."""
-        model, diagnosis = self.search.model, self.diagnosis
-        own = GradientSource(model, draws=model.draws)
-        sources = {} if model.gradient_failure else {"own": own}
-        if self.surrogate:
-            sources[TRANSFER] = replace(own, stand_in=self.surrogate)
-        if diagnosis.bypassed:
-            sources[BYPASS] = replace(own, stand_in=diagnosis.bypassed)
-        if diagnosis.needs_averaging:
-            even = self.search.norm.spread_evenly(self.search.eps, model.x[0].numel())
-            blur = max(_BLUR * even, diagnosis.step)
-            sources[AVERAGED] = replace(
-                sources.get(BYPASS, own), draws=self.effort.draws, blur=blur
-            )
-        return sources
+        model = self.search.model
+        return [own_source(model)] * (not model.gradient_failure) + [*self._indirect().values()]
 
-    def _stages(self) -> dict[str, Callable[[], None]]:
-        sources, stages = self.sources(), {}
-        if own := sources.pop("own", None):
-            stages = self._gradient_stages(own)
-        for name, source in sources.items():
-            stages[name] = partial(self._all_gradient_stages, source)
-        return stages | {GRADIENT_FREE: self._gradient_free}
+    def _indirect(self) -> dict[str, GradientSource]:
+        search, draws = self.search, self.effort.draws
+        return indirect_sources(
+            search.model, self.diagnosis, self.surrogate, search.norm, search.eps, draws
+        )
 
-    def _gradient_stages(self, source: GradientSource) -> dict[str, Callable[[], None]]:
-        pairs = ImageClassPairs(self.search, source.smoothed_for(self.search))
+    def _finished(self, name: str, stage: Callable[[], None]) -> None:
+        if self.search.still_robust.any():
+            stage()
+        self.search.finish(name)
+
+    def _other_stages(self) -> dict[str, Callable[[], None]]:
+        stages: dict[str, Callable[[], None]] = {
+            name: partial(self._all_gradient_stages, source)
+            for name, source in self._indirect().items()
+        }
+        if BYPASS in stages and not self.search.model.is_random:
+            stages[BYPASS] = self._attack_the_copy
+        stages[GRADIENT_FREE] = self._gradient_free
+        if is_affordable(self.search, self.effort.enumerated_bytes):
+            stages[EXHAUSTIVE] = partial(enumerate_changes, self.search)
+        return stages
+
+    def _gradient_stages(self, pairs: ImageClassPairs) -> dict[str, Callable[[], None]]:
         stages = self._margin, self._targeted, self._restarts, self._long
         return {name: partial(stage, pairs) for name, stage in zip(WHITE_BOX, stages, strict=True)}
 
     def _all_gradient_stages(self, source: GradientSource) -> None:
-        for stage in self._gradient_stages(source).values():
-            stage()
+        for stage in self._gradient_stages(ImageClassPairs(self.search, source)).values():
+            if self.search.still_robust.any():
+                stage()
+
+    def _attack_the_copy(self) -> None:
+        """It predicts as the model does, so its own outputs can steer the whole search."""
+        assert self.diagnosis.bypassed is not None
+        search = self.search
+        inner = Search(search.model.with_network(self.diagnosis.bypassed), search.eps, search.norm)
+        inner.still_robust &= search.still_robust
+        Cascade(inner, self.effort, Diagnosis, None)._all_gradient_stages(own_source(inner.model))
+        search.offer(inner.worst)
 
     def _margin(self, pairs: ImageClassPairs) -> None:
-        ascend_margin(self.search, self.search.rows(), self.effort.margin, source=pairs.source)
+        ascend_margin(
+            self.search, self.search.rows(), self.effort.margin, source=pairs.plain_source
+        )
 
     def _targeted(self, pairs: ImageClassPairs) -> None:
         """A few steps towards each near competing class, to learn which are worth more."""
@@ -103,7 +134,9 @@ class Cascade:
         white_box, rows, queries = search.margin.clone(), search.rows(), effort.first_queries
         blind = search.without_gradient | bool(search.model.gradient_failure)
         least = (blind | self.diagnosis.is_wrong) * effort.masked_queries
-        if not self.diagnosis.bypassed:
+        if self.diagnosis.bypassed and search.model.gradient_failure:
+            least = torch.zeros_like(least)  # The copy's gradient took the place of a missing one.
+        elif not self.diagnosis.bypassed:
             least = least.maximum(blind * 4 * effort.masked_queries)
         sample = max(round(effort.square_images * len(rows)), _LEAST_SEARCHED)
         chosen = least[rows] > 0

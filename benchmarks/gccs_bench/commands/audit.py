@@ -1,22 +1,29 @@
 """`gccs audit`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+import platformdirs
 import torch
+from torch import nn
 
 from gccs_adapters.attacks import Threat, perturb
 from gccs_adapters.guard import Guarded
+from gccs_plugin import __version__
 from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.weights import weights_digest
 
 from ..attacks import AutoAttack
-from ..auditing import Audit, AuditReport, Chunks, prepare_folder, save_reports
+from ..auditing import Audit, AuditReport, Chunks, Findings, Journal, Targets, prepare_folder
 from ..data import ImagesInMemory, Split
 from ..experiment import AuditCommand, check_own_options
 from ..preparation import check_budgets, chosen_device, chosen_kernels, usual_eps
 from ..training import correct
-from ..user_models import Audited
-from ..warning import first_of_each_kind
+from ..user_models import Audited, audited_models
+from ..warning import WarningRecord, first_of_each_kind
+from ._comparison import ModelComparison, folder_names, prepare_comparison
 from ._failure import Failure
+from ._gate import Baseline, reasons_to_fail
 from ._printing import show
 
 
@@ -25,69 +32,152 @@ def run(options: AuditCommand, command_line: str) -> str:
         return _audit(options)
 
 
+@dataclass(frozen=True)
+class _Job:
+    audited: Audited
+    surrogate: nn.Module | None
+    targets: Targets | None
+    folder: Path | None
+    journal: Journal
+
+
 def _audit(options: AuditCommand) -> str:
-    check_own_options(options, ())
-    norm = NORMS[options.norm]()
-    check_budgets(options.eps, norm)
-    audited = Audited(options, chosen_device(options.device))
-    surrogate = audited.surrogate(options.surrogate) if options.surrogate else None
-    if options.attacks:
-        AutoAttack().threat(Threat(norm, 0), 0)
-        AutoAttack().check(audited.outputs)
-    if options.out:
-        prepare_folder(options.out, options.overwrite)
+    _check_options(options)
+    baseline = Baseline.read(options)
+    models = audited_models(options, chosen_device(options.device))
+    budgets = _budgets(options, models[0], baseline)
+    if baseline:
+        baseline.check(models[0], budgets)
+    jobs = _jobs(options, models)
+    for audited in models:
+        show("\n".join([*[audited.opened.name] * (len(models) > 1), *audited.notes, ""]))
+    for audited in models[1:]:  # A wrong input should not wait for the other models' audits.
+        audited.check_input()
 
-    show("\n".join([*audited.notes, ""]))
-    budgets = list(options.eps or [usual_eps(audited.data.name)])
-    plan = Audit(budgets, options.norm, options.batch_size, options.seed, options.effort)
-    chunks = Chunks(audited.images.batches(options.batch_size), None)
-    reports = plan.run(audited.model, chunks, surrogate, audited.check)
-    reports = [_completed(report, audited) for report in reports]
-    worst = [_worst_case(report) for report in reports]
-
-    text = "\n\n".join(map(str, reports))
+    found = [_findings(job, budgets) for job in jobs]
+    names = [audited.opened.name for audited in models]
+    texts, comparison = [str(found[0])], None
+    if len(models) > 1:
+        comparison = ModelComparison.of(models, found)
+        texts = [f"{name}\n{one}" for name, one in zip(names, found, strict=True)]
+        texts.append(str(comparison))
+    texts += [baseline.summary(found[0])] if baseline else []
     if options.out:
         try:
-            kept = save_reports(reports, options.out, options.overwrite)
+            texts.append(_saved(options, jobs, found, comparison))
         except OSError as error:
-            raise Failure(text, f"error: cannot write to {options.out}: {error}", 2) from error
-        text += f"\n\nWrote audit.json, audit.html and the examples to {options.out}"
-        if kept:
-            text += f"\nThe audit that was there is now in {kept}"
-    if options.min_robust is not None and min(worst) < options.min_robust:
-        reason = f"the worst case, {min(worst):.1%}, is below {options.min_robust:.1%}"
-        raise Failure(text, f"failed: {reason}.", 1)
-    kinds = dict.fromkeys(warning.kind for report in reports for warning in report.warnings)
-    if options.fail_on_warning and kinds:
-        raise Failure(text, f"failed: it drew warnings ({', '.join(kinds)}).", 1)
-    return text
+            reason = f"error: cannot write to {options.out}: {error}"
+            raise Failure("\n\n".join(texts), reason, 2) from error
+    for job in jobs:
+        job.journal.discard()
+    reasons = [
+        f"{name}: {reason}" if comparison else reason
+        for name, findings in zip(names, found, strict=True)
+        for reason in reasons_to_fail(options, findings, baseline)
+    ]
+    if reasons:
+        raise Failure("\n\n".join(texts), f"failed: {'; '.join(reasons)}.", 1)
+    return "\n\n".join(texts)
 
 
-def _worst_case(report: AuditReport) -> float:
-    theirs = report._survived_autoattack
-    survived = report.survived if theirs is None else report.survived & theirs
-    return int(survived.sum()) / len(survived)
+def _check_options(options: AuditCommand) -> None:
+    check_own_options(options, ())
+    norm = NORMS[options.norm]()
+    needs_budget = options.min_robust is not None or options.attacks or len(options.target) > 1
+    check_budgets(options.eps if needs_budget and not options.baseline else options.eps or (), norm)
+    if options.attacks:
+        AutoAttack().threat(Threat(norm, 0), 0)
+        if options.target_class is not None:
+            raise ValueError("AutoAttack is not targeted, so it does not go with --target-class.")
 
 
-def _completed(report: AuditReport, audited: Audited) -> AuditReport:
-    # What the data set says of a fault is more exact than what the audit saw of it.
-    warnings = first_of_each_kind([*reversed(audited.warnings), *reversed(report.warnings)])
-    options, theirs = audited.options, None
-    if options.attacks and report.eps:
-        theirs = _survivors_of_autoattack(audited, report, options.seed)
-    return replace(
-        report,
-        warnings=warnings[::-1],
-        class_names=audited.class_names,
-        _provenance=audited.provenance(),
-        _survived_autoattack=theirs,
+def _budgets(options: AuditCommand, audited: Audited, baseline: Baseline | None) -> list[float]:
+    if options.eps:
+        return list(options.eps)
+    if baseline:
+        return list(baseline.reports)
+    return [usual_eps(audited.data.name)] * NORMS[options.norm].has_usual_eps
+
+
+def _jobs(options: AuditCommand, models: list[Audited]) -> list[_Job]:
+    """It also makes every check that is left, and the folders."""
+    out, jobs = options.out, []
+    work = out / "work" if out else platformdirs.user_cache_path("gccs-plugin") / "audits"
+    for audited, name in zip(models, folder_names(models), strict=True):
+        surrogate = audited.surrogate(options.surrogate) if options.surrogate else None
+        if options.attacks:
+            AutoAttack().check(audited.outputs)
+        weights = audited.opened.weights_sha256, surrogate and weights_digest(surrogate)
+        journal = Journal(work, [__version__, weights, str(audited.device)])
+        folder = out / name if out and len(models) > 1 else out
+        jobs.append(
+            _Job(audited, surrogate, Targets.checked(audited.target_class()), folder, journal)
+        )
+    if out and len(models) > 1:
+        prepare_comparison(out, options.overwrite)
+    for folder in filter(None, (job.folder for job in jobs)):
+        prepare_folder(folder, options.overwrite)
+    return jobs
+
+
+def _findings(job: _Job, budgets: list[float]) -> Findings:
+    audited, options = job.audited, job.audited.options
+    plan = Audit(
+        budgets,
+        options.norm,
+        options.batch_size,
+        options.seed,
+        options.effort,
+        targets=job.targets,
+        finds_distances=not options.eps,
+        journal=job.journal,
     )
+    chunks = Chunks(audited.images.batches(options.batch_size), None, count=len(audited.images))
+    findings = plan.run(audited.model, chunks, job.surrogate, audited.check)
+    findings = findings.with_fields(
+        class_names=audited.class_names, _provenance=audited.provenance()
+    )
+    reports = [
+        replace(
+            report,
+            warnings=_with_data_warnings(report.warnings, audited),
+            _survived_autoattack=_survivors_of_autoattack(audited, report),
+        )
+        for report in findings.reports
+    ]
+    if distances := findings.distances:
+        distances = replace(distances, warnings=_with_data_warnings(distances.warnings, audited))
+    return Findings(reports, distances)
 
 
-def _survivors_of_autoattack(audited: Audited, report: AuditReport, seed: int) -> torch.Tensor:
+def _with_data_warnings(warnings: list[WarningRecord], audited: Audited) -> list[WarningRecord]:
+    # What the data set says of a fault is more exact than what the audit saw of it.
+    return first_of_each_kind([*reversed(audited.warnings), *reversed(warnings)])[::-1]
+
+
+def _survivors_of_autoattack(audited: Audited, report: AuditReport) -> torch.Tensor | None:
+    if not (audited.options.attacks and report.eps):
+        return None
     x, y = audited.images.tensors()
     threat = Threat(NORMS[report.norm](), report.eps)
-    examples = perturb(AutoAttack(), audited.model, x, y, threat, seed=seed)
+    examples = perturb(AutoAttack(), audited.model, x, y, threat, seed=audited.options.seed)
     return report.correct & correct(
         Guarded(audited.model), Split.whole(ImagesInMemory(examples), y)
     )
+
+
+def _saved(
+    options: AuditCommand,
+    jobs: list[_Job],
+    found: list[Findings],
+    comparison: ModelComparison | None,
+) -> str:
+    lines = []
+    for job, findings in zip(jobs, found, strict=True):
+        assert job.folder is not None
+        kept = findings.save(job.folder, options.overwrite)
+        lines.append(f"Wrote audit.json, audit.html, images.csv and the examples to {job.folder}")
+        lines += [f"The audit that was there is now in {kept}"] if kept else []
+    if comparison and options.out:
+        lines.append(f"Wrote {comparison.save(options.out, options.overwrite)}")
+    return "\n".join(lines)

@@ -14,6 +14,7 @@ from ._values import (
     Locations,
     NameOrPath,
     Names,
+    NamesOrPaths,
     Number,
     Numbers,
     PerChannel,
@@ -223,6 +224,9 @@ class TableOutput(Section):
     retune: Annotated[
         Switch, Flag("tune an earlier release's rows in --out again, and keep the old results")
     ] = False
+    reaudit: Annotated[
+        Switch, Flag("attack the rows in --out again from their checkpoints, at any --effort")
+    ] = False
     overwrite: Annotated[Switch, Flag("replace the table that is in --out", common=True)] = False
 
 
@@ -237,6 +241,8 @@ class Experiment(TableOutput, GivenWeights, Attacks, Settings, TrainingCommand, 
     def _is_consistent(self) -> Self:
         if self.tuning == "never" and (self.tune_only or self.retune):
             raise ValueError("--tune-only and --retune need a stage; --tuning never runs none")
+        if self.reaudit and (self.tune_only or self.retune or self.overwrite):
+            raise ValueError("--reaudit does not go with --tune-only, --retune or --overwrite")
         if any(vars(GivenWeights.of(self)).values()) and not self.checkpoint:
             raise ValueError(
                 "--mean, --std, --channel-order, --classes and --weights-key describe a "
@@ -270,13 +276,26 @@ class AuditOutput(Section):
         ),
     ] = None
     overwrite: Annotated[Switch, Flag("replace an audit in --out, which is otherwise kept")] = False
+
+
+class Gate(Section):
+    heading = "as a gate"
+
+    baseline: Annotated[
+        Location | None,
+        Flag("exit with 1 if significantly below the audit saved there", "FOLDER", common=True),
+    ] = None
+    min_clean: Annotated[
+        Share | None,
+        Flag("exit with 1 if clean accuracy is below this share", "SHARE", common=True),
+    ] = None
     min_robust: Annotated[
         Share | None, Flag("exit with 1 if a worst case is below this share", "SHARE", common=True)
     ] = None
     fail_on_warning: Annotated[Switch, Flag("exit with 1 if there is a warning")] = False
 
 
-class AuditCommand(Command, Device, AuditOutput, GivenWeights, Data):
+class AuditCommand(Command, Device, Gate, AuditOutput, GivenWeights, Data):
     """Find a model's worst-case accuracy, and warn if its robustness looks fake."""
 
     heading = "audit"
@@ -284,12 +303,13 @@ class AuditCommand(Command, Device, AuditOutput, GivenWeights, Data):
     also_common = ("mean", "std", "classes")
 
     target: Annotated[
-        NameOrPath,
+        NamesOrPaths,
         Flag(
             "a checkpoint, a file of weights, module:factory for a trained model, or a timm or "
-            "Hugging Face name",
+            "Hugging Face name. Several are compared on the same images",
             "MODEL",
             common=True,
+            argparse={"nargs": "+"},
         ),
     ]
     model: Annotated[
@@ -302,9 +322,17 @@ class AuditCommand(Command, Device, AuditOutput, GivenWeights, Data):
     dataset: Annotated[NameOrPath, Flag(f"{_DATA_SETS} (required)", "DATA", common=True)]
     eps: Annotated[
         Numbers | None,
-        Flag("one budget, or several for a curve, such as 2/255,8/255", "EPS", common=True),
+        Flag(
+            "one budget or several, such as 2/255,8/255 (default: find each image's smallest "
+            "perturbation, and draw the curve)",
+            "EPS",
+            common=True,
+        ),
     ] = None
     norm: Norm = "linf"
+    target_class: Annotated[
+        str | None, Flag("an image falls only when it is given this class", "NAME")
+    ] = None
     effort: Effort = "standard"
     surrogate: Annotated[
         NameOrPath | None,

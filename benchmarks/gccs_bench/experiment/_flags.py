@@ -32,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Command], show_all: 
         if (heading := _heading(schema, dest)) not in groups:
             groups[heading] = parser.add_argument_group(heading)
         if dest == schema.positional:
-            groups[heading].add_argument(dest, **keywords)
+            groups[heading].add_argument(dest, **keywords | flag.argparse)
         else:
             groups[heading].add_argument(*spellings, dest=dest, **keywords | flag.argparse)
 

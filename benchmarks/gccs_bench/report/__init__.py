@@ -1,8 +1,8 @@
 """Everything that is drawn from results.json."""
 
+from ..figure_style import STYLE, encoded
 from ._files import FILES, claim_report_files, write_report
 from ._records import table_records
-from ._style import STYLE, encoded
 from ._terminal import terminal_table
 
 __all__ = [

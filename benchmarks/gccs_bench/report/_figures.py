@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..defenses import FINE_TUNED
+from ..figure_style import STYLE
+from ..plain_text import one_line
 from ..results import WORST_CASE, Results, Trial
-from ._style import STYLE
 from ._summary import Row, attack_columns, rows_of
-from ._text import one_line
 from ._trade_off import Point, eps_curves, points
 
 _PANELS_ACROSS = 4

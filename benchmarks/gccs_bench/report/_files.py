@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from ..figure_style import encoded
 from ..output_files import OutputFiles, keep_copies
 from ..results import Results, drawn_without_receipt, read_results
 from ._records import csv_table
-from ._style import encoded
 from ._text import latex_table, markdown_table
 
 FILES = (

@@ -4,12 +4,10 @@ import csv
 import io
 from typing import Any
 
+from ..plain_text import csv_text
 from ..results import CLEAN, WORST_CASE, Results
 from ..statistics import Interval
 from ._summary import Measure, Row, measures_of, rows_of
-from ._text import one_line
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class _Accuracy(float):
@@ -32,10 +30,7 @@ def csv_table(results: Results) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, _Accuracy):
         return f"{100 * value:.2f}"
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet would run a cell that starts like a formula.
-    return f"'{one_line(value)}" if value.lstrip().startswith(_FORMULA_STARTS) else one_line(value)
+    return csv_text(value) if isinstance(value, str) else value
 
 
 def _record(row: Row) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..plain_text import one_line
 from ..results import Results
 from ._layout import Block
 from ._reading import actions, findings
 from ._short_table import short_blocks
-from ._text import one_line
 
 _WIDEST, _NARROWEST = 100, 30
 _GAP = 2

@@ -4,13 +4,10 @@ import re
 
 from pylatexenc.latexencode import unicode_to_latex
 
+from ..plain_text import one_line
 from ..results import Results
 from ._layout import TEXT_COLUMNS, lay_out
 from ._reading import findings
-
-
-def one_line(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _markdown(text: str) -> str:

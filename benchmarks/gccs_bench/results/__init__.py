@@ -1,7 +1,7 @@
 """What a table measured, and the file that keeps it. docs/table.md describes the format."""
 
 from ._file import RESULTS_FILE, digest, from_json, read_results, to_json, write_results
-from ._older_formats import bare_weights, drawn_without_receipt
+from ._older_formats import WEAK_AUDIT, bare_weights, drawn_without_receipt
 from ._protocol import Column, DataRecord, Protocol
 from ._records import (
     AUDIT_VERSION,
@@ -26,6 +26,7 @@ __all__ = [
     "CLEAN",
     "PROTOCOL_VERSION",
     "RESULTS_FILE",
+    "WEAK_AUDIT",
     "WORST_CASE",
     "Attacked",
     "Column",

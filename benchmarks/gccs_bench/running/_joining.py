@@ -9,7 +9,7 @@ from typing import Any
 
 from ..data import Dataset, with_leaky_splits
 from ..defenses import Defense
-from ..experiment import TuningPlan, flag_name
+from ..experiment import Experiment, TuningPlan, flag_name
 from ..public_paths import public_command
 from ..results import RESULTS_FILE, DataRecord, Protocol, Results, digest, read_results
 from ..user_code import is_unchanged
@@ -32,12 +32,13 @@ def placed(table: Table) -> tuple[Table, Path]:
     own = _DEFAULT_PARENT / f"{stem}-{digest(protocol)[:6]}"
     if own.exists() or experiment.overwrite:
         return table, own
+    is_meant = experiment.retune or experiment.reaudit
     # A folder's name changes with the options that a release has, so go by what it holds.
     for path in sorted(_DEFAULT_PARENT.glob(glob.escape(stem) + "-" + "[0-9a-f]" * 6)):
         if (stored := _stored(path)) is not None:
             adapted = _as_begun(table, stored)
-            if not _differences(stored, adapted.protocol(), experiment.retune) and (
-                stored.earlier_tuning is None or experiment.retune or _adds_seeds(table, stored)
+            if not _differences(stored, adapted.protocol(), experiment) and (
+                stored.earlier_tuning is None or is_meant or _adds_seeds(table, stored)
             ):
                 return adapted, path
     return table, own
@@ -45,7 +46,7 @@ def placed(table: Table) -> tuple[Table, Path]:
 
 def joined(table: Table, fresh: Results, stored: Results, path: Path) -> Results:
     """What is stored, with what this run knows before it measures anything."""
-    changes = _differences(stored, fresh.protocol, table.experiment.retune)
+    changes = _differences(stored, fresh.protocol, table.experiment)
     changes += [
         f"the options of {row} were {stored.row_options[row]} and are now {options}"
         for row, options in fresh.row_options.items()
@@ -112,13 +113,17 @@ def _data_as_begun(data: Dataset, stored: DataRecord) -> Dataset:
     return data
 
 
-def _differences(stored: Results, protocol: Protocol, retune: bool) -> list[str]:
+def _differences(stored: Results, protocol: Protocol, experiment: Experiment) -> list[str]:
     old, new = _flat_protocol(stored.protocol), _flat_protocol(protocol)
     keys = dict.fromkeys([*old, *new])
     is_tuned = stored.tuning or stored.earlier_tuning
-    if not is_tuned or (retune and stored.earlier_tuning):  # No stored figure depends on these.
+    if not is_tuned or (
+        experiment.retune and stored.earlier_tuning
+    ):  # No stored figure depends on these.
         for name in TuningPlan.model_fields.keys() - {"tuning"}:
             del keys[flag_name(name)]
+    if experiment.reaudit:
+        del keys["effort"]
     changes = []
     for key in keys:
         if key.endswith("source"):

@@ -16,6 +16,7 @@ from ._given import GivenFile
 from ._joining import ADVICE, joined, placed, same_loss
 from ._lock import held
 from ._pieces import Pieces
+from ._reaudit import reaudit
 from ._rows import Job, RowRunner
 from ._search import needs_tuning
 from ._shipped import shipped_searches
@@ -28,6 +29,8 @@ def run_table(table: Table, command: str, workers: Workers) -> tuple[Path, Resul
     table, path = placed(table)
     fresh = table.before_measuring(command)
     folder = Folder(path, workers, [file.path for file in table.checkpoints])
+    if table.experiment.reaudit:
+        return path, reaudit(table, fresh, folder, workers)
     run = _TableRun(table, folder, Pieces(path, fresh.protocol, workers), workers)
     workers.barrier()  # Everyone has read what the main process is about to rewrite.
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gccs_plugin import GCCSClassifier
+from gccs_plugin.torch_guards.weights import load_weights
 
 from ..defenses import BASELINE, Defense
 from ..training import Trainer
@@ -59,6 +60,6 @@ class KeptModel:
 
 def with_weights(trainer: Trainer, defense: Defense, state: Mapping[str, Tensor]) -> GCCSClassifier:
     model = trainer.untrained(Defense.parse(BASELINE), 0)
-    model.load_state_dict(state)
+    load_weights(model, state)
     model.head.simplex = defense.simplex(model.num_classes)
     return model.to(memory_format=torch.channels_last).eval()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gccs_plugin.torch_guards.kernels import call_exactly
 from gccs_plugin.torch_guards.modules import in_mode, placement
+from gccs_plugin.torch_guards.weights import load_weights
 
 from ..checksums import unpack_tensors
 from ..data import Feed, Split
@@ -88,7 +89,7 @@ def train(
     state.average.apply(run.sample())
     if score is None or not is_main:
         return Outcome(epochs)
-    model.load_state_dict(state.best)
+    load_weights(model, state.best)
     return Outcome(state.best_epoch)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.storage.files import write_atomically
+from gccs_plugin.torch_guards.weights import load_weights
 
 from ..checksums import pack_tensors
 from ..experiment import Schedule
@@ -53,7 +54,7 @@ class State:
         for key, value in snapshot.items():
             group, name = key.split("/", 1)
             groups.setdefault(group, {})[name] = value
-        self.model.load_state_dict(groups.pop("model"))
+        load_weights(self.model, groups.pop("model"))
         self.best = groups.pop("best")
         self.average.restore(groups.pop("average"))
         done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()

@@ -1,6 +1,6 @@
 """Models that were trained elsewhere: their files, their input and their classes."""
 
-from ._audited import Audited
+from ._audited import Audited, audited_models
 from ._classes import ClassMapping, match_classes
 from ._input import GivenImages, ModelInput
 from ._open import UserModel, open_model
@@ -13,6 +13,7 @@ __all__ = [
     "ModelInput",
     "ModelOptions",
     "UserModel",
+    "audited_models",
     "match_classes",
     "open_model",
 ]

@@ -1,15 +1,16 @@
 """Bringing a user's model and test images together: which images, and at what size."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from gccs_adapters.guard import SelectedOutputs, preprocessed
+from gccs_adapters.guard import SelectedOutputs, preprocessed, under_attack
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 
-from ..auditing import Provenance, input_check, preprocessing_record
+from ..auditing import ModelUnderAttack, Provenance, input_check, preprocessing_record
 from ..checkpoints import Origin, read_origin
 from ..data import ImageFiles, Split, TestSet, changed_since, check_size, load_test_set, unseen
 from ..experiment import AuditCommand, FileFormat
@@ -20,24 +21,46 @@ from ._open import open_model
 from ._options import ModelOptions
 
 
+def audited_models(options: AuditCommand, device: torch.device) -> list["Audited"]:
+    """Each with the same test images: those that none of them is known to have been trained on."""
+    models = [Audited(target, options, device) for target in options.target]
+    shared = models[0].unseen.positions
+    for model in models[1:]:
+        shared = shared[torch.isin(shared, model.unseen.positions)]
+    if not len(shared):
+        raise ValueError("Every image was used to train one of the models. Give them unseen ones.")
+    for model in models:
+        images, count = (
+            model.unseen[torch.isin(model.unseen.positions, shared)],
+            options.attack_images,
+        )
+        if others := len(model.unseen) - len(images):
+            model.notes.append(f"Left out {others:,} images that another model was trained on.")
+        model.take(images.sample(count) if len(images) > count else images)
+    return models
+
+
 class Audited:
     """`model` takes images in [0, 1], and the labels of `images` are its outputs' indices."""
 
-    def __init__(self, options: AuditCommand, device: torch.device) -> None:
-        self.options, self.device = options, device
+    def __init__(self, target: str, options: AuditCommand, device: torch.device) -> None:
+        self.target, self.options, self.device = target, options, device
         stated = ModelOptions.of(options, options.model)
-        self.choices = _file_format(options)
+        self.choices = _file_format(target, options)
         self.data = data = load_test_set(options.dataset, options.data_dir, self.choices)
         if options.image_size and data.on_disk:
             check_size(options.image_size, data.sizes)
         shape = data.shape[0], *(options.image_size or data.shape[1:])
-        self.opened = opened = open_model(options.target, stated, shape, len(data.class_names))
+        self.opened = opened = open_model(target, stated, shape, len(data.class_names))
         opened.network.to(device)
+        if opened.origin and len(options.target) > 1:  # The flags are for the other models.
+            stated = ModelOptions(classes=None if opened.class_names else stated.classes)
         self.input = ModelInput(opened, stated, GivenImages(data.shape, data.sizes, data.on_disk))
         self.notes, self.warnings = list(opened.notes), list[WarningRecord]()
+        self.unseen = self._unseen(opened.origin)
 
-        images, count = self._unseen(opened.origin), options.attack_images
-        sample = images.sample(count) if len(images) > count else images
+    def take(self, sample: Split) -> None:
+        data, opened = self.data, self.opened
         self.sources = data.sources(sample)
         self.warnings += data.flaws(sample, bool(opened.origin and opened.origin.trained_on))
 
@@ -58,8 +81,25 @@ class Audited:
     def outputs(self) -> int:
         return len(self.mapping.classes) if self.mapping.is_masked else self.mapping.outputs
 
+    def target_class(self) -> int | None:
+        if (name := self.options.target_class) is None:
+            return None
+        indices = {known: index for index, known in self.class_names.items()}
+        if name not in indices:
+            (nearest,) = get_close_matches(name, indices, n=1, cutoff=0)
+            raise ValueError(f"{self.data.name} has no class {name!r}. Did you mean {nearest!r}?")
+        return indices[name]
+
     def check(self, *_: object) -> input_check.InputCheck:
         return self.input.check(self.steps, self.mapping)
+
+    def check_input(self) -> None:
+        x, y = self.images.sample(input_check.MOST_CHECKED).tensors()
+        try:
+            with under_attack(self.model, seed=0) as guarded:
+                self.check().run(ModelUnderAttack(guarded, x, y, self.options.batch_size))
+        except ValueError as error:
+            raise ValueError(f"{self.opened.name}: {error}") from error
 
     def surrogate(self, target: str) -> nn.Module:
         """It gets the model's normalisation, unless its own is known."""
@@ -111,9 +151,7 @@ class Audited:
             return images
         if origin and data.unsplit_folder and origin.dataset == data.name:
             self.notes.append(f"It was trained on {data.name}, so only the held-out fifth is used.")
-            self.warnings += changed_since(
-                data.unsplit_folder, Path(self.options.target).expanduser()
-            )
+            self.warnings += changed_since(data.unsplit_folder, Path(self.target).expanduser())
             return data.held_out_fifth()
         _refuse_training_split(data)
         if origin and origin.dataset and data.unsplit_folder:
@@ -164,9 +202,9 @@ class Audited:
                 self.images, self.choices = on_white, choices
 
 
-def _file_format(options: AuditCommand) -> FileFormat:
+def _file_format(target: str, options: AuditCommand) -> FileFormat:
     """A checkpoint's images are read as in its training, unless a flag says otherwise."""
-    path, usual = Path(options.target).expanduser(), FileFormat(alpha="drop")
+    path, usual = Path(target).expanduser(), FileFormat(alpha="drop")
     if path.is_file() and (origin := read_origin(path)) and origin.shape:
         usual = origin.file_format
     return usual.but(**FileFormat.of(options).model_dump(exclude_none=True))

@@ -17,6 +17,7 @@ from gccs_plugin.preprocessing.normalize import Numbers
 from gccs_plugin.preprocessing.steps import Size
 from gccs_plugin.storage.limits import check_classes
 from gccs_plugin.torch_guards.libraries import is_torchvision
+from gccs_plugin.torch_guards.weights import load_weights
 
 from ..models import build_network, same_name_in_torchvision, timm_config
 from ._file import Weights, WeightsFile
@@ -73,7 +74,7 @@ def fit_weights(
         if faults := _faults(network, found):
             failures.append(faults)
             continue
-        network.load_state_dict(network.state_dict() | found.weights)
+        load_weights(network, network.state_dict() | found.weights)
         if (
             is_torchvision(network, "GoogLeNet", "Inception3")
             and ":" not in source

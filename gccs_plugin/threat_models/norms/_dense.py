@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._norm import NORMS, PIXEL_ROUNDING, Ball, Norm
+from ._norm import NORMS, PIXEL_ROUNDING, Ball, Norm, Radius, unblocked
 
 _PROJECTION_ROUNDS = 3
 
@@ -21,14 +21,14 @@ class Linf(Norm):
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         return gradient.nan_to_num(0).sign()
 
-    def noise(self, like: Tensor, eps: float) -> Tensor:
+    def noise(self, like: Tensor, eps: Radius) -> Tensor:
         return eps * (2 * torch.rand_like(like) - 1)
 
     def random_point(self, ball: Ball) -> Tensor:
         return torch.lerp(*ball.bounds, torch.rand_like(ball.centre))
 
     def patched(self, ball: Ball, points: Tensor, patch: Tensor) -> Tensor:
-        return self.project(ball, points.add(patch, alpha=2 * ball.eps))
+        return self.project(ball, points + 2 * ball.eps * patch)
 
     def with_rounding(self, eps: float, values: int) -> float:
         return eps + PIXEL_ROUNDING
@@ -59,11 +59,9 @@ class L2(Norm):
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         # Scaled first, since the squares of a tiny gradient underflow.
         scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
-        gradient = (gradient / scale).nan_to_num(0, 0, 0)
-        blocked = ((points <= 0) & (gradient < 0)) | ((points >= 1) & (gradient > 0))
-        usable = gradient.masked_fill(blocked, 0)
+        usable = unblocked((gradient / scale).nan_to_num(0, 0, 0), points)
         return usable / self._divisor(usable)
 
-    def noise(self, like: Tensor, eps: float) -> Tensor:
+    def noise(self, like: Tensor, eps: Radius) -> Tensor:
         direction = torch.randn_like(like)
         return eps * direction / self._divisor(direction)

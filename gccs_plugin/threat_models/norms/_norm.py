@@ -17,6 +17,8 @@ PIXEL_ROUNDING = 3e-7
 _RELATIVE_ROUNDING = 1e-5
 _PATCH_SIZE = 0.4  # A share of eps.
 
+Radius = float | Tensor  # One for all images, or one for each, shaped as `Norm.size` returns it.
+
 
 class Norm(ABC):
     """A measure of a change, within which the audit and adversarial training can search."""
@@ -28,6 +30,7 @@ class Norm(ABC):
     has_usual_eps = False  # Whether the field has budgets that can serve as defaults.
     example_eps = 0.5
     is_sparse = False  # Whether a change leaves most values alone.
+    is_whole = False  # Whether its sizes are whole numbers.
     momentum = 0.0  # The least share of the earlier gradients in each step's.
 
     def size(self, change: Tensor) -> Tensor:
@@ -66,7 +69,7 @@ class Norm(ABC):
         """The direction of a step, whatever the gradient's size; none where that is NaN."""
 
     @abstractmethod
-    def noise(self, like: Tensor, eps: float) -> Tensor:
+    def noise(self, like: Tensor, eps: Radius) -> Tensor:
         """A random change of size at most `eps`."""
 
     def step(self, ball: "Ball", points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
@@ -75,6 +78,15 @@ class Norm(ABC):
         if isinstance(size, Tensor):
             return self.project(ball, points + size * direction)
         return self.project(ball, points.add(direction, alpha=size))
+
+    def gain(self, ball: "Ball", points: Tensor, gradient: Tensor) -> Tensor:
+        """How much a function with this gradient rises for each unit that eps grows."""
+        usable = unblocked(gradient.nan_to_num(0, 0, 0), points)
+        return (usable * self.steepest(usable, points)).flatten(1).sum(dim=1)
+
+    def rescaled(self, ball: "Ball", points: Tensor, factor: Tensor) -> Tensor:
+        """Points from a ball whose radius was multiplied by `factor`, moved along with it."""
+        return self.project(ball, ball.centre.lerp(points, factor))
 
     def random_point(self, ball: "Ball") -> Tensor:
         return self.project(ball, ball.centre + self.noise(ball.centre, ball.eps))
@@ -101,16 +113,27 @@ class Norm(ABC):
         return self.size(change).clamp_min(1e-30)
 
 
+def unblocked(gradient: Tensor, points: Tensor) -> Tensor:
+    """Zero where it would take a value out of [0, 1]."""
+    blocked = ((points <= 0) & (gradient < 0)) | ((points >= 1) & (gradient > 0))
+    return gradient.masked_fill(blocked, 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Ball:
     """The images that an attacker may choose from: a norm's ball, cut off at [0, 1]."""
 
     centre: Tensor
-    eps: float
+    eps: Radius
     norm: Norm
 
     def __getitem__(self, rows: Tensor) -> "Ball":
-        return Ball(rows_of(self.centre, rows), self.eps, self.norm)
+        eps = rows_of(self.eps, rows) if isinstance(self.eps, Tensor) else self.eps
+        return Ball(rows_of(self.centre, rows), eps, self.norm)
+
+    @cached_property
+    def largest_eps(self) -> float:
+        return float(self.eps.max()) if isinstance(self.eps, Tensor) else self.eps
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:

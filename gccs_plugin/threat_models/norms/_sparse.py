@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...arguments.checks import check_number
-from ._norm import NORMS, Ball, Norm
+from ._norm import NORMS, Ball, Norm, Radius
 
 _BISECTIONS = 30
 _REDRAWN_SHARE = 0.2  # Of the change, in a move of the gradient-free search.
@@ -26,15 +26,21 @@ class Sparse(Norm):
         gradient = gradient.nan_to_num(0)
         return ((gradient > 0).to(points.dtype) - points).masked_fill_(gradient == 0, 0)
 
+    def gain(self, ball: Ball, points: Tensor, gradient: Tensor) -> Tensor:
+        """The mean over the values that the best corner changes."""
+        change = self.corner(ball, gradient) - ball.centre
+        rise = (gradient.nan_to_num(0, 0, 0) * change).flatten(1).sum(dim=1)
+        return rise / self._divisor(change).flatten()
+
     def spread_evenly(self, eps: float, values: int) -> float:
         return math.sqrt(min(eps, eps**2) / values)
 
-    def noise(self, like: Tensor, eps: float) -> Tensor:
+    def noise(self, like: Tensor, eps: Radius) -> Tensor:
         return self.corner(Ball(like, eps, self), torch.randn_like(like)) - like
 
     def patched(self, ball: Ball, points: Tensor, patch: Tensor) -> Tensor:
         """Give up some of the change at random, and spend that inside the patch."""
-        offset, dropped = points - ball.centre, max(_REDRAWN_SHARE, 1 / (ball.eps + 1))
+        offset, dropped = points - ball.centre, max(_REDRAWN_SHARE, 1 / (ball.largest_eps + 1))
         kept = (offset != 0) & (torch.rand_like(offset) > dropped)
         fresh = patch * torch.rand_like(offset)
         return self.corner(ball, torch.where(kept, 1e3 * offset.sign(), fresh))
@@ -60,24 +66,28 @@ class L1(Sparse):
         worth = gradient.abs().masked_fill_(room == 0, 0)
         # The steepest values take all their room until the budget is spent. Sorting them all
         # would cost a CPU more than a small model does; asking if it is done would stall a GPU.
-        count = 4 * math.ceil(ball.eps) + 8 if centre.is_cpu else centre.shape[1]
+        count = 4 * math.ceil(ball.largest_eps) + 8 if centre.is_cpu else centre.shape[1]
+        eps = ball.eps.flatten(1) if isinstance(ball.eps, Tensor) else ball.eps
         while True:
             best = worth.topk(min(count, centre.shape[1]))
             rooms = room.gather(1, best.indices)
             spent = rooms.abs().cumsum(dim=1)
-            done = (spent[:, -1] >= ball.eps) | (best.values[:, -1] == 0)
+            done = (spent[:, -1:] >= eps) | (best.values[:, -1:] == 0)
             if count >= centre.shape[1] or done.all():
                 break
             count *= 4
-        left = (ball.eps - spent + rooms.abs()).clamp_min_(0)
+        left = (eps - spent + rooms.abs()).clamp_min_(0)
         moved = centre.scatter_add(1, best.indices, rooms.clamp(-left, left))
         return moved.clamp_(0, 1).view(ball.centre.shape)
 
     def step(self, ball: Ball, points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
         """Frank and Wolfe's. The ball is 2·eps across, so that size reaches the corner."""
-        share = size / max(2 * ball.eps, 1e-30)
+        share = size / (2 * ball.eps + 1e-30)
         share = share.clamp_max(1) if isinstance(share, Tensor) else min(share, 1)
         return points.lerp(self.corner(ball, gradient), share).clamp_(0, 1)
+
+    def rescaled(self, ball: Ball, points: Tensor, factor: Tensor) -> Tensor:
+        return ball.centre.lerp(points, factor.clamp_max(1)).clamp_(0, 1)
 
     def project(self, ball: Ball, points: Tensor) -> Tensor:
         # The nearest point has every offset shrunk by one amount, and then clipped.
@@ -106,7 +116,7 @@ class L0(Sparse):
 
     name, symbol, order = "l0", "L0", 0
     # Nothing lies between two corners, so the momentum alone keeps the steps from swinging.
-    example_eps, momentum = 20, 0.85
+    example_eps, momentum, is_whole = 20, 0.85, True
 
     def corner(self, ball: Ball, gradient: Tensor) -> Tensor:
         gradient = gradient.nan_to_num(0)
@@ -116,16 +126,22 @@ class L0(Sparse):
     def step(self, ball: Ball, points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
         return self.corner(ball, gradient)
 
+    def rescaled(self, ball: Ball, points: Tensor, factor: Tensor) -> Tensor:
+        return self.project(ball, points)
+
     def project(self, ball: Ball, points: Tensor) -> Tensor:
         clipped = points.clamp(0, 1)
         nearer = (points - ball.centre).square() - (points - clipped).square()
         return self._with_best(ball, clipped, nearer)
 
     def _with_best(self, ball: Ball, changed: Tensor, worth: Tensor) -> Tensor:
-        count = min(int(ball.eps), ball.centre[0].numel())
-        best = worth.flatten(1).topk(count, sorted=False).indices
-        points = ball.centre.flatten(1).scatter(1, best, changed.flatten(1).gather(1, best))
-        return points.view(ball.centre.shape)
+        centre, count = ball.centre.flatten(1), min(int(ball.largest_eps), ball.centre[0].numel())
+        best = worth.flatten(1).topk(count, sorted=isinstance(ball.eps, Tensor)).indices
+        values = changed.flatten(1).gather(1, best)
+        if isinstance(ball.eps, Tensor):
+            allowed = torch.arange(1, count + 1, device=centre.device) <= ball.eps.flatten(1)
+            values = values.where(allowed, centre.gather(1, best))
+        return centre.scatter(1, best, values).view(ball.centre.shape)
 
     def diameter(self, values: int) -> float:
         return values

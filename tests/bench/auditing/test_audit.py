@@ -144,7 +144,15 @@ def test_an_interrupt_leaves_no_trace(trained, images, call):
     assert not torch.overrides._get_current_function_mode_stack()
 
 
-@pytest.mark.parametrize("full", [torch.OutOfMemoryError(), RuntimeError("MPS out of memory")])
+def refusal_of_the_cpu():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "full", [torch.OutOfMemoryError(), RuntimeError("MPS out of memory"), refusal_of_the_cpu()]
+)
 def test_the_batch_is_halved_until_it_fits(full):
     sizes = []
 
@@ -157,7 +165,7 @@ def test_the_batch_is_halved_until_it_fits(full):
     model = Then(linear.trained(), before=within_twelve)
     report = audit(model, linear.X, linear.Y, eps=linear.EPS, batch_size=48)
     assert torch.equal(report.survived, linear.survivors()) and not report.warnings
-    assert sizes[0] == 12 and max(sizes[-10:]) == 6
+    assert max(sizes) == 12 and max(sizes[-10:]) == 6
 
 
 def test_compare_pairs_the_same_images(trained, images):

@@ -62,7 +62,7 @@ def test_many_chunks_make_one_report(monkeypatch):
         assert (report.adversarial - X).abs().max() <= report.eps + 1e-6
 
 
-def test_memory_stays_near_that_of_the_examples():
+def test_memory_does_not_grow_with_the_images():
     script = """
 import resource, torch, gccs_bench
 from gccs_bench.auditing import _batches
@@ -74,7 +74,7 @@ def peak(batches):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 print(-peak(20) + peak(170))
 """
-    assert int(python("-c", script)) < 1.3 * 150 * 4  # MB, for 150 more batches of 4 MB.
+    assert int(python("-c", script)) < 0.2 * 150 * 4  # MB, for 150 more batches of 4 MB.
 
 
 def test_normalize():

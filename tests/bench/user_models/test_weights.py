@@ -271,3 +271,11 @@ def test_a_table_takes_the_same_and_leaves_a_checkpoint(digits):
     model = gccs_bench.load(Path("out", run["checkpoint"]), backbone=linear.build())
     assert model.class_names == tuple("9876543210")
     assert accuracy(model, x, 9 - y) == accuracy(linear.trained(), x, y)
+
+
+def test_a_network_that_checks_its_layers_versions(gccs_audit):
+    np.savez("data.npz", x_test=torch.rand(4, 3, 32, 32), y_test=np.arange(4))
+    torch.save(torchvision.models.mnasnet0_5(num_classes=4).state_dict(), "weights.pt")
+    flags = ["--model=torchvision/mnasnet0_5", "--dataset=data.npz", "--eps=0"]
+    done = gccs_audit("weights.pt", *flags)
+    assert done.status == 0, done.text

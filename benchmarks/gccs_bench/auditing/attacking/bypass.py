@@ -19,12 +19,14 @@ from .calls import Call
 
 _CUTS = {"detach", "data"}
 _LEAVING_TORCH = {"numpy", "array", "dlpack"}
+_DESCRIPTIONS = {"shape", "size", "dim", "ndim", "len", "dtype", "device", "requires_grad"}
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix"}
 _DIVISIONS = {"floor_divide", "floordiv"}
 _SIGNS = {"sign", "sgn"}
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
 _CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double"}
 _STEP_WIDTH = 0.25  # Of the mean distance from the step.
+_LEAST_CORRELATION = 0.7  # Of an image and what a step outside autograd made of it.
 
 
 class _Bypassed(nn.Module):
@@ -34,10 +36,13 @@ class _Bypassed(nn.Module):
         self.mended = False
 
     def forward(self, x: Tensor) -> Tensor:
-        with _Reconnected() as mode:
-            z = self.network(x)
+        is_differentiated = x.requires_grad and torch.is_grad_enabled()
+        with torch.enable_grad():  # What is replaced is found by following the gradient.
+            start = x if is_differentiated else x.detach().requires_grad_()
+            with _Reconnected() as mode:
+                z = self.network(start)
         self.mended |= mode.mended
-        return z
+        return z if is_differentiated else z.detach()
 
 
 def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
@@ -81,6 +86,14 @@ def _soft_form(call: Call) -> Tensor | None:
     return None
 
 
+def _is_label_of(logits: Tensor, output: Tensor) -> bool:
+    """Whether `output` has one value for the top class, and another for all the rest."""
+    output = output.to(logits)
+    top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
+    high, low = output.max(), output.min()
+    return bool(high > low) and torch.equal(output, high.where(top, low))
+
+
 class _Steps(TorchFunctionMode):
     found = False
 
@@ -98,6 +111,7 @@ class _Reconnected(TorchFunctionMode):
         self.mended = False
         # Integers and booleans carry no gradient, so theirs waits here until they are floats again.
         self.soft_forms = WeakIdKeyDictionary()
+        self.latest: dict[torch.Size, Tensor] = {}  # Images and outputs that had a gradient.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -108,7 +122,11 @@ class _Reconnected(TorchFunctionMode):
         x, was_enabled = call.input, torch.is_grad_enabled()
         with torch.enable_grad():
             if not call.is_differentiated:
-                return self._as_floats_again(call)
+                stand_in = self._stand_in(call)
+                self.mended |= stand_in is not None
+                return self._as_floats_again(call) if stand_in is None else call.run_on(stand_in)
+            if x.ndim in (2, 4):
+                self.latest[x.shape] = x
             self.mended |= not was_enabled or call.name in _CUTS
             if call.name in _CUTS:
                 return x
@@ -124,6 +142,23 @@ class _Reconnected(TorchFunctionMode):
             self.mended = True
             result = _with_gradient_of(soft, hard)
             return x.copy_(result) if call.is_in_place else result
+
+    def _stand_in(self, call: Call) -> Tensor | None:
+        """For images that are back from outside autograd, or a label that was made of logits."""
+        x = call.input
+        if not isinstance(x, Tensor) or x in self.soft_forms or call.name in _DESCRIPTIONS:
+            return None
+        if (earlier := self.latest.get(x.shape)) is None or call.is_in_place:
+            return None
+        if x.ndim == 2:
+            is_label = call.name == "float" and _is_label_of(earlier.detach(), x)
+            return earlier if is_label else None
+        if call.name in _LEAVING_TORCH or not x.is_floating_point():
+            return None
+        pair = torch.stack([earlier.detach().flatten(), x.flatten().to(earlier)]).cov()
+        if not pair[0, 1] > _LEAST_CORRELATION * pair.diagonal().prod().sqrt():
+            return None
+        return _with_gradient_of(earlier.to(x) * float(pair[0, 1] / pair[0, 0]), x)
 
     def _as_floats_again(self, call: Call) -> Any:
         result = call.run()

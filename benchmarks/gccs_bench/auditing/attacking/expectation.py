@@ -68,6 +68,6 @@ def settle(search: Search, sources: list[GradientSource], images: Tensor, chance
 def _pushed(search: Search, source: GradientSource, starts: Tensor) -> Tensor:
     model, ends = search.model, starts.clone()
     for rows in search.pools(torch.arange(len(starts))):
-        labels, start = model.y[rows], search.on_device(starts, rows)
-        ends[rows] = source.climb(search.ball(rows), start, labels, _PUSH).to(ends.device)
+        aim, start = model.aim[rows], search.on_device(starts, rows)
+        ends[rows] = source.climb(search.ball(rows), start, aim, _PUSH).to(ends.device)
     return ends

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from gccs_plugin.threat_models.ascent import ascend
-from gccs_plugin.threat_models.margins import margins
 from gccs_plugin.torch_guards.devices import sent
 
 from .gradient_source import GradientSource
@@ -34,20 +33,18 @@ def ascend_margin(
     source = source or GradientSource(model)
     places, widths = rows[:0], schedule.widths()  # Of the pool in hand.
     at_clean_images = False
-
-    def aims() -> tuple[Tensor, Tensor | None]:
-        return model.y[rows[places]], None if competitors is None else competitors[places]
+    aim = model.aim[rows].towards(competitors)
 
     def judge(points: Tensor, z: Tensor) -> Tensor:
         nonlocal places
-        reached[places] = torch.maximum(reached[places], margins(z, *aims()))
+        reached[places] = torch.maximum(reached[places], aim[places].margins(z))
         going = search.record(rows[places], points, z)
         places = places[going]
         return going
 
     def slope(points: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal at_clean_images
-        gradient, z = source.slope(points, *aims(), next(widths))
+        gradient, z = source.slope(points, aim[places], next(widths))
         if at_clean_images:
             search.note_gradient(rows[places], gradient)
         at_clean_images = False

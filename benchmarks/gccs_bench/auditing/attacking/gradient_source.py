@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gccs_adapters.guard import seeded
 from gccs_plugin.threat_models.ascent import ascend
-from gccs_plugin.threat_models.margins import margins
-from gccs_plugin.threat_models.norms import Ball, Linf
-from gccs_plugin.torch_guards.devices import sent
+from gccs_plugin.threat_models.norms import Ball, Linf, Norm
 
+from .aim import Aim
 from .model import ModelUnderAttack, checked
 from .schedule import StepSchedule
-from .search import Search
 from .smoothing import Network, Smoothing
 
 _PROBES = 12
@@ -35,57 +34,53 @@ class GradientSource:
         return self.stand_in or self.model.logits
 
     def momentum(self, schedule: StepSchedule) -> float:
-        """Noisy gradients are averaged over the steps too."""
-        return max(schedule.momentum, _NOISY_MOMENTUM * (self.draws > 1))
+        """Noisy gradients are averaged over the steps too, as are those of a target's rivals."""
+        is_noisy = self.draws > 1 or self.model.aim.is_targeted
+        return max(schedule.momentum, _NOISY_MOMENTUM * is_noisy)
 
-    def smoothed_for(self, search: Search) -> "GradientSource":
+    def smoothed_for(self, norm: Norm, eps: float) -> "GradientSource":
         """With the distances that a short attack moves a few images.
 
         A plain attack may hardly reach the later layers, so its distances only guide a second.
         """
-        if not len(search.rows()):
+        if not self.model.is_open.any():
             return self
-        return self.model.within_memory(lambda: self._measured(search))
+        with seeded(0, self.model.device):  # The same whenever it is first needed.
+            return self.model.within_memory(lambda: self._measured(norm, eps))
 
-    def _measured(self, search: Search) -> "GradientSource":
-        rows = search.rows()[: min(_PROBES, self.model.batch_size)]
-        ball = search.ball(rows)
+    def _measured(self, norm: Norm, eps: float) -> "GradientSource":
+        rows = self.model.is_open.nonzero().squeeze(1)[: min(_PROBES, self.model.batch_size)]
+        ball = Ball(self.model.images(rows), eps, norm)
         source, points = self, ball.random_point()
         for schedule in _MEASURING:
-            points = source.climb(ball, points, self.model.y[rows], schedule)
+            points = source.climb(ball, points, self.model.aim[rows], schedule)
             source = replace(self, smoothing=Smoothing(self.network, ball.centre, points))
         return source
 
-    def climb(self, ball: Ball, start: Tensor, labels: Tensor, schedule: StepSchedule) -> Tensor:
+    def climb(self, ball: Ball, start: Tensor, aim: Aim, schedule: StepSchedule) -> Tensor:
         """Raise the margins to the end of the course, whether or not the model is fooled."""
         widths = schedule.widths()
 
         def slope(points: Tensor) -> tuple[Tensor, None]:
-            return self._in_batches(points, labels, None, next(widths))[0], None
+            return self._in_batches(points, aim, next(widths))[0], None
 
-        return ascend(ball, start, schedule.sizes(ball.eps), slope, self.momentum(schedule))
+        return ascend(ball, start, schedule.sizes(ball.largest_eps), slope, self.momentum(schedule))
 
-    def slope(
-        self, points: Tensor, labels: Tensor, competitors: Tensor | None, width: float
-    ) -> tuple[Tensor, Tensor]:
+    def slope(self, points: Tensor, aim: Aim, width: float) -> tuple[Tensor, Tensor]:
         """The margins' gradient, and the model's true outputs."""
-        gradient, z = self._in_batches(points, labels, competitors, width)
+        gradient, z = self._in_batches(points, aim, width)
         is_exact = self.stand_in is None and self.draws == 1
         return gradient, checked(z) if is_exact else self.model.scores(points)
 
-    def _in_batches(
-        self, points: Tensor, labels: Tensor, competitors: Tensor | None, width: float
-    ) -> tuple[Tensor, Tensor]:
-        labels = sent(labels, points.device)
-        aims = None if competitors is None else sent(competitors, points.device)
+    def _in_batches(self, points: Tensor, aim: Aim, width: float) -> tuple[Tensor, Tensor]:
+        aim = aim.on(points.device)
 
         def draw(rows: slice) -> tuple[Tensor, Tensor]:
             near = points[rows]
             if self.blur:
                 near = (near + Linf().noise(near, self.blur)).clamp_(0, 1)
             z = self._outputs(near := near.detach().requires_grad_(), width)
-            total = margins(z, labels[rows], None if aims is None else aims[rows]).sum()
-            return torch.autograd.grad(total, near)[0], z.detach()
+            return torch.autograd.grad(aim[rows].margins(z).sum(), near)[0], z.detach()
 
         def summed(rows: slice) -> tuple[Tensor, Tensor]:
             gradient, z = draw(rows)

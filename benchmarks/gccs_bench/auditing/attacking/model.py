@@ -1,11 +1,13 @@
 """The model under audit, and what it does on the clean images."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gccs_adapters.checks import check_finite, checked_images, checked_labels
 from gccs_adapters.guard import Guarded, seeded
@@ -14,6 +16,8 @@ from gccs_plugin.torch_guards.devices import is_out_of_memory, rows_of, sent
 from gccs_plugin.torch_guards.gradients import gradient_failure
 from gccs_plugin.torch_guards.modules import placement
 
+from .aim import Aim
+from .memory import activation_bytes, cpu_batch_size
 from .schedule import MOST_COMPETITORS
 
 T = TypeVar("T")
@@ -21,6 +25,7 @@ T = TypeVar("T")
 JITTER = 1e-3  # Of the outputs' size. Rounding moves them less.
 _SUM_TOLERANCE = 1e-3
 _LEAST_FOR_RANGE = 8
+_SMALL_BATCH = 12
 
 
 class ModelUnderAttack:
@@ -33,7 +38,9 @@ class ModelUnderAttack:
         self.network, self.batch_size = network, batch_size
         self.device = placement(network)[0]
         self.x = checked_images(x)
-        first = sent(self.x[:batch_size], self.device)
+        if self.device.type == "cpu" and min(batch_size, len(self.x)) > _SMALL_BATCH:
+            self.batch_size = min(batch_size, cpu_batch_size(self.bytes_per_image))
+        first = sent(self.x[: self.batch_size], self.device)
         self.gives_probabilities, self.draws = False, 1
         z = self.scores(first)
         self.num_classes = z.shape[1]
@@ -55,14 +62,46 @@ class ModelUnderAttack:
             lone and len(z) >= _LEAST_FOR_RANGE and bool(((z >= 0) & (z <= 1)).all())
         )
         self.draws = draws if self.is_random else 1
-        self.gradient_failure = gradient_failure(network, first[:2])
+        self.gradient_failure = gradient_failure(network, first[: min(2, self.batch_size)])
 
-        batches = [self._survey(rows) for rows in torch.arange(len(self.x)).split(batch_size)]
+        batches = [self._survey(rows) for rows in self.batches()]
         self.predictions, self.top_gap, self.competitors, self.competitor_margins = (
             torch.cat(parts) for parts in zip(*batches, strict=True)
         )
         self.correct = self.predictions == self.y
-        self.margin = self.competitor_margins[:, 0]
+        self.margin, self.aim = self.competitor_margins[:, 0], Aim(self.y)
+
+    @cached_property
+    def bytes_per_image(self) -> int:
+        with seeded(0, self.device):
+            return activation_bytes(self.network, sent(self.x[:2], self.device))
+
+    @property
+    def is_exempt(self) -> Tensor:
+        """An image cannot fall to its own class."""
+        return (self.aim.classes == self.y) & self.aim.is_targeted
+
+    @property
+    def is_open(self) -> Tensor:
+        """Whether each image is there to be attacked."""
+        if not self.aim.is_targeted:
+            return self.correct
+        return ~self.aim.is_met(self.predictions) & ~self.is_exempt
+
+    def aimed_at(self, targets: Tensor) -> "ModelUnderAttack":
+        aimed = copy.copy(self)
+        aimed.aim = aim = Aim(targets, is_targeted=True)
+        gaps = [aim[rows].margins(self.scores(self.images(rows))) for rows in self.batches()]
+        aimed.margin = torch.cat(gaps)
+        aimed.competitors, aimed.competitor_margins = targets[:, None], aimed.margin[:, None]
+        return aimed
+
+    def with_network(self, network: nn.Module) -> "ModelUnderAttack":
+        other = ModelUnderAttack(Guarded(network), self.x, self.y, self.batch_size)
+        return other.aimed_at(self.aim.classes) if self.aim.is_targeted else other
+
+    def batches(self) -> tuple[Tensor, ...]:
+        return torch.arange(len(self.x)).split(self.batch_size)
 
     def images(self, rows: Tensor) -> Tensor:
         return sent(rows_of(self.x, rows), self.device)
@@ -100,7 +139,7 @@ class ModelUnderAttack:
         while True:
             try:
                 return work()
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if self.batch_size == 1 or not is_out_of_memory(error):
                     raise
             self.batch_size //= 2

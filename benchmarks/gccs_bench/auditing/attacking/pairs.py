@@ -1,5 +1,7 @@
 """Which images, and which of their competing classes, are worth another run."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -17,11 +19,17 @@ _REMEMBERED = 0.7  # Of a round's reach in the next, since a few runs can miss r
 class ImageClassPairs:
     """For each image and near competing class, the share of the clean gap closed so far."""
 
+    SAVED = ("gap_closed", "steps_spent", "likely_gain")
+
     def __init__(self, search: Search, source: GradientSource) -> None:
-        self.search, self.source = search, source
+        self.search, self.plain_source = search, source
         self.gap_closed = torch.full_like(search.model.competitor_margins, -torch.inf)
         self.steps_spent = torch.zeros_like(self.gap_closed)
         self.likely_gain = 0.0  # The most that a pair was likely to gain in the last round.
+
+    @cached_property
+    def source(self) -> GradientSource:
+        return self.plain_source.smoothed_for(self.search.norm, self.search.eps)
 
     def attack(self, rows: Tensor, ranks: Tensor, schedule: StepSchedule) -> Tensor:
         """Return how much more of its gap each pair closed than before."""

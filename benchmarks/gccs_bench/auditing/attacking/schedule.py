@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 # The stages' names.
-LONG = "long"
-WHITE_BOX = ("margin", "targeted", "restarts", LONG)
+MARGIN, LONG, EXHAUSTIVE = "margin", "long", "exhaustive"
+WHITE_BOX = (MARGIN, "targeted", "restarts", LONG)
 TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE = "transfer", "bypass", "averaged", "square"
 INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
 
@@ -50,6 +50,36 @@ class RestartRound:
 
 
 @dataclass(frozen=True)
+class RadiusRound:
+    """A round of the search for smallest perturbations, with a run for so many classes."""
+
+    schedule: StepSchedule
+    first_share: float  # By which a radius may change in one step.
+    classes: int = 1
+
+    def shares(self) -> Iterator[float]:
+        steps = self.schedule.steps
+        return (self.first_share * (1 - at / steps) ** 2 for at in range(steps))
+
+
+@dataclass(frozen=True)
+class DistanceEffort:
+    sounding: RadiusRound
+    each_class: RadiusRound
+    restarts: RadiusRound
+    refining: RadiusRound
+
+
+def _distance_effort(classes: int, restarts: int, steps: tuple[int, int, int]) -> DistanceEffort:
+    return DistanceEffort(
+        RadiusRound(StepSchedule(8), 2),
+        RadiusRound(StepSchedule(steps[0]), 0.6, classes),
+        RadiusRound(StepSchedule(steps[1], width=0.4, momentum=0.3), 0.3, restarts),
+        RadiusRound(StepSchedule(steps[2], first_step=0.6, width=0.2, momentum=0.5), 0.1),
+    )
+
+
+@dataclass(frozen=True)
 class Effort:
     margin: StepSchedule  # Most images that fall at all fall here, and then cost nothing more.
     targeted: StepSchedule
@@ -61,6 +91,8 @@ class Effort:
     first_queries: int
     masked_queries: int  # The least that an image gets where gradients cannot be trusted.
     draws: int  # For each gradient of a random model, or of one with ripples.
+    enumerated_bytes: float  # Of activations, that trying every change of one image may cost.
+    distances: DistanceEffort
 
 
 def _long_rounds(steps: int, least: float, most: float) -> tuple[RestartRound, ...]:
@@ -83,6 +115,8 @@ EFFORTS = {
         first_queries=20,
         masked_queries=320,
         draws=4,
+        enumerated_bytes=0,
+        distances=_distance_effort(3, 1, (5, 10, 15)),
     ),
     "standard": Effort(
         margin=StepSchedule(5),
@@ -98,6 +132,8 @@ EFFORTS = {
         first_queries=20,
         masked_queries=1280,
         draws=8,
+        enumerated_bytes=2e9,
+        distances=_distance_effort(9, 2, (10, 38, 65)),
     ),
     "thorough": Effort(
         margin=StepSchedule(10),
@@ -110,6 +146,8 @@ EFFORTS = {
         first_queries=320,
         masked_queries=5120,
         draws=20,
+        enumerated_bytes=5e10,
+        distances=_distance_effort(MOST_COMPETITORS, 8, (25, 80, 200)),
     ),
 }
 DEFAULT_EFFORT = "standard"

@@ -6,18 +6,28 @@ import torch
 from torch import Tensor
 
 from gccs_adapters.attacks import Threat
-from gccs_plugin.threat_models.margins import margins
 from gccs_plugin.threat_models.norms import Ball, Norm
 from gccs_plugin.torch_guards.devices import rows_of, sent
 
 from .model import ModelUnderAttack
 
 # Attacks step this many batches together, so that those left still fill one as images fall.
-_POOLED_BATCHES = 4
+POOLED_BATCHES = 4
+
+
+def best_of_each(rows: Tensor, chosen: Tensor, score: Tensor) -> Tensor:
+    """An image may be in a batch once for each competing class: take its best place alone."""
+    order = chosen[score[chosen].argsort(stable=True)].tolist()
+    return torch.tensor([*dict(zip(rows[order].tolist(), order, strict=True)).values()])
 
 
 class Search:
     """Holds one image and a few numbers for each image. Attacks see a pool at a time."""
+
+    SAVED = (
+        *("still_robust", "worst", "margin", "predictions", "without_gradient"),
+        *("left_after", "broken_by", "_confirmed"),
+    )
 
     still_robust: Tensor
     worst: Tensor
@@ -29,7 +39,7 @@ class Search:
     ) -> None:
         """What a search with a `smaller` eps broke stays broken, and is not attacked again."""
         self.model, self.eps, self.norm = model, eps, norm
-        self.attacked = smaller.still_robust if smaller else model.correct
+        self.attacked = smaller.still_robust if smaller else model.is_open
         self.still_robust = self.attacked.clone()
         self.worst = (smaller.worst if smaller else model.x).clone()
         self.margin = (smaller.margin if smaller else model.margin).clone()
@@ -43,8 +53,12 @@ class Search:
         return self.still_robust.nonzero().squeeze(1)
 
     @property
+    def survived(self) -> Tensor:
+        return self.still_robust | self.model.is_exempt
+
+    @property
     def pool_size(self) -> int:
-        return _POOLED_BATCHES * self.model.batch_size
+        return POOLED_BATCHES * self.model.batch_size
 
     def pools(self, rows: Tensor) -> Iterator[Tensor]:
         return iter(rows.split(self.pool_size) if len(rows) else ())
@@ -57,14 +71,12 @@ class Search:
 
     def record(self, rows: Tensor, points: Tensor, z: Tensor) -> Tensor:
         """Keep the points that are worse than any before; return which rows are still robust."""
-        labels = self.model.y[rows]
-        fooled, margin = z.argmax(dim=1) != labels, margins(z, labels)
+        aim = self.model.aim[rows]
+        fooled, margin = aim.is_met(z.argmax(dim=1)), aim.margins(z)
         score = margin.masked_fill(fooled, torch.inf)
         chosen = (self.still_robust[rows] & (score > self.margin[rows])).nonzero().squeeze(1)
         if len(chosen):
-            # An image may be in the batch once for each competing class: take its best alone.
-            order = chosen[score[chosen].argsort(stable=True)].tolist()
-            best = torch.tensor([*dict(zip(rows[order].tolist(), order, strict=True)).values()])
+            best = best_of_each(rows, chosen, score)
             self.keep(rows[best], rows_of(points, best))
             self.margin[rows[best]] = margin[best]
         self.still_robust[rows[fooled]] = False
@@ -78,9 +90,9 @@ class Search:
         size = gradient.abs().flatten(1).mean(dim=1)
         self.without_gradient[rows] = ~(size.isfinite() & (size > 0)).cpu()
 
-    def offer(self, examples: Tensor) -> None:
+    def offer(self, examples: Tensor, among: Tensor | bool = True) -> None:
         """Try images that something else found."""
-        for rows in self.pools(self.rows()):
+        for rows in self.pools((self.still_robust & among).nonzero().squeeze(1)):
             points = self.on_device(examples, rows)
             self.record(rows, points, self.model.scores(points))
 
@@ -90,11 +102,11 @@ class Search:
             clean, points = self.model.images(rows), self.on_device(self.worst, rows)
             Threat(self.norm, self.eps).check(points, clean, stage)
             self.predictions[rows] = self.model.scores(points).argmax(dim=1)
-            fooled = self.predictions[rows] != self.model.y[rows]
+            fooled = self.model.aim[rows].is_met(self.predictions[rows])
             self._confirmed[rows[fooled]] = True
             self.broken_by[stage] = self.broken_by.get(stage, 0) + int(fooled.sum())
             failed = rows[~fooled]
             self.still_robust[failed] = True
             self.keep(failed, rows_of(self.model.x, failed))
             self.margin[failed] = self.model.margin[failed]
-        self.left_after[stage] = int(self.still_robust.sum())
+        self.left_after[stage] = int(self.survived.sum())

@@ -7,7 +7,6 @@ this search outdoes the gradients before it has broken anything.
 import torch
 from torch import Tensor
 
-from gccs_plugin.threat_models.margins import margins
 from gccs_plugin.torch_guards.devices import rows_of, sent
 
 from .search import Search
@@ -30,7 +29,7 @@ def square_search(search: Search, rows: Tensor, queries: int, from_worst: bool =
             else:
                 points = best if from_worst else ball.norm.patched(ball, best, _stripes(best))
             z = model.scores(points)
-            margin = margins(z, model.y[rows[places]])
+            margin = model.aim[rows[places]].margins(z)
             # Ties move too, which lets the search cross the plateaus of a masked model.
             better = sent(margin >= reached[places], model.device)
             best = torch.where(better[:, None, None, None], points, best)

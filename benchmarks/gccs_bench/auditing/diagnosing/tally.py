@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..attacking.model import ModelUnderAttack
+from ..attacking.nearest import NearestExamples
 from ..attacking.search import Search
+from .spool import Spool
 
 
 @dataclass
@@ -43,7 +45,9 @@ class AttackTally:
     """At one budget. The counts are of images."""
 
     survived: list[Tensor] = field(default_factory=list)
-    adversarial: list[Tensor] = field(default_factory=list)
+    adversarial: Spool = field(default_factory=Spool)
+    predictions: list[Tensor] = field(default_factory=list)
+    sizes: list[Tensor] = field(default_factory=list)  # Of the examples' changes.
     chances: list[Tensor] = field(default_factory=list)
     left_after: dict[str, float] = field(default_factory=dict)
     broken_by: Counter[str] = field(default_factory=Counter)
@@ -53,8 +57,12 @@ class AttackTally:
     spared_by_stock_pgd: int = 0
 
     def add(self, search: Search, spared_by_stock_pgd: int) -> None:
-        self.survived.append(search.still_robust)
-        self.adversarial.append(search.worst)
+        self.survived.append(search.survived)
+        self.adversarial.add(search.worst)
+        self.predictions.append(search.predictions)
+        batches = (one.split(search.model.batch_size) for one in (search.worst, search.model.x))
+        for worst, clean in zip(*batches, strict=True):
+            self.sizes.append(search.norm.size(worst - clean).flatten().cpu())
         for stage, left in search.left_after.items():
             self.left_after[stage] = self.left_after.get(stage, 0) + left
         self.broken_by.update(search.broken_by)
@@ -62,3 +70,15 @@ class AttackTally:
         self.attacked += int(search.attacked.sum())
         self.without_gradient += int(search.without_gradient.sum())
         self.spared_by_stock_pgd += spared_by_stock_pgd
+
+
+@dataclass
+class DistanceTally:
+    distances: list[Tensor] = field(default_factory=list)
+    predictions: list[Tensor] = field(default_factory=list)
+    adversarial: Spool = field(default_factory=Spool)
+
+    def add(self, nearest: NearestExamples) -> None:
+        self.distances.append(nearest.distances)
+        self.predictions.append(nearest.predictions)
+        self.adversarial.add(nearest.points)

@@ -82,8 +82,6 @@ def model_warnings(
             f"the same image's outputs moved by {model.jitter:.2%} of their size "
             f"(threshold {JITTER:.1%}) {consequence}{baked}",
         )
-    if not model.gradient_failure:
-        yield from _unbounded(model, has_surrogate)
 
 
 def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[WarningRecord]:
@@ -133,14 +131,16 @@ def _advice(has_surrogate: bool) -> str:
     return "" if has_surrogate else " Pass a smooth version of the model as surrogate=."
 
 
-def _unbounded(model: ModelUnderAttack, has_surrogate: bool) -> Iterator[WarningRecord]:
+def unbounded_warnings(model: ModelUnderAttack, has_surrogate: bool) -> Iterator[WarningRecord]:
+    if model.gradient_failure:
+        return
     search = Search(model, Linf.largest_eps, Linf())
     sample = search.rows()[:_UNBOUNDED_SAMPLE]
     source = GradientSource(model, draws=model.draws)
     for first_step in (0.25, 1.0, 0.1):
         ascend_margin(search, sample, StepSchedule(_UNBOUNDED_STEPS, first_step), source=source)
         if search.still_robust[sample].any() and not source.smoothing:
-            source = source.smoothed_for(search)
+            source = source.smoothed_for(search.norm, search.eps)
     left = int(search.still_robust[sample].sum())
     if left > _UNBOUNDED_SHARE * len(sample):
         yield WarningRecord(
@@ -155,7 +155,9 @@ def spared_by_stock_pgd(search: Search) -> int:
     """Zero without a run, where too few images are broken for the answer to matter."""
     broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
     matters = len(broken) >= _LEAST_IMAGES and len(broken) / len(search.still_robust) > _STOCK_GAP
-    applies = not (search.model.gradient_failure or search.model.is_random or search.norm.is_sparse)
+    model = search.model
+    is_unusual = model.gradient_failure or model.is_random or model.aim.is_targeted
+    applies = not (is_unusual or search.norm.is_sparse)
     return survivors_of_stock_pgd(search, broken) if matters and applies else 0
 
 

@@ -24,7 +24,7 @@ class Gallery:
 
     def add(self, search: Search) -> None:
         model = search.model
-        for row in (model.correct & ~search.still_robust).nonzero().flatten().tolist():
+        for row in (model.is_open & ~search.still_robust).nonzero().flatten().tolist():
             shown = self.by_class[int(model.y[row])]
             if len(shown) < _PER_CLASS:
                 pair = _thumbnail(model.x[row]), _thumbnail(search.worst[row])

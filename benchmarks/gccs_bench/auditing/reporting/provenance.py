@@ -11,11 +11,11 @@ from gccs_plugin.preprocessing.steps import Preprocessing
 
 @dataclass(frozen=True)
 class Provenance:
-    model: str
+    model: str | None  # A stored audit may lack it, and the effort and the seed.
     weights_sha256: str | None
     preprocessing: dict[str, Any]
-    effort: str
-    seed: int
+    effort: str | None
+    seed: int | None
     network: str | None = None  # For a file of weights.
     dataset: str | None = None
     outputs: list[int] | None = None  # The model's output for each label, if the rest are masked.

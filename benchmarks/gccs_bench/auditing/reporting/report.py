@@ -1,8 +1,8 @@
 """What an audit returns."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ...statistics import Comparison, Interval, accuracy_interval, paired_difference
 from ...warning import WarningRecord
-from .files import ClassSection, write_audit
+from .files import ClassSection, Part, write_audit
 from .gallery import BrokenImage
+from .image_table import ImageOutcomes
 from .provenance import Provenance
 
 _WEAKEST_PRINTED = 3
@@ -44,6 +45,8 @@ class AuditReport:
             that also has a `kind`, such as "flat margins", and a `detail`.
         labels: Each image's true class.
         class_names: The classes' names, where `gccs audit` knows them.
+        targets: In a targeted audit, each image's target. `survived` and `robust` then count the
+            images that were never given it, whether or not the model has them right.
     """
 
     eps: float
@@ -56,6 +59,9 @@ class AuditReport:
     _images: str = field(repr=False)
     labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long), repr=False)
     class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    targets: Tensor | None = field(default=None, repr=False)
+    _predictions: tuple[Tensor, Tensor] | None = field(default=None, repr=False)  # Clean, attacked.
+    _sizes: Tensor | None = field(default=None, repr=False)  # Of the changes in `adversarial`.
     _broken_images: Mapping[int, list[BrokenImage]] = field(default_factory=dict, repr=False)
     _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
     _provenance: Provenance | None = field(default=None, repr=False)
@@ -108,15 +114,32 @@ class AuditReport:
             "warnings": list(map(str, self.warnings)),
             "class_names": {str(index): name for index, name in self.class_names.items()},
             **{name: getattr(self, name).tolist() for name in ("correct", "survived", "labels")},
+            "targets": _listed(self.targets),
+            "predictions": self._predictions and list(map(_listed, self._predictions)),
+            "sizes": _listed(self._sizes),
+            "chances": self._chances and list(map(_listed, self._chances)),
+            "images_sha256": self._images,
             "autoattack": self._autoattack(),
         }
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `audit.json`, `examples.safetensors` and the page `audit.html` into `folder`.
+        """Write `audit.json`, `examples.safetensors`, `images.csv` and `audit.html` into `folder`.
 
         An audit that is already there is kept, in a numbered folder under `earlier`.
         """
-        save_reports([self], Path(folder))
+        write_audit(Path(folder), self._provenance, [self._part()])
+
+    def _part(self) -> Part:
+        outcomes = None
+        if self._predictions and self._sizes is not None:
+            clean, attacked = self._predictions
+            distances = self._sizes.masked_fill(self.survived, torch.inf)
+            outcomes = ImageOutcomes(
+                self.labels, clean, ~self.survived, attacked, distances, self.class_names
+            )
+        heading = f"{self.norm} eps {self.eps:.4g}"
+        shown = heading, str(self), self._class_sections()
+        return Part(self.to_dict(), self.adversarial, self.labels, outcomes, *shown)
 
     def _autoattack(self) -> dict[str, Any] | None:
         if (theirs := self._survived_autoattack) is None:
@@ -165,10 +188,11 @@ class AuditReport:
 
     def __str__(self) -> str:
         stages = ", ".join(f"{name} {left:.1%}" for name, left in self.by_attack.items())
+        title = "worst case" if self.targets is None else "off target"
         lines = [
             f"{len(self.correct)} images, {self.norm} eps {self.eps:.4g}, 95% intervals",
             "clean       {:.1%} ({:.1%} to {:.1%})".format(self.clean, *self.clean_interval),
-            "worst case  {:.1%} ({:.1%} to {:.1%})".format(self.robust, *self.robust_interval),
+            "{}  {:.1%} ({:.1%} to {:.1%})".format(title, self.robust, *self.robust_interval),
             f"left after  {stages or 'no attack'}",
         ]
         if weakest := self._weakest_first()[:_WEAKEST_PRINTED]:
@@ -185,31 +209,21 @@ class AuditReport:
         return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
 
 
-def save_reports(
-    reports: Sequence[AuditReport],
-    folder: Path,
-    overwrite: bool = False,
-) -> Path | None:
-    """Return where the audit that was in `folder` is now kept, if there was one."""
-    provenance = reports[0]._provenance
-    summary = asdict(provenance) if provenance else {"notes": [], "sources": []}
-    examples = {f"adversarial.{at}": one.adversarial.cpu() for at, one in enumerate(reports)}
-    return write_audit(
-        folder,
-        summary | {"reports": [report.to_dict() for report in reports]},
-        examples | {"labels": reports[0].labels},
-        [(f"{one.norm} eps {one.eps:.4g}", str(one), one._class_sections()) for one in reports],
-        overwrite,
-    )
+def _listed(values: Tensor | None) -> list[Any] | None:
+    return None if values is None else values.tolist()
 
 
 def compare(first: AuditReport, second: AuditReport) -> Comparison:
     """The first report's worst-case accuracy minus the second's, paired image by image."""
-    if first._images != second._images:
+    # A stored audit may lack its images' digest.
+    differ = len({first._images, second._images} - {""}) > 1
+    if differ or not torch.equal(first.labels, second.labels):
         raise ValueError("A paired comparison needs the same images and labels, in the same order.")
     if (first.eps, first.norm) != (second.eps, second.norm):
         raise ValueError(
             f"The reports have different budgets: {first.norm} {first.eps:g} and "
             f"{second.norm} {second.eps:g}."
         )
+    if _listed(first.targets) != _listed(second.targets):
+        raise ValueError("The reports have different targets.")
     return paired_difference(first.survived.numpy(), second.survived.numpy())

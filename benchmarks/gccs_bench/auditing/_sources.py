@@ -1,0 +1,37 @@
+"""The gradients that an attack can follow."""
+
+from dataclasses import replace
+
+from gccs_plugin.threat_models.norms import Norm
+
+from .attacking.gradient_source import GradientSource
+from .attacking.model import ModelUnderAttack
+from .attacking.schedule import AVERAGED, BYPASS, TRANSFER
+from .attacking.smoothing import Network
+from .diagnosing.gradient_check import Diagnosis
+
+_BLUR = 0.25  # Of the change that the budget allows in every value at once.
+
+
+def own_source(model: ModelUnderAttack) -> GradientSource:
+    return GradientSource(model, draws=model.draws)
+
+
+def indirect_sources(
+    model: ModelUnderAttack,
+    diagnosis: Diagnosis,
+    surrogate: Network | None,
+    norm: Norm,
+    eps: float,
+    draws: int,
+) -> dict[str, GradientSource]:
+    """The ways around the model's own gradient, by the names of their stages."""
+    own, sources = own_source(model), {}
+    if surrogate:
+        sources[TRANSFER] = replace(own, stand_in=surrogate)
+    if diagnosis.bypassed:
+        sources[BYPASS] = replace(own, stand_in=diagnosis.bypassed)
+    if diagnosis.needs_averaging:
+        blur = max(_BLUR * norm.spread_evenly(eps, model.x[0].numel()), diagnosis.step)
+        sources[AVERAGED] = replace(sources.get(BYPASS, own), draws=draws, blur=blur)
+    return sources

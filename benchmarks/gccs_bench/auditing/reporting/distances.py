@@ -1,0 +1,118 @@
+"""What `distances` returns."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gccs_plugin.arguments.checks import check_number
+from gccs_plugin.threat_models.norms import NORMS
+
+from ...warning import WarningRecord
+from .curve import Axis, curve_png, curve_text
+from .files import Part, write_audit
+from .image_table import ImageOutcomes
+from .provenance import Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class DistanceReport:
+    """Each image's smallest perturbation found, which is an upper bound on the true one.
+
+    Attributes:
+        norm: "linf", "l2", "l1" or "l0".
+        distances: For each image, the size of that perturbation: 0 if the model has it wrong
+            already, and infinite if none was found.
+        adversarial: The examples at those distances. An image that has none is unchanged.
+        correct: For each image, whether the model is right on it as it is.
+        labels: Each image's true class.
+        warnings: Signs that the distances are too large; empty for a sound model.
+        targets: In a targeted search, each image's target. The distances are then to that class.
+        class_names: The classes' names, where `gccs audit` knows them.
+    """
+
+    norm: str
+    distances: Tensor = field(repr=False)
+    adversarial: Tensor = field(repr=False)
+    correct: Tensor = field(repr=False)
+    labels: Tensor = field(repr=False)
+    warnings: list[WarningRecord]
+    targets: Tensor | None = field(default=None, repr=False)
+    class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    _predictions: tuple[Tensor, Tensor] = field(kw_only=True, repr=False)  # Clean, attacked.
+    _provenance: Provenance | None = field(default=None, repr=False)
+
+    @property
+    def clean(self) -> float:
+        """The accuracy on the images as they are."""
+        return int(self.correct.sum()) / len(self.correct)
+
+    @property
+    def median(self) -> float:
+        """The least budget at which half of all the images are wrong."""
+        return float(self.distances.median())
+
+    def robust_at(self, eps: float) -> float:
+        """The share of the images that have no example within `eps`."""
+        budget = check_number("eps", eps, allow_zero=True)
+        if budget:
+            budget = NORMS[self.norm]().with_rounding(budget, self.adversarial[0].numel())
+        return int((self.distances > budget).sum()) / len(self.distances)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but `adversarial`, as plain JSON. An infinite distance is None."""
+        return {
+            "norm": self.norm,
+            "clean": self.clean,
+            "median": _finite(self.median),
+            "distances": list(map(_finite, self.distances.tolist())),
+            "warnings": list(map(str, self.warnings)),
+            "class_names": {str(index): name for index, name in self.class_names.items()},
+            "correct": self.correct.tolist(),
+            "labels": self.labels.tolist(),
+            "targets": None if self.targets is None else self.targets.tolist(),
+            "predictions": [one.tolist() for one in self._predictions],
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files that `AuditReport.save` does. The page has the curve."""
+        write_audit(Path(folder), self._provenance, [], self._part())
+
+    @property
+    def _axis(self) -> Axis:
+        return Axis.covering(self.distances, NORMS[self.norm]())
+
+    @property
+    def _measure(self) -> str:
+        return "accuracy" if self.targets is None else "off target"
+
+    def _part(self) -> Part:
+        clean, attacked = self._predictions
+        found = torch.isfinite(self.distances)
+        return Part(
+            self.to_dict(),
+            self.adversarial,
+            self.labels,
+            ImageOutcomes(self.labels, clean, found, attacked, self.distances, self.class_names),
+            "Smallest perturbations",
+            str(self),
+            figure=curve_png(self._axis, self.distances, self._measure),
+        )
+
+    def __str__(self) -> str:
+        axis = self._axis
+        lines = [
+            f"{len(self.distances)} images, smallest perturbations in {self.norm}",
+            f"median      {axis.text(self.median)}",
+            *curve_text(axis, self.robust_at, self._measure),
+        ]
+        return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
