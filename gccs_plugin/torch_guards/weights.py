@@ -10,7 +10,7 @@ _NEAR_BOUND = 0.7
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Some networks, such as MNASNet, refuse a plain dict, since it lacks their layers' versions."""
+    """Some networks, such as MNASNet, refuse a plain dict, which lacks their layers' versions."""
     versioned = network.state_dict()
     versioned.clear()
     versioned.update(weights)
