@@ -63,7 +63,11 @@ def everything_about(model):
 def shorten_search(patch):
     """For tests that are not about the audit's strength. Every stage runs, but briefly."""
     patch.setattr(_cascade, "_MOST_QUERIES", 100)
-    shorter = replace(EFFORTS["standard"], long=schedule._long_rounds(12, 0.05, 1.2))
+    shorter = replace(
+        EFFORTS["standard"],
+        long=schedule._long_rounds(12, 0.05, 1.2),
+        polishing=schedule._polishing(8, 0.05, 2),
+    )
     patch.setitem(EFFORTS, "standard", shorter)
 
 

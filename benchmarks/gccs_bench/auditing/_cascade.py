@@ -12,13 +12,14 @@ from .attacking.enumeration import enumerate_changes, is_affordable
 from .attacking.gradient import ascend_margin
 from .attacking.gradient_source import GradientSource
 from .attacking.pairs import ImageClassPairs
+from .attacking.polishing import polish
 from .attacking.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, WHITE_BOX, Effort
 from .attacking.search import Search
 from .attacking.smoothing import Network
 from .attacking.square import square_search
 from .diagnosing.gradient_check import Diagnosis
 
-_PROBES = 8
+_PROBES, _FEW = 8, 50
 # The search grows to about AutoAttack's 5,000 queries while it breaks an image, or beats the
 # gradients' margin on this share of them.
 _QUERY_GROWTH, _MOST_QUERIES, _OUTDONE_SHARE, _LEAST_SEARCHED = 4, 5120, 0.1, 20
@@ -120,13 +121,17 @@ class Cascade:
             pairs.restart_closest(planned)
 
     def _long(self, pairs: ImageClassPairs) -> None:
-        idle = 0
+        search, idle, at_first = self.search, 0, len(self.search.rows())
+        # A small audit is cheap anyway, and its few images may all be hard.
+        most_steps = pairs.earlier_steps + self.effort.most_steps * max(len(search.worst), _FEW)
         for number, planned in enumerate(self.effort.long):
             before = len(self.search.rows())
             pairs.restart_closest(planned, probes=0 if number else _PROBES)
             idle = idle + 1 if len(self.search.rows()) == before else 0
             if idle == self.effort.idle_rounds:
-                return
+                break
+        fallen = at_first - len(search.rows())
+        polish(search, pairs.source, self.effort.polishing, most_steps, fallen)
 
     def _gradient_free(self) -> None:
         """A short search that grows while it finds what the gradients missed."""

@@ -1,7 +1,5 @@
 """The audit's gradient attacks. An image leaves a run as soon as it fools the model."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -10,10 +8,8 @@ from gccs_plugin.threat_models.ascent import ascend
 from gccs_plugin.torch_guards.devices import sent
 
 from .gradient_source import GradientSource
-from .schedule import StepSchedule
+from .schedule import Start, StepSchedule
 from .search import Search
-
-Start = Literal["clean", "random"]
 
 _STOCK_STEPS, _STOCK_STEP = 20, 0.25
 
@@ -45,6 +41,7 @@ def ascend_margin(
     def slope(points: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal at_clean_images
         gradient, z = source.slope(points, aim[places], next(widths))
+        search.steps += len(points)
         if at_clean_images:
             search.note_gradient(rows[places], gradient)
         at_clean_images = False
@@ -56,6 +53,7 @@ def ascend_margin(
         ball, widths = search.ball(rows[places]), schedule.widths()
         at_clean_images = start == "clean" and source.stand_in is None and not source.blur
         first = ball.random_point() if start == "random" else ball.centre
+        first = search.on_device(search.worst, rows[places]) if start == "worst" else first
         last = ascend(ball, first, schedule.sizes(search.eps), slope, source.momentum(schedule))
         if len(last):
             judge(last, model.scores(last))

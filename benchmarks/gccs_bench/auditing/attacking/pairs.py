@@ -13,6 +13,8 @@ from .search import Search
 _LEAST_RUNS = 8  # Or a small audit's late rounds would be empty.
 _LEAST_OPTIMISM = 0.2
 _SAFETY = 1.5  # A factor on the largest gain seen.
+# A pair that falls shows only part of its gain, so the factor grows with the share that fell.
+_SAFETY_FOR_FALLS = 6
 _REMEMBERED = 0.7  # Of a round's reach in the next, since a few runs can miss rare large gains.
 
 
@@ -23,6 +25,7 @@ class ImageClassPairs:
 
     def __init__(self, search: Search, source: GradientSource) -> None:
         self.search, self.plain_source = search, source
+        self.earlier_steps = search.steps
         self.gap_closed = torch.full_like(search.model.competitor_margins, -torch.inf)
         self.steps_spent = torch.zeros_like(self.gap_closed)
         self.likely_gain = 0.0  # The most that a pair was likely to gain in the last round.
@@ -64,7 +67,9 @@ class ImageClassPairs:
         while True:
             priority[~self.search.still_robust] = -torch.inf
             if len(gains):
-                self.likely_gain = max(_SAFETY * float(gains.max()), remembered)
+                fallen = 1 - len(self.search.rows()) / len(still_robust)
+                safety = _SAFETY + _SAFETY_FOR_FALLS * fallen
+                self.likely_gain = max(safety * float(gains.max()), remembered)
                 priority[self.gap_closed.clamp_min(0) + self.likely_gain < 1] = -torch.inf
             count = min(count, left, int((priority > -torch.inf).sum()))
             if not count:

@@ -5,6 +5,7 @@ The values were chosen on the tuning half of the audit's study, and are the same
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 # The stages' names.
 MARGIN, LONG, EXHAUSTIVE = "margin", "long", "exhaustive"
@@ -16,6 +17,8 @@ INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
 # has nine; the cap bounds the cost on a model with a thousand.
 MOST_COMPETITORS = 36
 
+
+Start = Literal["clean", "random", "worst"]  # The last is the best point that the attacker has.
 
 _LAST_STEP = 0.02  # Small enough to settle in a corner.
 
@@ -47,6 +50,23 @@ class RestartRound:
     schedule: StepSchedule
     least: float
     most: float
+
+
+@dataclass(frozen=True)
+class Polishing:
+    runs: tuple[tuple[Start, StepSchedule], ...]  # In turn.
+    first_share: float  # Of the images that are still robust.
+    idle_rounds: int  # It ends after this many in a row have broken nothing.
+
+
+def _polishing(steps: int, first_share: float, idle_rounds: int) -> Polishing:
+    # Only the late units that are off need wide smoothing, and only at first.
+    wide = StepSchedule(steps, first_step=1, width=0.1, smoothed=1, momentum=0.3)
+    fine = StepSchedule(steps, first_step=0.4, width=0.05, smoothed=1, momentum=0.6)
+    fresh = StepSchedule(2 * steps, width=0.6, smoothed=0.3, momentum=0.3)
+    return Polishing(
+        (("worst", wide), ("random", fresh), ("worst", fine)), first_share, idle_rounds
+    )
 
 
 @dataclass(frozen=True)
@@ -87,6 +107,8 @@ class Effort:
     restarts: tuple[RestartRound, ...]  # Ever longer runs on ever fewer near misses.
     long: tuple[RestartRound, ...]
     idle_rounds: int  # The long rounds end after this many in a row have broken nothing.
+    polishing: Polishing
+    most_steps: int  # For each image on average, at which polishing ends.
     square_images: float  # The share of the images, nearest misses first, that it starts on.
     first_queries: int
     masked_queries: int  # The least that an image gets where gradients cannot be trusted.
@@ -98,9 +120,9 @@ class Effort:
 def _long_rounds(steps: int, least: float, most: float) -> tuple[RestartRound, ...]:
     # On a flat margin, small steps along the exact gradient make most of the way. Where units
     # must be switched on first, the smoothing has to last.
-    exact = StepSchedule(steps, width=0.3, smoothed=0.4, momentum=0.3)
+    exact = StepSchedule(steps, width=0.5, smoothed=0.3, momentum=0.3)
     smooth = StepSchedule(steps, first_step=1, width=0.3, momentum=0.5)
-    return tuple(RestartRound(schedule, least, most) for schedule in (exact, smooth, exact, exact))
+    return tuple(RestartRound(schedule, least, most) for schedule in (exact, smooth))
 
 
 EFFORTS = {
@@ -111,6 +133,8 @@ EFFORTS = {
         restarts=(RestartRound(StepSchedule(10), 0.1, 0.5),),
         long=(),
         idle_rounds=0,
+        polishing=Polishing((), 0, 0),
+        most_steps=0,
         square_images=0.1,
         first_queries=20,
         masked_queries=320,
@@ -123,11 +147,13 @@ EFFORTS = {
         targeted=StepSchedule(3),
         competitors_at_once=9,
         restarts=(
-            RestartRound(StepSchedule(10), 0.5, 3),
-            RestartRound(StepSchedule(25), 0.15, 1.2),
+            RestartRound(StepSchedule(10), 0.5, 8),
+            RestartRound(StepSchedule(25), 0.15, 1.5),
         ),
-        long=_long_rounds(60, 0.05, 1.2),
-        idle_rounds=2,
+        long=_long_rounds(60, 0.05, 0.6),
+        idle_rounds=1,
+        polishing=_polishing(40, 0.05, 9),
+        most_steps=305,
         square_images=0.2,
         first_queries=20,
         masked_queries=1280,
@@ -140,8 +166,10 @@ EFFORTS = {
         targeted=StepSchedule(10),
         competitors_at_once=MOST_COMPETITORS,
         restarts=(RestartRound(StepSchedule(30), 2, 9),),
-        long=_long_rounds(150, 0.2, 2) * 3,
-        idle_rounds=4,
+        long=_long_rounds(150, 0.2, 2) * 4,
+        idle_rounds=3,
+        polishing=_polishing(100, 0.5, 12),
+        most_steps=4000,
         square_images=1,
         first_queries=320,
         masked_queries=5120,

@@ -26,7 +26,7 @@ class Search:
 
     SAVED = (
         *("still_robust", "worst", "margin", "predictions", "without_gradient"),
-        *("left_after", "broken_by", "_confirmed"),
+        *("left_after", "broken_by", "steps", "_confirmed"),
     )
 
     still_robust: Tensor
@@ -47,6 +47,7 @@ class Search:
         self.without_gradient = torch.zeros_like(self.still_robust)
         self.left_after: dict[str, float] = {}
         self.broken_by: dict[str, int] = {}
+        self.steps = 0  # Along a gradient, over all the images.
         self._confirmed = ~self.still_robust
 
     def rows(self) -> Tensor:

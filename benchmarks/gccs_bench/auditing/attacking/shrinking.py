@@ -4,8 +4,6 @@ Each image–class pair has a radius of its own. Every step moves it towards the
 the boundary's distance, by at most a shrinking share, and climbs the pair's margin.
 """
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
@@ -15,9 +13,7 @@ from gccs_plugin.threat_models.norms import Ball
 from .aim import Aim
 from .gradient_source import GradientSource
 from .nearest import NearestExamples, per_image
-from .schedule import RadiusRound, StepSchedule
-
-Start = Literal["clean", "random", "nearest"]
+from .schedule import RadiusRound, Start
 
 _LEAST_SHARE = 0.002
 _OVERSHOOT = 0.1  # Of the allowed share, so that the points end up just across the boundary.
@@ -62,9 +58,7 @@ class ShrinkingBalls:
             estimate, rank = self.estimates[rows].min(dim=1)
             classes = nearest.predictions[rows].where(is_found, self.model.competitors[rows, rank])
             radii = nearest.distances[rows].where(is_found, 2 * estimate)
-            self._run(
-                rows, self.model.aim[rows].towards(classes), radii, "nearest", planned, source
-            )
+            self._run(rows, self.model.aim[rows].towards(classes), radii, "worst", planned, source)
 
     def _smoothed(self) -> GradientSource:
         rows = self.nearest.rows()
@@ -92,10 +86,10 @@ class ShrinkingBalls:
     ) -> Tensor:
         """Return the least estimate of each pair's distance."""
         norm, clean = self.norm, self.model.images(rows)
-        schedule: StepSchedule = planned.schedule
+        schedule = planned.schedule
         radii = self._allowed(torch.ones_like(radii) if start == "clean" else radii)
         ball = Ball(clean, per_image(radii, clean), norm)
-        points = self.nearest.on_device(rows) if start == "nearest" else clean
+        points = self.nearest.on_device(rows) if start == "worst" else clean
         points = ball.random_point() if start == "random" else points
         least, trend = torch.full_like(radii, torch.inf), None
         momentum = max(source.momentum(schedule), norm.momentum)
