@@ -66,7 +66,7 @@ def shorten_search(patch):
     shorter = replace(
         EFFORTS["standard"],
         long=schedule._long_rounds(12, 0.05, 1.2),
-        polishing=schedule._polishing(8, 0.05, 2),
+        polishing=schedule.Polishing(8, 0.05, 2),
     )
     patch.setitem(EFFORTS, "standard", shorter)
 

@@ -11,6 +11,7 @@ from ._stages import Stages
 from .attacking.enumeration import enumerate_changes, is_affordable
 from .attacking.gradient import ascend_margin
 from .attacking.gradient_source import GradientSource
+from .attacking.mixing import MIXED_AT_ONCE, best_mixture
 from .attacking.pairs import ImageClassPairs
 from .attacking.polishing import polish
 from .attacking.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, WHITE_BOX, Effort
@@ -132,6 +133,11 @@ class Cascade:
                 break
         fallen = at_first - len(search.rows())
         polish(search, pairs.source, self.effort.polishing, most_steps, fallen)
+        if search.model.aim.is_targeted and search.still_robust.any():
+            for rows in search.rows().split(MIXED_AT_ONCE):
+                start, aim = search.on_device(search.worst, rows), search.model.aim[rows]
+                points = best_mixture(pairs.plain_source, search.ball(rows), start, aim)
+                search.record(rows, points, search.model.scores(points))
 
     def _gradient_free(self) -> None:
         """A short search that grows while it finds what the gradients missed."""

@@ -1,5 +1,6 @@
 """What an attacker wants for each image."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,23 +17,28 @@ class Aim:
     classes: Tensor
     is_targeted: bool = False
     competitors: Tensor | None = None  # The class that an untargeted run heads for.
+    prices: Tensor | None = None  # Weights of a target's rivals, in place of the strongest alone.
 
     def __getitem__(self, rows: Tensor | slice) -> "Aim":
-        competitors = None if self.competitors is None else self.competitors[rows]
-        return Aim(self.classes[rows], self.is_targeted, competitors)
+        return self._with_each(lambda tensor: tensor[rows])
+
+    def on(self, device: torch.device) -> "Aim":
+        return self._with_each(lambda tensor: sent(tensor, device))
 
     def towards(self, competitors: Tensor | None) -> "Aim":
         return self if self.is_targeted else replace(self, competitors=competitors)
 
-    def on(self, device: torch.device) -> "Aim":
-        competitors = None if self.competitors is None else sent(self.competitors, device)
-        return Aim(sent(self.classes, device), self.is_targeted, competitors)
-
     def margins(self, z: Tensor) -> Tensor:
         """Above zero where the attacker has won."""
+        if self.prices is not None:
+            return z.gather(1, self.classes[:, None])[:, 0] - (self.prices * z).sum(dim=1)
         if self.is_targeted:
             return -margins(z, self.classes)
         return margins(z, self.classes, self.competitors)
 
     def is_met(self, predictions: Tensor) -> Tensor:
         return (predictions == self.classes) == self.is_targeted
+
+    def _with_each(self, change: Callable[[Tensor], Tensor]) -> "Aim":
+        optional = (None if one is None else change(one) for one in (self.competitors, self.prices))
+        return Aim(change(self.classes), self.is_targeted, *optional)

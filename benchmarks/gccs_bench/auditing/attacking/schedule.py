@@ -5,6 +5,7 @@ The values were chosen on the tuning half of the audit's study, and are the same
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Literal
 
 # The stages' names.
@@ -20,8 +21,6 @@ MOST_COMPETITORS = 36
 
 Start = Literal["clean", "random", "worst"]  # The last is the best point that the attacker has.
 
-_LAST_STEP = 0.02  # Small enough to settle in a corner.
-
 
 @dataclass(frozen=True)
 class StepSchedule:
@@ -32,9 +31,12 @@ class StepSchedule:
     width: float = 0.5  # Of the smoothing, at the start.
     smoothed: float = 0.8  # A share of the run. The rest follows the exact gradient.
     momentum: float = 0.0
+    last_step: float = 0.02  # Small enough to settle in a corner.
 
     def sizes(self, eps: float) -> Iterator[float]:
-        return (eps * (_LAST_STEP + self.first_step * (1 - done) ** 2) for done in self._shares())
+        return (
+            eps * (self.last_step + self.first_step * (1 - done) ** 2) for done in self._shares()
+        )
 
     def widths(self) -> Iterator[float]:
         return (self.width * max(0, 1 - done / self.smoothed) for done in self._shares())
@@ -54,19 +56,18 @@ class RestartRound:
 
 @dataclass(frozen=True)
 class Polishing:
-    runs: tuple[tuple[Start, StepSchedule], ...]  # In turn.
+    steps: int  # At first.
     first_share: float  # Of the images that are still robust.
     idle_rounds: int  # It ends after this many in a row have broken nothing.
 
-
-def _polishing(steps: int, first_share: float, idle_rounds: int) -> Polishing:
-    # Only the late units that are off need wide smoothing, and only at first.
-    wide = StepSchedule(steps, first_step=1, width=0.1, smoothed=1, momentum=0.3)
-    fine = StepSchedule(steps, first_step=0.4, width=0.05, smoothed=1, momentum=0.6)
-    fresh = StepSchedule(2 * steps, width=0.6, smoothed=0.3, momentum=0.3)
-    return Polishing(
-        (("worst", wide), ("random", fresh), ("worst", fine)), first_share, idle_rounds
-    )
+    def runs(self) -> Iterator[tuple[Start, StepSchedule]]:
+        """They grow longer, since ever fewer images are worth one."""
+        for cycle in count():
+            steps = round(self.steps * min(1 + cycle / 2, 4))
+            yield "worst", StepSchedule(steps, 1.5, 0.1, 1, momentum=0.4, last_step=0.01)
+            # Units that are off need wide smoothing, but only at first.
+            yield "random", StepSchedule(2 * steps, 2, 0.6, 0.3, momentum=0.3, last_step=0.01)
+            yield "worst", StepSchedule(self.steps, 0.2, 0.02, 1, momentum=0.7, last_step=0.003)
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ EFFORTS = {
         restarts=(RestartRound(StepSchedule(10), 0.1, 0.5),),
         long=(),
         idle_rounds=0,
-        polishing=Polishing((), 0, 0),
+        polishing=Polishing(10, 0, 0),
         most_steps=0,
         square_images=0.1,
         first_queries=20,
@@ -152,8 +153,8 @@ EFFORTS = {
         ),
         long=_long_rounds(60, 0.05, 0.6),
         idle_rounds=1,
-        polishing=_polishing(40, 0.05, 9),
-        most_steps=305,
+        polishing=Polishing(40, 0.05, 9),
+        most_steps=290,
         square_images=0.2,
         first_queries=20,
         masked_queries=1280,
@@ -168,7 +169,7 @@ EFFORTS = {
         restarts=(RestartRound(StepSchedule(30), 2, 9),),
         long=_long_rounds(150, 0.2, 2) * 4,
         idle_rounds=3,
-        polishing=_polishing(100, 0.5, 12),
+        polishing=Polishing(100, 0.5, 12),
         most_steps=4000,
         square_images=1,
         first_queries=320,

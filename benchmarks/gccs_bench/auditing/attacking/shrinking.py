@@ -12,9 +12,11 @@ from gccs_plugin.threat_models.norms import Ball
 
 from .aim import Aim
 from .gradient_source import GradientSource
+from .mixing import MIXED_AT_ONCE, best_mixture
 from .nearest import NearestExamples, per_image
 from .schedule import RadiusRound, Start
 
+_MIXING_SHARES, _MOST_MIXINGS = (0.97, 0.994), 6
 _LEAST_SHARE = 0.002
 _OVERSHOOT = 0.1  # Of the allowed share, so that the points end up just across the boundary.
 _FIRST_RADIUS = 0.1  # At most, as a share of the distance from black to white.
@@ -59,6 +61,24 @@ class ShrinkingBalls:
             classes = nearest.predictions[rows].where(is_found, self.model.competitors[rows, rank])
             radii = nearest.distances[rows].where(is_found, 2 * estimate)
             self._run(rows, self.model.aim[rows].towards(classes), radii, "worst", planned, source)
+        if self.model.aim.is_targeted:
+            self._mix()
+
+    def _mix(self) -> None:
+        """Try for a little less than each distance, and less again while that works."""
+        nearest = self.nearest
+        for share in _MIXING_SHARES:
+            rows = nearest.rows()
+            rows = rows[nearest.distances[rows].isfinite()]
+            for _ in range(_MOST_MIXINGS):
+                before = nearest.distances[rows]
+                for pool in rows.split(MIXED_AT_ONCE) if len(rows) else ():
+                    clean, aim = self.model.images(pool), self.model.aim[pool]
+                    ball = Ball(clean, per_image(share * nearest.distances[pool], clean), self.norm)
+                    start = ball.project(nearest.on_device(pool))
+                    points = best_mixture(self.plain_source, ball, start, aim)
+                    nearest.record(pool, clean, points, self.model.scores(points))
+                rows = rows[nearest.distances[rows] < before]
 
     def _smoothed(self) -> GradientSource:
         rows = self.nearest.rows()
