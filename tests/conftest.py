@@ -4,6 +4,7 @@ import json
 import os
 from types import SimpleNamespace
 
+import platformdirs
 import pytest
 import torch
 from hypothesis import settings
@@ -40,6 +41,14 @@ def figures_only_where_marked(request, monkeypatch):
     """Drawing them takes longer than all the rest of a small table."""
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr(_figures, "draw", lambda _: {})
+
+
+@pytest.fixture(autouse=True)
+def own_cache(request, monkeypatch):
+    """An audit without --out keeps its journal there."""
+    monkeypatch.setattr(
+        platformdirs, "user_cache_path", lambda _: request.getfixturevalue("tmp_path") / "cache"
+    )
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,6 +46,20 @@ def flattens_with_view(num_classes):
 def accuracy(model, x, y):
     with torch.no_grad():
         return (model(x).argmax(dim=1) == y).double().mean().item()
+
+
+@contextmanager
+def counting(model):
+    """The images in each forward pass and each backward pass."""
+    passes = []
+
+    def count(_model, _images, z):
+        passes.append(len(z))
+        if z.requires_grad:
+            z.register_hook(lambda gradient: passes.append(len(gradient)))
+
+    with model.register_forward_hook(count):
+        yield passes
 
 
 def everything_about(model):

@@ -1,9 +1,12 @@
 import logging
 
+import numpy as np
+import pytest
 import torch
 
 import linear
 from studies.audit import peers
+from studies.audit.distances import judged, optimality
 from studies.audit.measuring import Contest
 from studies.audit.tables import best_peer
 
@@ -28,3 +31,16 @@ def test_the_best_peer_is_the_strongest_and_then_the_fastest():
     runs = {"weak": (9, 1), "slow": (5, 30), "best": (5, 20)}
     case = {"peers": {name: {"standing": s, "seconds": t} for name, (s, t) in runs.items()}}
     assert best_peer(case)[0] == "best"
+
+
+def test_optimality_runs_from_no_attack_to_the_best():
+    best = np.array([0, 1, 2, 4.0])
+    assert optimality(best, best) == 1
+    assert optimality(np.array([0, np.inf, np.inf, np.inf]), best) == 0
+    assert optimality(np.array([0, 2, 3, 9]), best) == pytest.approx(3 / 5)
+
+
+def test_an_example_that_fails_has_no_distance():
+    model, unchanged = linear.trained(), linear.X
+    found = judged(model, linear.X, linear.Y, unchanged, "l2")
+    assert torch.equal(found.isinf(), linear.survivors(eps=0)) and found.min() == 0

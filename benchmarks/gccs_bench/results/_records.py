@@ -15,7 +15,7 @@ from ._protocol import Column, Protocol
 CLEAN, WORST_CASE = "clean", "worst_case"
 # Stamps on each run. Raise one when a change makes new figures incomparable with stored ones.
 PROTOCOL_VERSION = 3
-AUDIT_VERSION = 2
+AUDIT_VERSION = 3
 
 # For each attack, (budget, accuracy) points.
 Curves = dict[str, list[tuple[float, float]]]

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..records import Record, study_parser
+from ..records import Record, Records, study_parser
 from .cases import Case, Published, Sources, all_cases
+from .distances import measure_distances, print_distances
 from .measuring import AUDIT, Contest
 from .peers import PEERS
 from .tables import print_tables
+
+_WITHOUT_GRADIENTS = ("mnist_thresholded_cnn", "mnist_binarised_mlp")  # adv-lib needs them.
 
 
 def measure(case: Case) -> Record:
@@ -45,15 +48,20 @@ def main() -> None:
     parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--models", type=Path, default=Path("runs/audit-models"))
+    parser.add_argument("--only", nargs="+", metavar="MODEL", help="measure these models alone")
     options = parser.parse_args()
 
     sources = Sources(options.data_dir, options.cifar10, options.models, options.published)
+    distances = Records(options.records.path.with_stem(f"{options.records.path.stem}-distances"))
     for norm in options.norms:
         for case in all_cases(sources):
-            if case.norm == norm:
-                key = {"model": case.name, "norm": norm, "eps": case.eps}
-                options.records.once(key, measure, case)
+            if case.norm == norm and case.name in (options.only or [case.name]):
+                key = {"model": case.name, "norm": norm}
+                options.records.once(key | {"eps": case.eps}, measure, case)
+                if case.name not in _WITHOUT_GRADIENTS:
+                    distances.once(key, measure_distances, case)
     print_tables(options.records)
+    print_distances(distances)
 
 
 if __name__ == "__main__":

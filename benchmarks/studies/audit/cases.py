@@ -19,6 +19,7 @@ from gccs_bench.training import fastest_precision
 from gccs_plugin.preprocessing.steps import Preprocessing
 
 from ..models import trained
+from .networks import LAYERS
 
 TUNING, HELD_OUT = "tuning", "held-out"
 
@@ -102,27 +103,32 @@ class Published(Case):
     entry: dict[str, Any]
 
     def model(self) -> nn.Module:
-        layers = (getattr(nn, kind)(*arguments) for kind, *arguments in self.entry["layers"])
+        listed = self.entry.get("layers", ())
+        layers = [getattr(nn, kind)(*arguments) for kind, *arguments in listed] or LAYERS[
+            self.name
+        ]()
         network = nn.Sequential(*layers).eval()
         network.load_state_dict(safetensors.torch.load_file(self.weights))
         return preprocessed(network, Preprocessing.given((self.entry["mean"], self.entry["std"])))
 
     def images(self, key: str = "images") -> tuple[Tensor, Tensor]:
-        indices = self.entry[key][: None if self.norm == self.entry["norm"] else _SPARSE_IMAGES]
+        listed = self.entry[key] if isinstance(self.entry[key], list) else list(range(_OWN_IMAGES))
+        indices = listed[: None if self.norm == self.entry["norm"] else _SPARSE_IMAGES]
         return self.sources.dataset(self.dataset).test[torch.tensor(indices)].tensors()
 
     def knows(self, key: str) -> bool:
         """A verifier's findings hold for the published budget alone."""
-        return key in self.entry and self.norm == self.entry["norm"]
+        return bool(self.entry.get(key)) and self.norm == self.entry["norm"]
 
 
 def all_cases(sources: Sources) -> list[Case]:
     cases: list[Case] = []
-    if folder := sources.published:
-        for name, entry in json.loads((folder / "index.json").read_text()).items():
+    for index in sorted(sources.published.rglob("index.json")) if sources.published else ():
+        for name, entry in json.loads(index.read_text()).items():
             half, data = TUNING if name in _TUNED_ON else HELD_OUT, _DATASETS[entry["dataset"]]
-            weights = folder / f"{name}.safetensors"
-            for norm, eps in ({entry["norm"]: entry["eps"]} | _SPARSE_BUDGETS[data]).items():
+            weights = index.with_name(f"{name}.safetensors")
+            sparse = _SPARSE_BUDGETS[data] if "layers" in entry else {}
+            for norm, eps in ({entry["norm"]: entry["eps"]} | sparse).items():
                 cases.append(Published(name, half, data, norm, eps, sources, weights, entry))
     for half, data, defense, steps, norm, budget in _OWN:
         name = f"{data} {defense}{', one step' * (steps == 1)}"

@@ -60,7 +60,7 @@ class Contest:
         return torch.stack([self.model(one).argmax(dim=1) == self.y for one in judged]).all(dim=0)
 
     def _measured(self, attack: Callable[[], Tensor]) -> Record:
-        with _counted(self.model) as passes:
+        with counted(self.model) as passes:
             began = time.perf_counter()
             examples = attack().cpu()  # The copy waits for an accelerator.
             seconds = time.perf_counter() - began
@@ -74,7 +74,7 @@ class Contest:
 
 
 @contextmanager
-def _counted(model: nn.Module) -> Iterator[list[int]]:
+def counted(model: nn.Module) -> Iterator[list[int]]:
     """The images in each forward pass and each backward pass."""
     passes: list[int] = []
 

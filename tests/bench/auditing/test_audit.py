@@ -9,8 +9,9 @@ from gccs_adapters import attack
 from gccs_adapters.attacks import Threat, perturb
 from gccs_bench import audit, compare, curve
 from gccs_bench.attacks import AutoAttack
+from gccs_bench.auditing.attacking import memory
 from gccs_plugin.threat_models.norms import Linf
-from support import Then, accuracy, everything_about, tiny_network
+from support import Then, accuracy, counting, everything_about, tiny_network
 
 
 def best_gain(direction, x, eps, norm):
@@ -216,3 +217,32 @@ def test_nan_that_only_an_attack_reaches_is_an_error(trained, images):
 def test_bad_options(images, options, message):
     with pytest.raises(ValueError, match=message):
         audit(tiny_network(), *images, **options)
+
+
+def test_an_undefended_model_costs_little(trained, images):
+    model, (x, y) = trained("cross-entropy"), (part[:10] for part in images)
+    with counting(model) as passes:
+        assert audit(model, x, y, eps=0.3).robust == 0
+    assert sum(passes) <= 150
+
+
+def test_two_values_are_enumerated():
+    """Only one pair of pixels, both turned on, changes the prediction, and no gradient shows it."""
+
+    class Lock(nn.Module):
+        def forward(self, x):
+            opened = (x[:, 0, 1, 2] * x[:, 0, 6, 5]) ** 50
+            return torch.stack([0.5 + 1e-3 * x.mean(dim=(1, 2, 3)), opened], dim=1)
+
+    x, y = 0.1 + 0.2 * torch.rand(4, 1, 8, 8), torch.zeros(4).long()
+    report = audit(Lock(), x, y, eps=2, norm="l0")
+    assert report.by_attack["square"] > report.by_attack["exhaustive"] == 0
+
+
+def test_a_cpus_batch_is_bounded_by_its_activations(monkeypatch):
+    model, sizes = tiny_network().eval(), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    # The images, and the inputs of the normalisation and of the last layer.
+    monkeypatch.setattr(memory, "_CPU_BYTES", 5 * 4 * (64 + 256 + 256))
+    audit(model, linear.X, linear.Y, eps=0.01, effort="quick")
+    assert max(sizes) == 5

@@ -1,13 +1,17 @@
 """Models whose gradients lie, each beside an honest twin that gives the same outputs."""
 
+import io
+
 import pytest
 import torch
+from PIL import Image
 from scipy.stats import norm as gaussian
 from torch import nn
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import linear
 from gccs_bench import audit
-from support import Then, kinds
+from support import Then, counting, kinds
 
 
 def half_through(change):
@@ -57,6 +61,30 @@ def test_a_masked_model_is_warned_about_and_broken_like_its_twin(name):
     assert warning in kinds(report.warnings)
     # At most one image of the 50, since each mask moves the pixels a little.
     assert abs(report.survived.sum() - linear.survivors(eps=0.15).sum()) <= 1
+
+
+def through_jpeg(x):
+    def saved(image):
+        to_pil_image(image.detach() + 0.5 / 255).save(file := io.BytesIO(), "JPEG", quality=100)
+        return to_tensor(Image.open(file))
+
+    return torch.stack(list(map(saved, x)))
+
+
+CUTS = {
+    "JPEG": {"before": through_jpeg},
+    "one-hot": {"after": lambda z: nn.functional.one_hot(z.argmax(dim=1), 10).float()},
+    "scattered": {"after": lambda z: torch.zeros_like(z).scatter_(1, z.topk(1).indices, 9.0)},
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_a_step_without_a_gradient_is_passed_at_the_usual_cost(name):
+    model = Then(linear.trained(), **CUTS[name])
+    with counting(model) as passes:
+        report = audit(model, linear.X, linear.Y, eps=0.15)
+    assert "no gradient" in kinds(report.warnings) and sum(passes) < 200 * len(linear.X)
+    assert abs(report.survived.sum() - linear.survivors(eps=0.15).sum()) <= (name == "JPEG")
 
 
 def test_the_twin_earns_no_warning():

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import gccs_bench
+from gccs_bench.auditing import EFFORTS
 from gccs_bench.cli import main
-from support import ROOT, accuracy, csv_in, results_in
+from gccs_bench.training import Trainer
+from support import ROOT, accuracy, bits, csv_in, results_in
 
 # Each with the name that its release gave it.
 FOLDERS = {"run-ff03f74": "runs/digits-cf27ba", "run-28da763": "runs/digits-499489"}
@@ -86,3 +88,18 @@ def test_what_was_weaker_in_the_first_format_is_declared(old, capsys):
     assert main(["report", str(old.folder)]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "TRADES: seed 0: weaker" in printed and "earlier release's audit" in printed
+
+
+@pytest.mark.parametrize("old", ["run-28da763"], indirect=True)
+def test_its_rows_are_audited_again_without_training(old, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "thorough", EFFORTS["quick"])
+    monkeypatch.delattr(Trainer, "fit")
+    assert main([*old.command, "--reaudit", "--effort=thorough"]) == 0
+    results = results_in(old.folder)
+    assert results["protocol"]["settings"]["effort"] == "thorough"
+    for before, now in zip(old.results["runs"], results["runs"], strict=True):
+        assert now["outcomes"]["clean"] == before["outcomes"]["clean"]
+        assert (bits(now["outcomes"]["worst_case"]) <= bits(before["outcomes"]["worst_case"])).all()
+        assert now["audit_version"] > before["audit_version"]
+    (kept,) = old.folder.glob("earlier/*/results.json")
+    assert results_in(kept.parent) == old.results
