@@ -131,6 +131,8 @@ class Cascade:
             idle = idle + 1 if len(self.search.rows()) == before else 0
             if idle == self.effort.idle_rounds:
                 break
+        if search.model.is_random:  # Its luck would pass for progress.
+            return
         fallen = at_first - len(search.rows())
         polish(search, pairs.source, self.effort.polishing, most_steps, fallen)
         if search.model.aim.is_targeted and search.still_robust.any():

@@ -26,14 +26,14 @@ def as_torchattack(
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> Any:
-    """A `torchattacks.Attack` that returns the audit's worst version of each image.
+    """A torchattacks `Attack` that returns the audit's worst version of each image.
 
     It has the toolkit's targeted modes and `set_normalization_used`, and leaves the model as it
     is. After a call, its `report` holds that batch's `AuditReport`.
     """
     Audit([eps], norm, batch_size, seed, effort)  # It checks them.
 
-    class AuditAttack(import_torchattacks().Attack):  # type: ignore[misc]
+    class AuditAttack(import_torchattacks().attack.Attack):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__("GCCSAudit", Guarded(model))
             self.eps, self.norm, self.effort = eps, norm, effort

@@ -24,9 +24,10 @@ def right(z):
 def test_it_joins_a_torchattacks_ensemble():
     model = linear.trained().train()
     before, attack = everything_about(model), as_torchattack(model, eps=EPS)
-    assert isinstance(attack, torchattacks.Attack)
-    assert torch.equal(right(model(attack(X, Y))), linear.survivors())
+    assert isinstance(attack, torchattacks.attack.Attack)
+    examples = attack(X, Y)
     assert everything_about(model) == before and "eps=0.1" in repr(attack)
+    assert torch.equal(right(model(examples)), linear.survivors())
     ensemble = torchattacks.MultiAttack([torchattacks.FGSM(attack.model, eps=EPS), attack])
     assert torch.equal(right(model(ensemble(X, Y))), linear.survivors())
 
@@ -61,7 +62,7 @@ def test_it_is_an_evasion_attack(labels):
 
 def test_arts_range_layout_preprocessing_and_defences():
     classifier = PyTorchClassifier(
-        Then(linear.for_normalised_input(), before=lambda x: x.permute(0, 3, 1, 2)),
+        Then(linear.for_normalised_input(), before=lambda x: x.permute(0, 3, 1, 2).float()),
         nn.CrossEntropyLoss(),
         (8, 8, 1),
         10,

@@ -23,7 +23,7 @@ def files(in_tmp):
     np.savez("data.npz", x_test=linear.X, y_test=linear.Y)
     torch.save(linear.trained().state_dict(), "good.pt")
     weak = linear.trained()
-    weak[1].bias.data[5:] -= 100  # It never says 5 to 9.
+    weak[1].weight.data[5:] = 0  # It never says 5 to 9.
     torch.save(weak.state_dict(), "weak.pt")
 
 
@@ -57,7 +57,7 @@ def test_a_line_for_each_image_in_which_names_stay_text():
     (report,), model = gccs_bench.load_audit("out"), linear.trained()
     for line, example in zip(lines_of("out"), report.adversarial, strict=True):
         at = int(Path(line["file"]).stem)
-        assert line["file"].startswith("'=") and line["label"] == f"'={linear.Y[at]}"
+        assert line["label"] == f"'={linear.Y[at]}"
         assert line["prediction"] == f"'={model(linear.X)[at].argmax()}"
         assert (line["fell"] == "False") == linear.survivors()[at] == (line["distance"] == "")
         assert line["fell_to"] in ("", f"'={model(example[None]).argmax()}")

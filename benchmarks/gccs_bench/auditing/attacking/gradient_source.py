@@ -36,7 +36,7 @@ class GradientSource:
     def momentum(self, schedule: StepSchedule) -> float:
         """Noisy gradients are averaged over the steps too, as are those of a target's rivals."""
         is_noisy = self.draws > 1 or self.model.aim.is_targeted
-        return max(schedule.momentum, _NOISY_MOMENTUM * is_noisy)
+        return 1 - (1 - schedule.momentum) * (1 - _NOISY_MOMENTUM * is_noisy)
 
     def smoothed_for(self, norm: Norm, eps: float) -> "GradientSource":
         """With the distances that a short attack moves a few images.
