@@ -163,6 +163,6 @@ class Cascade:
             if not pays or search.model.is_random:
                 rows = rows[least[rows] > queries * search.model.draws]
             queries *= _QUERY_GROWTH
-        if self.diagnosis.is_wrong and not search.model.is_random:
+        if self.diagnosis.is_misleading and not search.model.is_random:
             # What is right in the gradient has already been used there.
             square_search(search, search.rows(), effort.masked_queries, from_worst=True)

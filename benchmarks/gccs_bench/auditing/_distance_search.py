@@ -64,8 +64,7 @@ class DistanceSearch:
     def _gradient_free(self) -> None:
         """At doubling budgets, for the images that gradients left without an example or misled."""
         nearest, model, norm = self.nearest, self.nearest.model, self.nearest.norm
-        is_misled = self.diagnosis.is_wrong or self.diagnosis.is_rough
-        wanted = model.is_open & (nearest.distances.isinf() | is_misled)
+        wanted = model.is_open & (nearest.distances.isinf() | self.diagnosis.is_misleading)
         diameter = norm.diameter(model.x[0].numel())
         for eps in sorted({norm.scaled(diameter, 2**-at) for at in range(_HALVINGS)}):
             if not (wanted := wanted & (nearest.distances > eps)).any():

@@ -44,6 +44,10 @@ class Diagnosis:
         return self.roughness > self.ROUGH
 
     @property
+    def is_misleading(self) -> bool:
+        return self.is_wrong or self.is_rough
+
+    @property
     def needs_averaging(self) -> bool:
         return self.is_rough or (self.is_wrong and not self.bypassed)
 
