@@ -8,6 +8,7 @@ nav:
   - Guides:
       - tutorial.md
       - your-model.md
+      - More questions: audit-questions.md
       - recipe.md
       - calibration.md
   - Reference:

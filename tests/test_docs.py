@@ -9,6 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
 
+import gccs_adapters
+import gccs_bench
 from gccs_bench.cli import main
 from support import ROOT, accuracy, csv_in, save_images
 
@@ -80,3 +82,18 @@ def test_auditing_a_resnet_that_plain_pytorch_trained(capsys):
     names = {"model": model, "loader": [(x[:2], y[:2])], "mean": MEAN, "std": STD}
     exec(blocks("docs/your-model.md", "python")[0], names)
     assert names["report"].clean == accuracy(model, x[:2], y[:2])
+
+
+@pytest.mark.slow
+def test_more_questions_for_the_audit(quick_audit):
+    for seed, name in enumerate(("model", "other")):
+        flags = ["--dataset=photos", "--image-size=8", "--epochs=20", f"--seed={seed}"]
+        assert main(["train", *flags, f"--out={name}.safetensors"]) == 0
+    for command in commands("docs/audit-questions.md"):
+        assert main(command) == 0
+    x, y = torch.rand(4, 3, 8, 8), torch.arange(4) % 2
+    names = {"gccs_bench": gccs_bench, "gccs_adapters": gccs_adapters, "x": x, "y": y}
+    names["model"] = gccs_bench.load("model.safetensors")
+    for block in blocks("docs/audit-questions.md", "python"):
+        exec(block, names)
+    assert abs(names["examples"] - x.numpy()).max() <= 2 / 255 + 1e-6

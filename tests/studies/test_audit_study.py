@@ -27,9 +27,9 @@ def test_a_peer_is_counted_judged_and_overheard(monkeypatch):
     assert contest.audit()["standing"] == linear.survivors().sum() < record["standing"]
 
 
-def test_the_best_peer_is_the_strongest_and_then_the_fastest():
+def test_the_best_peer_is_the_strongest_and_then_the_cheapest():
     runs = {"weak": (9, 1), "slow": (5, 30), "best": (5, 20)}
-    case = {"peers": {name: {"standing": s, "seconds": t} for name, (s, t) in runs.items()}}
+    case = {"peers": {name: {"standing": s, "passes": t} for name, (s, t) in runs.items()}}
     assert best_peer(case)[0] == "best"
 
 

@@ -5,6 +5,7 @@ docs/benchmarks.md says what --published holds, and how to install the peers.
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gccs_plugin.threat_models.norms import NORMS
@@ -19,7 +20,7 @@ from .tables import print_tables
 _WITHOUT_GRADIENTS = ("mnist_thresholded_cnn", "mnist_binarised_mlp")  # adv-lib needs them.
 
 
-def measure(case: Case) -> Record:
+def measure(case: Case, known_peers: Record | None = None) -> Record:
     contest = Contest(case.model(), *case.images(), case.norm, case.eps)
     replace(contest, x=contest.x[:8], y=contest.y[:8]).audit("quick")  # Warms the kernels for all.
     record = {
@@ -27,7 +28,7 @@ def measure(case: Case) -> Record:
         "images": len(contest.x),
         "clean": int(contest.standing(contest.x).sum()),
         AUDIT: contest.audit(),
-        "peers": {name: contest.peer(name) for name in PEERS[case.norm]},
+        "peers": known_peers or {name: contest.peer(name) for name in PEERS[case.norm]},
     }
     if not isinstance(case, Published):
         return record
@@ -41,6 +42,17 @@ def measure(case: Case) -> Record:
     return record | {"source": {key: case.entry[key] for key in credit}}
 
 
+def measure_untimed(case: Case, earlier: Records) -> Record:
+    """The peers take nearly all the time, and on published weights their results never change."""
+    key = {"model": case.name, "norm": case.norm, "eps": case.eps}
+    known = earlier.read(**key) if isinstance(case, Published) else []
+    record = measure(case, known[0]["peers"] if known else None)
+    for run in (*record.values(), *record["peers"].values()):
+        if isinstance(run, dict):
+            run.pop("seconds", None)
+    return record
+
+
 def main() -> None:
     parser = study_parser(__doc__, "audit")
     parser.add_argument("--published", type=Path, metavar="FOLDER", help="other people's models")
@@ -49,15 +61,22 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--models", type=Path, default=Path("runs/audit-models"))
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="measure these models alone")
+    parser.add_argument(
+        "--untimed",
+        type=lambda text: Records(Path(text)),
+        metavar="FILE",
+        help="time nothing, and take the peers' results on published models from these records",
+    )
     options = parser.parse_args()
 
     sources = Sources(options.data_dir, options.cifar10, options.models, options.published)
     distances = Records(options.records.path.with_stem(f"{options.records.path.stem}-distances"))
+    measured = partial(measure_untimed, earlier=options.untimed) if options.untimed else measure
     for norm in options.norms:
         for case in all_cases(sources):
             if case.norm == norm and case.name in (options.only or [case.name]):
                 key = {"model": case.name, "norm": norm}
-                options.records.once(key | {"eps": case.eps}, measure, case)
+                options.records.once(key | {"eps": case.eps}, measured, case)
                 if case.name not in _WITHOUT_GRADIENTS:
                     distances.once(key, measure_distances, case)
     print_tables(options.records)

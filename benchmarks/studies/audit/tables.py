@@ -8,9 +8,9 @@ _GROUPS = {"L∞ and L2": ("linf", "l2"), "L1": ("l1",), "L0": ("l0",)}
 
 
 def best_peer(case: Record) -> tuple[str, Record]:
-    """The strongest, and of equally strong ones the fastest."""
+    """The strongest, and of equally strong ones the cheapest."""
     peers: dict[str, Record] = case["peers"]
-    return min(peers.items(), key=lambda named: (named[1]["standing"], named[1]["seconds"]))
+    return min(peers.items(), key=lambda named: (named[1]["standing"], named[1]["passes"]))
 
 
 def print_tables(records: Records) -> None:
@@ -41,7 +41,7 @@ def _row(case: Record) -> Record:
         "passes per image": ", ".join(
             f"{one['passes'] / case['images']:,.0f}" for one in (ours, theirs)
         ),
-        "seconds": f"{ours['seconds']:.1f}, {theirs['seconds']:.1f}",
+        "seconds": f"{ours['seconds']:.1f}, {theirs['seconds']:.1f}" if "seconds" in ours else "",
     }
 
 
@@ -49,6 +49,8 @@ def _total(cases: list[Record]) -> Record:
     ours, theirs = [case[AUDIT] for case in cases], [best_peer(case)[1] for case in cases]
 
     def ratios(key: str) -> str:
+        if any(key not in run for run in ours):
+            return ""
         least = min(peer[key] / audit[key] for audit, peer in zip(ours, theirs, strict=True))
         return f"{_sum(theirs, key) / _sum(ours, key):.1f} ({least:.1f})"
 
