@@ -25,6 +25,7 @@ _PROBES, _FEW = 8, 50
 # gradients' margin on this share of them.
 _QUERY_GROWTH, _MOST_QUERIES, _OUTDONE_SHARE, _LEAST_SEARCHED = 4, 5120, 0.1, 20
 _SHARES_OF_WORK = dict(zip((*WHITE_BOX, GRADIENT_FREE), (0.07, 0.33, 0.2, 0.3, 0.1), strict=True))
+_SHARE_OF_GRADIENTS = 1 - _SHARES_OF_WORK[GRADIENT_FREE]
 
 
 @dataclass
@@ -43,7 +44,8 @@ class Cascade:
         stages.resume(search, pairs)
 
         def run(name: str, stage: Callable[[], None]) -> None:
-            stages.run(name, partial(self._finished, name, stage), _SHARES_OF_WORK.get(name, 0))
+            share = _SHARES_OF_WORK.get(name, _SHARE_OF_GRADIENTS if model.gradient_failure else 0)
+            stages.run(name, partial(self._finished, name, stage), share)
 
         own = {} if model.gradient_failure else self._gradient_stages(pairs)
         if own:

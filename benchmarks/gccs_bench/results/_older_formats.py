@@ -16,7 +16,7 @@ from ._records import Run
 Json = dict[str, Any]
 
 _WEAK_TRADES = "weaker than the paper's TRADES, as its attack mixed train and eval mode"
-WEAK_AUDIT = "the worst case comes from an earlier release's audit, which was weaker"
+WEAK_AUDIT = "the worst case comes from an earlier release's audit, which was weaker: see --reaudit"
 _FIRST_PROTOCOL = (
     "each row had four short trials, and only cross-entropy had its weight decay tuned"
 )
@@ -100,7 +100,7 @@ def _settings(protocol: Json) -> Json:
 def _with_notes(old: Json, is_tuned: bool) -> Json:
     run: Json = {"protocol_version": 2, "audit_version": 1} | old
     notes = []
-    if run["audit_version"] == 1 and not run.get("collapsed"):
+    if not run.get("collapsed"):
         notes.append(WEAK_AUDIT)
     if run["protocol_version"] == 1 and is_tuned:
         notes.append(f"from an earlier release's protocol, where {_FIRST_PROTOCOL}")

@@ -27,8 +27,8 @@ def _adv_lib(name: str, model: nn.Module, x: Tensor, y: Tensor, **options: Any) 
 
 def _peers(norm: str) -> dict[str, Callable[[nn.Module, Tensor, Tensor], Tensor]]:
     order, steps = NORMS[norm].order, _EQUAL_STEPS if NORMS[norm].is_sparse else _STEPS
-    first_step = {"α_init": 10 if norm == "linf" else 1}  # noqa: RUF001
-    duals = {"dual_ratio_init": 0.01, "dual_min_ratio": 1e-6}
+    first_step: Record = {"α_init": 10 if norm == "linf" else 1}  # noqa: RUF001
+    duals: Record = {"dual_ratio_init": 0.01, "dual_min_ratio": 1e-6}
     peers = {"FMN": partial(_adv_lib, "fmn", norm=order, steps=steps, **first_step)}
     if norm == "l0":
         peers["sigma-zero"] = partial(_adv_lib, "sigma_zero", num_steps=steps)
