@@ -81,7 +81,9 @@ print(torch.backends.cudnn.allow_tf32)
 
 
 def test_torchs_global_switch_still_works_afterwards_and_a_model_may_use_the_older_flags():
-    assert python("-c", AFTERWARDS).splitlines() == ["ieee", "4 True"]
+    unattacked = AFTERWARDS.replace("with under_attack(torch.nn.Linear(1, 1), 0):", "if True:")
+    expected = python("-c", unattacked).split()[0]  # "ieee", except in the oldest torch.
+    assert python("-c", AFTERWARDS).splitlines() == [expected, "4 True"]
 
 
 @pytest.mark.parametrize(("device", "waits"), [("mps", True), ("cuda", False)])

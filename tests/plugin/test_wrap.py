@@ -27,6 +27,8 @@ def test_stock_backbones(library, name):
 
 @pytest.mark.parametrize("name", ["resnet10t", "mobilenetv4_conv_small", "test_vit", "shvit_s1"])
 def test_headless_timm_models(name):
+    if not timm.is_model(name):
+        pytest.skip("It is newer than the installed timm.")
     assert check(build("timm", name, num_classes=0)) == []
 
 

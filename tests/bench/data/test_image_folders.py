@@ -126,7 +126,8 @@ def read(root, **choices):
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
 def test_sixteen_bits_lose_none(root, suffix):
     values = np.random.default_rng(0).integers(0, 2**16, (6, 8), dtype=np.uint16)
-    put(root / f"test/dog/a.{suffix}", Image.fromarray(values))
+    written = values.astype(np.int32) if suffix == "pgm" else values  # As any Pillow takes them.
+    put(root / f"test/dog/a.{suffix}", Image.fromarray(written))
     x, notes = read(root)
     assert np.array_equal((x[0, 0].numpy() * 65535).round(), values) and "0–65535" in notes
 
