@@ -45,7 +45,7 @@ def save_named_digits(digits, names, path="named.npz"):
         ("train --out .", "folder"),
         ("train --out a --learning-rate 1e30", "not finite"),
         ("audit absent --dataset digits", "no checkpoint"),
-        ("audit absent --dataset digits --norm l2", "needs --eps"),
+        ("audit absent --dataset digits --norm l2 --min-robust 0.5", "needs --eps"),
         ("report .", "results.json"),
     ],
 )
