@@ -138,10 +138,14 @@ class Cascade:
         fallen = at_first - len(search.rows())
         polish(search, pairs.source, self.effort.polishing, most_steps, fallen)
         if search.model.aim.is_targeted and search.still_robust.any():
-            for rows in search.rows().split(MIXED_AT_ONCE):
-                start, aim = search.on_device(search.worst, rows), search.model.aim[rows]
-                points = best_mixture(pairs.plain_source, search.ball(rows), start, aim)
-                search.record(rows, points, search.model.scores(points))
+            self._mix(pairs.plain_source)
+
+    def _mix(self, source: GradientSource) -> None:
+        search = self.search
+        for rows in search.rows().split(MIXED_AT_ONCE):
+            start, aim = search.on_device(search.worst, rows), search.model.aim[rows]
+            points = best_mixture(source, search.ball(rows), start, aim)
+            search.record(rows, points, search.model.scores(points))
 
     def _gradient_free(self) -> None:
         """A short search that grows while it finds what the gradients missed."""

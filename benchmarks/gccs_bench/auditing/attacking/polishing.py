@@ -38,10 +38,8 @@ def polish(
         before, runs[rows] = search.margin[rows], runs[rows] + 1
         competitors = _leading_competitors(search, rows)
         ascend_margin(search, rows, schedule, competitors=competitors, start=start, source=source)
-        gains, fell = (
-            search.margin[rows].clamp_max(0) - before,
-            int((~search.still_robust[rows]).sum()),
-        )
+        gains = search.margin[rows].clamp_max(0) - before
+        fell = int((~search.still_robust[rows]).sum())
         reach = max(_ROUNDS_AHEAD * float(gains.quantile(_USUAL_GAIN)), _REMEMBERED * reach)
         fallen, idle = _REMEMBERED * fallen + fell, 0 if fell else idle + 1
         rows = search.rows()
