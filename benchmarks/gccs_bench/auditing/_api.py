@@ -148,6 +148,14 @@ def audit_with_examples(
     return plan.run(model, Chunks(x, y)).reports
 
 
+def curve_for_a_figure(
+    model: nn.Module, x: Tensor, y: Tensor, budgets: list[float], norm: str, seed: int, effort: str
+) -> list[AuditReport]:
+    """Without polishing, which would take half of its time to move a point by an image or two."""
+    plan = Audit(budgets, norm, seed=seed, effort=effort, polishes=effort == "thorough")
+    return plan.run(model, Chunks(x, y)).reports
+
+
 def _chunks(x: Any, y: Any, stated: StatedInput, already_normalized: bool) -> Chunks:
     if already_normalized and stated.preprocessing.statistics is None:
         raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")

@@ -51,6 +51,7 @@ class Audit:
     targets: Targets | None = None
     finds_distances: bool = False  # It does not, for a random model.
     journal: Journal | None = None
+    polishes: bool = True
 
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
@@ -58,6 +59,9 @@ class Audit:
         self.batch_size = check_count("batch_size", self.batch_size)
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
+        self.schedule = EFFORTS[self.effort]
+        if not self.polishes:
+            self.schedule = replace(self.schedule, most_steps=0)
         self.clean, self.warnings = CleanTally(), list[WarningRecord]()
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
         self.galleries = {budget: Gallery() for budget in self.budgets}
@@ -80,7 +84,7 @@ class Audit:
             self.surrogate = None
             if smooth_model is not None:
                 self.surrogate = stack.enter_context(under_attack(smooth_model, self.seed))
-            batch_size, draws = self.batch_size, EFFORTS[self.effort].draws
+            batch_size, draws = self.batch_size, self.schedule.draws
             for number, (images, labels) in enumerate(chunks):
                 with seeded(self.seed + number, placement(network)[0]):  # A loader may have drawn.
                     audited = ModelUnderAttack(network, images, labels, batch_size, draws)
@@ -125,7 +129,7 @@ class Audit:
         if self.finds_distances:
             nearest = NearestExamples(aimed, self.measure)
             diagnosis = self.examination.probed(audited, self.examination.budgets[0])
-            DistanceSearch(nearest, EFFORTS[self.effort], diagnosis, self.surrogate).run(
+            DistanceSearch(nearest, self.schedule, diagnosis, self.surrogate).run(
                 replace(stages, work=_WORK_OF_DISTANCES * stages.work, key=[key, _DISTANCES])
             )
         searches: list[Search] = []
@@ -133,7 +137,7 @@ class Audit:
             earlier = searches[-1] if searches else None
             search = Search(aimed, budget, self.measure, smaller=earlier)
             examine = partial(self.examination.probed, audited, budget)
-            cascade = Cascade(search, EFFORTS[self.effort], examine, self.surrogate)
+            cascade = Cascade(search, self.schedule, examine, self.surrogate)
             if budget > 0:
                 cascade.run(replace(stages, key=[key, budget]))
             else:

@@ -13,7 +13,7 @@ from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..auditing import audit_as_it_is, audit_with_examples
+from ..auditing import audit_as_it_is, audit_with_examples, curve_for_a_figure
 from ..data import Dataset, ImagesInMemory, Split
 from ..experiment import Settings
 from ..progress import track
@@ -103,7 +103,7 @@ class Evaluation:
         first, *others = audited.by_eps
         curves = None
         if self.settings.curve_images:
-            curves = self.pieces.once([self.key, "curves"], Curves, self._curves)
+            curves = self.pieces.once([self.key, "curves"], Curves, partial(self._curves, audited))
         return replace(
             run,
             outcomes=outcomes | first.outcomes,
@@ -178,15 +178,21 @@ class Evaluation:
         outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
         return replace(found, outcomes=outcomes, warnings=first_of_each_kind(found.warnings + more))
 
-    def _curves(self) -> Curves:
+    def _curves(self, audited: Findings) -> Curves:
         threat, count = self.plan.threat, self.settings.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
         x, y = self.x[:count], self.y[:count]
-        no_examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in budgets}
-        reports = audit_with_examples(
-            self.model, x, y, threat.norm.name, self.seed, self.settings.effort, no_examples
+        # At the table's own budgets, its audit is the curve's too.
+        left = {
+            one.eps: torch.from_numpy(one.outcomes[WORST_CASE].unpacked()[:count] > 0)
+            for one in audited.by_eps
+        }
+        others = [eps for eps in budgets if eps not in left]
+        reports = curve_for_a_figure(
+            self.model, x, y, others, threat.norm.name, self.seed, self.settings.effort
         )
-        still_robust = torch.stack([report.survived for report in reports])
+        left |= {report.eps: report.survived for report in reports}
+        still_robust = torch.stack([left[eps] for eps in budgets])
         curves: Curves = {}
         for attack in self.plan.attacks:
             if attack.has_curve and attack.has_own_budget:
