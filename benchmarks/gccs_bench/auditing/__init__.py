@@ -1,6 +1,13 @@
 """The robustness audit. docs/audit.md describes the cascade and the warnings."""
 
-from ._api import audit, audit_as_it_is, audit_with_examples, curve, curve_for_a_figure, distances
+from ._api import (
+    audit,
+    audit_as_it_is,
+    audit_for_a_side_figure,
+    audit_with_examples,
+    curve,
+    distances,
+)
 from ._audit import Audit
 from ._batches import Chunks
 from ._stages import Journal
@@ -38,10 +45,10 @@ __all__ = [
     "ascend_margin",
     "audit",
     "audit_as_it_is",
+    "audit_for_a_side_figure",
     "audit_with_examples",
     "compare",
     "curve",
-    "curve_for_a_figure",
     "distances",
     "input_check",
     "load_audit",

@@ -148,11 +148,11 @@ def audit_with_examples(
     return plan.run(model, Chunks(x, y)).reports
 
 
-def curve_for_a_figure(
+def audit_for_a_side_figure(
     model: nn.Module, x: Tensor, y: Tensor, budgets: list[float], norm: str, seed: int, effort: str
 ) -> list[AuditReport]:
     """Without polishing, which would take half of its time to move a point by an image or two."""
-    plan = Audit(budgets, norm, seed=seed, effort=effort, polishes=effort == "thorough")
+    plan = Audit(budgets, norm, seed=seed, effort=effort, is_a_side_figure=True)
     return plan.run(model, Chunks(x, y)).reports
 
 

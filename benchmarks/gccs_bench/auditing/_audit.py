@@ -51,7 +51,7 @@ class Audit:
     targets: Targets | None = None
     finds_distances: bool = False  # It does not, for a random model.
     journal: Journal | None = None
-    polishes: bool = True
+    is_a_side_figure: bool = False  # Such as a curve. Only the thorough effort polishes it.
 
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
@@ -60,7 +60,7 @@ class Audit:
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
         self.schedule = EFFORTS[self.effort]
-        if not self.polishes:
+        if self.is_a_side_figure and self.effort != "thorough":
             self.schedule = replace(self.schedule, most_steps=0)
         self.clean, self.warnings = CleanTally(), list[WarningRecord]()
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
@@ -153,7 +153,8 @@ class Audit:
         if nearest is not None:
             self._reconcile(nearest, searches)
         for search in searches:
-            self.tallies[search.eps].add(search, spared_by_stock_pgd(search))
+            spared = 0 if self.is_a_side_figure else spared_by_stock_pgd(search)
+            self.tallies[search.eps].add(search, spared)
             self.galleries[search.eps].add(search)
 
     def _reconcile(self, nearest: NearestExamples, searches: list[Search]) -> None:

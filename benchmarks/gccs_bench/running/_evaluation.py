@@ -13,7 +13,7 @@ from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..auditing import audit_as_it_is, audit_with_examples, curve_for_a_figure
+from ..auditing import audit_for_a_side_figure, audit_with_examples
 from ..data import Dataset, ImagesInMemory, Split
 from ..experiment import Settings
 from ..progress import track
@@ -172,7 +172,9 @@ class Evaluation:
         threat, count = self.plan.threat_for(attack, self.data), self.settings.jsma_images
         options: dict[str, Any] = {"seed": self.seed, "effort": self.settings.effort}
         x, y = self.x[:count], self.y[:count]
-        report = audit_as_it_is(self.model, x, y, eps=threat.eps, norm=threat.norm.name, **options)
+        (report,) = audit_for_a_side_figure(
+            self.model, x, y, [threat.eps], threat.norm.name, **options
+        )
         survived = report.survived & torch.from_numpy(self._outcomes(attack, threat).unpacked() > 0)
         more = [WarningRecord(one.kind, f"{one.detail} (At {threat}.)") for one in report.warnings]
         outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
@@ -188,7 +190,7 @@ class Evaluation:
             for one in audited.by_eps
         }
         others = [eps for eps in budgets if eps not in left]
-        reports = curve_for_a_figure(
+        reports = audit_for_a_side_figure(
             self.model, x, y, others, threat.norm.name, self.seed, self.settings.effort
         )
         left |= {report.eps: report.survived for report in reports}
