@@ -83,6 +83,8 @@ def test_several_models_are_paired_and_attack_one_another(capsys):
     record = json.loads(Path("out/comparison.json").read_text())
     good, weak, _ = (gccs_bench.load_audit(Path("out", one))[0] for one in record["folders"])
     (budget,) = record["budgets"]
+    stored = json.loads((ROOT / "tests/data/comparison-format-1.json").read_text())
+    assert stored.keys() <= record.keys() and stored["budgets"][0].keys() <= budget.keys()
     assert (
         budget["differences"][0]["robust"]["difference"]
         == gccs_bench.compare(weak, good).difference

@@ -60,9 +60,10 @@ class AttackTally:
         self.survived.append(search.survived)
         self.adversarial.add(search.worst)
         self.predictions.append(search.predictions)
-        batches = (one.split(search.model.batch_size) for one in (search.worst, search.model.x))
-        for worst, clean in zip(*batches, strict=True):
-            self.sizes.append(search.norm.size(worst - clean).flatten().cpu())
+        self.sizes.append(sizes := torch.zeros(len(search.worst)))
+        for rows in search.model.batches():
+            change = search.on_device(search.worst, rows) - search.model.images(rows)
+            sizes[rows] = search.norm.size(change).flatten().cpu()
         for stage, left in search.left_after.items():
             self.left_after[stage] = self.left_after.get(stage, 0) + left
         self.broken_by.update(search.broken_by)
