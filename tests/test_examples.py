@@ -27,6 +27,7 @@ def test_training_loop(figures):
     assert figures("training_loop.py")["clean"] > 90
 
 
+@pytest.mark.slow
 def test_robust_training(figures):
     printed = figures("robust_training.py")
     assert printed["clean"] > 90

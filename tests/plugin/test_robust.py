@@ -155,6 +155,7 @@ def test_bad_input(model, batch, change, message):
     assert all(part.training for part in model.modules())
 
 
+@pytest.mark.slow
 def test_the_command_saves_a_robust_gccs_model(tmp_path, trained, images):
     path = tmp_path / "robust.safetensors"
     assert main(["train", "--defense=gccs-robust", "--epochs=12", f"--out={path}"]) == 0

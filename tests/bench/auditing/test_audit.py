@@ -80,6 +80,7 @@ def test_the_evidence_holds(trained, images, norm, order, eps):
     assert list(report.by_attack.values())[-1] == report.robust
 
 
+@pytest.mark.slow
 def test_logit_scale_does_not_move_the_worst_case(trained, digits):
     model, (x, y) = trained("cross-entropy"), digits.test.sample(200).tensors()
     plain = audit(model, x, y, eps=0.1).robust
@@ -94,6 +95,7 @@ def test_logit_scale_does_fool_stock_pgd(trained, images):
     assert stock > audit(model, *images, eps=0.1).robust + 0.3
 
 
+@pytest.mark.slow
 def test_as_strong_as_reference_autoattack(trained, images):
     model, (x, y) = trained("gccs"), (part[:20] for part in images)
     reference = accuracy(model, perturb(AutoAttack(), model, x, y, Threat(Linf(), 0.1)), y)
@@ -117,6 +119,7 @@ def test_a_sparse_curve_counts_changed_values(trained, images):
     assert reports[0].robust > reports[1].robust > reports[2].robust
 
 
+@pytest.mark.slow
 def test_more_effort_costs_more_and_finds_no_less(trained, images):
     costs, left = [], []
     for effort in ("quick", "standard", "thorough"):

@@ -62,6 +62,7 @@ def test_many_chunks_make_one_report(monkeypatch):
         assert (report.adversarial - X).abs().max() <= report.eps + 1e-6
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_images():
     script = """
 import resource, torch, gccs_bench

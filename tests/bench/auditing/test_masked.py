@@ -55,6 +55,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.slow
 def test_a_masked_model_is_warned_about_and_broken_like_its_twin(name):
     mask, warning = MASKS[name]
     report = audit(Then(linear.trained(), before=mask), linear.X, linear.Y, eps=0.15)
@@ -132,6 +133,7 @@ def test_gradients_see_units_that_are_off(activation):
     assert report.by_attack["restarts"] == 0
 
 
+@pytest.mark.slow
 def test_a_random_models_expected_accuracy_is_reported():
     """Under Gaussian noise, a linear model's chance of being right has a closed form."""
     net, y = linear.trained(2), linear.Y % 2
@@ -150,6 +152,7 @@ def test_a_random_models_expected_accuracy_is_reported():
     assert report.robust < report.clean - 0.05
 
 
+@pytest.mark.slow
 def test_gradients_are_averaged_over_a_models_draws():
     """Each draw's gradient is mostly noise, whose mean is zero."""
     net = linear.trained()

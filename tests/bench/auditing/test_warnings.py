@@ -23,6 +23,7 @@ def few(images):
 
 @pytest.mark.parametrize("name", ["cross-entropy", "gccs", "jacobian", "pgd-at", "trades"])
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5)])
+@pytest.mark.slow
 def test_sound_models_earn_none(trained, images, name, norm, eps):
     assert audit(trained(name), *images, eps=eps, norm=norm).warnings == []
 
@@ -42,6 +43,7 @@ def test_sound_models_earn_none(trained, images, name, norm, eps):
         ({"before": lambda x: torch.from_numpy(x.numpy())}, {"no gradient"}),
     ],
 )
+@pytest.mark.slow
 def test_flawed_models(trained, few, change, expected):
     model = Then(trained("cross-entropy"), **change)
     assert expected <= kinds(audit(model, *few, eps=0.15).warnings)

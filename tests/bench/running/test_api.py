@@ -11,6 +11,7 @@ from support import csv_in, results_in
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
 
+@pytest.mark.slow
 def test_the_function_gives_what_the_command_does(capsys):
     Path("steps.toml").write_text("[pgd-at]\nsteps = 1")
     flags = "--defenses cross-entropy,pgd-at --epochs 2 --eps 8/255 --tuning never --seeds 2"

@@ -33,6 +33,7 @@ def assert_runs_are_whole(old, folder):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_it_redraws_with_every_figure(old, capsys):
     assert main(["report", str(old.folder)]) == 0
     for before, now in zip(csv_in(old.stored), csv_in(old.folder), strict=True):
@@ -43,6 +44,7 @@ def test_it_redraws_with_every_figure(old, capsys):
         assert "may not be a fair comparison" in (old.folder / name).read_text()
 
 
+@pytest.mark.slow
 def test_it_takes_another_seed_at_its_own_hyperparameters(old, digits, capsys):
     assert main([*old.command, "--seeds", "2"]) == 0
     count, progress = len(old.results["runs"]), capsys.readouterr().err
@@ -75,6 +77,7 @@ def test_a_new_row_joins_only_when_all_are_tuned_again(old, capsys):
     assert "earlier release" not in (old.folder / "table.md").read_text()
 
 
+@pytest.mark.slow
 def test_overwriting_leaves_nothing_of_the_earlier_rule(old):
     command = [*old.command, "--defenses=cross-entropy=1", f"--out={old.folder}", "--overwrite"]
     assert main(command) == 0
@@ -91,6 +94,7 @@ def test_what_was_weaker_in_the_first_format_is_declared(old, capsys):
 
 
 @pytest.mark.parametrize("old", ["run-28da763"], indirect=True)
+@pytest.mark.slow
 def test_its_rows_are_audited_again_without_training(old, monkeypatch):
     monkeypatch.setitem(EFFORTS, "thorough", EFFORTS["quick"])
     monkeypatch.delattr(Trainer, "fit")

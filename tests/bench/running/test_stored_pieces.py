@@ -34,6 +34,7 @@ def own_modules():
         "def loss(*batch):\n    from own_scale import SCALE\n    return scaled(*batch, SCALE)",
     ],
 )
+@pytest.mark.slow
 def test_an_edit_to_what_a_loss_imports_is_noticed(own_modules, definition, first_run, capsys):
     Path("own_loss.py").write_text(LOSS + definition)
     Path("own_scale.py").write_text("SCALE = +1")
@@ -65,6 +66,7 @@ def with_one_bit_changed(content):
 @pytest.mark.parametrize(
     "damage", [truncated, with_one_bit_changed, lambda _: b"", lambda _: b"[]"]
 )
+@pytest.mark.slow
 def test_every_damaged_piece_is_made_again(damage, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -36,6 +36,7 @@ def unbroken(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_the_default_rows_with_their_stored_picks(in_tmp, short_search, capsys):
     command = [
         "table",

@@ -86,6 +86,7 @@ def test_a_given_decay_is_kept_and_declared(capsys):
     assert "Cross-entropy: its weight decay was given" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_tuning_never_reads_the_test_images(digits):
     x, y = (part.numpy() for part in digits.train.sample(400).tensors())
     tunings = []
@@ -135,6 +136,7 @@ def test_a_warned_trial_is_attacked_harder_and_judged_by_that(monkeypatch, secon
     assert (tuning["weight_decay"] == plain["weight_decay"]) != second_audit_breaks_all
 
 
+@pytest.mark.slow
 def test_every_row_tries_where_the_others_ended():
     rows = "--defenses=cross-entropy,gccs"
     assert main([*QUICK, rows, "--decay-factors=1,16,64", "--tune-for-clean", "--tune-only"]) == 0
@@ -145,6 +147,7 @@ def test_every_row_tries_where_the_others_ended():
     assert len({tuning["clean_floor"] for tuning in tunings}) == 1
 
 
+@pytest.mark.slow
 def test_a_table_does_not_depend_on_the_order_in_which_its_rows_joined():
     command = [*QUICK, "--tune=decay,shared", "--decay-factors=1,64", "--tune-for-clean"]
     assert main([*command, "--defenses=mmc"]) == main([*command, "--defenses=gccs"]) == 0
@@ -215,6 +218,7 @@ def test_a_curve_is_read_at_one_clean_accuracy(clean, worst):
     assert at_least(clean, curve) == pytest.approx(worst)
 
 
+@pytest.mark.slow
 def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
     audited = []
 
@@ -232,6 +236,7 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
     assert (only["clean"], only["worst_case"]) == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_tuning_for_clean_accuracy_attacks_no_trial(monkeypatch, capsys):
     monkeypatch.delattr(_trials, "audit_as_it_is")
     options = [
