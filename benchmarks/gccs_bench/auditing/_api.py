@@ -116,10 +116,8 @@ def distances(
 
     The arguments are those of `audit`. A model whose outputs are random is refused.
     """
-    stated, wanted = (
-        StatedInput.checked(normalize, channel_order, classes),
-        Targets.checked(targets, x),
-    )
+    stated = StatedInput.checked(normalize, channel_order, classes)
+    wanted = Targets.checked(targets, x)
     plan = Audit([], norm, batch_size, seed, effort, targets=wanted, finds_distances=True)
     chunks = _chunks(x, y, stated, already_normalized)
     report = _as_stated(plan, stated, model, surrogate, chunks).distances
@@ -151,7 +149,7 @@ def audit_with_examples(
 def audit_for_a_side_figure(
     model: nn.Module, x: Tensor, y: Tensor, budgets: list[float], norm: str, seed: int, effort: str
 ) -> list[AuditReport]:
-    """Without polishing, which would take half of its time to move a point by an image or two."""
+    """Polishing takes about half of such an audit's time, so only the thorough effort has it."""
     plan = Audit(budgets, norm, seed=seed, effort=effort, is_a_side_figure=True)
     return plan.run(model, Chunks(x, y)).reports
 
