@@ -1,6 +1,6 @@
 """The audit beside its peers: images left standing, passes and time, in one run.
 
-Give it cores that nothing else uses. This project's models are trained once and kept in --models.
+Run it with OMP_NUM_THREADS=1. This project's models are trained once and kept in --models.
 docs/benchmarks.md says what --published holds, and how to install the peers.
 """
 
@@ -30,14 +30,14 @@ def measure(case: Case, known_peers: Record | None = None) -> Record:
         AUDIT: contest.audit(),
         "peers": known_peers or {name: contest.peer(name) for name in PEERS[case.norm]},
     }
+    if not NORMS[case.norm].is_sparse:
+        record |= {effort: contest.audit(effort) for effort in ("quick", "thorough")}
     if not isinstance(case, Published):
         return record
     for key in filter(case.knows, ("broken_by_solver", "proved_robust")):
         x, y = case.images(key)
         broken = len(replace(contest, x=x, y=y).audit()["fallen"])
         record[key] = {"images": len(x), "broken": broken}
-    if case.norm == case.entry["norm"]:
-        record |= {effort: contest.audit(effort) for effort in ("quick", "thorough")}
     credit = ("repo", "path", "commit", "licence")
     return record | {"source": {key: case.entry[key] for key in credit}}
 

@@ -60,10 +60,13 @@ class Contest:
         return torch.stack([self.model(one).argmax(dim=1) == self.y for one in judged]).all(dim=0)
 
     def _measured(self, attack: Callable[[], Tensor]) -> Record:
+        # On one thread, the processor's time is the clock's, less any wait for other programs.
+        is_alone = self.x.is_cpu and torch.get_num_threads() == 1
+        clock = time.process_time if is_alone else time.perf_counter
         with counted(self.model) as passes:
-            began = time.perf_counter()
+            began = clock()
             examples = attack().cpu()  # The copy waits for an accelerator.
-            seconds = time.perf_counter() - began
+            seconds = clock() - began
         standing = self.standing(examples.to(self.x.device))
         return {
             "standing": int(standing.sum()),

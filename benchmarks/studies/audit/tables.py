@@ -38,11 +38,18 @@ def _row(case: Record) -> Record:
         "images": case["images"],
         "peer": name,
         "standing": f"{ours['standing']}, {theirs['standing']}",
+        "after all attacks": _left_by_all(case),
         "passes per image": ", ".join(
             f"{one['passes'] / case['images']:,.0f}" for one in (ours, theirs)
         ),
         "seconds": f"{ours['seconds']:.1f}, {theirs['seconds']:.1f}" if "seconds" in ours else "",
     }
+
+
+def _left_by_all(case: Record) -> int:
+    efforts = [case[name] for name in ("quick", AUDIT, "thorough") if name in case]
+    fallen = {image for run in (*efforts, *case["peers"].values()) for image in run["fallen"]}
+    return case["images"] - len(fallen)
 
 
 def _total(cases: list[Record]) -> Record:

@@ -50,10 +50,11 @@ class L2(Norm):
         for _ in range(_PROJECTION_ROUNDS):
             moved = torch.addcmul(ball.centre, t, offset)
             clipped = moved.clamp(0, 1)
-            free = moved == clipped
-            spent = self._divisor((clipped - ball.centre) * ~free).square()
+            is_clipped = moved.ne_(clipped)  # As floats, which a CPU multiplies far faster.
+            spent = self._divisor(clipped.sub_(ball.centre).mul_(is_clipped)).square()
             left = (ball.eps**2 - spent).clamp_min(0).sqrt()
-            t = (left / self._divisor(offset * free)).clamp_max(1)
+            free = offset.addcmul(offset, is_clipped, value=-1)
+            t = (left / self._divisor(free)).clamp_max(1)
         return torch.addcmul(ball.centre, t, offset).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:

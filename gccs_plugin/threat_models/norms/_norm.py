@@ -115,8 +115,9 @@ class Norm(ABC):
 
 def unblocked(gradient: Tensor, points: Tensor) -> Tensor:
     """Zero where it would take a value out of [0, 1]."""
-    blocked = ((points <= 0) & (gradient < 0)) | ((points >= 1) & (gradient > 0))
-    return gradient.masked_fill(blocked, 0)
+    # Masks as floats, which a CPU multiplies far faster.
+    can_fall, can_rise = points.clone().gt_(0), points.clone().lt_(1)
+    return (gradient.clamp_max(0) * can_fall).addcmul_(gradient.clamp_min(0), can_rise)
 
 
 @dataclass(frozen=True, eq=False)

@@ -95,8 +95,9 @@ def _distance_effort(classes: int, restarts: int, steps: tuple[int, int, int]) -
     return DistanceEffort(
         RadiusRound(StepSchedule(8), 2),
         RadiusRound(StepSchedule(steps[0]), 0.6, classes),
-        RadiusRound(StepSchedule(steps[1], width=0.4, momentum=0.3), 0.3, restarts),
-        RadiusRound(StepSchedule(steps[2], first_step=0.6, width=0.2, momentum=0.5), 0.1),
+        RadiusRound(StepSchedule(steps[1], width=0.6, smoothed=0.4, momentum=0.3), 0.2, restarts),
+        # On a flat margin, one long run from far off gains more than small steps do.
+        RadiusRound(StepSchedule(steps[2], smoothed=0.3, momentum=0.3, last_step=0.003), 0.03),
     )
 
 
@@ -160,7 +161,7 @@ EFFORTS = {
         masked_queries=1280,
         draws=8,
         enumerated_bytes=2e9,
-        distances=_distance_effort(9, 2, (10, 38, 65)),
+        distances=_distance_effort(9, 2, (10, 20, 108)),
     ),
     "thorough": Effort(
         margin=StepSchedule(10),
