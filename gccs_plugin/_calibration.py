@@ -1,7 +1,7 @@
 """What held-out images say about the outputs. docs/calibration.md has the method."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ._simplex import VoronoiHead
-from .arguments.checks import check_class_indices, describe
+from .arguments.checks import check_class_indices
 from .threat_models.margins import margins
-
-HeldOut = Iterable[Sequence[Tensor]] | tuple[Tensor, Tensor]
 
 ABSTAINED = -1
 _LEAST_IMAGES = 20
-_BATCH_SIZE = 128
 _PRIOR_IMAGES = 5  # A class's radius counts the pooled one as this many images.
 _QUANTILES = 1001
 # A weak prior, since on a few images the best link is a sharp kink.
@@ -58,27 +55,6 @@ class Calibration:
     def accepted(self, head: VoronoiHead, z: Tensor, rate: float) -> Tensor:
         threshold = np.interp(rate, np.linspace(0, 1, len(self.confidences)), self.confidences)
         return _log_odds(_logits(head, z, z.new_tensor(self.link))) >= float(threshold)
-
-
-def batches_of(data: HeldOut) -> Iterator[tuple[Tensor, Tensor]]:
-    if isinstance(data, tuple | list) and data and isinstance(data[0], Tensor):
-        x, y = _checked_batch(data)
-        return zip(x.split(_BATCH_SIZE), y.split(_BATCH_SIZE), strict=True)
-    return map(_checked_batch, data)
-
-
-def _checked_batch(batch: object) -> tuple[Tensor, Tensor]:
-    found = describe(batch)
-    if isinstance(batch, tuple | list):
-        found = " and ".join(map(describe, batch))
-        if len(batch) == 2 and all(isinstance(part, Tensor) for part in batch):
-            x, y = batch
-            if y.ndim == 1 and x.shape[:1] == y.shape:
-                return x, y
-    raise ValueError(
-        "calibrate takes a DataLoader of (images, labels) batches, or one such pair of tensors, "
-        f"with one class index for each image; got {found}."
-    )
 
 
 def _logits(head: VoronoiHead, z: Tensor, link: Tensor) -> Tensor:

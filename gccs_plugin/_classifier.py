@@ -1,19 +1,39 @@
 """A network together with its normalisation and its class targets."""
 
+from dataclasses import asdict, fields
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ._calibration import ABSTAINED, Calibration, HeldOut, batches_of
+from ._batches import LabelledImages, batches_of
+from ._calibration import ABSTAINED, Calibration
+from ._heads import find_head
 from ._loss import GCCSLoss
-from ._simplex import Simplex, VoronoiHead
+from ._simplex import TARGETS_KEY, Simplex, VoronoiHead
+from ._solving import solve_head
 from .arguments.checks import check_number
 from .preprocessing.normalize import Normalize, Statistics, warn_if_already_scaled
 from .preprocessing.shapes import warn_if_pixels_ignored
 from .preprocessing.steps import Preprocessing
 from .torch_guards.modules import in_mode, placement
 from .torch_guards.outputs import logits_in
+
+_TARGETS = f"head.{TARGETS_KEY}"
+_CALIBRATION = {f"calibration.{field.name}": field.name for field in fields(Calibration)}
+SETTINGS_KEYS = (_TARGETS, *_CALIBRATION)  # What a state dict holds besides the layers' tensors.
+
+
+class NamedOutputs(dict[str, Tensor]):
+    """`logits`, and `loss` if there were labels, as keys and as attributes."""
+
+    @property
+    def logits(self) -> Tensor:
+        return self["logits"]
+
+    @property
+    def loss(self) -> Tensor | None:
+        return self.get("loss")
 
 
 class GCCSClassifier(nn.Module):
@@ -57,11 +77,38 @@ class GCCSClassifier(nn.Module):
         """D, the number of outputs."""
         return self.simplex.num_classes
 
-    def forward(self, x: Tensor) -> Tensor:
-        z = self.head(logits_in(self.backbone(self.normalize(x)), self.backbone))
+    def forward(
+        self,
+        x: Tensor | None = None,
+        *,
+        pixel_values: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> Any:
+        """The logits of `x`.
+
+        Hugging Face's `Trainer` passes `pixel_values` and `labels` instead. Such a call gets a
+        dict with the `logits`, and with the `loss` under `criterion()` if there are labels.
+        """
+        images = pixel_values if x is None else x
+        if images is None or (x is not None and pixel_values is not None):
+            raise TypeError("Pass the images once: by position, or as pixel_values.")
+        z = self.head(logits_in(self.backbone(self.normalize(images)), self.backbone))
         if not torch.compiler.is_compiling() and not self._seen_a_batch:
-            self._inspect_first_batch(x)
-        return z
+            self._inspect_first_batch(images)
+        if labels is not None:
+            return NamedOutputs(loss=self.criterion()(z, labels), logits=z)
+        return z if pixel_values is None else NamedOutputs(logits=z)
+
+    def solve_head(self, data: LabelledImages) -> None:
+        """Set the last layer to the one that brings these images nearest to their centres.
+
+        It takes a DataLoader of (images, labels), or one such pair of tensors, and runs the
+        network once over them in eval mode. The solution is ridge regression, at the penalty with
+        the least leave-one-out error. No other weight changes.
+        """
+        named = self._surgery["head"] if self._surgery else None
+        solve_head(self, find_head(self.backbone, named), self.simplex, batches_of(data))
+        self._calibration = None
 
     def predict(self, x: Tensor, *, abstain: float = 0.0) -> Tensor:
         """The nearest centre's index for each image, computed in eval mode.
@@ -78,7 +125,7 @@ class GCCSClassifier(nn.Module):
             labels = labels.where(accepted, ABSTAINED)
         return labels.to(x.device)
 
-    def calibrate(self, held_out_data: HeldOut) -> None:
+    def calibrate(self, held_out_data: LabelledImages) -> None:
         """Fit `predict_proba`, `ood_score` and abstention to images that were not trained on.
 
         It takes a DataLoader of (images, labels), or one such pair of tensors. `forward` does not
@@ -110,9 +157,24 @@ class GCCSClassifier(nn.Module):
         loss._check_num_classes(self.num_classes)
         return loss
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self._calibration is not None:
+            numbers = asdict(self._calibration)
+            for key, name in _CALIBRATION.items():
+                state[prefix + key] = torch.tensor(numbers[name], dtype=torch.float64, device="cpu")
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Weights bring their normalisation along, whatever the fresh model was built with."""
-        stored = Normalize.stored_in(state, f"{prefix}normalize.")
+        """Weights bring their normalisation and calibration, whatever the fresh model has."""
+        stored: nn.Module | None = Normalize.stored_in(state, f"{prefix}normalize.")
+        if prefix + _TARGETS in state:  # Then it is whole, and what it lacks is meant to be absent.
+            stored = stored or nn.Identity()
+            numbers = {
+                name: state.pop(prefix + key).tolist()
+                for key, name in _CALIBRATION.items()
+                if prefix + key in state
+            }
+            self._calibration = Calibration(**numbers) if numbers else None
         if stored is not None and _shapes(stored) != _shapes(self.normalize):
             self.normalize = stored.to(*placement(self.backbone)).train(self.training)
         super()._load_from_state_dict(state, prefix, *rest)

@@ -1,7 +1,5 @@
 """The GCCS loss. docs/method.md has the equations."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +7,7 @@ from ._distributed import pool_rows
 from ._labels import check_batch, to_probabilities
 from ._statistics import VARIANCE_FLOOR, ClassGroups
 from .arguments.checks import check_choice, check_number
-from .defaults import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from .defaults import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES
 from .torch_guards.devices import sent
 
 MAX_FULL_COVARIANCE_CLASSES = 128
@@ -29,6 +27,9 @@ class GCCSLoss(nn.Module):
     Args:
         target_mean: A centre's distance from the origin.
         target_std: The standard deviation of each target.
+        target: "round" is the published Gaussian. "narrow" is narrow towards the nearest other
+            classes and wide elsewhere, which keeps up with cross-entropy on many classes. "auto" is
+            "narrow" from 20 classes, unless `rescale` is off or `cross_entropy` is set.
         kurtosis_weight: Weight of the kurtosis term.
         kurtosis: "signed" is the published K - 3; "absolute" is |K - 3|.
         covariance: "diagonal", or "full" for up to 128 classes.
@@ -51,6 +52,7 @@ class GCCSLoss(nn.Module):
         *,
         target_mean: float = DEFAULT_MEAN,
         target_std: float = DEFAULT_STD,
+        target: str = "auto",
         kurtosis_weight: float = 0.2,
         kurtosis: str = "signed",
         covariance: str = "diagonal",
@@ -63,6 +65,7 @@ class GCCSLoss(nn.Module):
         pool_ranks: bool = False,
     ) -> None:
         super().__init__()
+        check_choice("target", target, ("auto", "round", "narrow"))
         check_choice("kurtosis", kurtosis, ("signed", "absolute"))
         check_choice("covariance", covariance, ("diagonal", "full"))
         _check_reduction(reduction)
@@ -75,6 +78,7 @@ class GCCSLoss(nn.Module):
             raise ValueError(
                 f"label_smoothing must be below 1, where all centres merge; got {label_smoothing}."
             )
+        self.target = target
         self.kurtosis = kurtosis
         self.covariance = covariance
         self.reduction = reduction
@@ -82,7 +86,6 @@ class GCCSLoss(nn.Module):
         self.ignore_index = ignore_index
         self.pool_ranks = pool_ranks
         self.register_buffer("weight", _checked_weight(weight))
-        self._advised = False
 
     def forward(self, z: Tensor, labels: Tensor) -> Tensor:
         """The loss of (N, D) outputs, for N class indices or (N, D) probabilities."""
@@ -109,6 +112,10 @@ class GCCSLoss(nn.Module):
         offsets = z.sub(targets, alpha=self.target_mean) / self.target_std
         slot_weights = weight[groups.classes] * (groups.counts > 0)
         loss = self._reduce(self._class_losses(offsets, groups) * slot_weights, slot_weights)
+        if self._is_narrow(num_classes):
+            shares = counted * weight[classes]
+            across = self._across_walls(offsets, targets)
+            loss = loss / num_classes + self._reduce(shares * across, shares)
         if self.rescale:
             loss = loss * (self.target_std**2 / self.target_mean)
 
@@ -118,6 +125,21 @@ class GCCSLoss(nn.Module):
             shares = counted * weight[classes] if hard_labels else counted
             loss = loss + self.cross_entropy * self._reduce(entropies, shares)
         return loss
+
+    def _is_narrow(self, num_classes: int) -> bool:
+        if self.target == "auto":
+            return num_classes >= MANY_CLASSES and self.rescale and not self.cross_entropy
+        return self.target == "narrow"
+
+    def _across_walls(self, offsets: Tensor, targets: Tensor) -> Tensor:
+        """Half the square of the own class's offset, less a soft maximum of the others' offsets."""
+        softness = self.target_mean / DEFAULT_MEAN / self.target_std
+        others = ((1 - targets).clamp_min(0) / (offsets.shape[1] - 1)).log()
+        nearest = softness * (offsets / softness + others).logsumexp(dim=1)
+        squares = ((targets * offsets).sum(dim=1) - nearest).square()
+        if self.rescale:
+            squares = _huber(squares, self.target_mean / self.target_std)
+        return squares / 2
 
     def _class_weights(self, z: Tensor) -> Tensor:
         if self.weight is None:
@@ -159,16 +181,6 @@ class GCCSLoss(nn.Module):
             raise ValueError(
                 f"covariance='full' takes at most {MAX_FULL_COVARIANCE_CLASSES} classes, since it "
                 f"decomposes a D×D matrix for each; got {num_classes}. Use covariance='diagonal'."
-            )
-        if torch.compiler.is_compiling() or self._advised:
-            return
-        if num_classes >= MANY_CLASSES and not self.cross_entropy:
-            self._advised = True
-            warnings.warn(
-                f"With {num_classes} classes the published GCCS loss is likely to be less accurate "
-                f"than cross-entropy. Set cross_entropy={RECOMMENDED_CROSS_ENTROPY:g}. Under SGD, "
-                "also divide the loss by that number.",
-                stacklevel=3,
             )
 
 

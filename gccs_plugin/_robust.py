@@ -1,115 +1,121 @@
-"""Adversarial training against the walls of the Voronoi cells. docs/recipe.md has the evidence."""
+"""Adversarial training in a user's own loop."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ._labels import check_batch
 from ._loss import GCCSLoss
-from .arguments.checks import check_count, check_number, describe
-from .defaults import DEFAULT_MEAN
-from .threat_models.ascent import training_examples
-from .threat_models.margins import margins
+from ._walls import WallRecipe
+from .adversarial_training.examples import Criterion, divergence, pgd_examples, trades_examples
+from .adversarial_training.weight_perturbation import with_perturbed_weights
+from .arguments.checks import check_choice, check_count, check_number, describe
 from .threat_models.norms import NORMS, Ball, Linf
 from .torch_guards.checkpointing import call_without_checkpoints
 from .torch_guards.devices import assert_later, sent
 from .torch_guards.modules import placement
 from .torch_guards.outputs import logits_in
 
-_OWN_AXIS_WEIGHT = 2.0
-# In outputs at the default target mean: the scale of the wall term, and of the soft maximum.
-_WALL_WIDTH, _SOFTNESS = 1.0, 0.5
+_PGD_STEPS = 7  # Madry et al.'s, on CIFAR-10.
 
 
 def robust_loss(
     model: nn.Module,
-    criterion: GCCSLoss,
+    criterion: Criterion,
     x: Tensor,
     y: Tensor,
     *,
     eps: float,
+    method: str | None = None,
     norm: str = Linf.name,
-    steps: int = 1,
+    steps: int | None = None,
     wall_weight: float = 8.0,
+    beta: float = 6.0,
+    awp: float = 0.0,
 ) -> Tensor:
     """Attack a batch and return the loss on the result; stands where `criterion(model(x), y)` did.
 
     Args:
-        model: A wrapped model, or a wrapper around one such as DistributedDataParallel.
-        criterion: The model's `criterion()`. Class weights, `ignore_index` and label smoothing
-            carry over; `rescale=False` and `reduction="sum"` are refused.
+        model: Any classifier, or a wrapper around one such as DistributedDataParallel.
+        criterion: Any function from outputs and labels to a loss.
         x: Images in [0, 1].
-        y: Their class indices. Soft labels have no cell to stay in.
+        y: Their class indices, or soft labels such as mixup's.
         eps: The radius of the attack. It may change from call to call.
+        method: "pgd-at", "trades" or "walls". The default is "walls" for a GCCSLoss, and "pgd-at"
+            for any other criterion. "walls" refuses `rescale=False` and `reduction="sum"`.
         norm: "linf", "l2", "l1" or "l0".
-        steps: The attack's steps, each eps·min(1.25, 2.5/steps) long. Raise it if the audit finds
-            far less robustness than training.
-        wall_weight: Weight of the smooth count of images that are outside their cells.
+        steps: The attack's steps, each eps·min(1.25, 2.5/steps) long. The default is 1 for "walls"
+            and otherwise 7. Raise it if the audit finds far less robustness than training does.
+        wall_weight: For "walls", the weight of the smooth count of images outside their cells.
+        beta: For "trades", the weight of the divergence.
+        awp: The size of an adversarial weight perturbation, as a share of each layer's norm.
+            0.005 is usual.
     """
+    if method is None:
+        method = "walls" if isinstance(criterion, GCCSLoss) else "pgd-at"
+    check_choice("method", method, ("pgd-at", "trades", "walls"))
     measure = NORMS[norm]()
     eps = measure.checked(eps)
-    wall_weight = check_number("wall_weight", wall_weight, allow_zero=True)
+    if steps is None:
+        steps = 1 if method == "walls" else _PGD_STEPS
     steps = check_count("steps", steps)
+    wall_weight = check_number("wall_weight", wall_weight, allow_zero=True)
+    beta = check_number("beta", beta, allow_zero=True)
+    awp = check_number("awp", awp, allow_zero=True)
     _check(criterion, x, y)
     in_range = _in_range(x)
     x = sent(x, placement(model)[0]) if x.is_cpu else x
-    given, y = y, sent(y, x.device)  # Labels on the host are checked at once.
+    ball = Ball(x.detach(), eps, measure)
 
-    attacked = _attacked(model, criterion, Ball(x.detach(), eps, measure), given, steps)
-    z = logits_in(call_without_checkpoints(model, attacked), model)
-    fit = criterion(z, given)
-    z, own = _for_own_class(z, y)
-    mean, smoothing = criterion.target_mean, criterion.label_smoothing
-    centre = mean * (1 - smoothing + smoothing / z.shape[1])
-    along_axis = (z.gather(1, own[:, None]).squeeze(1) - centre).square() / (2 * mean)
-    # Bounded, so that images which cannot be saved stop drawing on the network's capacity.
-    width = _WALL_WIDTH * mean / DEFAULT_MEAN
-    outside = width * torch.sigmoid(_overshoot(z, own, mean) / width)
-
-    shares = (y.long() != criterion.ignore_index) * criterion._class_weights(z)[own]
-    added = _OWN_AXIS_WEIGHT * along_axis + wall_weight * outside
-    loss = fit + criterion._reduce(shares * added, shares)
+    if method == "walls":
+        recipe = WallRecipe(criterion, wall_weight)
+        loss_of = partial(_fit, recipe.loss, recipe.examples(model, ball, y, steps), y)
+    elif method == "pgd-at":
+        y = sent(y, x.device)
+        loss_of = partial(_fit, criterion, pgd_examples(model, ball, y, steps, criterion), y)
+    else:
+        attacked = trades_examples(model, ball, steps)
+        loss_of = partial(_trades, criterion, x, attacked, sent(y, x.device), beta)
+    loss = with_perturbed_weights(model, loss_of, awp)
     return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
 
 
-def _attacked(model: nn.Module, criterion: GCCSLoss, ball: Ball, y: Tensor, steps: int) -> Tensor:
-    def overshoot(z: Tensor) -> Tensor:
-        check_batch(z, y, criterion.ignore_index)
-        return _overshoot(*_for_own_class(z, sent(y, z.device)), criterion.target_mean)
-
-    return training_examples(model, ball, steps, overshoot)
+def _logits(model: nn.Module, x: Tensor) -> Tensor:
+    return logits_in(call_without_checkpoints(model, x), model)
 
 
-def _for_own_class(z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs in fp32 or better, and labels that are safe to index them with."""
-    own = y.long().clamp(0, z.shape[1] - 1)
-    return z.to(torch.promote_types(z.dtype, torch.float32)), own
+def _fit(criterion: Criterion, x: Tensor, y: Tensor, model: nn.Module) -> Tensor:
+    return criterion(_logits(model, x), y)
 
 
-def _overshoot(z: Tensor, own: Tensor, target_mean: float) -> Tensor:
-    """A soft maximum of the competing classes' outputs, less the own: above 0 outside the cell."""
-    return margins(z, own, softness=_SOFTNESS * target_mean / DEFAULT_MEAN)
+def _trades(
+    criterion: Criterion, x: Tensor, attacked: Tensor, y: Tensor, beta: float, model: nn.Module
+) -> Tensor:
+    z = _logits(model, x)
+    # A second call of this wrapper would overwrite buffers that the first one's gradient needs.
+    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    fit, each = criterion(z, y), divergence(z, _logits(inner, attacked))
+    if fit.ndim:
+        return fit + beta * each.view(-1, *[1] * (fit.ndim - 1))
+    is_summed = getattr(criterion, "reduction", None) == "sum"
+    return fit + beta * (each.sum() if is_summed else each.mean())
 
 
-def _check(criterion: GCCSLoss, x: Tensor, y: Tensor) -> None:
-    if not isinstance(criterion, GCCSLoss):
-        raise TypeError(f"criterion must be the model's criterion(); got {describe(criterion)}.")
-    if not criterion.rescale or criterion.reduction != "mean":
-        raise ValueError(
-            "robust_loss weighs its terms against a criterion with rescale=True and "
-            "reduction='mean', the defaults."
+def _check(criterion: Criterion, x: Tensor, y: Tensor) -> None:
+    if not callable(criterion) or isinstance(criterion, type):
+        raise TypeError(
+            f"criterion must be a loss, such as nn.CrossEntropyLoss(); got {describe(criterion)}."
         )
     if not isinstance(x, Tensor) or not x.is_floating_point():
         found = x.dtype if isinstance(x, Tensor) else describe(x)
         raise ValueError(f"Images must be a float tensor in [0, 1]; got {found}.")
-    if not isinstance(y, Tensor) or y.shape != x.shape[:1]:
-        raise ValueError(
-            f"robust_loss needs {len(x)} class indices, since a soft label has no cell to stay "
-            f"in; got {describe(y)}."
-        )
+    if not isinstance(y, Tensor) or y.shape[:1] != x.shape[:1]:
+        raise ValueError(f"robust_loss needs a tensor of {len(x)} labels; got {describe(y)}.")
 
 
 def _in_range(x: Tensor) -> Tensor:
-    valid = ((x >= 0) & (x <= 1)).all()
+    # Mixing two white pixels can round to just above 1.
+    valid = ((x >= 0) & (x <= 1 + 2 * torch.finfo(x.dtype).eps)).all()
     advice = "Leave normalisation to the model: pass normalize= when you wrap it."
     if not x.is_cpu:
         assert_later(valid, f"Images must lie in [0, 1]. {advice}")

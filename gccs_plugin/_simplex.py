@@ -1,7 +1,8 @@
 """The class targets, and the Voronoi decision among them."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from .arguments.checks import check_count, check_number, describe
 from .defaults import DEFAULT_MEAN, DEFAULT_STD
 from .threat_models.margins import margins
 from .torch_guards.devices import sent
+
+TARGETS_KEY = "_extra_state"  # In a head's state dict.
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,19 @@ class VoronoiHead(nn.Module):
         """
         own = self.predict(z) if labels is None else sent(labels, z.device).long()
         return -margins(self(z), own) / math.sqrt(2)
+
+    def get_extra_state(self) -> Tensor:
+        """Not a buffer, which `half()` would round. A tensor, since safetensors takes no other."""
+        targets = self.simplex.target_mean, self.simplex.target_std
+        return torch.tensor(targets, dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        mean, std = state.tolist()
+        self.simplex = replace(self.simplex, target_mean=mean, target_std=std)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.setdefault(prefix + TARGETS_KEY, self.get_extra_state())  # 0.1 stored no targets.
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return repr(self.simplex)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from . import _recipes
 from ._calibration import Calibration
-from ._classifier import GCCSClassifier
+from ._classifier import SETTINGS_KEYS, GCCSClassifier
 from ._simplex import Simplex
 from ._wrap import with_head
 from .preprocessing.normalize import Normalize
@@ -34,7 +34,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors = dict(model.state_dict())
+    tensors = _layer_tensors(model)
     config: dict[str, Any] = {
         "simplex": asdict(model.simplex),
         "surgery": model._surgery,
@@ -92,6 +92,12 @@ def stored_values(tensors: dict[str, Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors.values())
 
 
+def _layer_tensors(model: GCCSClassifier, keep_vars: bool = False) -> dict[str, Tensor]:
+    """The targets and the calibration are in the config."""
+    state = model.state_dict(keep_vars=keep_vars)
+    return {name: tensor for name, tensor in state.items() if name not in SETTINGS_KEYS}
+
+
 def _check_sizes(tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
     """A few digits in a config must not be able to ask for all the memory there is."""
     if config["input_shape"] is not None:
@@ -142,7 +148,7 @@ def _restore(
     if calibration := config.get("calibration"):
         model._calibration = Calibration(**calibration)
 
-    state = model.state_dict(keep_vars=True)
+    state = _layer_tensors(model, keep_vars=True)
     stored = {name: tensor for name, tensor in tensors.items() if name != _PROBE_OUTPUT}
     _require_same("weights", _shapes(stored), _shapes(state))
     _require_same("layers", config["geometry"], _geometry(model))

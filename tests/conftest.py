@@ -15,7 +15,8 @@ from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
 from gccs_bench.experiment import Training
 from gccs_bench.report import _figures
-from gccs_bench.training import Trainer
+from gccs_bench.running import _folder
+from gccs_bench.training import Trainer, history_paths, history_table
 from support import shorten_search
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -41,6 +42,11 @@ def figures_only_where_marked(request, monkeypatch):
     """Drawing them takes longer than all the rest of a small table."""
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr(_figures, "draw", lambda _: {})
+        monkeypatch.setattr(_folder, "history_files", _tables_alone)
+
+
+def _tables_alone(checkpoint, history):
+    return {history_paths(checkpoint)[0]: history_table(history)}
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ from gccs_plugin.torch_guards.kernels import (
     uncompiled,
     without_cudnn,
 )
-from gccs_plugin.torch_guards.modules import in_mode, placement
+from gccs_plugin.torch_guards.modules import frozen, in_mode, placement
 from gccs_plugin.torch_guards.outputs import logits_in
 
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -66,7 +66,7 @@ class Guarded(nn.Module):
         else:
             with (
                 in_mode(self.model, training=False),
-                _frozen(self.model),
+                frozen(self.model),
                 without_cudnn(self.is_recurrent),
                 torch.autocast(x.device.type, enabled=False),
             ):
@@ -166,18 +166,6 @@ def preprocessed(model: nn.Module, steps: Preprocessing) -> nn.Module:
 
 
 @contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
-    for weight in trainable:
-        weight.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for weight in trainable:
-            weight.requires_grad_(True)
-
-
-@contextmanager
 def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
     """The model in fp32 at least, with gradients on and the global generators borrowed."""
     # Attacks keep changing the batch size, and each change would compile the model again.
@@ -189,7 +177,7 @@ def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
             seeded(seed, placement(guarded)[0]),
             # Entered once here, these spare each call the switch.
             in_mode(guarded.model, training=False),
-            _frozen(guarded.model),
+            frozen(guarded.model),
         ):
             yield guarded
 

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -53,8 +53,8 @@ def save_trained(
         "schedule": trainer.schedule(defense).model_dump(mode="json"),
     }
     config["training"]["file_format"] = trainer.data.choices.model_dump(exclude={"label_column"})
-    digests = sorted(trainer.drawn(seed).digests())  # So that no audit counts these images.
-    config["training"]["images"] = base64.b64encode(b"".join(digests)).decode()
+    # So that no audit counts these images.
+    config["training"]["images"] = _joined(trainer.drawn(seed).digests())
     write_checkpoint(path, tensors, config)
 
 
@@ -76,6 +76,31 @@ def save_plain(
     write_checkpoint(
         path, tensors, config | {"baseline": True, "recipe": None, "training": training}
     )
+
+
+def without_normalisation(model: nn.Module) -> nn.Module:
+    """The network inside what `load` returns. Any other model is its own."""
+    return model.backbone if isinstance(model, GCCSClassifier | Baseline) else model
+
+
+def save_hardened(source: Path, model: nn.Module, trained_on: set[bytes], path: Path) -> None:
+    """`model` was loaded from `source`, and has since been trained on these images too."""
+    old = read_config(source)
+    assert old is not None
+    wrapped = GCCSClassifier(without_normalisation(model), Simplex(**old["simplex"]))
+    wrapped.normalize, wrapped._surgery = model.get_submodule("normalize"), old["surgery"]
+    wrapped._input_shape = old["input_shape"] and tuple(old["input_shape"])
+    tensors, config = contents(wrapped)
+    config["baseline"] = True  # Its outputs no longer follow GCCS's targets.
+    if training := old.get("training"):
+        config["training"] = training | {"hardened": True}
+        if (earlier := _origin(source, old).trained_on) is not None:
+            config["training"]["images"] = _joined(earlier | trained_on)
+    write_checkpoint(path, tensors, config)
+
+
+def _joined(digests: Iterable[bytes]) -> str:
+    return base64.b64encode(b"".join(sorted(digests))).decode()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from .experiment import (
     AuditCommand,
     Command,
     Experiment,
+    HardenCommand,
     ReportCommand,
     TrainCommand,
     add_flags,
@@ -26,9 +27,10 @@ _SCHEMAS: dict[str, type[Command]] = {
     "table": Experiment,
     "train": TrainCommand,
     "audit": AuditCommand,
+    "harden": HardenCommand,
     "report": ReportCommand,
 }
-_POSITIONALS = {"audit": " MODEL [MODEL ...]", "report": " RESULTS"}
+_POSITIONALS = {"audit": " MODEL [MODEL ...]", "harden": " MODEL", "report": " RESULTS"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
 
@@ -63,8 +65,6 @@ def _run(name: str, options: Command, command_line: str) -> str:
     command = import_module(f".commands.{name}", __package__)
     with showing_progress(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
-        # The commands give this advice themselves, with the flag's name.
-        warnings.filterwarnings("ignore", "With .* classes the published")
         return command.run(options, command_line)
 
 

@@ -9,24 +9,26 @@ from typing import Any, TypeVar
 import torch
 
 from gccs_plugin.arguments.checks import check_choice
-from gccs_plugin.defaults import MANY_CLASSES, RECOMMENDED_CROSS_ENTROPY
+from gccs_plugin.defaults import MANY_CLASSES
 from gccs_plugin.threat_models.norms import NORMS, Norm
 from gccs_plugin.torch_guards.kernels import deterministic
+from gccs_plugin.torch_guards.weights import is_trained
 
-from .data import Dataset, load_dataset, with_held_out, with_validation_set
+from .data import Dataset, draw_training_images, load_dataset, with_held_out, with_validation_set
 from .defenses import Defense
 from .experiment import (
-    OPTIMIZERS,
     Command,
     FileFormat,
     Training,
     TrainingCommand,
 )
+from .models import build_network
 from .presets import PRESETS
 from .progress import note
-from .training import Replica, Trainer, fastest_precision
+from .training import Replica, Trainer, fastest_precision, fitted_schedule
 
 T = TypeVar("T", bound=TrainingCommand)
+C = TypeVar("C", bound=Command)
 
 _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
 
@@ -85,7 +87,7 @@ def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
 
 def build_trainer(options: TrainingCommand) -> Trainer:
     """A flag beats the preset, which beats the default."""
-    options = _with_preset(options)
+    options = with_preset(options)
     norm = NORMS[options.norm]()
     check_budgets(options.eps if "eps" in options.model_fields_set else None, norm)
     if 0 in options.eps:
@@ -101,17 +103,24 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     return Trainer(data, setup, device, Replica(decoders=options.workers, compile=options.compile))
 
 
-def with_defaults(options: T, **defaults: Any) -> T:
+def usual_precision(shape: Sequence[int], device: torch.device) -> str:
+    return fastest_precision(device) if min(shape[1:]) >= _LEAST_SIDE_FOR_BF16 else "fp32"
+
+
+def with_defaults(options: C, **defaults: Any) -> C:
     """With these values for the options that were not given."""
     given = options.model_fields_set
     return options.but(**{name: value for name, value in defaults.items() if name not in given})
 
 
-def _with_preset(options: T) -> T:
+def with_preset(options: T) -> T:
     if options.preset is None:
         return options
     check_choice("preset", options.preset, PRESETS)
-    preset = dict(PRESETS[options.preset].options)
+    known = type(options).model_fields
+    preset = {
+        name: value for name, value in PRESETS[options.preset].options.items() if name in known
+    }
     if "optimizer" in options.model_fields_set and options.optimizer != preset["optimizer"]:
         preset.pop("learning_rate", None)
         preset.pop("weight_decay", None)
@@ -130,17 +139,31 @@ def _load(options: TrainingCommand) -> Dataset:
 def _with_defaults_for(data: Dataset, device: torch.device, options: T) -> T:
     if data.name == "digits":
         options = with_defaults(options, epochs=20, batch_size=64)
-    if min(data.shape[1:]) >= _LEAST_SIDE_FOR_BF16:
-        options = with_defaults(options, precision=fastest_precision(device))
-    rate, decay = OPTIMIZERS[options.optimizer]
+    classes, pretrained = len(data.class_names), _pretrained_network(data, options)
+    images = draw_training_images(data.train, options, classes, seed=0)
+    options = with_defaults(options, **fitted_schedule(options, images, pretrained))
+    is_narrow = classes >= MANY_CLASSES and not options.gccs_cross_entropy
     return with_defaults(
         options,
+        precision=usual_precision(data.shape, device),
         normalization="model" if options.pretrained else "data",
-        learning_rate=rate,
-        weight_decay=decay,
+        solved_head=pretrained is not None,
+        gccs_target="narrow" if is_narrow else "round",
         eps=(usual_eps(data.name),),
         fine_tune_epochs=math.ceil(options.epochs * 2 / 5),
     ).but(best_epoch=options.best_epoch or options.best_robust_epoch)
+
+
+def _pretrained_network(data: Dataset, options: TrainingCommand) -> torch.nn.Module | None:
+    """A user's factory may load weights of its own accord."""
+    if not options.pretrained and ":" not in options.model:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # Its new head has a say in the learning rate.
+        network = build_network(
+            options.model, data.shape, len(data.class_names), options.pretrained
+        )
+    return network if options.pretrained or is_trained(network) else None
 
 
 def _announce(data: Dataset, setup: Training, device: torch.device) -> None:
@@ -157,9 +180,4 @@ def _announce(data: Dataset, setup: Training, device: torch.device) -> None:
         note(
             f"Warning: {device} only emulates bf16, which can be ten times slower. "
             "Try --precision fp32."
-        )
-    if classes >= MANY_CLASSES and not setup.gccs_cross_entropy:
-        note(
-            f"With {classes} classes the published GCCS loss is likely to trail cross-entropy. "
-            f"Try --gccs-cross-entropy {RECOMMENDED_CROSS_ENTROPY:g}."
         )

@@ -1,4 +1,4 @@
-"""The six experiments in the GCCS authors' slides, and the accuracies that they published.
+"""The six experiments in the GCCS authors' slides, and the standard adversarial training.
 
 The slides give no schedules, so these are the usual ones for each network.
 """
@@ -16,16 +16,22 @@ _ROWS = (
 @dataclass(frozen=True)
 class Preset:
     options: dict[str, Any]
-    accuracies: tuple[float | None, ...]  # The maximum test accuracy, in percent.
+    accuracies: tuple[float | None, ...] = ()  # The best test accuracy in the slides, in percent.
 
     @property
     def published(self) -> dict[str, float | None]:
-        return dict(zip(_ROWS, self.accuracies, strict=True))
+        return dict(zip(_ROWS, self.accuracies, strict=False))
 
 
 def _resnet(dataset: str, epochs: int, augmentation: str) -> dict[str, Any]:
     options = {"dataset": dataset, "epochs": epochs, "augmentation": augmentation}
-    return {"model": "resnet18-small", "optimizer": "sgd", "best_epoch": True, **options}
+    return {
+        "model": "resnet18-small",
+        "optimizer": "sgd",
+        "best_epoch": True,
+        "batch_size": 128,
+        **options,
+    }
 
 
 def _shake_shake(dataset: str, width: int) -> dict[str, Any]:
@@ -57,5 +63,12 @@ PRESETS = {
     "cifar100-shake112": Preset(
         _shake_shake("cifar100", 112),
         (76.53, 77.48, 76.30, None, None, 74.89, 75.68, None, None),
+    ),
+    # Madry et al.'s adversary, with the network and early stopping of Rice, Wong and Kolter (2020).
+    "cifar10-pgd-at": Preset(
+        _resnet("cifar10", 200, "crop-flip")
+        | {"model": "preact-resnet18", "rate_schedule": "steps", "best_robust_epoch": True}
+        | {"defense": "pgd-at", "defenses": ("pgd-at",), "train_attack_steps": 10}
+        | {"tuning": "never"}
     ),
 }

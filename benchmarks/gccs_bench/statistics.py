@@ -18,6 +18,11 @@ class Comparison:
     p_value: float
 
 
+def in_points(change: Comparison) -> str:
+    low, high = (100 * end for end in change.interval)
+    return f"{100 * change.difference:+.1f} ({low:+.1f} to {high:+.1f})"
+
+
 def class_weights(labels: ArrayLike) -> np.ndarray:
     """A weight for each image, with a mean of 1, under which every class counts the same."""
     _, classes, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)

@@ -4,7 +4,6 @@ A loss is `cross-entropy`, `gccs` (the published form) or `gccs:W` (with cross_e
 Finished runs are kept in --out, and the summary covers all of them.
 """
 
-import warnings
 from itertools import product
 from pathlib import Path
 from statistics import mean
@@ -33,7 +32,9 @@ def measure(data: Dataset, run: Record, loss: str, seed: int) -> Record:
     network = build_network(run["model"], data.shape, classes, run["pretrained"])
     model = gccs_plugin.wrap(network, classes, normalize=data.statistics, keep_head=plain)
     weight = float(loss.partition(":")[2] or 0)
-    criterion = nn.CrossEntropyLoss() if plain else model.criterion(cross_entropy=weight)
+    criterion = (
+        nn.CrossEntropyLoss() if plain else model.criterion(target="round", cross_entropy=weight)
+    )
     schedule = Schedule(
         epochs=run["epochs"],
         optimizer=run["optimizer"],
@@ -70,7 +71,6 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "With .* classes the published")
 
     rates = options.learning_rates or [OPTIMIZERS[options.optimizer][0]]
     for source in options.datasets:

@@ -42,7 +42,7 @@ class Rows:
         if defense.fine_tuned and self.baseline is None:
             self.measure(BASELINE)
 
-        def score(model: nn.Module) -> None:
+        def score(model: nn.Module, _epoch: int) -> None:
             by_epoch.append(Outcomes.of(correct(model, test)))
 
         start = self.baseline if defense.fine_tuned else None

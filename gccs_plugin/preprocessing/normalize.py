@@ -60,7 +60,8 @@ class Normalize(nn.Module):
         return cls(state[f"{prefix}mean"], state[f"{prefix}std"], f"{prefix}order" in state)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self._reordered(self._checked(x)) - self.mean).div_(self.std)
+        scaled = (self._reordered(self._checked(x)) - self.mean).div_(self.std)
+        return scaled.to(x.dtype) if x.is_floating_point() else scaled  # As half weights need.
 
     def undo(self, x: Tensor) -> Tensor:
         return self._reordered(self._checked(x) * self.std + self.mean)

@@ -32,6 +32,18 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
                 _set_mode(part, mode)
 
 
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    for weight in trainable:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
+
+
 def _set_mode(module: nn.Module, training: bool) -> None:
     try:
         module.train(training)

@@ -36,6 +36,14 @@ def is_untrained(network: nn.Module) -> bool:
     return found
 
 
+@torch.no_grad()
+def is_trained(network: nn.Module) -> bool:
+    """Whether some normalisation layer's scales have moved apart."""
+    scales = (part._parameters.get("weight") for part in network.modules())
+    known = (one for one in scales if one is not None and not nn.parameter.is_lazy(one))
+    return any(one.ndim == 1 and len(one.unique()) > 1 for one in known)
+
+
 def _has_default_spread(weight: Tensor) -> bool:
     """PyTorch draws evenly within ±1/√fan_in, and any training crosses that bound."""
     return _NEAR_BOUND < float(weight.abs().max()) * weight[0].numel() ** 0.5 <= 1 + 1e-6

@@ -144,3 +144,24 @@ def test_format_1_from_gccs_train_still_loads(images):
     model = gccs_bench.load(DATA / "format-1-baseline.safetensors")
     assert (model.class_names, model.input_shape) == (tuple("0123456789"), (1, 8, 8))
     assert (model(images[0]).argmax(dim=1) == images[1]).sum() > 85
+
+
+def test_a_state_dict_holds_all_that_the_decision_depends_on(images):
+    model = wrap(tiny_network(), 10, target_mean=30, target_std=0.3, normalize=False)
+    model.solve_head(images)
+    model.calibrate(images)
+    fresh = wrap(tiny_network(), 10, normalize=(0.5, 0.2))
+    fresh.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+    assert fresh.simplex == model.simplex == fresh.half().float().simplex
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh.ood_score(images[0]), model.ood_score(images[0]))
+    assert torch.equal(*(one.predict(images[0], abstain=0.3) for one in (fresh, model)))
+
+
+def test_a_state_dict_without_targets_keeps_the_models_own(images):
+    network = tiny_network()
+    old = {f"backbone.{name}": value for name, value in network.state_dict().items()}
+    model = wrap(tiny_network(), 10, target_mean=30)
+    model.load_state_dict(old)
+    assert model.simplex.target_mean == 30 and len(old) == len(network.state_dict())
+    assert torch.equal(model.eval()(images[0]), network.eval()(images[0]))

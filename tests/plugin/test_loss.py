@@ -182,10 +182,30 @@ def test_bad_options(options, message):
         GCCSLoss(**options)
 
 
-def test_many_classes_get_advice_and_no_full_covariance():
+def test_the_narrow_target_is_the_documented_formula():
+    z, y = batch(classes=25, each=5, spread=0.3)
+    across = 0
+    for row, label in zip(z.tolist(), y.tolist(), strict=True):
+        own = row.pop(label)
+        across += (own - 7 - np.log(np.mean(np.exp(row)))) ** 2 / (2 * 7) / len(y)
+    published = class_terms(z, y).mean() * 0.1**2 / 7
+    assert GCCSLoss()(z, y).item() == pytest.approx(published / 25 + across)
+    assert GCCSLoss(target="round")(z, y).item() == pytest.approx(published)
+    assert GCCSLoss(**FORMULA)(z, y).item() == pytest.approx(class_terms(z, y).sum())
+    larger = GCCSLoss(target_mean=70, target_std=1)(10 * z, y)
+    assert larger.item() == pytest.approx(10 * (published / 25 + across))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_narrow_target_has_its_optimum_at_a_soft_labels_centre():
+    labels = torch.rand(3, 100).mul(9).softmax(dim=1)
+    z = (7 * labels).requires_grad_()
+    GCCSLoss()(z, labels).backward()
+    assert z.grad.abs().max() < 1e-6
+
+
+def test_many_classes_get_no_full_covariance():
     z, y = torch.randn(4, 200), torch.arange(4)
-    with pytest.warns(UserWarning, match="cross_entropy="):
-        GCCSLoss()(z, y)
     with pytest.raises(ValueError, match="at most 128"):
         GCCSLoss(covariance="full")(z, y)
 

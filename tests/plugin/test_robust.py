@@ -117,9 +117,9 @@ torch.manual_seed(distributed.get_rank())
 layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3)
 wrapped = gccs_plugin.wrap(nn.Sequential(*layers), 3)
 model = nn.parallel.DistributedDataParallel(wrapped)
-for _ in range(3):
+for options in ({}, {"method": "trades"}, {"method": "pgd-at", "awp": 0.01}, {}):
     x, y = torch.rand(12, 1, 4, 4), torch.randint(3, (12,))
-    gccs_plugin.robust_loss(model, wrapped.criterion(), x, y, eps=0.1).backward()
+    gccs_plugin.robust_loss(model, wrapped.criterion(), x, y, eps=0.1, **options).backward()
 mine = torch.cat([weight.grad.flatten() for weight in model.parameters()])
 both = [torch.empty_like(mine) for _ in range(2)]
 distributed.all_gather(both, mine)
@@ -136,14 +136,17 @@ distributed.destroy_process_group()
         ({"x": torch.randn(24, 1, 8, 8)}, "normalize="),
         ({"x": torch.full((24, 1, 8, 8), torch.nan)}, r"lie in \[0, 1\]"),
         ({"x": torch.ones(24, 1, 8, 8, dtype=torch.uint8)}, "uint8"),
-        ({"y": torch.full((24, 4), 0.25)}, "soft label"),
+        ({"y": torch.full((24, 4), 0.5)}, "soft labels"),
+        ({"y": torch.zeros(3).long()}, "24 labels"),
+        ({"method": "pgd"}, "pgd-at"),
+        ({"criterion": nn.CrossEntropyLoss}, "must be a loss"),
         ({"y": torch.full((24,), 4)}, "from 0 to 3"),
         ({"y": torch.ones(24)}, "integer"),
         ({"eps": 8}, "8/255"),
         ({"eps": -0.1}, "eps"),
         ({"steps": 0}, "steps"),
         ({"wall_weight": math.nan}, "wall_weight"),
-        ({"criterion": nn.CrossEntropyLoss()}, "CrossEntropyLoss"),
+        ({"criterion": nn.CrossEntropyLoss(), "method": "walls"}, "CrossEntropyLoss"),
         ({"criterion": GCCSLoss(rescale=False)}, "rescale=True"),
         ({"criterion": GCCSLoss(reduction="sum")}, "reduction='mean'"),
     ],

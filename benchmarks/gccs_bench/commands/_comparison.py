@@ -11,9 +11,8 @@ from gccs_plugin.storage.files import write_atomically
 from ..auditing import AuditReport, Findings, starts_with, transfer_matrix
 from ..output_files import keep_copies
 from ..plain_text import one_line
-from ..statistics import Comparison, paired_difference
+from ..statistics import Comparison, in_points, paired_difference
 from ..user_models import Audited
-from ._gate import in_points
 
 _FILE, _FORMAT, _FORMAT_VERSION = "comparison.json", "gccs-audit-comparison", 1
 _LONGEST_NAME = 60

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..auditing import AuditReport, Findings, load_audit
 from ..experiment import AuditCommand
-from ..statistics import Comparison, paired_difference
+from ..statistics import Comparison, in_points, paired_difference
 from ..user_models import Audited
 
 _SIGNIFICANCE = 0.05
@@ -67,11 +67,6 @@ class Baseline:
     def summary(self, findings: Findings) -> str:
         lines = (f"{name}  {in_points(one)}" for name, one in self.changes(findings).items())
         return "\n".join([f"Change from {self.folder}, in points, with 95% intervals", *lines])
-
-
-def in_points(change: Comparison) -> str:
-    low, high = (100 * end for end in change.interval)
-    return f"{100 * change.difference:+.1f} ({low:+.1f} to {high:+.1f})"
 
 
 def reasons_to_fail(

@@ -14,13 +14,12 @@ from gccs_plugin.threat_models.norms import NORMS
 from gccs_plugin.torch_guards.weights import weights_digest
 
 from ..attacks import AutoAttack
-from ..auditing import Audit, AuditReport, Chunks, Findings, Journal, Targets, prepare_folder
+from ..auditing import Audit, AuditReport, Findings, Journal, Targets, prepare_folder
 from ..data import ImagesInMemory, Split
 from ..experiment import AuditCommand, check_own_options
 from ..preparation import check_budgets, chosen_device, chosen_kernels, usual_eps
 from ..training import correct
 from ..user_models import Audited, audited_models
-from ..warning import WarningRecord, first_of_each_kind
 from ._comparison import ModelComparison, folder_names, prepare_comparison
 from ._failure import Failure
 from ._gate import Baseline, reasons_to_fail
@@ -132,27 +131,12 @@ def _findings(job: _Job, budgets: list[float]) -> Findings:
         finds_distances=not options.eps,
         journal=job.journal,
     )
-    chunks = Chunks(audited.images.batches(options.batch_size), None, count=len(audited.images))
-    findings = plan.run(audited.model, chunks, job.surrogate, audited.check)
-    findings = findings.with_fields(
-        class_names=audited.class_names, _provenance=audited.provenance()
-    )
+    findings = audited.findings(plan, job.surrogate)
     reports = [
-        replace(
-            report,
-            warnings=_with_data_warnings(report.warnings, audited),
-            _survived_autoattack=_survivors_of_autoattack(audited, report),
-        )
+        replace(report, _survived_autoattack=_survivors_of_autoattack(audited, report))
         for report in findings.reports
     ]
-    if distances := findings.distances:
-        distances = replace(distances, warnings=_with_data_warnings(distances.warnings, audited))
-    return Findings(reports, distances)
-
-
-def _with_data_warnings(warnings: list[WarningRecord], audited: Audited) -> list[WarningRecord]:
-    # What the data set says of a fault is more exact than what the audit saw of it.
-    return first_of_each_kind([*reversed(audited.warnings), *reversed(warnings)])[::-1]
+    return Findings(reports, findings.distances)
 
 
 def _survivors_of_autoattack(audited: Audited, report: AuditReport) -> torch.Tensor | None:

@@ -9,8 +9,8 @@ from ._images import MAX_SIDE, ImageFiles, check_size
 from ._regime import draw_training_images
 from ._tables import read_lines
 from ._test_images import unseen, with_leaky_splits
-from ._test_set import TestSet, load_test_set
-from ._validation import with_held_out, with_validation_set
+from ._test_set import TestSet, load_test_set, with_training_images
+from ._validation import load_validation_set, with_held_out, with_validation_set
 
 __all__ = [
     "BUILT_IN",
@@ -28,10 +28,12 @@ __all__ = [
     "is_number",
     "load_dataset",
     "load_test_set",
+    "load_validation_set",
     "read_lines",
     "shared_images",
     "unseen",
     "with_held_out",
     "with_leaky_splits",
+    "with_training_images",
     "with_validation_set",
 ]

@@ -122,7 +122,7 @@ def load_test_set(source: str, data_dir: Path, choices: FileFormat) -> TestSet:
     path = Path(source).expanduser()
     if source in BUILT_IN or not path.exists():
         data = load_dataset(source, data_dir)
-        return TestSet(data.name, data.test, data.class_names, is_built_in=True)
+        return TestSet(data.name, data.test, data.class_names, data.train, is_built_in=True)
     if not names_image_files(path):
         splits, names = read_splits(path, choices)
         return TestSet(
@@ -149,3 +149,20 @@ def load_test_set(source: str, data_dir: Path, choices: FileFormat) -> TestSet:
         path=path,
         is_training_split=not (layout.test or layout.whole),
     )
+
+
+def with_training_images(data: TestSet) -> TestSet:
+    """With a fifth held out if it has no test images, and otherwise without training images."""
+    if data.train is None:
+        if split_kind(data.path.resolve().stem) == TEST:
+            raise ValueError(f"{data.name} has test images only. Name data with training images.")
+        train, test = data.split.hold_out(TEST_SHARE)
+    elif data.is_built_in:
+        return data
+    else:
+        train = data.train
+        if isinstance(train.images, ImageFiles):
+            train = replace(train, images=train.images.with_known_depth())
+        if not len(test := unseen(data.split, train.digests())):
+            raise ValueError(f"Every test image in {data.name} is also a training image.")
+    return replace(data, split=test, train=train, unsplit_folder=None, is_training_split=False)

@@ -32,7 +32,7 @@ from ._kinds import (
     WholeLoss,
     Wrapper,
 )
-from ._parts import CrossEntropy, OwnLoss, target_std
+from ._parts import CrossEntropy, OwnLoss, WeightPerturbation, target_std
 
 FINE_TUNED = ":fine-tuned"
 
@@ -69,8 +69,11 @@ class Defense:
         objectives = [part.name for part in parts if isinstance(part, Objective)]
         if len({part.name for part in parts}) < len(parts) or len(objectives) > 1:
             raise ValueError(f"{text!r} repeats a part, or has more than one objective.")
+        others = [part for part in parts if not isinstance(part, WeightPerturbation)]
+        if len(others) < len(parts) and sum(part.is_adversarial for part in parts) != 1:
+            raise ValueError(f"awp goes with one adversary, as in pgd-at+awp; got {text!r}.")
         for part in parts:
-            if isinstance(part, WholeLoss) and len(parts) > 1:
+            if isinstance(part, WholeLoss) and len(others) > 1:
                 raise ValueError(
                     f"{part.name} is a whole loss, with its own objective and adversary; "
                     f"{text!r} adds to it."
@@ -184,8 +187,12 @@ class Defense:
         return Simplex(num_classes, target_mean=mean, target_std=target_std(mean))
 
     def loss(self, context: Context) -> Loss:
-        if isinstance(self.parts[0], WholeLoss):
-            return self.parts[0].loss(context)
+        for part in self.parts:
+            if isinstance(part, WeightPerturbation):
+                context = replace(context, weight_perturbation=part.value)
+        for part in self.parts:
+            if isinstance(part, WholeLoss):
+                return part.loss(context)
         objective = next((p for p in self.parts if isinstance(p, Objective)), CrossEntropy())
         criterion = objective.criterion(context)
 

@@ -40,6 +40,8 @@ class Context:
     class_counts: Tensor | None = None  # Of the training images.
     # Where processes share each batch: the factor that the loop puts on this one's mean loss.
     part_weight: Callable[[], float] | None = None
+    gccs_target: str = "auto"
+    weight_perturbation: float = 0.0  # A row's own, from its `awp` part.
 
     def of_whole_batch(self, pooled: Tensor) -> Tensor:
         """For a loss that covers every process's images, and so must not get that factor."""
@@ -83,6 +85,7 @@ class Part:
     setting: ClassVar[Setting | None] = None
     # Whether it starts from the network's own head, or from a new one with small weights.
     keeps_head: ClassVar[bool] = True
+    is_adversarial: ClassVar[bool] = False
 
     given: float | None = None
 

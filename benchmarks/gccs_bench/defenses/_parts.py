@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, kl_div, normalize, one_hot
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from gccs_plugin import GCCSLoss, robust_loss
+from gccs_plugin.adversarial_training.examples import divergence, pgd_examples, trades_examples
+from gccs_plugin.adversarial_training.weight_perturbation import with_perturbed_weights
 from gccs_plugin.defaults import DEFAULT_MEAN, DEFAULT_STD
-from gccs_plugin.threat_models.ascent import training_examples
 from gccs_plugin.threat_models.norms import Ball
-from gccs_plugin.torch_guards.modules import in_mode
 
 from ..user_code import import_object
 from ._kinds import (
@@ -103,6 +103,7 @@ class GCCS(Objective):
             target_mean=self.value,
             target_std=target_std(self.value),
             cross_entropy=added,
+            target=context.gccs_target,
             kurtosis_weight=self.kurtosis_weight,
             kurtosis=self.kurtosis,
             covariance=self.covariance,
@@ -117,7 +118,7 @@ class GCCS(Objective):
 class RobustGCCS(WholeLoss):
     name, title = "gccs-robust", "GCCS, robust"
     setting = replace(EPS_SETTING, default=1.25)
-    keeps_head = False
+    keeps_head, is_adversarial = False, True
 
     steps: PositiveInt = 1
     wall_weight: NonNegativeFloat = 8.0
@@ -128,7 +129,11 @@ class RobustGCCS(WholeLoss):
 
     def loss(self, context: Context) -> Loss:
         added, eps = context.gccs_cross_entropy, context.norm.scaled(context.eps, self.value)
-        criterion = GCCSLoss(cross_entropy=added, pool_ranks=context.part_weight is not None)
+        criterion = GCCSLoss(
+            cross_entropy=added,
+            target=context.gccs_target,
+            pool_ranks=context.part_weight is not None,
+        )
 
         def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
             value = robust_loss(
@@ -140,6 +145,7 @@ class RobustGCCS(WholeLoss):
                 norm=context.norm.name,
                 steps=self.steps,
                 wall_weight=self.wall_weight,
+                awp=context.weight_perturbation,
             )
             return value / max(1, added)
 
@@ -202,6 +208,8 @@ class CrossLipschitz(Penalty):
 
 @dataclass(frozen=True)
 class _Adversarial(Wrapper):
+    is_adversarial = True
+
     steps: PositiveInt | None = None  # In place of the table's.
 
     def footnote(self, context: Context) -> str:
@@ -232,19 +240,14 @@ class TRADES(_Adversarial):
         eps = context.norm.scaled(context.eps, self.eps_factor or 1)
 
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
-            # Both sides of the attack's divergence are in eval mode. With batch norm, a train-mode
-            # p(x) differs from p(x') before any step, and the attack would climb that difference.
-            with torch.no_grad(), in_mode(model, training=False):
-                fixed = model(x)
-            worst = training_examples(
-                model,
-                Ball(x.detach(), eps, context.norm),
-                self.steps or context.attack_steps,
-                lambda moved: _divergence(fixed, moved),
-                noise=1e-3 * torch.randn_like(x),  # The divergence has no gradient at x itself.
-            )
-            z, fit, loss = inner(model, x, y)
-            return Forward(z, fit, loss + self.value * _divergence(z, model(worst)))
+            ball = Ball(x.detach(), eps, context.norm)
+            worst = trades_examples(model, ball, self.steps or context.attack_steps)
+
+            def both(model: nn.Module) -> Forward:
+                z, fit, loss = inner(model, x, y)
+                return Forward(z, fit, loss + self.value * divergence(z, model(worst)).mean())
+
+            return with_perturbed_weights(model, both, context.weight_perturbation)
 
         return step if self.value else inner
 
@@ -257,15 +260,23 @@ class PGDTraining(_Adversarial):
     def around(self, inner: Step, context: Context) -> Step:
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
             ball = Ball(x, context.norm.scaled(context.eps, self.value), context.norm)
-            worst = training_examples(
-                model,
-                ball,
-                self.steps or context.attack_steps,
-                lambda z: cross_entropy(z.float(), y),
+            worst = pgd_examples(model, ball, y, self.steps or context.attack_steps)
+            return with_perturbed_weights(
+                model, lambda model: inner(model, worst, y), context.weight_perturbation
             )
-            return inner(model, worst, y)
 
         return step if context.eps * self.value else inner
+
+
+@PARTS.add
+class WeightPerturbation(Wrapper):
+    """It acts between an adversary's attack and its loss, so the adversary's part applies it."""
+
+    name, title = "awp", "AWP"
+    setting = Setting("size", (0.001, 0.0025, 0.005, 0.01), 0.005, most=1)
+
+    def around(self, inner: Step, context: Context) -> Step:
+        return inner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -281,13 +292,6 @@ class OwnLoss(WholeLoss):
 
     def loss(self, context: Context) -> Loss:
         return import_object(self.reference)
-
-
-def _divergence(z: Tensor, other: Tensor) -> Tensor:
-    """KL(softmax z ‖ softmax other), averaged over the batch."""
-    dtype = torch.promote_types(z.dtype, torch.float32)
-    first, second = z.log_softmax(1, dtype), other.log_softmax(1, dtype)
-    return kl_div(second, first, reduction="batchmean", log_target=True)
 
 
 def _squared_jacobian(x: Tensor, z: Tensor) -> Tensor:

@@ -3,20 +3,12 @@
 Nothing here imports torch, so that `--help` and a mistyped flag are answered at once.
 """
 
-from ._commands import (
-    DEFAULT_TIMEOUT,
-    AuditCommand,
-    Command,
-    Experiment,
-    FileFormat,
-    GivenWeights,
-    ReportCommand,
-    TrainCommand,
-    TrainingCommand,
-)
+from ._commands import Experiment, ReportCommand, TrainCommand, TrainingCommand
 from ._flags import add_flags
+from ._model_commands import AuditCommand, HardenCommand
 from ._reading import check_own_options, flag_name, read_options
 from ._settings import OPTIMIZERS, Regime, Schedule, Settings, Training, TuningPlan
+from ._shared import DEFAULT_TIMEOUT, Command, FileFormat, GivenWeights
 
 __all__ = [
     "DEFAULT_TIMEOUT",
@@ -26,6 +18,7 @@ __all__ = [
     "Experiment",
     "FileFormat",
     "GivenWeights",
+    "HardenCommand",
     "Regime",
     "ReportCommand",
     "Schedule",

@@ -1,162 +1,22 @@
-"""Each command's options: its settings, and those that say what to run, where and how."""
+"""The options of the commands that train from the start, and of `gccs report`."""
 
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import model_validator
 
 from ._section import Flag, Section
-from ._settings import Effort, Norm, Settings, Share, Training
+from ._settings import Settings, Training
+from ._shared import Command, Data, Device, GivenWeights, Processes, Validation
 from ._values import (
-    Classes,
-    Count,
     Location,
     Locations,
-    NameOrPath,
     Names,
-    NamesOrPaths,
     Number,
-    Numbers,
-    PerChannel,
     Repeats,
     Seed,
     Seeds,
-    Size,
     Switch,
-    whole,
 )
-
-DEFAULT_TIMEOUT = 1800
-_DATA_SETS = (
-    "digits, mnist, fashion-mnist, svhn, cifar10, cifar100, an image folder, a CSV of files and "
-    "labels, or an .npz or .npy file"
-)
-
-
-class Command(Section):
-    heading = "general"
-    positional: ClassVar[str | None] = None  # The option that is given without a flag.
-    also_common: ClassVar[tuple[str, ...]] = ()  # Those that this command's --help adds.
-
-    config: Annotated[
-        Location | None,
-        Flag("flags and options from a file; a flag wins", "FILE.toml", common=True),
-    ] = None
-    traceback: Annotated[Switch, Flag("show where an error arose")] = False
-    # A config file's tables: the options of each row or attack. They have no flag.
-    options: dict[str, dict[str, Any]] = Field(default_factory=dict)
-
-    # The flags that were given beside a config file, and the rows and attacks that it lists.
-    _overriding: frozenset[str] = PrivateAttr(frozenset())
-    _listed: tuple[str, ...] = PrivateAttr(())
-
-    @property
-    def overriding(self) -> frozenset[str]:
-        return self._overriding
-
-    @property
-    def listed_in_config(self) -> tuple[str, ...]:
-        return self._listed
-
-
-class FileFormat(Section):
-    """What a user's files leave open. A checkpoint records it, for its audit."""
-
-    heading = "data"
-
-    bit_depth: Annotated[
-        Annotated[int, whole(1, 16)] | None,
-        Flag("how many bits of 16-bit images are used, such as 12", "BITS"),
-    ] = None
-    alpha: Annotated[
-        Literal["white", "drop"] | None,
-        Flag("put a transparent image over white, or drop its fourth band"),
-    ] = None
-    label_column: Annotated[str | None, Flag("of a CSV, where that is not clear", "NAME")] = None
-
-
-class Data(FileFormat):
-    heading = "data"
-
-    dataset: Annotated[NameOrPath, Flag(_DATA_SETS, "DATA", common=True)] = "digits"
-    data_dir: Annotated[Location, Flag("torchvision's root", "FOLDER")] = Path("data")
-    image_size: Annotated[
-        Size | None,
-        Flag("N or HxW, for a folder (default: its commonest size)", "SIZE", common=True),
-    ] = None
-
-
-class Validation(Section):
-    heading = "training and validation images"
-
-    validation_set: Annotated[
-        Location | None, Flag("a folder or .npz (default: some of the training images)", "PATH")
-    ] = None
-    hold_out: Annotated[
-        Count | None, Flag("validate on this many, set aside before any sampling", "N")
-    ] = None
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.validation_set and self.hold_out:
-            raise ValueError("Pass either --validation-set or --hold-out")
-        return self
-
-
-class Device(Section):
-    heading = "hardware"
-
-    device: Annotated[
-        str | None,
-        Flag(
-            "cpu, cuda, cuda:N, mps, xpu and so on (default: cuda if there is one)",
-            "NAME",
-            common=True,
-        ),
-    ] = None
-    deterministic: Annotated[Switch, Flag("only kernels that repeat exactly on a GPU")] = False
-
-
-class Processes(Section):
-    heading = "hardware"
-
-    compile: Annotated[Switch, Flag("train under torch.compile")] = False
-    workers: Annotated[
-        Annotated[int, whole(0, 256)] | None,
-        Flag("processes that decode a folder (default: up to 8)", "N"),
-    ] = None
-    timeout: Annotated[
-        Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")
-    ] = DEFAULT_TIMEOUT
-
-
-class GivenWeights(Section):
-    heading = "a model that was trained elsewhere"
-
-    mean: Annotated[
-        PerChannel | None,
-        Flag("of its normalisation: one, or one for each channel", "X", argparse={"nargs": "+"}),
-    ] = None
-    std: Annotated[
-        PerChannel | None,
-        Flag("likewise; both are for pixels in [0, 1]", "X", argparse={"nargs": "+"}),
-    ] = None
-    channel_order: Annotated[
-        Literal["rgb", "bgr"] | None, Flag("that it takes; --mean and --std follow it")
-    ] = None
-    classes: Annotated[
-        Classes | None,
-        Flag("its outputs' classes in order: a,b,c or a file with one on each line", "NAMES"),
-    ] = None
-    weights_key: Annotated[
-        str | None, Flag("which weights to use, where a file holds several sets", "KEY")
-    ] = None
-
-    @model_validator(mode="after")
-    def _both_statistics(self) -> Self:
-        if (self.mean is None) != (self.std is None):
-            raise ValueError("--mean and --std go together")
-        return self
 
 
 class Rows(Section):
@@ -167,7 +27,7 @@ class Rows(Section):
         Flag(
             "slides, all, none, or names such as gccs+jacobian,trades=6 and module:function. The "
             "parts are cross-entropy, label-smoothing, balanced-softmax, gce, gccs, gccs-robust, "
-            "mmc, jacobian, input-gradient, cross-lipschitz, trades and pgd-at",
+            "mmc, jacobian, input-gradient, cross-lipschitz, trades, pgd-at and awp",
             "NAMES",
             common=True,
         ),
@@ -262,88 +122,6 @@ class TrainCommand(TrainingCommand):
     seed: Annotated[Seed, Flag("of the weights and the images' order", "N", common=True)] = 0
     out: Annotated[Location, Flag("the checkpoint file (required)", "FILE", common=True)]
     overwrite: Annotated[Switch, Flag("replace --out if it exists", common=True)] = False
-
-
-class AuditOutput(Section):
-    heading = "output"
-
-    out: Annotated[
-        Location | None,
-        Flag(
-            "a folder for audit.json, the examples and a page that shows them",
-            "FOLDER",
-            common=True,
-        ),
-    ] = None
-    overwrite: Annotated[Switch, Flag("replace an audit in --out, which is otherwise kept")] = False
-
-
-class Gate(Section):
-    heading = "as a gate"
-
-    baseline: Annotated[
-        Location | None,
-        Flag("exit with 1 if significantly below the audit saved there", "FOLDER", common=True),
-    ] = None
-    min_clean: Annotated[
-        Share | None,
-        Flag("exit with 1 if clean accuracy is below this share", "SHARE", common=True),
-    ] = None
-    min_robust: Annotated[
-        Share | None, Flag("exit with 1 if a worst case is below this share", "SHARE", common=True)
-    ] = None
-    fail_on_warning: Annotated[Switch, Flag("exit with 1 if there is a warning")] = False
-
-
-class AuditCommand(Command, Device, Gate, AuditOutput, GivenWeights, Data):
-    """Find a model's worst-case accuracy, and warn if its robustness looks fake."""
-
-    heading = "audit"
-    positional = "target"
-    also_common = ("mean", "std", "classes")
-
-    target: Annotated[
-        NamesOrPaths,
-        Flag(
-            "a checkpoint, a file of weights, module:factory for a trained model, or a timm or "
-            "Hugging Face name. Several are compared on the same images",
-            "MODEL",
-            common=True,
-            argparse={"nargs": "+"},
-        ),
-    ]
-    model: Annotated[
-        str | None,
-        Flag("the network of those weights: any name that `gccs table` takes", "NAME", common=True),
-    ] = None
-    mask_other_classes: Annotated[
-        Switch, Flag("ignore the outputs for classes that the data lacks", common=True)
-    ] = False
-    dataset: Annotated[NameOrPath, Flag(f"{_DATA_SETS} (required)", "DATA", common=True)]
-    eps: Annotated[
-        Numbers | None,
-        Flag(
-            "one budget or several, such as 2/255,8/255 (default: find each image's smallest "
-            "perturbation, and draw the curve)",
-            "EPS",
-            common=True,
-        ),
-    ] = None
-    norm: Norm = "linf"
-    target_class: Annotated[
-        str | None, Flag("an image falls only when it is given this class", "NAME")
-    ] = None
-    effort: Effort = "standard"
-    surrogate: Annotated[
-        NameOrPath | None,
-        Flag("a checkpoint or module:factory whose gradients are followed too", "MODEL"),
-    ] = None
-    attacks: Annotated[Literal["autoattack"] | None, Flag("also run reference AutoAttack")] = None
-    attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
-        1000
-    )
-    batch_size: Annotated[Count, Flag("the most images that the model sees at once", "N")] = 128
-    seed: Annotated[Seed, Flag("of the attacks' random choices", "N")] = 0
 
 
 class ReportCommand(Command):

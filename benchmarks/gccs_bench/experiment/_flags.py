@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_settings import CliSettingsSource
 
-from ._commands import Command
 from ._section import Flag, Section
+from ._shared import Command
 
-_FIRST_HEADINGS = ("rows", "audit", "report", "defense and output", "data", "training")
+_FIRST_HEADINGS = ("rows", "audit", "hardening", "report", "defense and output", "data", "training")
 
 
 def add_flags(parser: argparse.ArgumentParser, schema: type[Command], show_all: bool) -> None:

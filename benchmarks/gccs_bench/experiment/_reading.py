@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from ._commands import Command
+from ._shared import Command
 from ._values import MAX_REPEATS, names, number
 
 C = TypeVar("C", bound=Command)

@@ -37,17 +37,22 @@ Share = Annotated[Number, AfterValidator(_at_most_one)]
 class Schedule(Section):
     heading = "training"
 
-    epochs: Annotated[Repeats, Flag("default: 20 for digits, else 5", "N", common=True)] = 5
-    batch_size: Annotated[int, whole(2), Flag("default: 64 for digits, else 128", "N")] = 128
+    epochs: Annotated[Repeats, Flag("default: chosen for the data", "N", common=True)] = 5
+    batch_size: Annotated[int, whole(2), Flag("default: chosen for the data", "N")] = 128
     optimizer: Annotated[Literal["adamw", "sgd"], Flag("the optimiser")] = "adamw"
     learning_rate: Annotated[
-        Number, Flag("the peak (default: 0.002 for adamw, 0.1 for sgd)", "RATE")
+        Number, Flag("the peak (default: chosen for the network and the optimiser)", "RATE")
     ] = OPTIMIZERS["adamw"][0]
+    rate_schedule: Annotated[
+        Literal["cosine", "steps"],
+        Flag("steps divides the rate by ten at a half and at three quarters of the run"),
+    ] = "cosine"
     weight_decay: Annotated[Number, Flag("default: 0.05 for adamw, 0.0005 for sgd", "DECAY")] = (
         OPTIMIZERS["adamw"][1]
     )
     augmentation: Annotated[
-        Literal["none", "crop", "crop-flip"], Flag("random shifts, and mirrors", common=True)
+        Literal["none", "crop", "crop-flip"],
+        Flag("random shifts, and mirrors (default: chosen for the data)", common=True),
     ] = "none"
     precision: Annotated[Literal["fp32", "bf16"], Flag("in training (default: the faster one)")] = (
         "fp32"
@@ -56,6 +61,13 @@ class Schedule(Section):
     def steps_per_epoch(self, images: int) -> int:
         # Batches are of nearly equal size: a last one of one image would crash batch norm.
         return max(1, min(math.ceil(images / self.batch_size), images // 2))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.epochs:,} epochs at batch {self.batch_size}, {self.optimizer} at a rate of "
+            f"{self.learning_rate:g} and a decay of {self.weight_decay:g}, augmentation "
+            f"{self.augmentation}, {self.precision}"
+        )
 
 
 class Regime(Section):
@@ -92,7 +104,7 @@ class Training(Regime, Schedule):
     preset: Annotated[
         str | None,
         Flag(
-            "an experiment from the GCCS slides; flags override it",
+            "a published recipe; flags override it",
             argparse={"choices": list(PRESETS)},
         ),
     ] = None
@@ -121,6 +133,17 @@ class Training(Regime, Schedule):
     ] = 2
     train_attack_steps: Annotated[Repeats, Flag("for pgd-at and trades", "N")] = 7
     gccs_cross_entropy: Annotated[Number, Flag("GCCSLoss's cross_entropy weight", "WEIGHT")] = 0.0
+    gccs_target: Annotated[
+        Literal["round", "narrow"],
+        Flag("round is the published one (default: narrow for many classes)"),
+    ] = "round"
+    solved_head: Annotated[
+        Switch,
+        Flag(
+            "start from the head that ridge regression gives (default: for a pretrained network)",
+            argparse={"action": BooleanOptionalAction},
+        ),
+    ] = False
     best_epoch: Annotated[
         Switch,
         Flag(

@@ -13,6 +13,7 @@ from gccs_plugin.arguments.checks import suggest
 from gccs_plugin.torch_guards.modules import first_convolution
 
 from ..user_code import import_object
+from ._residual import PreActResNet
 from ._shake_shake import ShakeShake
 
 Shape = tuple[int, int, int]
@@ -53,6 +54,8 @@ def _resnet18_small(shape: Shape, num_classes: int) -> nn.Module:
 BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "small": SmallNetwork,
     "resnet18-small": _resnet18_small,
+    "preact-resnet18": partial(PreActResNet, stem=64, widths=(64, 128, 256, 512), blocks=2),
+    "wrn-28-10": partial(PreActResNet, stem=16, widths=(160, 320, 640), blocks=4),
     "shake-shake-96": partial(ShakeShake, width=96),
     "shake-shake-112": partial(ShakeShake, width=112),
 }

@@ -124,6 +124,10 @@ def _training_text(protocol: Protocol, rows: list[Row]) -> str:
         f"{training.batch_size}, {training.precision}, augmentation {training.augmentation}; "
         f"{epoch} is reported."
     ]
+    if training.solved_head:
+        sentences.append("Every row starts from the head that ridge regression gives.")
+    if training.gccs_target == "narrow":
+        sentences.append("GCCS has the narrow target for many classes, not the published one.")
     if training.imbalance > 1:
         sentences.append(f"The training classes have a long tail of {training.imbalance:g}:1.")
     if training.wrong_labels:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ def converted(plain: Json) -> Json:
         plain = _from_version_1(plain) | {"format_version": 2}
     if plain["format_version"] == 2:
         plain = _from_version_2(plain)
+    if "earlier_defaults" not in plain:
+        plain = plain | {"earlier_defaults": _fixed_defaults(plain["protocol"])}
     return plain
 
 
@@ -54,6 +57,20 @@ def bare_weights(folder: Path, run: Run) -> Path | None:
     key = json.dumps(["weights", [run.row, run.seed, run.source]])
     name = hashlib.sha256(key.encode()).hexdigest()[:12]
     return next(folder.glob(f"work/*/{name}.safetensors"), None)
+
+
+def _fixed_defaults(protocol: Json) -> Json:
+    """What a flag that was left out meant before the defaults were fitted to the data."""
+    settings, is_digits = protocol["settings"], protocol["dataset"] == "digits"
+    return {
+        "epochs": 20 if is_digits else 5,
+        "fine_tune_epochs": math.ceil(settings["epochs"] * 2 / 5),
+        "batch_size": 64 if is_digits else 128,
+        "learning_rate": 0.1 if settings["optimizer"] == "sgd" else 0.002,
+        "augmentation": "none",
+        "solved_head": False,
+        "gccs_target": "round",
+    }
 
 
 def _from_version_2(old: Json) -> Json:

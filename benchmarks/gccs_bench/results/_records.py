@@ -217,6 +217,8 @@ class Results:
     # Rows whose runs were set aside by new tuning, with the seeds that have yet to run again.
     pending: dict[str, list[int]] = field(default_factory=dict)
     earlier_tuning: str | None = None  # How the rows were tuned, if not by today's rule.
+    # For a folder from an earlier release: what the options that it left out stood for.
+    earlier_defaults: dict[str, Any] = field(default_factory=dict)
 
     def by_eps(self) -> list["Results"]:
         """A view for each budget. Attacks with a budget of their own are in the first alone."""

@@ -1,4 +1,4 @@
-"""What a model's outputs show besides accuracy: a collapse, their distribution, and samples."""
+"""What a model's outputs show besides accuracy: their distribution, and samples."""
 
 import base64
 import io
@@ -12,27 +12,9 @@ from gccs_plugin.threat_models.margins import competing_outputs
 
 from ..data import ImagesInMemory, Split
 from ..results import GaussianFit, OutputSummary, Samples
-from ..statistics import accuracy_interval
 from ..training import outputs
 
 _BINS, _CLASSES_DRAWN, _SAMPLES, _SAMPLE_SIDE = 40, 10, 8, 48
-_CONSTANT_SHARE = 0.95
-
-
-def collapse(z: Tensor, labels: Tensor, diverged: bool) -> str | None:
-    """Why a model with these outputs is not worth attacking, if it is not."""
-    if diverged:
-        return "its loss or a weight was not finite"
-    if not z.isfinite().all():
-        return "its outputs are not finite"
-    predictions = z.argmax(dim=1)
-    commonest = int(labels.bincount().max()) / len(labels)
-    if commonest < _CONSTANT_SHARE <= int(predictions.bincount().max()) / len(labels):
-        return "it nearly always predicts one class"
-    chance = 1 / len(labels.unique())
-    if chance < 1 and accuracy_interval((predictions == labels).numpy())[0] <= chance:
-        return "it is no better than guessing"
-    return None
 
 
 def describe_outputs(z: Tensor, y: Tensor, simplex: Simplex | None) -> OutputSummary:

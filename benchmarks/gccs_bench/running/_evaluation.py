@@ -27,9 +27,9 @@ from ..results import (
     Run,
     Samples,
 )
-from ..training import correct, outputs
+from ..training import collapse, correct, outputs
 from ..warning import WarningRecord, first_of_each_kind
-from ._analysis import collapse, describe_outputs, samples
+from ._analysis import describe_outputs, samples
 from ._pieces import Pieces
 
 _REHEARSAL_IMAGES = 2

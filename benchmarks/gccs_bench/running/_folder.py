@@ -12,6 +12,7 @@ from ..output_files import OutputFiles, keep_copies
 from ..progress import note
 from ..report import FILES
 from ..results import RESULTS_FILE, Results, Run, read_results, write_results
+from ..training import History, history_files, history_paths
 from ..workers import Workers
 
 CHECKPOINTS = "checkpoints"
@@ -48,6 +49,11 @@ class Folder:
             self.files.write(name, path.read_bytes())
         return name
 
+    def write_history(self, checkpoint: str, history: History) -> None:
+        for path, content in history_files(Path(checkpoint), history).items():
+            if not self.files.is_foreign(path.as_posix()):
+                self.files.write(path.as_posix(), content)
+
     def set_aside(self, results: Results, rows: Collection[str]) -> Results:
         """Copy the table to `earlier/`, and leave these rows' runs to be made again."""
         doomed = [run for run in results.runs if run.row in rows]
@@ -82,7 +88,10 @@ class Folder:
 
     def _checkpoints_of(self, runs: Iterable[Run]) -> list[str]:
         # By their names alone, since results.json could say anything.
-        return [f"{CHECKPOINTS}/{Path(run.checkpoint).name}" for run in runs if run.checkpoint]
+        paths = [Path(CHECKPOINTS, Path(run.checkpoint).name) for run in runs if run.checkpoint]
+        histories = (one.as_posix() for path in paths for one in history_paths(path))
+        own = [name for name in histories if not self.files.is_foreign(name)]
+        return [*(path.as_posix() for path in paths), *own]
 
     def _check_not_inputs(self, names: Iterable[str], cause: str) -> None:
         doomed = {(self.path / name).resolve() for name in names}

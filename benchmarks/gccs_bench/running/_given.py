@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch import nn
 
-from gccs_adapters.guard import Guarded, SelectedOutputs, under_attack
+from gccs_adapters.guard import Guarded, SelectedOutputs
 from gccs_plugin.storage.files import write_atomically
 
-from ..auditing import ModelUnderAttack, input_check
+from ..auditing import input_check
 from ..checkpoints import save_plain
 from ..data import changed_since, shared_images
 from ..results import digest
@@ -103,12 +103,7 @@ class GivenModel:
             )
 
     def _checked_input(self) -> list[WarningRecord]:
-        x, y = self.data.test.sample(input_check.MOST_CHECKED).tensors()
         check = self.input.check(self.steps, self.mapping)
         if self.opened.origin:  # Its flags are ignored, so they could not answer an error.
             check = replace(check, stated=input_check.EVERYTHING)
-        try:
-            with under_attack(self.model, seed=0) as guarded:
-                return check.run(ModelUnderAttack(guarded, x, y, _BATCH))
-        except ValueError as error:
-            raise ValueError(f"{self.file.name}: {error}") from error
+        return self.input.checked(check, self.model, self.data.test, _BATCH)

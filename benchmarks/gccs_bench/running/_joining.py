@@ -95,6 +95,7 @@ def _as_begun(table: Table, stored: Results) -> Table:
     setup, given = table.trainer.setup, table.experiment.model_fields_set
     if setup.pretrained and "normalization" not in given:
         setup = setup.but(normalization=stored.protocol.settings.normalization)
+    setup = setup.but(**{k: v for k, v in stored.earlier_defaults.items() if k not in given})
     table = table.with_trainer(replace(table.trainer, data=data, setup=setup))
     if stored.earlier_tuning and not table.experiment.retune:
         unspecified = {"tune", "trial_repeats"} - table.experiment.model_fields_set

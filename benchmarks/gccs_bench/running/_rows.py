@@ -82,7 +82,8 @@ class RowRunner:
                 start, earlier = self.trained(Job(self.table.baseline, job.seed))
             model, outcome = trainer.fit(kept.defense, job.seed, start=start, snapshot=snapshot)
             epochs = earlier.epochs + trainer.schedule(kept.defense).epochs
-            return model, TrainingRecord(epochs, earlier.epochs + outcome.epoch, outcome.diverged)
+            chosen, history = earlier.epochs + outcome.epoch, earlier.history + outcome.history
+            return model, TrainingRecord(epochs, chosen, outcome.diverged, history)
 
         return kept.trained(fit)
 
@@ -142,12 +143,15 @@ class RowRunner:
                 job.row.source,
                 job.row.title,
                 trainer.settings_text(defense),
-                **vars(training),
+                epochs=training.epochs,
+                chosen_epoch=training.chosen_epoch,
+                diverged=training.diverged,
                 weight_decay=schedule.weight_decay,
                 learning_rate=schedule.learning_rate,
                 checkpoint=self._save(job, model),
                 protocol_version=tuning.protocol_version if tuning else PROTOCOL_VERSION,
             )
+            self.folder.write_history(job.checkpoint, training.history)
 
         evaluation = Evaluation(model, trainer.data, plan, job.seed, self.pieces, self._key(job))
         simplex = model.simplex if is_gccs and isinstance(model, GCCSClassifier) else None

@@ -27,6 +27,8 @@ from ._tuning import Tuner
 
 def run_table(table: Table, command: str, workers: Workers) -> tuple[Path, Results]:
     table, path = placed(table)
+    if table.defenses and workers.is_main:
+        note(table.trainer.describe())
     fresh = table.before_measuring(command)
     folder = Folder(path, workers, [file.path for file in table.checkpoints])
     if table.experiment.reaudit:

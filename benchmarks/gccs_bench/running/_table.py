@@ -9,7 +9,7 @@ from gccs_plugin.arguments.checks import check_choice
 from ..attacks import DEFAULT_ATTACKS, build_attack
 from ..defenses import ALL, BASELINE, SLIDES, Defense
 from ..experiment import Experiment, Settings, TuningPlan, check_own_options
-from ..preparation import build_trainer, configured_rows, with_defaults
+from ..preparation import build_trainer, configured_rows, with_defaults, with_preset
 from ..progress import note
 from ..public_paths import public_command
 from ..results import DataRecord, Protocol, Results
@@ -36,6 +36,7 @@ class Table:
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Table":
+        experiment = with_preset(experiment)
         written = _expanded(experiment.defenses)
         baseline, *rows = configured_rows([BASELINE, *written], experiment)
         defenses = list({row.name: row for row in rows}.values())

@@ -11,9 +11,8 @@ from ..defenses import Defense
 from ..experiment import TuningPlan
 from ..progress import note, tick
 from ..results import Hyperparameters, Protocol, Trial
-from ..training import VALIDATION_SHARE, Trainer, accuracy, outputs
+from ..training import VALIDATION_SHARE, Trainer, accuracy, collapse, outputs
 from ..warning import WarningRecord
-from ._analysis import collapse
 from ._pieces import Pieces
 from ._search import with_hyperparameters
 from ._weights import KeptModel, Trained, TrainingRecord

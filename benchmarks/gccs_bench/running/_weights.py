@@ -11,7 +11,7 @@ from gccs_plugin import GCCSClassifier
 from gccs_plugin.torch_guards.weights import load_weights
 
 from ..defenses import BASELINE, Defense
-from ..training import Trainer
+from ..training import EpochRecord, Trainer
 from ._pieces import Pieces
 
 
@@ -22,6 +22,7 @@ class TrainingRecord:
     epochs: int | float = 0
     chosen_epoch: int | float = 0
     diverged: bool = False
+    history: tuple[EpochRecord, ...] = ()
 
 
 Trained = tuple[GCCSClassifier, TrainingRecord]

@@ -17,8 +17,8 @@ class Average:
 
     def __init__(self, model: nn.Module, span: float) -> None:
         self.model, self.span = model, span
-        state = model.state_dict().items() if span else ()
-        self._live = {name: value for name, value in state if value.is_floating_point()}
+        state = [*model.named_parameters(), *model.named_buffers()] if span else []
+        self._live = {name: value.detach() for name, value in state if value.is_floating_point()}
         self.values = {name: value.clone() for name, value in self._live.items()}
 
     def update(self, step: int) -> None:
@@ -29,7 +29,7 @@ class Average:
 
     def restore(self, values: dict[str, Tensor]) -> None:
         for name, value in self.values.items():
-            value.copy_(values[name])
+            value.copy_(values.get(name, value))
 
     def apply(self, batches: Iterable[Tensor]) -> None:
         """Batch norm's statistics are measured afresh on `batches`.

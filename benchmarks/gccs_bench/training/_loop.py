@@ -19,6 +19,7 @@ from ..experiment import Schedule
 from ..progress import track
 from ._augmentation import augment
 from ._checkpointed import without_checkpoints
+from ._history import EpochRecord
 from ._layout import fastest_layout
 from ._replica import Replica
 from ._schedule import rate_factor
@@ -31,6 +32,7 @@ _EVALUATION_BATCH, _SAMPLE_BATCHES = 250, 32
 class Outcome:
     epoch: int  # The one whose weights the model now has.
     diverged: bool = False
+    history: tuple[EpochRecord, ...] = ()
 
 
 def train(
@@ -46,7 +48,8 @@ def train(
     snapshot: Path | None = None,
     label: str = "Training",
     replica: Replica | None = None,
-    after_epoch: Callable[[nn.Module], object] | None = None,
+    before_step: Callable[[float], object] | None = None,
+    after_epoch: Callable[[nn.Module, int], object] | None = None,
 ) -> Outcome:
     """Train in place, and leave the model in eval mode.
 
@@ -54,6 +57,7 @@ def train(
     With `score`, the model ends with the weights of the epoch that scores best. `averaging` is the
     share of the run over which weights are averaged. With `snapshot`, each epoch is saved there,
     and a later call goes on from it. Of several processes, the main one alone scores and saves.
+    `before_step` gets the share of the run that is done, and `after_epoch` the epoch's number.
     """
     layout = fastest_layout(model, split[:2].tensors()[0])
     model.to(memory_format=layout).train()
@@ -67,30 +71,33 @@ def train(
         )
         if tensors := unpack_tensors(saved):
             state.restore(tensors)
-    run = _Run(state, loss, split, schedule, length, replica, layout)
+    run = _Run(state, loss, split, schedule, length, replica, layout, before_step)
     epochs = math.ceil(length)
     for epoch in track(range(state.epochs_done, epochs), label):
         # An epoch depends on nothing but the weights, the optimiser and this seed.
-        if not replica.all_agree(run.epoch(epoch, replica.seed_epoch(seed, epoch))):
+        record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
+        if not math.isfinite(record.loss):
             model.eval()
-            return Outcome(epoch + 1, diverged=True)
+            return Outcome(epoch + 1, diverged=True, history=(*state.history, record))
         state.epochs_done = epoch + 1
         if score:
             # On every process, since a synchronised batch norm waits for them all.
             with state.average.applied(run.sample()):
                 if is_main:
-                    state.keep_if_best(score(model))
+                    record = record._replace(validation=score(model))
+                    state.keep_if_best(record.validation)
+        state.history.append(record)
+        if after_epoch:
+            after_epoch(model, epoch + 1)
         if is_main and snapshot is not None:
             state.write(snapshot)
-        if after_epoch:
-            after_epoch(model)
     model.zero_grad()
     model.eval()
     state.average.apply(run.sample())
     if score is None or not is_main:
-        return Outcome(epochs)
+        return Outcome(epochs, history=tuple(state.history))
     load_weights(model, state.best)
-    return Outcome(state.best_epoch)
+    return Outcome(state.best_epoch, history=tuple(state.history))
 
 
 class _Run:
@@ -103,34 +110,44 @@ class _Run:
         length: float,
         replica: Replica,
         layout: torch.memory_format,
+        before_step: Callable[[float], object] | None,
     ) -> None:
         self.model, self.optimizer, self.average = state.model, state.optimizer, state.average
         self.schedule, self.length, self.replica = schedule, length, replica
-        self.layout = layout
+        self.layout, self.before_step = layout, before_step
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
         if length > 1:
             self.feed.keep_on_device()
         trained = without_checkpoints(self.model, split[:2].tensors()[0])
         self.step = replica.step(trained, loss)
 
-    def epoch(self, epoch: int, generator: torch.Generator) -> bool:
-        """Whether the loss and the weights stayed finite. Only that answer waits for the device."""
+    def epoch(self, epoch: int, generator: torch.Generator) -> EpochRecord:
+        """Its loss is NaN if a weight is not finite. Only this record waits for the device."""
         schedule, replica, images = self.schedule, self.replica, len(self.feed.split)
         count = schedule.steps_per_epoch(images)
-        shares = ((epoch + (step + 0.5) / count) / self.length for step in range(count))
-        rates = [schedule.learning_rate * rate_factor(done) for done in shares if done < 1]
-        batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(rates)]
+        shares = [(epoch + (step + 0.5) / count) / self.length for step in range(count)]
+        shares = [done for done in shares if done < 1]
+        batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(shares)]
         loaded = self.feed.batches([rows[replica.part(len(rows))] for rows in batches])
         sizes = track([len(rows) for rows in batches], f"  epoch {epoch + 1}")
-        total = torch.zeros((), device=self.feed.device)
-        for step, (size, rate, (x, y)) in enumerate(zip(sizes, rates, loaded, strict=True), 1):
+        losses, right = torch.zeros(2, device=self.feed.device)
+        for step, (size, done, (x, y)) in enumerate(zip(sizes, shares, loaded, strict=True), 1):
+            if self.before_step:
+                self.before_step(done)
             x = augment(x, schedule.augmentation, generator, size, replica.part(size))
             replica.weight = len(x) * replica.workers.size / size
-            total += self._update(x.to(memory_format=self.layout), y, rate)
+            rate = schedule.learning_rate * rate_factor(done, schedule.rate_schedule)
+            loss, batch_right = self._update(x.to(memory_format=self.layout), y, rate)
+            losses, right = losses + loss, right + batch_right
             self.average.update(epoch * count + step)
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
         largest = [one.detach().abs().max() for one in self.model.parameters() if one.numel()]
-        return bool(torch.stack([total, *largest]).isfinite().all())
+        losses = losses.where(torch.stack(largest).isfinite().all(), torch.nan)
+        total_loss, total_right = replica.summed(torch.stack([losses, right]))
+        return EpochRecord(
+            total_loss / max(1, len(batches) * replica.workers.size),
+            total_right / max(1, sum(map(len, batches))),
+        )
 
     def sample(self) -> Iterator[Tensor]:
         """A few batches like those of training, and always the same ones."""
@@ -140,16 +157,16 @@ class _Run:
         for x, _ in self.feed.batches(batches[:_SAMPLE_BATCHES]):
             yield augment(x, schedule.augmentation, generator).to(memory_format=self.layout)
 
-    def _update(self, x: Tensor, y: Tensor, rate: float) -> Tensor:
+    def _update(self, x: Tensor, y: Tensor, rate: float) -> tuple[Tensor, Tensor]:
         self.optimizer.param_groups[0]["lr"] = rate
         in_bf16 = self.schedule.precision == "bf16"
         # In torch 2.10, a weight that is first cast under no_grad is cached with no gradient.
         with torch.autocast(x.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
-            value = self.step(x, y)
+            value, right = self.step(x, y)
         self.optimizer.zero_grad()
         value.backward(inputs=self.optimizer.param_groups[0]["params"])
         self.optimizer.step()
-        return value.detach()
+        return value.detach(), right
 
 
 @torch.no_grad()

@@ -21,8 +21,17 @@ class _Step(nn.Module):
         super().__init__()
         self.model, self.loss = model, loss
 
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.loss(self.model, x, y)
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and how many images the first pass in train mode had right."""
+        counts = []
+
+        def count(model: nn.Module, _images: object, z: object) -> None:
+            if model.training and isinstance(z, Tensor) and z.shape[:-1] == y.shape:
+                counts.append((z.argmax(dim=1) == y).sum())
+
+        with self.model.register_forward_hook(count):
+            loss = self.loss(self.model, x, y)
+        return loss, counts[0] if counts else torch.full_like(loss.detach(), torch.nan)
 
 
 @dataclass
@@ -38,7 +47,9 @@ class Replica:
     def is_alone(self) -> bool:
         return self.workers.size == 1
 
-    def step(self, model: nn.Module, loss: Loss) -> Callable[[Tensor, Tensor], Tensor]:
+    def step(
+        self, model: nn.Module, loss: Loss
+    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
         if self.compile:
             torch.compiler.reset()  # Or a table's models would use up one limit on recompiling.
             model = torch.compile(model)  # type: ignore[assignment]
@@ -47,7 +58,12 @@ class Replica:
         together = nn.parallel.DistributedDataParallel(
             _Step(model, loss), find_unused_parameters=True
         )
-        return lambda x, y: self.weight * together(x, y)
+
+        def weighted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            value, right = together(x, y)
+            return self.weight * value, right
+
+        return weighted
 
     def seed_epoch(self, seed: int, epoch: int) -> torch.Generator:
         """Return the generator for the order and augmentation, on which all processes agree."""
@@ -66,11 +82,12 @@ class Replica:
             )
         return slice(batch * rank // size, batch * (rank + 1) // size)
 
-    def all_agree(self, verdict: bool) -> bool:
-        if self.is_alone:
-            return verdict
-        dist.all_reduce(doubts := torch.tensor(int(not verdict)))
-        return not doubts
+    def summed(self, values: Tensor) -> list[float]:
+        """Over the processes."""
+        values = values.cpu().double()
+        if not self.is_alone:
+            dist.all_reduce(values)
+        return values.tolist()
 
 
 def _mixed(*numbers: int) -> int:

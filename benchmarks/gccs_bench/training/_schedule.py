@@ -17,8 +17,10 @@ def fastest_precision(device: torch.device) -> Literal["fp32", "bf16"]:
     return "bf16" if native else "fp32"
 
 
-def rate_factor(progress: float) -> float:
-    """A linear warm-up, then half a cosine down to zero."""
+def rate_factor(progress: float, kind: str = "cosine") -> float:
+    """A linear warm-up and half a cosine down to zero, or two steps down by a factor of ten."""
+    if kind == "steps":
+        return 0.1 ** ((progress >= 1 / 2) + (progress >= 3 / 4))
     if progress < _WARM_UP_SHARE:
         return progress / _WARM_UP_SHARE
     return (1 + math.cos(math.pi * (progress - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE))) / 2

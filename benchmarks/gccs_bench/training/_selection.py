@@ -1,4 +1,4 @@
-"""Scores on validation images, by which an epoch is chosen."""
+"""Scores on held-out images, by which an epoch is chosen or a run is judged."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,32 @@ from gccs_plugin.torch_guards.kernels import exact_fp32
 from gccs_plugin.torch_guards.modules import placement
 
 from ..data import ImagesInMemory, Split
-from ..statistics import class_weights
+from ..statistics import accuracy_interval, class_weights
 from ._loop import correct
 
 _ATTACKED_IMAGES, _ATTACK_STEPS, _BATCH = 500, 10, 100
+_CONSTANT_SHARE = 0.95
 
 
 def accuracy(right: Tensor, labels: Tensor, balanced: bool) -> float:
     weights = torch.from_numpy(class_weights(labels)) if balanced else 1.0
     return float((right.double() * weights).mean())
+
+
+def collapse(z: Tensor, labels: Tensor, diverged: bool) -> str | None:
+    """Why a model with these outputs has learnt nothing, if it has not."""
+    if diverged:
+        return "its loss or a weight was not finite"
+    if not z.isfinite().all():
+        return "its outputs are not finite"
+    predictions = z.argmax(dim=1)
+    commonest = int(labels.bincount().max()) / len(labels)
+    if commonest < _CONSTANT_SHARE <= int(predictions.bincount().max()) / len(labels):
+        return "it nearly always predicts one class"
+    chance = 1 / len(labels.unique())
+    if chance < 1 and accuracy_interval((predictions == labels).numpy())[0] <= chance:
+        return "it is no better than guessing"
+    return None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The weights, their average, the optimiser and the best epoch so far, and a snapshot of them."""
 
+import time
 from pathlib import Path
 
 import torch
@@ -11,6 +12,9 @@ from gccs_plugin.torch_guards.weights import load_weights
 from ..checksums import pack_tensors
 from ..experiment import Schedule
 from ._averaging import Average
+from ._history import EpochRecord
+
+_SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03  # In seconds, and of a run's time.
 
 
 class State:
@@ -27,6 +31,8 @@ class State:
             self.optimizer = torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
         self.epochs_done, self.best_epoch, self.best_accuracy = 0, 0, -1.0
         self.best: dict[str, Tensor] = {}
+        self.history: list[EpochRecord] = []
+        self._next_write = 0.0
 
     def keep_if_best(self, accuracy: float) -> None:
         if accuracy >= self.best_accuracy:
@@ -34,7 +40,11 @@ class State:
             self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
     def write(self, path: Path) -> None:
+        """Unless a slow write was just made: a large network on a few images has short epochs."""
+        if (began := time.monotonic()) < self._next_write:
+            return
         groups = {
+            "history": {"all": torch.tensor(self.history, dtype=torch.float64)},
             "model": self.model.state_dict(),
             "best": self.best,
             "average": self.average.values,
@@ -48,6 +58,8 @@ class State:
             for name, value in values.items()
         }
         write_atomically(path, pack_tensors(tensors))
+        if (seconds := time.monotonic() - began) > _SLOW_WRITE:
+            self._next_write = began + seconds / _WRITING_SHARE
 
     def restore(self, snapshot: dict[str, Tensor]) -> None:
         groups: dict[str, dict[str, Tensor]] = {"best": {}, "average": {}}
@@ -59,6 +71,7 @@ class State:
         self.average.restore(groups.pop("average"))
         done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()
         self.epochs_done, self.best_epoch = int(done), int(best)
+        self.history = [EpochRecord(*row) for row in groups.pop("history")["all"].tolist()]
         weights = self.optimizer.param_groups[0]["params"]
         # The fused optimiser assumes that a moment is laid out in memory as its weight is.
         moments = {

@@ -1,11 +1,14 @@
 """From a defense, a data set and a seed to a trained model."""
 
 import copy
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch.optim.swa_utils import update_bn
 
 import gccs_plugin
 from gccs_plugin import GCCSClassifier
@@ -22,6 +25,7 @@ from ._replica import Replica
 from ._selection import RobustScore, accuracy
 
 VALIDATION_SHARE = 0.1
+_SOLVED_IMAGES, _SOLVING_BATCH, _STATISTICS_BATCHES = 5000, 64, 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,18 @@ class Trainer:
     def drawn(self, seed: int) -> Split:
         return draw_training_images(self.data.train, self.setup, len(self.data.class_names), seed)
 
+    def _solve_head(self, model: GCCSClassifier, images: Split) -> None:
+        """After batch norm has seen these images, since training will use their statistics."""
+        sample = images.sample(_SOLVED_IMAGES)
+        count = math.ceil(len(sample) / _SOLVING_BATCH)
+        batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
+        with torch.no_grad():
+            update_bn(
+                (one.tensors()[0].to(self.device) for one in batches[:_STATISTICS_BATCHES]), model
+            )
+        with suppress(ValueError):  # A head that cannot be solved is trained from its small start.
+            model.solve_head(one.tensors() for one in batches)
+
     def _epoch_score(self, validation: Split) -> Callable[[torch.nn.Module], float]:
         setup, decoders = self.setup, self.replica.decoders
         if setup.best_robust_epoch:
@@ -79,6 +95,12 @@ class Trainer:
             weight_decay=decay,
         )
 
+    def describe(self) -> str:
+        setup = self.setup
+        steps = setup.epochs * setup.steps_per_epoch(len(self.splits()[0]))
+        start = " The head starts from ridge regression." if setup.solved_head else ""
+        return f"Training: {Schedule.of(setup)}. That is {steps:,} steps.{start}"
+
     def settings_text(self, defense: Defense) -> str:
         shared, own = Schedule.of(self.setup), self.schedule(defense)
         texts = defense.settings_texts
@@ -98,6 +120,7 @@ class Trainer:
                 setup.gccs_cross_entropy,
                 counts,
                 weight,
+                gccs_target=setup.gccs_target,
             )
         )
 
@@ -111,12 +134,14 @@ class Trainer:
         validation: Split | None = None,
         epochs: float | None = None,
         snapshot: Path | None = None,
-        after_epoch: Callable[[torch.nn.Module], object] | None = None,
+        after_epoch: Callable[[torch.nn.Module, int], object] | None = None,
     ) -> tuple[GCCSClassifier, Outcome]:
         """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
         model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
         model.head.simplex = defense.simplex(model.num_classes)
         images, validation = self.splits(seed) if images is None else (images, validation)
+        if start is None and self.setup.solved_head:
+            self._solve_head(model, images)
         outcome = train(
             model,
             self.loss(defense, images),

@@ -1,6 +1,6 @@
 """Models that were trained elsewhere: their files, their input and their classes."""
 
-from ._audited import Audited, audited_models
+from ._audited import Audited, audited_models, file_format
 from ._classes import ClassMapping, match_classes
 from ._input import GivenImages, ModelInput
 from ._open import UserModel, open_model
@@ -14,6 +14,7 @@ __all__ = [
     "ModelOptions",
     "UserModel",
     "audited_models",
+    "file_format",
     "match_classes",
     "open_model",
 ]

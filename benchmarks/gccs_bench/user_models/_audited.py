@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gccs_adapters.guard import SelectedOutputs, preprocessed, under_attack
+from gccs_adapters.guard import SelectedOutputs, preprocessed
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 
-from ..auditing import ModelUnderAttack, Provenance, input_check, preprocessing_record
+from ..auditing import Audit, Chunks, Findings, Provenance, input_check, preprocessing_record
 from ..checkpoints import Origin, read_origin
 from ..data import ImageFiles, Split, TestSet, changed_since, check_size, load_test_set, unseen
 from ..experiment import AuditCommand, FileFormat
-from ..warning import WarningRecord
+from ..warning import WarningRecord, first_of_each_kind
 from ._classes import ClassMapping
 from ._input import COMPARED, GivenImages, ModelInput, right_on
 from ._open import open_model
@@ -43,11 +43,13 @@ def audited_models(options: AuditCommand, device: torch.device) -> list["Audited
 class Audited:
     """`model` takes images in [0, 1], and the labels of `images` are its outputs' indices."""
 
-    def __init__(self, target: str, options: AuditCommand, device: torch.device) -> None:
+    def __init__(
+        self, target: str, options: AuditCommand, device: torch.device, data: TestSet | None = None
+    ) -> None:
         self.target, self.options, self.device = target, options, device
         stated = ModelOptions.of(options, options.model)
-        self.choices = _file_format(target, options)
-        self.data = data = load_test_set(options.dataset, options.data_dir, self.choices)
+        self.choices = file_format(target, options)
+        self.data = data = data or load_test_set(options.dataset, options.data_dir, self.choices)
         if options.image_size and data.on_disk:
             check_size(options.image_size, data.sizes)
         shape = data.shape[0], *(options.image_size or data.shape[1:])
@@ -70,12 +72,34 @@ class Audited:
         self.mapping = mapping = self._mapping(outputs)
         self.model = self._masked(self.model)
         self.class_names = dict(zip(mapping.labels, data.class_names, strict=True))
-        self.images = replace(self.images, labels=torch.tensor(mapping.labels)[self.images.labels])
+        self.images = self.prepared(sample)
         self._settle_alpha()
         self.notes += self.input.settle_transform_input(self.model, self.images)
         if isinstance(files := self.images.images, ImageFiles):
             self.notes += files.notes(self.images.positions)
         self.notes += [*self.input.notes(self.steps), str(mapping)]
+
+    def prepared(self, images: Split, source: TestSet | None = None) -> Split:
+        """Any images of the data's classes, read and labelled as the model takes them."""
+        if isinstance(files := images.images, ImageFiles) and files.choices != self.choices:
+            images = replace(images, images=files.with_choices(self.choices))
+        images = (source or self.data).fitted(images, *self._fitting)
+        return replace(images, labels=torch.tensor(self.mapping.labels)[images.labels])
+
+    def findings(
+        self, plan: Audit, surrogate: nn.Module | None = None, checks_input: bool = True
+    ) -> Findings:
+        chunks = Chunks(self.images.batches(plan.batch_size), None, count=len(self.images))
+        found = plan.run(self.model, chunks, surrogate, self.check if checks_input else None)
+        found = found.with_fields(class_names=self.class_names, _provenance=self.provenance())
+        reports = [replace(one, warnings=self._with_own(one.warnings)) for one in found.reports]
+        if distances := found.distances:
+            distances = replace(distances, warnings=self._with_own(distances.warnings))
+        return Findings(reports, distances)
+
+    def _with_own(self, warnings: list[WarningRecord]) -> list[WarningRecord]:
+        # What the data set says of a fault is more exact than what the audit saw of it.
+        return first_of_each_kind([*reversed(self.warnings), *reversed(warnings)])[::-1]
 
     @property
     def outputs(self) -> int:
@@ -94,12 +118,7 @@ class Audited:
         return self.input.check(self.steps, self.mapping)
 
     def check_input(self) -> None:
-        x, y = self.images.sample(input_check.MOST_CHECKED).tensors()
-        try:
-            with under_attack(self.model, seed=0) as guarded:
-                self.check().run(ModelUnderAttack(guarded, x, y, self.options.batch_size))
-        except ValueError as error:
-            raise ValueError(f"{self.opened.name}: {error}") from error
+        self.input.checked(self.check(), self.model, self.images, self.options.batch_size)
 
     def surrogate(self, target: str) -> nn.Module:
         """It gets the model's normalisation, unless its own is known."""
@@ -172,7 +191,8 @@ class Audited:
             check_size(None, data.sizes)
         for channels in self.input.channel_counts():
             try:
-                images = data.fitted(sample, channels, resizing or Resizing(size or data.shape[1:]))
+                self._fitting = channels, resizing or Resizing(size or data.shape[1:])
+                images = data.fitted(sample, *self._fitting)
                 first = images[:2].tensors()[0]
                 outputs = self.input.count_outputs(self.model, first)
             except ValueError as error:
@@ -202,7 +222,7 @@ class Audited:
                 self.images, self.choices = on_white, choices
 
 
-def _file_format(target: str, options: AuditCommand) -> FileFormat:
+def file_format(target: str, options: AuditCommand) -> FileFormat:
     """A checkpoint's images are read as in its training, unless a flag says otherwise."""
     path, usual = Path(target).expanduser(), FileFormat(alpha="drop")
     if path.is_file() and (origin := read_origin(path)) and origin.shape:

@@ -13,6 +13,7 @@ from torch import nn
 
 from gccs_plugin import wrap
 from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.checkpoint import SETTINGS_KEYS
 from gccs_plugin.preprocessing.normalize import Numbers
 from gccs_plugin.preprocessing.steps import Size
 from gccs_plugin.storage.limits import check_classes
@@ -52,6 +53,7 @@ class _Set:
 
     weights: Weights
     extra: Weights
+    auxiliary: Weights
 
 
 def fit_weights(
@@ -75,6 +77,7 @@ def fit_weights(
             failures.append(faults)
             continue
         load_weights(network, network.state_dict() | found.weights)
+        _keep_auxiliary_heads(network, found.auxiliary)
         if (
             is_torchvision(network, "GoogLeNet", "Inception3")
             and ":" not in source
@@ -93,10 +96,23 @@ def fit_weights(
     )
 
 
+def _keep_auxiliary_heads(network: nn.Module, weights: Weights) -> None:
+    """As the file has them, whatever their size, so that a state dict has the user's own keys."""
+    for name, head in list(network.named_modules()):
+        if not _AUXILIARY.fullmatch(f"{name}."):
+            continue
+        if any(key.startswith(f"{name}.") for key in weights):
+            for key, tensor in head.state_dict(prefix=f"{name}.", keep_vars=True).items():
+                tensor.data = weights.get(key, tensor).detach().to(tensor.dtype, copy=True)
+        elif is_torchvision(owner := network.get_submodule(name.rpartition(".")[0])):
+            setattr(owner, name.rpartition(".")[2], None)
+
+
 def _is_from_wrap(weights: Weights) -> bool:
     names = [*map(_bare, weights), *map(_bare, getattr(weights, "_metadata", None) or ())]
     has_normalize = any(f".{name}".endswith((".normalize", ".normalize.mean")) for name in names)
-    return has_normalize and any(".backbone." in f".{name}" for name in names)
+    has_targets = any(name.endswith(SETTINGS_KEYS) for name in names)
+    return (has_normalize or has_targets) and any(".backbone." in f".{name}" for name in names)
 
 
 def _builders(wrapped: Weights | None) -> list[Callable[[str, Shape, int], nn.Module | None]]:
@@ -138,20 +154,21 @@ def _sets(stored: dict[str, Weights], keys: list[str]) -> Iterator[tuple[str, _S
     most = max(matches.values(), default=0)
     found = [where for where, count in matches.items() if count > 0.6 * most] or [(largest, "")]
     for place, prefix in found:
-        weights, extra = {}, {}
+        weights, extra, auxiliary = {}, {}, {}
         siblings = [other for at, other in found if at == place and other != prefix]
         for key, tensor in stored[place].items():
             bare = _bare(key)
             if bare.startswith(prefix) and bare.removeprefix(prefix) in own:
                 weights[own[bare.removeprefix(prefix)]] = tensor
+            elif _AUXILIARY.match(bare):
+                auxiliary[bare.removeprefix(prefix)] = tensor
             elif not (
-                bare.endswith(_COUNTERS)
-                or _AUXILIARY.match(bare)
+                bare.endswith((*_COUNTERS, *SETTINGS_KEYS))
                 or (prefix and _LOSS_OR_METRIC.match(bare))
                 or any(bare.startswith(one) and bare.removeprefix(one) in own for one in siblings)
             ):
                 extra[key] = tensor
-        yield f"{place}.{prefix}".strip(".") or "top", _Set(weights, extra)
+        yield f"{place}.{prefix}".strip(".") or "top", _Set(weights, extra, auxiliary)
 
 
 def _chosen(sets: dict[str, _Set], key: str | None) -> str:

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import Guarded, preprocessed
+from gccs_adapters.guard import Guarded, preprocessed, under_attack
 from gccs_plugin.preprocessing.normalize import normalises_itself
 from gccs_plugin.preprocessing.shapes import fixed_size
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing, Size, numbers_text
 from gccs_plugin.torch_guards.modules import first_convolution, placement
 
-from ..auditing import input_check
+from ..auditing import ModelUnderAttack, input_check
 from ..auditing.diagnosing.input_check import Alternative, InputCheck
 from ..data import Split
 from ..training import outputs
+from ..warning import WarningRecord
 from ._classes import ClassMapping
 from ._open import UserModel
 from ._options import ModelOptions
@@ -127,6 +128,17 @@ class ModelInput:
             orders=mapping.other_orders(),
             may_use_other_outputs=not mapping.is_by_name,
         )
+
+    def checked(
+        self, check: InputCheck, model: nn.Module, images: Split, batch_size: int
+    ) -> list[WarningRecord]:
+        """Run a check by itself, ahead of any audit."""
+        x, y = images.sample(input_check.MOST_CHECKED).tensors()
+        try:
+            with under_attack(model, seed=0) as guarded:
+                return check.run(ModelUnderAttack(guarded, x, y, batch_size))
+        except ValueError as error:
+            raise ValueError(f"{self.opened.name}: {error}") from error
 
     @property
     def _normalises_itself(self) -> bool:

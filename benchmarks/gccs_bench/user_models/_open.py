@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from gccs_adapters.guard import as_module
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing, Size
 from gccs_plugin.torch_guards.libraries import is_hugging_face, stock_networks
@@ -56,7 +57,7 @@ def open_model(target: str, options: ModelOptions, shape: Shape, classes: int) -
             return _checkpoint(path, origin, options, shape, classes)
         return _plain_weights(path, options, shape, classes)
     if ":" in target and not target.endswith(_FILE_SUFFIXES) and not path.is_dir():
-        network = build_network(target, shape, classes)
+        network = as_module(build_network(target, shape, classes))
         is_published = _looks_published(network)
     elif _is_published(target, path):
         # A hub's name keeps its forward slash on Windows too.

@@ -102,7 +102,7 @@ def test_a_baseline_does_not_load_as_gccs():
         gccs_plugin.load("m")
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if PRESETS[name].accuracies])
 @pytest.mark.slow
 def test_every_preset_runs_beside_its_published_figure(preset, capsys):
     shortened = "--dataset digits --epochs 1 --train-images 24 --test-images 8 --attack-images 1"

@@ -69,7 +69,7 @@ def test_the_epoch_is_chosen_by_the_asked_score(digits):
         trainer, history = Trainer(digits, setup, torch.device("cpu")), []
         held = trainer.splits()[1]
 
-        def record(model, held=held, robust=robust, history=history):
+        def record(model, _epoch=None, held=held, robust=robust, history=history):
             attacked = RobustScore(held, 0.15, Linf(), balanced=False)
             history.append(
                 attacked(model) if robust else float(correct(model, held).double().mean())

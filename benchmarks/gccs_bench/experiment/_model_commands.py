@@ -1,0 +1,146 @@
+"""The options of the commands that take a user's trained model."""
+
+from typing import Annotated, Literal
+
+from ._section import Flag, Section
+from ._settings import Effort, Norm, Schedule, Share
+from ._shared import DATA_SETS, Command, Data, Device, GivenWeights, Processes, Validation
+from ._values import (
+    Count,
+    Location,
+    NameOrPath,
+    NamesOrPaths,
+    Number,
+    Numbers,
+    Repeats,
+    Seed,
+    Switch,
+    whole,
+)
+
+
+class GivenModel(GivenWeights, Data):
+    heading = GivenWeights.heading
+
+    model: Annotated[
+        str | None,
+        Flag("the network of those weights: any name that `gccs table` takes", "NAME", common=True),
+    ] = None
+    mask_other_classes: Annotated[
+        Switch, Flag("ignore the outputs for classes that the data lacks", common=True)
+    ] = False
+    dataset: Annotated[NameOrPath, Flag(f"{DATA_SETS} (required)", "DATA", common=True)]
+
+
+class AuditOutput(Section):
+    heading = "output"
+
+    out: Annotated[
+        Location | None,
+        Flag(
+            "a folder for audit.json, the examples and a page that shows them",
+            "FOLDER",
+            common=True,
+        ),
+    ] = None
+    overwrite: Annotated[Switch, Flag("replace an audit in --out, which is otherwise kept")] = False
+
+
+class Gate(Section):
+    heading = "as a gate"
+
+    baseline: Annotated[
+        Location | None,
+        Flag("exit with 1 if significantly below the audit saved there", "FOLDER", common=True),
+    ] = None
+    min_clean: Annotated[
+        Share | None,
+        Flag("exit with 1 if clean accuracy is below this share", "SHARE", common=True),
+    ] = None
+    min_robust: Annotated[
+        Share | None, Flag("exit with 1 if a worst case is below this share", "SHARE", common=True)
+    ] = None
+    fail_on_warning: Annotated[Switch, Flag("exit with 1 if there is a warning")] = False
+
+
+class AuditCommand(GivenModel, Command, Device, Gate, AuditOutput):
+    """Find a model's worst-case accuracy, and warn if its robustness looks fake."""
+
+    heading = "audit"
+    positional = "target"
+    also_common = ("mean", "std", "classes")
+
+    target: Annotated[
+        NamesOrPaths,
+        Flag(
+            "a checkpoint, a file of weights, module:factory for a trained model, or a timm or "
+            "Hugging Face name. Several are compared on the same images",
+            "MODEL",
+            common=True,
+            argparse={"nargs": "+"},
+        ),
+    ]
+    eps: Annotated[
+        Numbers | None,
+        Flag(
+            "one budget or several, such as 2/255,8/255 (default: find each image's smallest "
+            "perturbation, and draw the curve)",
+            "EPS",
+            common=True,
+        ),
+    ] = None
+    norm: Norm = "linf"
+    target_class: Annotated[
+        str | None, Flag("an image falls only when it is given this class", "NAME")
+    ] = None
+    effort: Effort = "standard"
+    surrogate: Annotated[
+        NameOrPath | None,
+        Flag("a checkpoint or module:factory whose gradients are followed too", "MODEL"),
+    ] = None
+    attacks: Annotated[Literal["autoattack"] | None, Flag("also run reference AutoAttack")] = None
+    attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
+        1000
+    )
+    batch_size: Annotated[Count, Flag("the most images that the model sees at once", "N")] = 128
+    seed: Annotated[Seed, Flag("of the attacks' random choices", "N")] = 0
+
+
+class HardenCommand(GivenModel, Command, Processes, Device, Validation, Schedule):
+    """Fine-tune a trained model against an adversary, and audit it before and after."""
+
+    heading = "hardening"
+    positional = "target"
+    also_common = AuditCommand.also_common
+
+    target: Annotated[
+        NameOrPath, Flag("any model that `gccs audit` takes. It is only read", "MODEL", common=True)
+    ]
+    eps: Annotated[
+        Number | None,
+        Flag(
+            "the attacker's budget (default in linf: 0.1 for digits and mnist, else 8/255)",
+            "EPS",
+            common=True,
+        ),
+    ] = None
+    norm: Norm = "linf"
+    max_clean_drop: Annotated[
+        Share, Flag("the clean accuracy that may be given up", "SHARE", common=True)
+    ] = 0.03
+    out: Annotated[
+        Location, Flag("a folder for the weights and the report (required)", "FOLDER", common=True)
+    ]
+    overwrite: Annotated[Switch, Flag("replace the weights in --out", common=True)] = False
+    defense: Annotated[
+        str | None, Flag("train with this, such as trades=6, and try no other recipe", "NAME")
+    ] = None
+    train_images: Annotated[
+        Annotated[int, whole(2)] | None, Flag("use a sample of this size", "N")
+    ] = None
+    train_attack_steps: Annotated[
+        Repeats | None, Flag("of the adversary (default: the recipe's)", "N")
+    ] = None
+    effort: Effort = "standard"
+    attack_images: Annotated[Count, Flag("how many test images are attacked", "N")] = 250
+    seed: Annotated[Seed, Flag("of the images' order and the attacks", "N")] = 0

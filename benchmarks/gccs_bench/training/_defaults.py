@@ -1,0 +1,74 @@
+"""A schedule that fits the data and the network. docs/train.md has the rules and their evidence."""
+
+from statistics import median
+from typing import Any, Literal
+
+import torch
+from scipy import stats
+from torch import Tensor, nn
+
+from ..data import Split
+from ..experiment import OPTIMIZERS, Schedule
+
+# A run sees at least so many images, within these numbers of epochs.
+_IMAGES_PRETRAINED, _IMAGES_FROM_SCRATCH = 15_000, 40_000
+_LEAST_EPOCHS, _MOST_EPOCHS = 5, 100
+_LEAST_EPOCHS_TO_AUGMENT = 7  # A shorter run underfits already.
+# Adam moves each weight by about the rate, so a rate suits weights of one size only. Those of
+# published networks differ tenfold.
+_RATE_OVER_WEIGHTS = 0.004
+_SGD_RATE_PRETRAINED = 0.01
+_COMPARED_IMAGES, _COMPARED_SIDE, _SIGNIFICANCE = 1000, 16, 0.01
+
+
+def fitted_schedule(given: Schedule, images: Split, pretrained: nn.Module | None) -> dict[str, Any]:
+    """Values for the options that `given` leaves open."""
+    wanted = _IMAGES_FROM_SCRATCH if pretrained is None else _IMAGES_PRETRAINED
+    epochs = min(max(round(wanted / len(images)), _LEAST_EPOCHS), _MOST_EPOCHS)
+    rate, decay = OPTIMIZERS[given.optimizer]
+    if pretrained is not None:
+        rate = fine_tuning_rate(pretrained, given.optimizer)
+    values = {"epochs": epochs, "learning_rate": rate, "weight_decay": decay}
+    values["batch_size"] = fitted_batch_size(len(images))
+    if "epochs" in given.model_fields_set:
+        epochs = given.epochs
+    if "augmentation" not in given.model_fields_set and epochs >= _LEAST_EPOCHS_TO_AUGMENT:
+        return values | {"augmentation": safe_augmentation(images)}
+    return values
+
+
+def fitted_batch_size(images: int) -> int:
+    return 32 if images < 4000 else 64 if images < 8000 else 128
+
+
+def fine_tuning_rate(network: nn.Module, optimizer: str) -> float:
+    if optimizer == "sgd":
+        return _SGD_RATE_PRETRAINED
+    matrices = [one.detach().float() for one in network.parameters() if one.ndim > 1]
+    sizes = [float(one.square().mean().sqrt()) for one in matrices if one.any()]
+    rate = _RATE_OVER_WEIGHTS * median(sizes) if sizes else OPTIMIZERS["adamw"][0]
+    return float(f"{rate:.2g}")
+
+
+def safe_augmentation(images: Split) -> Literal["none", "crop", "crop-flip"]:
+    """Without mirrors where they change an image's class, as they do for digits and arrows.
+
+    That shows when an image's nearest neighbour has its label more often than its mirror's does.
+    """
+    sample = images.sample(_COMPARED_IMAGES)
+    if min(sample[:1].tensors()[0].shape[2:]) < _COMPARED_SIDE:
+        return "none"  # A shift of one pixel is already a large change.
+    pooled = (nn.functional.adaptive_avg_pool2d(x, _COMPARED_SIDE) for x, _ in sample.batches(50))
+    x, y = torch.cat(list(pooled)), sample.labels
+    plain, mirrored = (y[_nearest_other(one, x)] == y for one in (x, x.flip(3)))
+    groups = [torch.ones_like(plain), *(y == label for label in y.unique())]
+    for group in groups:  # Only two classes of many may be each other's mirror images.
+        lost, won = (int(one[group].sum()) for one in (plain & ~mirrored, mirrored & ~plain))
+        if stats.binom.cdf(won, lost + won, 0.5) < _SIGNIFICANCE / len(groups):
+            return "crop"
+    return "crop-flip"
+
+
+def _nearest_other(queries: Tensor, images: Tensor) -> Tensor:
+    distances = torch.cdist(queries.flatten(1), images.flatten(1))
+    return distances.fill_diagonal_(torch.inf).argmin(dim=1)

@@ -1,0 +1,1 @@
+"""The defaults of training, the loss on many classes, and hardening."""

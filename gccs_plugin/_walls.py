@@ -1,0 +1,70 @@
+"""Adversarial training against the walls of the Voronoi cells. docs/method.md has the formula."""
+
+import torch
+from torch import Tensor, nn
+
+from ._labels import check_batch, to_probabilities
+from ._loss import GCCSLoss
+from .arguments.checks import describe
+from .defaults import DEFAULT_MEAN
+from .threat_models.ascent import training_examples
+from .threat_models.margins import competing_outputs
+from .threat_models.norms import Ball
+from .torch_guards.devices import sent
+
+_OWN_AXIS_WEIGHT = 2.0
+# In outputs at the default target mean: the scale of the wall term, and of the soft maximum.
+_WALL_WIDTH, _SOFTNESS = 1.0, 0.5
+
+
+class WallRecipe:
+    """A soft label counts each of its classes by its probability."""
+
+    def __init__(self, criterion: object, wall_weight: float) -> None:
+        if not isinstance(criterion, GCCSLoss):
+            raise TypeError(
+                f"method='walls' needs the model's criterion(); got {describe(criterion)}."
+            )
+        if not criterion.rescale or criterion.reduction != "mean":
+            raise ValueError(
+                "robust_loss weighs its terms against a criterion with rescale=True and "
+                "reduction='mean', the defaults."
+            )
+        self.criterion, self.wall_weight = criterion, wall_weight
+        self.scale = criterion.target_mean / DEFAULT_MEAN
+
+    def examples(self, model: nn.Module, ball: Ball, y: Tensor, steps: int) -> Tensor:
+        def overshoot(z: Tensor) -> Tensor:
+            check_batch(z, y, self.criterion.ignore_index)
+            z, targets = self._with_targets(z, y)
+            return (targets * self._overshoots(z)).sum(dim=1)
+
+        return training_examples(model, ball, steps, overshoot)
+
+    def loss(self, z: Tensor, y: Tensor) -> Tensor:
+        criterion = self.criterion
+        fit = criterion(z, y)
+        z, targets = self._with_targets(z, y)
+        mean, smoothing = criterion.target_mean, criterion.label_smoothing
+        centres = mean * ((1 - smoothing) * targets + smoothing / z.shape[1])
+        along_axis = (z - centres).square() / (2 * mean)
+        # Bounded, so that images which cannot be saved stop drawing on the network's capacity.
+        width = _WALL_WIDTH * self.scale
+        outside = width * torch.sigmoid(self._overshoots(z) / width)
+        shares = targets * criterion._class_weights(z)
+        added = _OWN_AXIS_WEIGHT * along_axis + self.wall_weight * outside
+        return fit + criterion._reduce(shares * added, shares)
+
+    def _with_targets(self, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        z = z.to(torch.promote_types(z.dtype, torch.float32))
+        return z, to_probabilities(z, sent(y, z.device), self.criterion.ignore_index)
+
+    def _overshoots(self, z: Tensor) -> Tensor:
+        """For each class, a soft maximum of the other outputs less its own: above 0 outside."""
+        softness = _SOFTNESS * self.scale
+        scaled, top = z / softness, z.argmax(dim=1)
+        # Taking the top class out of the total would lose all precision, so it is summed apart.
+        shares = scaled.softmax(dim=1).scatter(1, top[:, None], 0.0)
+        others = scaled.logsumexp(dim=1, keepdim=True) + (-shares).log1p()
+        without_top = competing_outputs(scaled, top).logsumexp(dim=1, keepdim=True)
+        return softness * others.scatter(1, top[:, None], without_top) - z

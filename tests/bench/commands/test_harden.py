@@ -1,0 +1,221 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import gccs_bench
+from gccs_bench.cli import main
+from gccs_bench.hardening import _recipes
+from gccs_bench.hardening._selection import Candidate, Selection
+from processes import python, two_ranks
+from support import ROOT, accuracy, save_images
+
+NETWORKS = """
+import torch
+from torch import nn
+
+def plain():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 10))
+
+def trained():
+    network = plain()
+    network.load_state_dict(torch.load("weights.pth"))
+    return network
+
+def awkward():
+    return nn.Sequential(trained(), nn.Softmax(1)).half().requires_grad_(False)
+
+class Rounding(nn.Module):
+    def forward(self, x):
+        return x.detach().round()
+
+def cut_off():
+    return nn.Sequential(Rounding(), trained())
+"""
+SHORT = ["--eps=0.1", "--epochs=10", "--learning-rate=0.01", "--effort=quick", "--out=hard"]
+COMMAND = ["harden", "weights.pth", "--model=networks:plain", "--mean=0.3", "--std=0.4", *SHORT]
+COMMAND.append("--dataset=digits")
+
+
+@pytest.fixture(scope="module")
+def original(digits):
+    torch.manual_seed(0)
+    exec(NETWORKS, names := {})
+    network, (x, y) = names["plain"](), digits.train.tensors()
+    optimizer = torch.optim.Adam(network.parameters(), 0.01)
+    for _ in range(100):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network((x - 0.3) / 0.4), y).backward()
+        optimizer.step()
+    return network
+
+
+@pytest.fixture(autouse=True)
+def files(in_tmp, original):
+    Path("networks.py").write_text(NETWORKS)
+    torch.save(original.state_dict(), "weights.pth")
+    yield
+    sys.modules.pop("networks", None)
+
+
+def record(folder="hard"):
+    return json.loads(Path(folder, "hardening.json").read_text())
+
+
+def weights(folder="hard"):
+    return safetensors.torch.load_file(f"{folder}/weights.safetensors")
+
+
+def test_the_users_own_code_loads_a_more_robust_model(digits, original, capsys):
+    before = Path("weights.pth").read_bytes()
+    assert main([*COMMAND, "--attack-images=450"]) == 0
+    assert Path("weights.pth").read_bytes() == before and not Path("hard/work").exists()
+    network = sys.modules["networks"].plain()
+    network.load_state_dict(weights())
+    found, (x, y) = record()["test"], digits.test.tensors()
+    for name, model in (("before", original), ("after", network)):
+        report = gccs_bench.audit(model, x, y, eps=0.1, normalize=(0.3, 0.4), effort="quick")
+        assert found["clean"][name] == pytest.approx(report.clean)
+        assert found["worst_case"][name] == pytest.approx(report.robust, abs=0.01)
+        assert gccs_bench.load_audit(f"hard/{name}")[0].robust == found["worst_case"][name]
+    assert found["worst_case"]["change"]["interval"][0] > 0.15
+    assert f"{found['worst_case']['after']:.1%}" in capsys.readouterr().out
+    assert len(Path("hard/history.csv").read_text().splitlines()) == 11
+    stored = json.loads((ROOT / "tests/data/hardening-1.json").read_text())
+    assert record().keys() == stored.keys() and record()["format_version"] == 1
+
+
+def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
+    command = [*COMMAND, "--epochs=5", "--defense=pgd-at", "--train-attack-steps=3"]
+    assert main([*command, "--eps=0.2", "--max-clean-drop=0", "--weight-decay=8"]) == 1
+    printed = capsys.readouterr()
+    assert "trade-off" in printed.out and "nothing within 0 points" in printed.err
+    assert not Path("hard/weights.safetensors").exists() and Path("hard/report.html").exists()
+    assert len(record()["validation"]["candidates"]) == 5
+    monkeypatch.setattr(_recipes.Recipe, "advance", None)  # Any training would now fail.
+    monkeypatch.setattr(_recipes.Recipe, "prepared_loss", None)
+    assert main([*command, "--eps=0.2", "--max-clean-drop=0.9", "--weight-decay=8"]) == 0
+
+
+def test_a_gentler_recipe_follows_one_that_loses_too_much():
+    assert main([*COMMAND, "--eps=0.4", "--epochs=5", "--max-clean-drop=0.01"]) == 1
+    validation = record()["validation"]
+    last = {one["recipe"]: one["clean"] for one in validation["candidates"]}
+    assert last["strong"] < validation["floor"] and last["strong"] < last["balanced"]
+
+
+def test_test_images_do_not_choose_the_model(digits):
+    """With other test images of the same accuracy, the weights are the same."""
+    save_images("a/train", *digits.train[:400].tensors())
+    save_images("b/train", *digits.train[:400].tensors())
+    save_images("a/test", *digits.test[:100].tensors())
+    save_images("b/test", *digits.test[100:200].tensors())
+    for name in "ab":
+        assert main([*COMMAND, f"--dataset={name}", f"--out=h{name}", "--max-clean-drop=1"]) == 0
+    torch.testing.assert_close(weights("ha"), weights("hb"), rtol=0, atol=0)
+
+
+def test_it_resumes_to_the_same_weights(monkeypatch):
+    assert main([*COMMAND, "--out=unbroken"]) == 0
+    advance, steps = _recipes.Recipe.advance, []
+
+    def interrupted(recipe, done):
+        steps.append(done)
+        if len(steps) == 200:
+            raise KeyboardInterrupt
+        advance(recipe, done)
+
+    monkeypatch.setattr(_recipes.Recipe, "advance", interrupted)
+    assert main(COMMAND) == 130 and main(COMMAND) == 0
+    assert steps[199] - 0.1 < steps[200] <= steps[199]
+    torch.testing.assert_close(weights(), weights("unbroken"), rtol=0, atol=0)
+    assert record() == record("unbroken")
+
+
+def test_a_frozen_half_precision_model_that_ends_in_softmax():
+    assert main(["harden", "networks:awkward", *COMMAND[3:]]) == 0
+    sys.modules["networks"].awkward().load_state_dict(weights())
+    assert {one.dtype for one in weights().values()} == {torch.float16}
+    assert record()["test"]["worst_case"]["change"]["difference"] > 0.15
+
+
+def test_a_checkpoint_on_an_unsplit_folder_with_other_class_names(digits, capsys):
+    names = [f"<b>{letter}" for letter in "jihgfedcba"]
+    save_images("photos", *digits.train[:700].tensors(), names)
+    assert main(["train", "--dataset=photos", "--epochs=8", "--out=m.safetensors"]) == 0
+    flags = [*SHORT, "--epochs=5", "--dataset=photos", "--max-clean-drop=0.1"]
+    assert main(["harden", "m.safetensors", *flags]) == 0
+    found, model = record()["test"], gccs_bench.load("hard/checkpoint.safetensors")
+    assert f"Test accuracy {found['clean']['before']:.2%}" in capsys.readouterr().out
+    torch.testing.assert_close(model.backbone.state_dict(), weights())
+    x, y = digits.test.tensors()
+    assert accuracy(model, x, 9 - y) > 0.9 and "<b>" not in Path("hard/report.html").read_text()
+    assert main(["audit", "hard/checkpoint.safetensors", *flags[-2:-1], "--eps=0"]) == 0
+    assert f"{found['clean']['images']} test images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["harden", "networks:cut_off", *COMMAND[3:]], "no gradient"),
+        ([*COMMAND, "--eps=2"], "2/255"),
+        ([*COMMAND, "--eps=0"], "above zero"),
+        ([*COMMAND, "--norm=l7"], "l7"),
+        ([*COMMAND, "--max-clean-drop=3"], "share"),
+        ([*COMMAND, "--out=weights.pth"], "is a file"),
+        ([*COMMAND, "--out=mine"], "report.html"),
+        ([*COMMAND, "--out=done"], "exists"),
+        (
+            ["harden", "done/weights.safetensors", *COMMAND[2:], "--out=done", "--overwrite"],
+            "would",
+        ),
+    ],
+)
+def test_bad_input_costs_nothing(original, command, message, capsys):
+    for name in ("mine", "done"):
+        Path(name).mkdir()
+    Path("mine/report.html").write_text("mine")
+    safetensors.torch.save_file(original.state_dict(), "done/weights.safetensors")
+    files = {path: path.read_bytes() for path in Path().glob("[md]*/*")}
+    assert main(command) == 2 and message in capsys.readouterr().err
+    assert files == {path: path.read_bytes() for path in Path().glob("[md]*/*")}
+
+
+def test_the_last_epoch_within_noise_of_the_best_is_chosen():
+    given = Candidate("as given", 0, 0.9, 0.1)
+    scores = [(0.9, 0.4), (0.88, 0.62), (0.87, 0.6), (0.87, 0.5), (0.86, 0.7)]
+    found = [Candidate("strong", epoch, *one) for epoch, one in enumerate(scores, 1)]
+    assert Selection.among(found, given, floor=0.87, images=100).chosen.epoch == 3
+    assert Selection.among(found, given, floor=0.87, images=10_000).chosen.epoch == 2
+    assert Selection.among(found, Candidate("as given", 0, 0.9, 0.65), 0.87, 100).chosen is None
+
+
+@pytest.mark.slow
+def test_two_processes_harden_together():
+    statuses, printed = two_ranks("gccs_bench", *COMMAND)
+    assert statuses == [0, 0], printed
+    assert "Wrote" in printed[0] and "Wrote" not in printed[1]
+    assert record()["test"]["worst_case"]["change"]["difference"] > 0.15
+    script = (
+        "import sys, networks, safetensors.torch as s;"
+        "networks.plain().load_state_dict(s.load_file('hard/weights.safetensors'));"
+        "print([name for name in sys.modules if name.startswith('gccs')])"
+    )
+    assert python("-c", script) == "[]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_heads", [False, True])
+def test_googlenets_auxiliary_heads_stay_as_the_file_has_them(has_heads):
+    from torchvision.models import googlenet
+
+    from gccs_bench.user_models import ModelOptions, open_model
+
+    network = googlenet(num_classes=3, aux_logits=has_heads, init_weights=False)
+    torch.save(network.state_dict(), "google.pth")
+    opened = open_model("google.pth", ModelOptions("googlenet"), (3, 64, 64), 3)
+    torch.testing.assert_close(opened.network.state_dict(), network.state_dict())
