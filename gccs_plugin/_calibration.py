@@ -1,4 +1,4 @@
-"""What held-out images say about the outputs. docs/calibration.md has the method."""
+"""What held-out images say about the outputs. docs/method.md has the method."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Saving and loading a GCCSClassifier. docs/checkpoints.md describes the format."""
+"""Saving and loading a GCCSClassifier. docs/formats.md describes the format."""
 
 import copy
 import math

@@ -19,6 +19,8 @@ def private_imports(source, package):
         for alias in node.names:
             full = f"{resolve_name(module, package)}.{alias.name}" if module else alias.name
             owner, private, _ = full.partition("._")
+            if owner == "torch.utils":  # torch documents TorchDispatchMode under such a name.
+                continue
             if private and not full.endswith("__") and not f"{package}.".startswith(f"{owner}."):
                 yield full
 

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -26,6 +27,8 @@ from gccs_plugin.torch_guards.kernels import (
 from gccs_plugin.torch_guards.modules import frozen, in_mode, placement
 from gccs_plugin.torch_guards.outputs import logits_in
 
+from ._endings import classes_behind, ends_in_sigmoid
+
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPHS = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
@@ -43,6 +46,9 @@ class Guarded(nn.Module):
         self.is_graph = any(isinstance(part, _GRAPHS) for part in model.modules())
         self.is_recurrent = is_recurrent(model)
         self.training = False
+        # Found at the first call that returns one number for each image.
+        self._is_sigmoid: bool | None = None
+        self._classes: int | None = None
         # torchattacks looks for the device among the parameters.
         if next(model.parameters(), None) is None:
             self.anchor = nn.Parameter(torch.empty(0, device=placement(model)[0]), False)
@@ -55,12 +61,40 @@ class Guarded(nn.Module):
         """Attacks call this, but fill no weight's gradient; those there are the caller's."""
 
     def forward(self, x: Tensor) -> Tensor:
+        z = self._outputs(x, self.training)
+        if len(x) == 1 and z.ndim == 1:  # The model ends in squeeze().
+            z = z[None]
+        if z.shape in ((len(x),), (len(x), 1)) or (len(x), z.ndim) == (1, 0):
+            z = self._for_each_class(z.reshape(-1), x)
+        if z.ndim != 2 or len(z) != len(x) or not z.is_floating_point():
+            raise ValueError(
+                f"For {len(x)} images the model must return one ({len(x)}, classes) tensor of "
+                f"logits; got {describe(z)} and type {z.dtype}."
+            )
+        return z.float()
+
+    def _for_each_class(self, values: Tensor, x: Tensor) -> Tensor:
+        """From a label, or from the logit or the probability of class 1."""
+        again = partial(self._outputs, x, training=False)
+        if not values.is_floating_point():
+            self._classes = self._classes or classes_behind(again)
+            if self._classes is None:
+                return values
+            return nn.functional.one_hot(values.long(), self._classes).float()
+        if self._is_sigmoid is None:
+            self._is_sigmoid = ends_in_sigmoid(again)
+        if self._is_sigmoid:
+            tiny = torch.finfo(values.dtype).tiny
+            values = values.clamp_min(tiny).log() - (1 - values).clamp_min(tiny).log()
+        return nn.functional.pad(values[:, None], (1, 0))  # Class 0 has a logit of zero.
+
+    def _outputs(self, x: Tensor, training: bool) -> Tensor:
         # Flattened, since toolkits call .view on the gradient of a channels-last model too.
         # Copied, since a model may normalise in place.
         x = x.reshape(-1).to(placement(self.model)[1], copy=True).view(x.shape)
-        if self.training and self.model.training:
+        if training and self.model.training:
             z = self.model(x)  # As the caller set it up, frozen batch norm included.
-        elif self.training:
+        elif training:
             with in_mode(self.model, training=True):
                 z = self.model(x)
         else:
@@ -71,17 +105,7 @@ class Guarded(nn.Module):
                 torch.autocast(x.device.type, enabled=False),
             ):
                 z = call_exactly(self._through_graph if self.is_graph else self._through_layers, x)
-        z = logits_in(z, self.model)
-        if len(x) == 1 and z.ndim == 1:  # The model ends in squeeze().
-            z = z[None]
-        if z.shape in ((len(x),), (len(x), 1)) or (len(x), z.ndim) == (1, 0):
-            z = nn.functional.pad(z.reshape(-1, 1), (1, 0))  # Class 0 has a logit of zero.
-        if z.ndim != 2 or len(z) != len(x) or not z.is_floating_point():
-            raise ValueError(
-                f"For {len(x)} images the model must return one ({len(x)}, classes) tensor of "
-                f"logits; got {describe(z)} and type {z.dtype}."
-            )
-        return z.float()
+        return logits_in(z, self.model)
 
     def _through_layers(self, x: Tensor) -> object:
         try:

@@ -32,7 +32,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def suggest(value: str, choices: Collection[str]) -> str:
     """List the choices, or the nearest few when there are too many to read."""
-    if len(choices) <= 12:
+    if len(choices) <= 16:
         return f"Choose from: {', '.join(choices)}."
     return f"The nearest are: {', '.join(get_close_matches(value, choices, n=5, cutoff=0))}."
 

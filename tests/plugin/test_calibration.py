@@ -103,7 +103,9 @@ def test_on_real_images(trained, digits):
     model, (x, y) = trained("gccs").train(), digits.test.sample(None).tensors()
     before = everything_about(model)
     model.calibrate((x[:200], y[:200]))
-    assert everything_about(model) == before
+    after = everything_about(model)
+    after["state"] = {k: v for k, v in after["state"].items() if not k.startswith("calibration.")}
+    assert after == before
     assert torch.equal(model.eval()(x), trained("gccs")(x))
     scores = model.ood_score(torch.cat([x[200:], 1 - x[200:]]))
     assert roc_auc_score([0] * 250 + [1] * 250, scores) > 0.95

@@ -58,7 +58,7 @@ def test_dtype_modes_and_frozen_weights_are_kept():
 
 def test_the_device_is_kept():
     model = wrap(tiny_network().to("meta"), 3, normalize=(0.5, 0.5))
-    assert {tensor.device.type for tensor in model.state_dict().values()} == {"meta"}
+    assert {one.device.type for one in (*model.parameters(), *model.buffers())} == {"meta"}
 
 
 def test_keep_head_keeps_the_outputs():

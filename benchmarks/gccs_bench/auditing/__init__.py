@@ -1,4 +1,4 @@
-"""The robustness audit. docs/audit.md describes the cascade and the warnings."""
+"""The robustness audit. docs/method.md describes the cascade, and docs/audit.md the warnings."""
 
 from ._api import (
     audit,

@@ -149,7 +149,7 @@ def audit_with_examples(
 def audit_for_a_side_figure(
     model: nn.Module, x: Tensor, y: Tensor, budgets: list[float], norm: str, seed: int, effort: str
 ) -> list[AuditReport]:
-    """Polishing takes about half of such an audit's time, so only the thorough effort has it."""
+    """Without the run of stock PGD, whose only use is a warning."""
     plan = Audit(budgets, norm, seed=seed, effort=effort, is_a_side_figure=True)
     return plan.run(model, Chunks(x, y)).reports
 

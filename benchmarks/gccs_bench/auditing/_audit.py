@@ -51,7 +51,7 @@ class Audit:
     targets: Targets | None = None
     finds_distances: bool = False  # It does not, for a random model.
     journal: Journal | None = None
-    is_a_side_figure: bool = False  # Such as a curve. Only the thorough effort polishes it.
+    is_a_side_figure: bool = False  # Such as a curve, for which stock PGD is not run.
 
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
@@ -60,8 +60,6 @@ class Audit:
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
         self.schedule = EFFORTS[self.effort]
-        if self.is_a_side_figure and self.effort != "thorough":
-            self.schedule = replace(self.schedule, most_steps=0)
         self.clean, self.warnings = CleanTally(), list[WarningRecord]()
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
         self.galleries = {budget: Gallery() for budget in self.budgets}

@@ -63,8 +63,9 @@ class Schedule(Section):
         return max(1, min(math.ceil(images / self.batch_size), images // 2))
 
     def __str__(self) -> str:
+        epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs:,} epochs"
         return (
-            f"{self.epochs:,} epochs at batch {self.batch_size}, {self.optimizer} at a rate of "
+            f"{epochs} at batch {self.batch_size}, {self.optimizer} at a rate of "
             f"{self.learning_rate:g} and a decay of {self.weight_decay:g}, augmentation "
             f"{self.augmentation}, {self.precision}"
         )

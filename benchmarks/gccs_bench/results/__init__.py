@@ -1,4 +1,4 @@
-"""What a table measured, and the file that keeps it. docs/table.md describes the format."""
+"""What a table measured, and the file that keeps it. docs/formats.md describes the format."""
 
 from ._file import RESULTS_FILE, digest, from_json, read_results, to_json, write_results
 from ._older_formats import WEAK_AUDIT, bare_weights, drawn_without_receipt

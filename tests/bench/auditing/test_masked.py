@@ -75,6 +75,8 @@ def through_jpeg(x):
 CUTS = {
     "JPEG": {"before": through_jpeg},
     "one-hot": {"after": lambda z: nn.functional.one_hot(z.argmax(dim=1), 10).float()},
+    "index": {"after": lambda z: z.argmax(dim=1)},
+    "index from max": {"after": lambda z: z.softmax(dim=1).max(dim=1, keepdim=True).indices},
     "scattered": {"after": lambda z: torch.zeros_like(z).scatter_(1, z.topk(1).indices, 9.0)},
 }
 

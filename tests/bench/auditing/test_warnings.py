@@ -122,6 +122,15 @@ def test_raw_images_that_are_said_to_be_normalised():
     assert "not normalised" in kinds(report.warnings)
 
 
-def test_one_sigmoid_output():
-    model = Then(linear.trained(2), lambda z: z.diff().sigmoid())
-    assert "probabilities" in kinds(audit(model, linear.X, linear.Y % 2, eps=0).warnings)
+@pytest.mark.parametrize("prepared", [lambda model: model, lambda m: torch.jit.trace(m, linear.X)])
+def test_one_sigmoid_output_is_read_as_a_probability(prepared):
+    two, y = linear.trained(2), linear.Y % 2
+    expected = audit(two, linear.X, y, eps=0.05)
+    report = audit(prepared(Then(two, lambda z: z.diff().sigmoid())), linear.X, y, eps=0.05)
+    assert torch.equal(report.survived, expected.survived) and report.clean == expected.clean
+    assert 0.1 < report.robust < report.clean
+
+
+def test_small_logits_are_not_taken_for_probabilities():
+    model = Then(linear.trained(2), lambda z: 0.25 * z.diff().sigmoid())  # Always class 1.
+    assert audit(model, linear.X, torch.ones_like(linear.Y), eps=0).clean == 1

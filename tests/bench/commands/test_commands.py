@@ -56,7 +56,8 @@ def test_mistakes_get_a_message_and_leave_no_files(arguments, message, capsys, t
         status = stop.code
     assert status == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
-    assert not list(tmp_path.iterdir())
+    history = ["a.history.csv", "a.history.png"] if message == "not finite" else []
+    assert sorted(path.name for path in tmp_path.iterdir()) == history
 
 
 @pytest.mark.parametrize("defense", ["gccs:fine-tuned", "pgd-at"])

@@ -24,7 +24,6 @@ T = TypeVar("T")
 
 JITTER = 1e-3  # Of the outputs' size. Rounding moves them less.
 _SUM_TOLERANCE = 1e-3
-_LEAST_FOR_RANGE = 8
 _SMALL_BATCH = 12
 
 
@@ -55,11 +54,6 @@ class ModelUnderAttack:
         )
         self.gives_probabilities = bool(
             (z >= 0).all() and ((z.sum(dim=1) - 1).abs() < _SUM_TOLERANCE).all()
-        )
-        # One output, which Guarded has put beside a zero.
-        lone = self.num_classes == 2 and not z[:, 0].any()
-        self.gives_sigmoid = (
-            lone and len(z) >= _LEAST_FOR_RANGE and bool(((z >= 0) & (z <= 1)).all())
         )
         self.draws = draws if self.is_random else 1
         self.gradient_failure = gradient_failure(network, first[: min(2, self.batch_size)])

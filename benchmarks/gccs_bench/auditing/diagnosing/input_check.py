@@ -84,8 +84,6 @@ class InputCheck:
     def _best(self, sample: "_Sample") -> Alternative | None:
         if int((~sample.right).sum()) < _LEAST_ERRORS or is_untrained(sample.model.network):
             return None
-        if sample.model.gives_sigmoid:  # Its errors have another cause, which a warning names.
-            return None
         measured = [(self.preprocessing, sample.predictions)]
         for steps in self._finalists(sample):
             if (predictions := self._raced(sample, steps)) is not None:

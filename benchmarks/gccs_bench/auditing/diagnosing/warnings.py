@@ -63,12 +63,6 @@ def model_warnings(
             "the outputs are non-negative and sum to 1 (within 0.001). The audit "
             "attacked their logarithms; toolkits apply a second softmax. Return logits instead.",
         )
-    if model.gives_sigmoid:
-        yield WarningRecord(
-            "probabilities",
-            "the one output always lies in [0, 1], but was read as a logit, which "
-            "is above zero for class 1. If the model ends in a sigmoid, remove it.",
-        )
     if model.jitter > JITTER:
         consequence = "in another batch, so examples may not repeat. Make it ignore the batch."
         if model.is_random:
