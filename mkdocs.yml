@@ -5,25 +5,20 @@ theme:
   features: [content.code.copy, navigation.sections]
 nav:
   - index.md
-  - Guides:
-      - tutorial.md
-      - your-model.md
-      - More questions: audit-questions.md
-      - recipe.md
-      - calibration.md
+  - tutorial.md
+  - The four jobs:
+      - train.md
+      - audit.md
+      - harden.md
+      - table.md
   - Reference:
       - method.md
-      - audit.md
-      - table.md
       - attacks.md
       - data.md
+      - formats.md
       - devices.md
-      - checkpoints.md
       - api.md
-  - Evidence:
-      - results.md
-      - regimes.md
-      - benchmarks.md
+  - evidence.md
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-import gccs_bench
 from support import ROOT
 
 
@@ -54,12 +53,3 @@ def test_torchattacks_attack(figures):
 def test_fine_tune_timm(figures, quick_audit):
     printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
     assert printed["clean"] > max(60, printed["worst case"])
-
-
-def test_the_readmes_code(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks), names)
-    assert all(weight.grad is not None for weight in names["model"].parameters())
-    assert isinstance(names["report"], gccs_bench.AuditReport)

@@ -106,10 +106,11 @@ def main() -> None:
 
     pairs = [("fashion-mnist", "mnist"), (options.cifar10, options.cifar100)]
     for name, sources in zip(EPOCHS, pairs, strict=True):
-        data, foreign = (load_dataset(source, options.data_dir) for source in sources)
         for seed, defense in product(range(options.seeds), ("cross-entropy", "gccs")):
             run = {"dataset": name, "defense": defense, "seed": seed}
-            options.records.once(run, measure, run, data, foreign.test, options.models)
+            if not options.records.read(**run):
+                data, foreign = (load_dataset(source, options.data_dir) for source in sources)
+                options.records.once(run, measure, run, data, foreign.test, options.models)
     summarise(options.records)
 
 

@@ -81,7 +81,7 @@ def main() -> None:
     parser = study_parser(__doc__, "slides-claim")
     parser.add_argument("--cases", nargs="*", choices=_CASES, default=list(_CASES))
     parser.add_argument("--rows", nargs="+", default=_ROWS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--cifar10", default="cifar10", help="or an .npz file that holds it")

@@ -5,7 +5,6 @@ idle machine.
 """
 
 import time
-import warnings
 from collections.abc import Callable
 from statistics import median
 
@@ -57,7 +56,6 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--pairs", type=int, default=40)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "With .* classes the published")
     for classes in (10, 1000):
         key = {"classes": classes}
         key |= {name: getattr(options, name) for name in ("side", "batch_size", "pairs")}

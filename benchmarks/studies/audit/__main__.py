@@ -1,7 +1,7 @@
 """The audit beside its peers: images left standing, passes and time, in one run.
 
 Run it with OMP_NUM_THREADS=1. This project's models are trained once and kept in --models.
-docs/benchmarks.md says what --published holds, and how to install the peers.
+docs/evidence.md says what --published holds, and how to install the peers.
 """
 
 from dataclasses import replace
@@ -53,6 +53,17 @@ def measure_untimed(case: Case, earlier: Records) -> Record:
     return record
 
 
+def distances_beside(records: Records) -> Records:
+    return Records(records.path.with_stem(f"{records.path.stem}-distances"))
+
+
+def known_distances(case: Case, earlier: Records | None) -> Record | None:
+    if earlier is None or not isinstance(case, Published):
+        return None
+    known = distances_beside(earlier).read(model=case.name, norm=case.norm)
+    return known[0]["runs"] if known else None
+
+
 def main() -> None:
     parser = study_parser(__doc__, "audit")
     parser.add_argument("--published", type=Path, metavar="FOLDER", help="other people's models")
@@ -70,7 +81,7 @@ def main() -> None:
     options = parser.parse_args()
 
     sources = Sources(options.data_dir, options.cifar10, options.models, options.published)
-    distances = Records(options.records.path.with_stem(f"{options.records.path.stem}-distances"))
+    distances = distances_beside(options.records)
     measured = partial(measure_untimed, earlier=options.untimed) if options.untimed else measure
     for norm in options.norms:
         for case in all_cases(sources):
@@ -78,7 +89,8 @@ def main() -> None:
                 key = {"model": case.name, "norm": norm}
                 options.records.once(key | {"eps": case.eps}, measured, case)
                 if case.name not in _WITHOUT_GRADIENTS:
-                    distances.once(key, measure_distances, case)
+                    known = known_distances(case, options.untimed)
+                    distances.once(key, measure_distances, case, known)
     print_tables(options.records)
     print_distances(distances)
 

@@ -33,20 +33,20 @@ _SPARSE_BUDGETS = {
 }
 # Epochs, and the eps of adversarial training.
 _TRAINING = {"mnist": (3, 0.1), "fashion-mnist": (3, 0.1), "cifar10": (4, 4 / 255)}
-# The half, the data, the defense, the steps of its adversary if it has one, the norm and eps.
+# The half, the data, the defense, the steps of any adversary, the norm, eps and the images.
 _OWN = (
-    (TUNING, "mnist", "gccs", 3, "linf", "0.08"),
-    (TUNING, "fashion-mnist", "pgd-at", 1, "linf", "0.1"),
-    (TUNING, "fashion-mnist", "pgd-at", 3, "linf", "0.15"),
-    (TUNING, "cifar10", "gccs", 3, "l2", "0.15"),
-    (HELD_OUT, "mnist", "mmc", 3, "linf", "0.08"),
-    (HELD_OUT, "fashion-mnist", "gccs", 3, "linf", "6/255"),
-    (HELD_OUT, "fashion-mnist", "gccs-robust", 1, "linf", "0.1"),
-    (HELD_OUT, "cifar10", "pgd-at", 1, "l2", "0.75"),
-    (HELD_OUT, "cifar10", "cross-entropy", 3, "linf", "1/255"),
+    (TUNING, "mnist", "gccs", 3, "linf", "0.08", 200),
+    (TUNING, "fashion-mnist", "pgd-at", 1, "linf", "0.1", 200),
+    (TUNING, "fashion-mnist", "pgd-at", 3, "linf", "0.15", 100),
+    (TUNING, "cifar10", "gccs", 3, "l2", "0.15", 100),
+    (HELD_OUT, "mnist", "mmc", 3, "linf", "0.08", 100),
+    (HELD_OUT, "fashion-mnist", "gccs", 3, "linf", "6/255", 100),
+    (HELD_OUT, "fashion-mnist", "gccs-robust", 1, "linf", "0.1", 100),
+    (HELD_OUT, "cifar10", "pgd-at", 1, "l2", "0.75", 100),
+    (HELD_OUT, "cifar10", "cross-entropy", 3, "linf", "1/255", 100),
 )
-_OWN_IMAGES = 200
-_SPARSE_IMAGES = 100  # Each has up to four peers to wait for.
+# The peers take hours, so a budget that no paper reports gets fewer images.
+_IMAGES, _FEWER_IMAGES = 200, 100
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Case(ABC):
 class Own(Case):
     defense: str
     steps: int
+    count: int
 
     def model(self) -> nn.Module:
         epochs, eps = _TRAINING[self.dataset]
@@ -94,7 +95,7 @@ class Own(Case):
         return trained(path, self.sources.dataset(self.dataset), setup, self.defense, seed=0)
 
     def images(self) -> tuple[Tensor, Tensor]:
-        return self.sources.dataset(self.dataset).test.sample(_OWN_IMAGES).tensors()
+        return self.sources.dataset(self.dataset).test.sample(self.count).tensors()
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,9 @@ class Published(Case):
         return preprocessed(network, Preprocessing.given((self.entry["mean"], self.entry["std"])))
 
     def images(self, key: str = "images") -> tuple[Tensor, Tensor]:
-        listed = self.entry[key] if isinstance(self.entry[key], list) else list(range(_OWN_IMAGES))
-        indices = listed[: None if self.norm == self.entry["norm"] else _SPARSE_IMAGES]
+        indices = self.entry[key] if isinstance(self.entry[key], list) else list(range(_IMAGES))
+        if key == "images" and (self.norm != self.entry["norm"] or self.entry.get("eps_is_ours")):
+            indices = indices[:_FEWER_IMAGES]
         return self.sources.dataset(self.dataset).test[torch.tensor(indices)].tensors()
 
     def knows(self, key: str) -> bool:
@@ -130,7 +132,8 @@ def all_cases(sources: Sources) -> list[Case]:
             sparse = _SPARSE_BUDGETS[data] if "layers" in entry else {}
             for norm, eps in ({entry["norm"]: entry["eps"]} | sparse).items():
                 cases.append(Published(name, half, data, norm, eps, sources, weights, entry))
-    for half, data, defense, steps, norm, budget in _OWN:
+    for half, data, defense, steps, norm, budget, count in _OWN:
         name = f"{data} {defense}{', one step' * (steps == 1)}"
-        cases.append(Own(name, half, data, norm, float(Fraction(budget)), sources, defense, steps))
+        eps = float(Fraction(budget))
+        cases.append(Own(name, half, data, norm, eps, sources, defense, steps, count))
     return cases

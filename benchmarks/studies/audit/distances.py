@@ -39,14 +39,14 @@ def _peers(norm: str) -> dict[str, Callable[[nn.Module, Tensor, Tensor], Tensor]
     return dict(peers)
 
 
-def measure_distances(case: Case) -> Record:
+def measure_distances(case: Case, known_runs: Record | None = None) -> Record:
     model, (x, y) = case.model(), (part[:IMAGES] for part in case.images())
 
     def ours(*batch: Any) -> Tensor:
         return gccs_bench.distances(*batch, norm=case.norm).adversarial
 
-    runs = {}
-    for name, attack in ({AUDIT: ours} | _peers(case.norm)).items():
+    runs = dict(known_runs or {})
+    for name, attack in ({AUDIT: ours} | ({} if runs else _peers(case.norm))).items():
         with seeded(0), counted(model) as passes:
             examples = attack(model, x.clone(), y)
         found = judged(model, x, y, examples, case.norm).tolist()

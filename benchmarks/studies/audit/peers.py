@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from gccs_adapters.attacks import JSMA, Threat, perturb
+from gccs_adapters.guard import Guarded
 from gccs_bench.attacks import AutoAttack
+from gccs_plugin.torch_guards.gradients import gradient_failure
 
 Peer = Callable[[nn.Module, Tensor, Tensor, Threat], Tensor]
 
@@ -36,7 +38,23 @@ def _foolbox_fmn(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, **optio
     return attack(foolbox.PyTorchModel(model, (0, 1), x.device), x, y, epsilons=None)[0]
 
 
-_AUTOATTACK: dict[str, Peer] = {REFERENCE: partial(perturb, AutoAttack())}
+class _ZeroGradient(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x) + 0 * x.sum()
+
+
+def _autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """It fails on a model with no gradient. With one of zero, it gets as far as Square."""
+    if gradient_failure(Guarded(model), x[:2]):
+        model = _ZeroGradient(model)
+    return perturb(AutoAttack(), model, x, y, threat)
+
+
+_AUTOATTACK: dict[str, Peer] = {REFERENCE: _autoattack}
 PEERS: dict[str, dict[str, Peer]] = {
     "linf": _AUTOATTACK,
     "l2": _AUTOATTACK,

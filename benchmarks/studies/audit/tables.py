@@ -56,10 +56,13 @@ def _total(cases: list[Record]) -> Record:
     ours, theirs = [case[AUDIT] for case in cases], [best_peer(case)[1] for case in cases]
 
     def ratios(key: str) -> str:
-        if any(key not in run for run in ours):
+        pairs = [(a[key], b[key]) for a, b in zip(ours, theirs, strict=True) if key in a]
+        if not pairs:
             return ""
-        least = min(peer[key] / audit[key] for audit, peer in zip(ours, theirs, strict=True))
-        return f"{_sum(theirs, key) / _sum(ours, key):.1f} ({least:.1f})"
+        total = sum(peer for _, peer in pairs) / sum(audit for audit, _ in pairs)
+        least = min(peer / audit for audit, peer in pairs)
+        part = f", on {len(pairs)} of {len(cases)} models" if len(pairs) < len(cases) else ""
+        return f"{total:.1f} ({least:.1f}){part}"
 
     gaps = (
         100 * (audit["standing"] - peer["standing"]) / case["images"]
