@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -59,6 +60,12 @@ def study_parser(description: str | None, name: str) -> argparse.ArgumentParser:
         help="what it already holds is not measured again, so name a new file to measure afresh",
     )
     return parser
+
+
+def fair_clock(device: torch.device) -> Callable[[], float]:
+    """On one thread, the processor's time is the clock's, less any wait for other programs."""
+    is_alone = device.type == "cpu" and torch.get_num_threads() == 1
+    return time.process_time if is_alone else time.perf_counter
 
 
 def print_table(rows: Iterable[Mapping[str, object]]) -> None:

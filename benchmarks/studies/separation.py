@@ -29,8 +29,8 @@ from .records import Record, Records, lead, percent, print_table, study_parser
 _LOSSES = BASELINE, "gccs"
 _TITLES = {"mnist": "MNIST", "cifar10": "CIFAR-10"}
 _TRAINING = {
-    "mnist": Training(epochs=5, augmentation="none"),
-    "cifar10": Training(epochs=10, augmentation="none"),
+    "mnist": Training(epochs=2, augmentation="none"),
+    "cifar10": Training(epochs=4, augmentation="none"),
 }
 # Classes that are often taken for one another.
 _DRAWN = {"mnist": {4: "4", 7: "7", 9: "9"}, "cifar10": {2: "bird", 3: "cat", 5: "dog"}}

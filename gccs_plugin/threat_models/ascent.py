@@ -1,6 +1,7 @@
 """Projected gradient ascent: the one loop behind the audit and adversarial training."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -69,8 +70,9 @@ def training_examples(
     steps: int,
     score: Callable[[Tensor], Tensor],
     noise: Tensor | None = None,
+    in_eval_mode: bool = True,
 ) -> Tensor:
-    """Raise a score of the model's eval-mode outputs, from the images plus random `noise`."""
+    """Raise a score of the model's outputs, from the images plus random `noise`."""
     if has_inference_tensors(model):
         raise ValueError(
             "The model was built under torch.inference_mode(), so it cannot be trained. Build it "
@@ -99,7 +101,7 @@ def training_examples(
 
     with (
         torch.inference_mode(False),
-        in_mode(model, training=False),
+        in_mode(model, training=False) if in_eval_mode else nullcontext(),
         without_cudnn(is_recurrent(model)),
     ):
         return ascend(ball, ball.project(ball.centre + noise), sizes, slope_of(scored))

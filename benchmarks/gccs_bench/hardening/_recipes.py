@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gccs_plugin import robust_loss
-from gccs_plugin.threat_models.norms import NORMS, Norm
+from gccs_plugin.threat_models.ascent import training_examples
+from gccs_plugin.threat_models.norms import NORMS, Ball, Norm
 
 from ..defenses import Context, Defense, Loss
 from ..experiment import OPTIMIZERS, HardenCommand, Schedule, Training
@@ -16,8 +16,8 @@ from ..preparation import configured_rows, usual_precision, with_defaults
 from ..training import Replica, fine_tuning_rate, fitted_batch_size, safe_augmentation
 from ._subject import Subject
 
-_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 15_000, 10, 100
-_RATE_FACTOR = 2  # On the rate of plain fine-tuning, since robust features are other features.
+_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 20_000, 10, 100
+_RATE_FACTOR = 2.5  # On the rate of plain fine-tuning, since robust features are other features.
 ATTACK_STEPS = 2
 _RAMP = 0.4  # The share of the run over which eps rises from zero.
 _LABEL_SMOOTHING = 0.1
@@ -57,9 +57,11 @@ class Recipe:
     def _loss(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         criterion = partial(cross_entropy, label_smoothing=_LABEL_SMOOTHING)
         eps = self.norm.scaled(self.eps, min(1, self.done / _RAMP))
-        loss = robust_loss(
-            model, criterion, x, y, eps=eps, norm=self.norm.name, steps=self.attack_steps
-        )
+        # In train mode: at this rate, batch norm's running statistics lag behind the weights, and
+        # an attack through them would aim at another network.
+        ball, score = Ball(x, eps, self.norm), partial(cross_entropy, target=y)
+        attacked = training_examples(model, ball, self.attack_steps, score, in_eval_mode=False)
+        loss = criterion(model(attacked), y)
         return loss.lerp(criterion(model(x), y), self.clean_share) if self.clean_share else loss
 
     def __str__(self) -> str:

@@ -1,7 +1,6 @@
 """One attack's strength and cost. The audit and its peers are judged by the same code."""
 
 import logging
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from gccs_adapters.attacks import Threat
 from gccs_adapters.guard import seeded
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..records import Record
+from ..records import Record, fair_clock
 from .peers import PEERS
 
 AUDIT = "audit"
@@ -60,9 +59,7 @@ class Contest:
         return torch.stack([self.model(one).argmax(dim=1) == self.y for one in judged]).all(dim=0)
 
     def _measured(self, attack: Callable[[], Tensor]) -> Record:
-        # On one thread, the processor's time is the clock's, less any wait for other programs.
-        is_alone = self.x.is_cpu and torch.get_num_threads() == 1
-        clock = time.process_time if is_alone else time.perf_counter
+        clock = fair_clock(self.x.device)
         with counted(self.model) as passes:
             began = clock()
             examples = attack().cpu()  # The copy waits for an accelerator.

@@ -31,8 +31,9 @@ _SIZES = {
     "small": (100, 500, 2000),
 }
 _PART, _PROBE = "defaults", "linear probe"
-# Cross-entropy's trials: factors on the default rate, with either head or else either decay.
-_RATES, _DECAYS, _PROBE_PENALTIES = (1 / 3, 1, 3), (0.05, 1.0), (1e-3, 1e-2, 1e-1, 1, 10)
+# Cross-entropy's trials: factors on the default rate and, from scratch, weight decays.
+_RATES_PRETRAINED, _RATES, _DECAYS = (1, 3), (0.33, 1, 3), (0.05, 1.0)
+_PROBE_PENALTIES = (1e-3, 1e-2, 1e-1, 1, 10)
 
 
 def measure(bench: Bench) -> None:
@@ -53,10 +54,9 @@ def _key(case: str, loss: str, seed: int, trial: Record | None = None) -> Record
 
 
 def _trials(case: str) -> list[Record]:
-    others: list[Record] = [{"solved_head": one} for one in (True, False)]
     if case.startswith("small"):
-        others = [{"weight_decay": decay} for decay in _DECAYS]
-    return [{"rate": round(rate, 2)} | other for rate, other in product(_RATES, others)]
+        return [{"rate": rate, "weight_decay": decay} for rate, decay in product(_RATES, _DECAYS)]
+    return [{"rate": rate, "solved_head": False} for rate in _RATES_PRETRAINED]
 
 
 def _best_trial(records: Records, case: str) -> Record:
