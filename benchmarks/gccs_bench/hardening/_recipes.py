@@ -16,8 +16,8 @@ from ..preparation import configured_rows, usual_precision, with_defaults
 from ..training import Replica, fine_tuning_rate, fitted_batch_size, safe_augmentation
 from ._subject import Subject
 
-_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 20_000, 10, 100
-_RATE_FACTOR = 2.5  # On the rate of plain fine-tuning, since robust features are other features.
+_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 13_500, 10, 100  # Longer runs only overfit.
+_RATE_FACTOR = 2  # On the rate of plain fine-tuning, since robust features are other features.
 ATTACK_STEPS = 2
 _RAMP = 0.4  # The share of the run over which eps rises from zero.
 _LABEL_SMOOTHING = 0.1

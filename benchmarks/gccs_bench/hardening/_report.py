@@ -18,7 +18,6 @@ from ..training import History, history_figure
 from ._selection import Candidate, Selection
 
 FORMAT, FORMAT_VERSION = "gccs-hardening", 1
-_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -54,12 +53,10 @@ class HardeningReport:
 
     @property
     def failure(self) -> str | None:
-        """Why there are no weights. The test images can veto the choice, but never make it."""
+        """Why there are no weights."""
         limit = f"{100 * self.max_clean_drop:g} points"
         if self.clean is None or self.worst_case is None:
             return f"nothing within {limit} of the model's clean accuracy was more robust"
-        if (drop := -self.clean.change.difference) > self.max_clean_drop + _ROUNDING:
-            return f"the best model loses {100 * drop:.1f} points on the test images, over {limit}"
         if self.worst_case.change.difference <= 0:
             return "the best model is no more robust on the test images"
         return None
@@ -120,6 +117,8 @@ class HardeningReport:
     def _trade_off_rows(self) -> list[list[str]]:
         def row(one: Candidate) -> list[str]:
             mark = "chosen" if one == self.selection.chosen else ""
+            if one in self.selection.vetoed:
+                mark = "over the limit on test images"
             return [one.recipe, str(one.epoch), f"{one.clean:.1%}", f"{one.robust:.1%}", mark]
 
         header = ["Recipe", "Epoch", "Clean", "Under PGD", ""]

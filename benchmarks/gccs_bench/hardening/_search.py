@@ -21,7 +21,7 @@ from ..training import EpochRecord, History, Replica, RobustScore, correct, trai
 from ..workers import Workers
 from ._folder import HardeningFolder
 from ._recipes import Recipe, recipes_for
-from ._selection import Candidate, Selection
+from ._selection import ROUNDING, Candidate, Selection
 from ._subject import Subject
 
 _STOPS = (0.2, 0.4, 0.6, 0.8, 1.0)  # The shares of a run at which it may end.
@@ -50,20 +50,26 @@ class RecipeSearch:
         self.work = folder.work(f"hardening-{self.key}")
 
     def run(self, test_accuracy: float) -> Selection:
-        """`test_accuracy` is that of the model as it came, and the only figure from test images.
+        """`test_accuracy` is that of the model as it came.
 
-        The model may know the validation images by heart, which no fine-tuned one could match.
+        The model may know the validation images by heart. No fine-tuned one could match that, and
+        what it still remembers hides a loss, so the test images may veto a recipe.
         """
         original = self._scored("as given", 0)
         floor = min(original.clean, test_accuracy) - self.options.max_clean_drop
         candidates: list[Candidate] = []
+        vetoed: list[Candidate] = []
+        select = partial(
+            Selection.among, candidates, original, floor, len(self.subject.validation), vetoed
+        )
         with self.workers.process_group(self.subject.audited.device):
             for recipe in self.recipes:
                 found = self._candidates(recipe)
                 candidates += found
-                selection = Selection.among(
-                    candidates, original, floor, len(self.subject.validation)
-                )
+                selection = select()
+                while selection.chosen and self._loses_too_much(selection.chosen, test_accuracy):
+                    vetoed.append(selection.chosen)
+                    selection = select()
                 if self._from_main(bool(found) and selection.allows(found[-1])):
                     break  # A gentler recipe would only be less robust.
         return selection
@@ -82,6 +88,16 @@ class RecipeSearch:
             EpochRecord(loss, accuracy, scores.get(epoch, math.nan))
             for epoch, (loss, accuracy, _) in enumerate(self._read(name, "history.json") or [], 1)
         ]
+
+    def _loses_too_much(self, candidate: Candidate, test_accuracy: float) -> bool:
+        if not self.workers.is_main:
+            return False
+        self.subject.restore(self.weights(candidate))
+        drop = test_accuracy - float(correct(self.subject.model, self.subject.test).double().mean())
+        if drop <= self.options.max_clean_drop + ROUNDING:
+            return False
+        note(f"Recipe {candidate.recipe} loses {100 * drop:.1f} points on the test images.")
+        return True
 
     def _candidates(self, recipe: Recipe) -> list[Candidate]:
         if not self._from_main(self._read(recipe.name, "history.json") is not None):

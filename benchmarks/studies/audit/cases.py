@@ -42,8 +42,6 @@ _OWN = (
     (HELD_OUT, "mnist", "mmc", 3, "linf", "0.08", 100),
     (HELD_OUT, "fashion-mnist", "gccs", 3, "linf", "6/255", 100),
     (HELD_OUT, "fashion-mnist", "gccs-robust", 1, "linf", "0.1", 100),
-    (HELD_OUT, "cifar10", "pgd-at", 1, "l2", "0.75", 100),
-    (HELD_OUT, "cifar10", "cross-entropy", 3, "linf", "1/255", 100),
 )
 # The peers take hours, so a budget that no paper reports gets fewer images.
 _IMAGES, _FEWER_IMAGES = 200, 100

@@ -1,4 +1,4 @@
-"""`gccs harden` with no optional flags, beside plain PGD-AT and TRADES at an equal cost."""
+"""`gccs harden` with its default recipe, beside plain PGD-AT and TRADES at an equal cost."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,7 @@ from .bench import Bench, trainer_for
 from .defaults import MODELS
 
 _PART, _DEFAULT, _IMAGES, _TRAINED_ON = "hardening", "default", 500, 450
+_ATTACKED = 150
 # The data, the network and the budget.
 _CASES = {
     "resnet18": ("cifar10", "resnet18", "2/255"),
@@ -47,6 +48,7 @@ def _fine_tuned(bench: Bench, case: str) -> tuple[Path, list[str]]:
         torch.save(trainer.fit(defense, seed=0)[0].backbone.cpu().state_dict(), path)
     scaling = trainer.untrained(defense, 0).normalize.state_dict()
     described = [f"--model={MODELS[name]}", f"--dataset={data}", f"--eps={eps}"]
+    described.append(f"--attack-images={_ATTACKED}")
     for key in ("mean", "std"):
         described += [f"--{key}", *(f"{value:.4g}" for value in scaling[key].flatten())]
     return path, described

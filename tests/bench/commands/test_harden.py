@@ -108,6 +108,19 @@ def test_a_gentler_recipe_follows_one_that_loses_too_much():
     assert last["strong"] < validation["floor"] and last["strong"] < last["balanced"]
 
 
+def test_a_loss_that_validation_misses_leads_to_a_gentler_recipe(digits, original):
+    """The test images are blends, on which a model agrees with the original less as it changes."""
+    x = digits.test[:300].tensors()[0]
+    blends = (255 * (x + x.roll(1, 0) + x.roll(2, 0)) / 3).round() / 255
+    save_images("data/train", *digits.train[:600].tensors())
+    save_images("data/test", blends, original((blends - 0.3) / 0.4).argmax(dim=1))
+    status = main([*COMMAND, "--dataset=data", "--max-clean-drop=0.08", "--attack-images=40"])
+    found = record()["validation"]
+    assert found["vetoed"][0]["recipe"] == "strong" and found["vetoed"][0]["clean"] > found["floor"]
+    assert "balanced" in {one["recipe"] for one in found["candidates"]}
+    assert status == 1 or record()["test"]["clean"]["after"] >= 0.92
+
+
 def test_test_images_do_not_choose_the_model(digits):
     """With other test images of the same accuracy, the weights are the same."""
     save_images("a/train", *digits.train[:400].tensors())
