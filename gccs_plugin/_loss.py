@@ -29,7 +29,7 @@ class GCCSLoss(nn.Module):
         target_std: The standard deviation of each target.
         target: "round" is the published Gaussian. "narrow" is narrow towards the nearest other
             classes and wide elsewhere, which keeps up with cross-entropy on many classes. "auto" is
-            "narrow" from 20 classes, unless `rescale` is off or `cross_entropy` is set.
+            "narrow" from 30 classes, unless `rescale` is off or `cross_entropy` is set.
         kurtosis_weight: Weight of the kurtosis term.
         kurtosis: "signed" is the published K - 3; "absolute" is |K - 3|.
         covariance: "diagonal", or "full" for up to 128 classes.

@@ -5,4 +5,4 @@ DEFAULT_MEAN = 7.0
 DEFAULT_STD = 0.1
 
 # From here the published, round target trails cross-entropy.
-MANY_CLASSES = 20
+MANY_CLASSES = 30

@@ -105,7 +105,7 @@ def main() -> None:
     parser = study_parser(__doc__, "separation")
     parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--picture", type=Path, default=Path("docs/separation.png"))
     options = parser.parse_args()
     for name, source in (("mnist", "mnist"), ("cifar10", options.cifar10)):

@@ -1,7 +1,17 @@
 """The audit beside its peers: images left standing, passes and time, in one run.
 
 Run it with OMP_NUM_THREADS=1. This project's models are trained once and kept in --models.
-docs/evidence.md says what --published holds, and how to install the peers.
+docs/evidence.md says how to install the peers.
+
+--published and its subfolders hold NAME.safetensors for each model, and an index.json with these
+keys under each name:
+
+    layers, mean, std    lists of a class in torch.nn and its arguments, unless networks.py builds
+                         the model; and its normalisation
+    dataset, images      MNIST, FashionMNIST or CIFAR10, and indices into its test set
+    norm, eps            the budget; eps_is_ours is true if the model's authors report none
+    repo, path, commit, licence        its source
+    broken_by_solver, proved_robust    optional indices, from a verifier
 """
 
 from dataclasses import replace

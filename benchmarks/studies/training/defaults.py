@@ -31,8 +31,8 @@ _SIZES = {
     "small": (100, 500, 2000),
 }
 _PART, _PROBE = "defaults", "linear probe"
-# Cross-entropy's trials: factors on the default rate and, from scratch, weight decays.
-_RATES_PRETRAINED, _RATES, _DECAYS = (1, 3), (0.33, 1, 3), (0.05, 1.0)
+# Cross-entropy's trials have these factors on the default rate, and its usual random head.
+_TRIALS = tuple({"rate": rate, "solved_head": False} for rate in (0.33, 1, 3))
 _PROBE_PENALTIES = (1e-3, 1e-2, 1e-1, 1, 10)
 
 
@@ -42,7 +42,7 @@ def measure(bench: Bench) -> None:
     for case in cases:
         bench.photographs("cifar10", int(case.split("-")[1]))
     first = [_key(case, "gccs", seed) for case, seed in product(cases, range(bench.seeds))]
-    first += [_key(case, BASELINE, 0, trial) for case in cases for trial in _trials(case)]
+    first += [_key(case, BASELINE, 0, trial) for case in cases for trial in _TRIALS]
     bench.run(_run, [*first, *(_key(case, _PROBE, 0) for case in cases)])
     tuned = [(case, _best_trial(bench.records, case)) for case in cases]
     seeds = range(1, bench.seeds)
@@ -51,12 +51,6 @@ def measure(bench: Bench) -> None:
 
 def _key(case: str, loss: str, seed: int, trial: Record | None = None) -> Record:
     return {"part": _PART, "case": case, "loss": loss, "seed": seed, "trial": trial or {}}
-
-
-def _trials(case: str) -> list[Record]:
-    if case.startswith("small"):
-        return [{"rate": rate, "weight_decay": decay} for rate, decay in product(_RATES, _DECAYS)]
-    return [{"rate": rate, "solved_head": False} for rate in _RATES_PRETRAINED]
 
 
 def _best_trial(records: Records, case: str) -> Record:
@@ -107,8 +101,10 @@ def _probe(trainer: Trainer, validation: Split) -> Record:
 def summarise(records: Records) -> None:
     rows = []
     for (case,), runs in sorted(records.grouped("case", part=_PART).items()):
-        trial = _best_trial(records, case)
         ours, probe = ([run for run in runs if run["loss"] == loss] for loss in ("gccs", _PROBE))
+        if not probe:  # It comes after the trials, so the case is unfinished.
+            continue
+        trial = _best_trial(records, case)
         tuned = [run for run in runs if run["loss"] == BASELINE and run["trial"] == trial]
         rows.append(
             {
