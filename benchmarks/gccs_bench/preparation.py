@@ -22,7 +22,7 @@ from .experiment import (
     Training,
     TrainingCommand,
 )
-from .models import build_network
+from .models import BUILT_IN, build_network
 from .presets import PRESETS
 from .progress import note
 from .training import Replica, Trainer, fastest_precision, fitted_schedule
@@ -31,6 +31,9 @@ T = TypeVar("T", bound=TrainingCommand)
 C = TypeVar("C", bound=Command)
 
 _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
+# Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
+# in the weights that only ever meet padding.
+_LEAST_SIDE_FOR_DEEP_BF16 = 64
 
 
 def usual_eps(dataset: str) -> float:
@@ -103,8 +106,10 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     return Trainer(data, setup, device, Replica(decoders=options.workers, compile=options.compile))
 
 
-def usual_precision(shape: Sequence[int], device: torch.device) -> str:
-    return fastest_precision(device) if min(shape[1:]) >= _LEAST_SIDE_FOR_BF16 else "fp32"
+def usual_precision(shape: Sequence[int], device: torch.device, model: str | None) -> str:
+    may_shrink_to_a_pixel = device.type == "cpu" and model not in BUILT_IN
+    least = _LEAST_SIDE_FOR_DEEP_BF16 if may_shrink_to_a_pixel else _LEAST_SIDE_FOR_BF16
+    return fastest_precision(device) if min(shape[1:]) >= least else "fp32"
 
 
 def with_defaults(options: C, **defaults: Any) -> C:
@@ -145,7 +150,7 @@ def _with_defaults_for(data: Dataset, device: torch.device, options: T) -> T:
     is_narrow = classes >= MANY_CLASSES and not options.gccs_cross_entropy
     return with_defaults(
         options,
-        precision=usual_precision(data.shape, device),
+        precision=usual_precision(data.shape, device, options.model),
         normalization="model" if options.pretrained else "data",
         solved_head=pretrained is not None,
         gccs_target="narrow" if is_narrow else "round",

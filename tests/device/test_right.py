@@ -168,7 +168,7 @@ def test_a_recurrent_model(device):
     Defense.parse("pgd-at+jacobian").loss(Context(0.1))(model.train(), X.to(device), y).backward()
 
 
-@pytest.mark.parametrize("name", list(PARTS))
+@pytest.mark.parametrize("name", [name.replace("awp", "pgd-at+awp") for name in PARTS])
 def test_every_defense_takes_a_step(device, name):
     model, counts = tiny_network(), Y.bincount()
     losses = [

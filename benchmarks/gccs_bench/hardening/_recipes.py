@@ -16,7 +16,7 @@ from ..preparation import configured_rows, usual_precision, with_defaults
 from ..training import Replica, fine_tuning_rate, fitted_batch_size, safe_augmentation
 from ._subject import Subject
 
-_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 13_500, 10, 100  # Longer runs only overfit.
+_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 13_500, 10, 100
 _RATE_FACTOR = 2  # On the rate of plain fine-tuning, since robust features are other features.
 ATTACK_STEPS = 2
 _RAMP = 0.4  # The share of the run over which eps rises from zero.
@@ -100,5 +100,5 @@ def _with_defaults(subject: Subject, options: HardenCommand) -> HardenCommand:
         learning_rate=_RATE_FACTOR * fine_tuning_rate(subject.network, options.optimizer),
         weight_decay=OPTIMIZERS[options.optimizer][1],
         augmentation=safe_augmentation(images),
-        precision=usual_precision(subject.shape, subject.audited.device),
+        precision=usual_precision(subject.shape, subject.audited.device, options.model),
     )

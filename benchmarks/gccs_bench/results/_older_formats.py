@@ -68,6 +68,7 @@ def _fixed_defaults(protocol: Json) -> Json:
         "batch_size": 64 if is_digits else 128,
         "learning_rate": 0.1 if settings["optimizer"] == "sgd" else 0.002,
         "augmentation": "none",
+        "precision": settings["precision"],
         "solved_head": False,
         "gccs_target": "round",
     }

@@ -15,7 +15,14 @@ from gccs_bench.cli import main
 from gccs_bench.data import ImagesInMemory, Split
 from gccs_bench.experiment import Schedule
 from gccs_bench.models import build_network
-from gccs_bench.training import fine_tuning_rate, fitted_schedule, rate_factor, safe_augmentation
+from gccs_bench.preparation import usual_precision
+from gccs_bench.training import (
+    fastest_precision,
+    fine_tuning_rate,
+    fitted_schedule,
+    rate_factor,
+    safe_augmentation,
+)
 from support import results_in, save_images
 
 
@@ -159,3 +166,10 @@ def test_the_standard_recipe_runs_small(in_tmp):
     assert found["best_robust_epoch"] and found["schedule"]["rate_schedule"] == "steps"
     rates = [rate_factor((epoch + 0.5) / 200, "steps") for epoch in (0, 99, 100, 149, 150)]
     assert rates == pytest.approx([1, 1, 0.1, 0.1, 0.01])
+
+
+def test_a_cpu_keeps_fp32_where_a_network_may_shrink_images_to_one_pixel():
+    cpu = torch.device("cpu")
+    assert usual_precision((3, 32, 32), cpu, "resnet18") == "fp32"
+    assert usual_precision((3, 64, 64), cpu, "resnet18") == fastest_precision(cpu)
+    assert usual_precision((3, 32, 32), cpu, "small") == fastest_precision(cpu)
