@@ -94,7 +94,7 @@ def _draw(panel: Axes, run: Record) -> None:
     for wall in -2 * reach * _AXES:
         panel.plot([0, wall[0]], [0, wall[1]], color="0.6", linewidth=1)
     for own, name in zip(points, names, strict=True):
-        panel.scatter(*own.T, s=5, alpha=0.7, label=name)
+        panel.scatter(own[:, 0], own[:, 1], s=5, alpha=0.7, label=name)
     title = f"{_TITLES[run['dataset']]}: {Defense.parse(run['loss']).title}"
     panel.set(title=title, xlim=(-reach, reach), ylim=(-reach, reach), aspect=1)
     panel.legend(loc="upper left", frameon=False, handletextpad=0)

@@ -1,4 +1,4 @@
-"""A schedule that fits the data and the network. docs/train.md has the rules and their evidence."""
+"""A schedule that fits the data and the network. docs/train.md has the rules."""
 
 from statistics import median
 from typing import Any, Literal
