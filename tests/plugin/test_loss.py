@@ -183,17 +183,17 @@ def test_bad_options(options, message):
 
 
 def test_the_narrow_target_is_the_documented_formula():
-    z, y = batch(classes=25, each=5, spread=0.3)
+    z, y = batch(classes=30, each=5, spread=0.3)
     across = 0
     for row, label in zip(z.tolist(), y.tolist(), strict=True):
         own = row.pop(label)
         across += (own - 7 - np.log(np.mean(np.exp(row)))) ** 2 / (2 * 7) / len(y)
     published = class_terms(z, y).mean() * 0.1**2 / 7
-    assert GCCSLoss()(z, y).item() == pytest.approx(published / 25 + across)
+    assert GCCSLoss()(z, y).item() == pytest.approx(published / 30 + across)
     assert GCCSLoss(target="round")(z, y).item() == pytest.approx(published)
     assert GCCSLoss(**FORMULA)(z, y).item() == pytest.approx(class_terms(z, y).sum())
     larger = GCCSLoss(target_mean=70, target_std=1)(10 * z, y)
-    assert larger.item() == pytest.approx(10 * (published / 25 + across))
+    assert larger.item() == pytest.approx(10 * (published / 30 + across))
 
 
 @pytest.mark.filterwarnings("error")

@@ -189,7 +189,7 @@ def test_compare_pairs_the_same_images(trained, images):
     [
         (lambda z: z * torch.nan, "NaN"),
         (lambda z: z[:, :, None], "tensor of logits"),
-        (lambda z: z.argmax(dim=1), "torch.int64"),
+        (lambda z: z[:, 0].long(), "torch.int64"),
         (lambda z: {"a": z.repeat(1, 3), "b": z.repeat(1, 2)}, "Cannot tell"),
     ],
 )

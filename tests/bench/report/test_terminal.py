@@ -8,7 +8,7 @@ import pytest
 from gccs_bench.cli import main
 from support import ROOT, csv_in
 
-TEN_ROWS = ROOT / "benchmarks/results/fashion-mnist/results.json"
+TEN_ROWS = ROOT / "tests/data/results-many-rows.json"
 ONE_SEED = ROOT / "tests/data/run-28da763/results.json"
 
 
