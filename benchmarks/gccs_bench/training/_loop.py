@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from ._history import EpochRecord
 from ._layout import fastest_layout
 from ._replica import Replica
 from ._schedule import rate_factor
+from ._small_maps import small_maps_as_products
 from ._state import State
 
 _EVALUATION_BATCH, _SAMPLE_BATCHES = 250, 32
@@ -75,7 +77,8 @@ def train(
     epochs = math.ceil(length)
     for epoch in track(range(state.epochs_done, epochs), label):
         # An epoch depends on nothing but the weights, the optimiser and this seed.
-        record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
+        with nullcontext() if replica.compile else small_maps_as_products(model):
+            record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
         if not math.isfinite(record.loss):
             model.eval()
             return Outcome(epoch + 1, diverged=True, history=(*state.history, record))
