@@ -1,6 +1,7 @@
 """Every public call and command, against what it gives on the CPU."""
 
 import copy
+import json
 
 import pytest
 import timm
@@ -197,3 +198,13 @@ def test_the_commands(device, in_tmp, short_search, digits, gccs_audit):
     runs = results_in("table")["runs"]
     assert len(runs) == 2 and all("CPU" not in run["environment"] for run in runs)
     assert all("worst_case" in run["outcomes"] for run in runs)
+
+
+def test_hardening(device, in_tmp, digits):
+    save_images("photos", *digits.train.sample(300).tensors())
+    assert main(["train", "--dataset=photos", "--epochs=6", "--device=cpu", "--out=model"]) == 0
+    flags = ["--dataset=photos", "--eps=0.1", "--epochs=5", "--augmentation=warp", "--effort=quick"]
+    flags += ["--max-clean-drop=1", "--attack-images=20", f"--device={device.type}"]
+    assert main(["harden", "model", *flags, "--out=hard"]) in (0, 1)
+    hardened = json.loads((in_tmp / "hard/hardening.json").read_text())["validation"]["candidates"]
+    assert max(one["clean"] for one in hardened) > 0.7

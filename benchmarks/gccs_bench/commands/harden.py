@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from torch import Tensor
-
 from gccs_plugin import __version__
 from gccs_plugin.threat_models.norms import NORMS
 from gccs_plugin.torch_guards.weights import weights_digest
@@ -43,10 +41,11 @@ def _harden(options: HardenCommand, workers: Workers) -> tuple[str, str | None]:
         note(text)
 
     if not workers.is_main:
-        search.run(test_accuracy=0)
+        search.run(given_right=None)
         return "", None
-    before, right_before = _audit(subject, eps, journal, checks_input=True), _right(subject)
-    selection = search.run(float(right_before.double().mean()))
+    before = _audit(subject, eps, journal, checks_input=True)
+    right_before = correct(subject.model.eval(), subject.test)
+    selection = search.run(right_before)
     report = HardeningReport(
         subject.audited.opened.name,
         subject.notes,
@@ -58,14 +57,14 @@ def _harden(options: HardenCommand, workers: Workers) -> tuple[str, str | None]:
     )
     weights = None
     if selection.chosen:
-        subject.restore(weights := search.weights(selection.chosen))
+        right_after, weights = search.adopt(selection.chosen), subject.weights()
         subject.audited.opened = replace(
             subject.audited.opened,
             name=f"{report.model}, hardened",
             weights_sha256=weights_digest(subject.network),
         )
         after = _audit(subject, eps, journal, checks_input=False)
-        report = replace(report, after=after, clean=Change.of(right_before, _right(subject)))
+        report = replace(report, after=after, clean=Change.of(right_before, right_after))
     written = folder.save(report, subject, None if report.failure else weights)
     if not report.failure:
         folder.discard_work(journal)
@@ -78,7 +77,3 @@ def _audit(subject: Subject, eps: float, journal: Journal, checks_input: bool) -
     plan.journal = journal
     with audited.model.register_forward_pre_hook(tick):
         return audited.findings(plan, checks_input=checks_input).reports[0]
-
-
-def _right(subject: Subject) -> Tensor:
-    return correct(subject.model.eval(), subject.test)

@@ -51,8 +51,12 @@ class Schedule(Section):
         OPTIMIZERS["adamw"][1]
     )
     augmentation: Annotated[
-        Literal["none", "crop", "crop-flip"],
-        Flag("random shifts, and mirrors (default: chosen for the data)", common=True),
+        Literal["none", "crop", "crop-flip", "warp", "warp-flip"],
+        Flag(
+            "crop shifts, warp also zooms, turns and varies colours, and flip mirrors "
+            "(default: chosen for the data)",
+            common=True,
+        ),
     ] = "none"
     precision: Annotated[Literal["fp32", "bf16"], Flag("in training (default: the faster one)")] = (
         "fp32"

@@ -17,7 +17,7 @@ from ..statistics import Comparison, in_points, paired_difference
 from ..training import History, history_figure
 from ._selection import Candidate, Selection
 
-FORMAT, FORMAT_VERSION = "gccs-hardening", 1
+FORMAT, FORMAT_VERSION = "gccs-hardening", 2
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,20 @@ class HardeningReport:
             return "the best model is no more robust on the test images"
         return None
 
+    @property
+    def veto_note(self) -> str:
+        if not (self.selection.vetoed and self.after):
+            return ""
+        return (
+            "The first choice broke the limit on these images. They have thus taken part in the "
+            "choice, and may flatter the clean accuracy a little."
+        )
+
     def __str__(self) -> str:
         lines = [self._trade_off_title, *_aligned(self._trade_off_rows())]
         if self.after:
             lines += ["", self._test_title, *_aligned(self._test_rows())]
+            lines += [self.veto_note] if self.veto_note else []
             lines += [f"WARNING {warning}" for warning in self.after.warnings]
         return "\n".join(lines)
 
@@ -119,9 +129,9 @@ class HardeningReport:
             mark = "chosen" if one == self.selection.chosen else ""
             if one in self.selection.vetoed:
                 mark = "over the limit on test images"
-            return [one.recipe, str(one.epoch), f"{one.clean:.1%}", f"{one.robust:.1%}", mark]
+            return [one.recipe, f"{one.share:g}", f"{one.clean:.1%}", f"{one.robust:.1%}", mark]
 
-        header = ["Recipe", "Epoch", "Clean", "Under PGD", ""]
+        header = ["Recipe", "Share", "Clean", "Under PGD", ""]
         return [header, *map(row, [self.selection.original, *self.selection.candidates])]
 
 

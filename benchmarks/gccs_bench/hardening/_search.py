@@ -1,13 +1,11 @@
-"""Training with each recipe in turn, until one keeps the clean accuracy."""
+"""Training with each recipe in turn, and blending it back until it keeps the clean accuracy."""
 
 import json
 import math
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gccs_plugin import __version__
 from gccs_plugin.storage.files import write_atomically
@@ -19,12 +17,14 @@ from ..progress import note
 from ..results import digest, to_json
 from ..training import EpochRecord, History, Replica, RobustScore, correct, train
 from ..workers import Workers
+from ._blending import SHARES, blend
 from ._folder import HardeningFolder
 from ._recipes import Recipe, recipes_for
 from ._selection import ROUNDING, Candidate, Selection
 from ._subject import Subject
 
-_STOPS = (0.2, 0.4, 0.6, 0.8, 1.0)  # The shares of a run at which it may end.
+_TRAINED = "trained.safetensors"
+_ATTACKED_IMAGES = 200
 
 
 class RecipeSearch:
@@ -40,7 +40,8 @@ class RecipeSearch:
     ) -> None:
         self.subject, self.options, self.workers = subject, options, workers
         self.recipes = recipes_for(subject, options, eps)
-        self.attacked = RobustScore(subject.validation, eps, NORMS[options.norm](), balanced=False)
+        attacked = subject.validation.sample(_ATTACKED_IMAGES)
+        self.attacked = RobustScore(attacked, eps, NORMS[options.norm](), balanced=False)
         self.settings: dict[str, Any] = {
             "seed": options.seed,
             "training_images": len(subject.train),
@@ -48,61 +49,83 @@ class RecipeSearch:
         }
         self.key = digest([__version__, subject.identity(), options.norm, eps, self.settings])
         self.work = folder.work(f"hardening-{self.key}")
+        self._given_right: Tensor | None = None
+        self._right: dict[Candidate, Tensor] = {}
 
-    def run(self, test_accuracy: float) -> Selection:
-        """`test_accuracy` is that of the model as it came.
+    def run(self, given_right: Tensor | None) -> Selection:
+        """`given_right` says which test images the model had right as it came.
 
-        The model may know the validation images by heart. No fine-tuned one could match that, and
-        what it still remembers hides a loss, so the test images may veto a recipe.
+        The model may know the validation images by heart, so the test images check the limit.
         """
-        original = self._scored("as given", 0)
-        floor = min(original.clean, test_accuracy) - self.options.max_clean_drop
-        candidates: list[Candidate] = []
-        vetoed: list[Candidate] = []
-        select = partial(
-            Selection.among, candidates, original, floor, len(self.subject.validation), vetoed
-        )
+        self._given_right = given_right
+        original, count = self._scored("as given", 0), len(self.subject.validation)
+        limit = self.options.max_clean_drop
+        if not self.subject.has_unseen_validation:
+            # Some of what it loses there is only its memory of them.
+            limit += math.sqrt(limit * (1 - limit) / count)
+        selection = Selection(count, original.clean - limit, original)
         with self.workers.process_group(self.subject.audited.device):
             for recipe in self.recipes:
-                found = self._candidates(recipe)
-                candidates += found
-                selection = select()
-                while selection.chosen and self._loses_too_much(selection.chosen, test_accuracy):
-                    vetoed.append(selection.chosen)
-                    selection = select()
-                if self._from_main(bool(found) and selection.allows(found[-1])):
-                    break  # A gentler recipe would only be less robust.
+                if not self._from_main(self._read(recipe.name, "history.json") is not None):
+                    self._train(recipe)
+                if self.workers.is_main:
+                    selection = self._with_blends(recipe.name, selection)
+                if self._from_main(selection.is_satisfying):
+                    break
         return selection
 
-    def weights(self, candidate: Candidate) -> dict[str, Tensor]:
-        path = self._file(candidate.recipe, f"{candidate.epoch}.safetensors")
-        if (weights := unpack_tensors(path.read_bytes())) is None:
-            raise ValueError(f"{path} is damaged. Delete {self.work}, and run the command again.")
-        return weights
+    def adopt(self, candidate: Candidate) -> Tensor:
+        """Give the subject its weights, and return which test images it has right."""
+        blend(self.subject, self._trained(candidate.recipe), candidate.share)
+        if candidate not in self._right:
+            self._right[candidate] = correct(self.subject.model, self.subject.test)
+        return self._right[candidate]
 
     def history(self, candidate: Candidate | None) -> History:
         """Of its recipe, or else of the first."""
         name = candidate.recipe if candidate else self.recipes[0].name
-        scores = {one.epoch: one.clean for one in self._stored_candidates(name)}
-        return [
-            EpochRecord(loss, accuracy, scores.get(epoch, math.nan))
-            for epoch, (loss, accuracy, _) in enumerate(self._read(name, "history.json") or [], 1)
-        ]
+        rows = self._read(name, "history.json") or []
+        return [EpochRecord(loss, accuracy) for loss, accuracy, _ in rows]
 
-    def _loses_too_much(self, candidate: Candidate, test_accuracy: float) -> bool:
-        if not self.workers.is_main:
-            return False
-        self.subject.restore(self.weights(candidate))
-        drop = test_accuracy - float(correct(self.subject.model, self.subject.test).double().mean())
-        if drop <= self.options.max_clean_drop + ROUNDING:
-            return False
-        note(f"Recipe {candidate.recipe} loses {100 * drop:.1f} points on the test images.")
-        return True
+    def _with_blends(self, recipe: str, selection: Selection) -> Selection:
+        """From the trained weights towards the given ones, until that only costs robustness."""
+        if not self._file(recipe, _TRAINED).exists():  # It diverged.
+            return selection
+        for share in SHARES:
+            latest = self._candidate(recipe, share)
+            selection = selection.updated(candidates=[latest])
+            if share == SHARES[-1] or _is_past_the_best(latest, selection):
+                selection = self._within_the_limit(selection)
+                if _is_past_the_best(latest, selection):
+                    break
+        return selection
 
-    def _candidates(self, recipe: Recipe) -> list[Candidate]:
-        if not self._from_main(self._read(recipe.name, "history.json") is not None):
-            self._train(recipe)
-        return self._stored_candidates(recipe.name)
+    def _within_the_limit(self, selection: Selection) -> Selection:
+        assert self._given_right is not None
+        while selection.chosen:
+            drop = float(
+                (self._given_right.double() - self.adopt(selection.chosen).double()).mean()
+            )
+            if drop <= self.options.max_clean_drop + ROUNDING:
+                break
+            note(f"Share {selection.chosen.share:g} loses {100 * drop:.1f} points on test images.")
+            selection = selection.updated(vetoed=[selection.chosen])
+        return selection
+
+    def _candidate(self, recipe: str, share: float) -> Candidate:
+        if stored := self._read(recipe, f"{share}.json"):
+            return Candidate(**stored)
+        blend(self.subject, self._trained(recipe), share)
+        one = self._scored(recipe, share)
+        note(f"Share {share:g}: validation accuracy {one.clean:.1%}, {one.robust:.1%} under PGD.")
+        self._write(recipe, f"{share}.json", one)
+        return one
+
+    def _trained(self, recipe: str) -> dict[str, Tensor]:
+        path = self._file(recipe, _TRAINED)
+        if (weights := unpack_tensors(path.read_bytes())) is None:
+            raise ValueError(f"{path} is damaged. Delete {self.work}, and run the command again.")
+        return weights
 
     def _train(self, recipe: Recipe) -> None:
         subject, options = self.subject, self.options
@@ -112,43 +135,31 @@ class RecipeSearch:
         subject.restore(subject.original)
         replica = Replica(self.workers, options.workers, options.compile)
         snapshot = self._file(recipe.name, "snapshot.safetensors")
-        outcome = train(
-            subject.model,
-            recipe.prepared_loss(subject, replica),
-            subject.train,
-            recipe.schedule,
-            options.seed,
-            snapshot=snapshot,
-            label=recipe.name,
-            replica=replica,
-            before_step=recipe.advance,
-            after_epoch=partial(self._keep_if_a_stop, recipe),
-        )
-        if self.workers.is_main:
-            if outcome.diverged:
-                note(f"The loss or a weight was not finite in epoch {outcome.epoch}.")
-            self._write(recipe.name, "history.json", outcome.history)
-            snapshot.unlink(missing_ok=True)
-
-    def _keep_if_a_stop(self, recipe: Recipe, _model: nn.Module, epoch: int) -> None:
-        stops = {math.ceil(share * recipe.schedule.epochs) for share in _STOPS}
-        if epoch not in stops or not self.workers.is_main:
+        with recipe.prepared_loss(subject, replica) as loss:
+            outcome = train(
+                subject.model,
+                loss,
+                subject.train,
+                recipe.schedule,
+                options.seed,
+                snapshot=snapshot,
+                label=recipe.name,
+                replica=replica,
+                before_step=recipe.advance,
+            )
+        if not self.workers.is_main:
             return
-        one = self._scored(recipe.name, epoch)
-        note(f"Epoch {epoch}: validation accuracy {one.clean:.1%}, and {one.robust:.1%} under PGD.")
-        content = pack_tensors(self.subject.weights())
-        write_atomically(self._file(recipe.name, f"{epoch}.safetensors"), content)
-        earlier = [other for other in self._stored_candidates(recipe.name) if other.epoch < epoch]
-        self._write(recipe.name, "candidates.json", [*earlier, one])
+        if outcome.diverged:
+            note(f"The loss or a weight was not finite in epoch {outcome.epoch}.")
+        else:
+            write_atomically(self._file(recipe.name, _TRAINED), pack_tensors(subject.weights()))
+        self._write(recipe.name, "history.json", outcome.history)
+        snapshot.unlink(missing_ok=True)
 
-    def _scored(self, recipe: str, epoch: int) -> Candidate:
+    def _scored(self, recipe: str, share: float) -> Candidate:
         model = self.subject.model
-        with torch.random.fork_rng(devices=[]):
-            clean = float(correct(model, self.subject.validation).double().mean())
-            return Candidate(recipe, epoch, clean, self.attacked(model))
-
-    def _stored_candidates(self, recipe: str) -> list[Candidate]:
-        return [Candidate(**one) for one in self._read(recipe, "candidates.json") or []]
+        clean = float(correct(model, self.subject.validation).double().mean())
+        return Candidate(recipe, share, clean, self.attacked(model))
 
     def _from_main(self, verdict: bool) -> bool:
         return json.loads(self.workers.from_main(lambda: json.dumps(verdict).encode()))
@@ -162,3 +173,8 @@ class RecipeSearch:
 
     def _write(self, recipe: str, name: str, record: object) -> None:
         write_atomically(self._file(recipe, name), pack_json(to_json(record)))
+
+
+def _is_past_the_best(latest: Candidate, selection: Selection) -> bool:
+    chosen = selection.chosen
+    return chosen is not None and chosen.recipe == latest.recipe and chosen.robust > latest.robust

@@ -1,16 +1,16 @@
-"""Choosing among the models that training passed through, by their validation scores."""
+"""Choosing among the blends of given and trained weights, by their validation scores."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 ROUNDING = 1e-9
+_FAIR_PART = 0.5
 
 
 @dataclass(frozen=True)
 class Candidate:
     recipe: str
-    epoch: int
+    share: float  # Of the trained weights.
     clean: float
     robust: float
 
@@ -20,34 +20,30 @@ class Selection:
     images: int
     floor: float  # On clean accuracy.
     original: Candidate
-    candidates: list[Candidate]
-    chosen: Candidate | None
+    candidates: list[Candidate] = field(default_factory=list)
+    chosen: Candidate | None = None
     vetoed: list[Candidate] = field(default_factory=list)  # They lost too much on the test images.
 
-    @classmethod
-    def among(
-        cls,
-        candidates: list[Candidate],
-        original: Candidate,
-        floor: float,
-        images: int,
-        vetoed: Sequence[Candidate] = (),
+    def updated(
+        self, candidates: Sequence[Candidate] = (), vetoed: Sequence[Candidate] = ()
     ) -> "Selection":
-        """The most robust recipe, at its last epoch that is within a standard error of its best.
+        """With these too, and with the most robust one that is allowed."""
+        new = replace(
+            self, candidates=[*self.candidates, *candidates], vetoed=[*self.vetoed, *vetoed]
+        )
+        allowed = filter(new._allows, new.candidates)
+        return replace(new, chosen=max(allowed, key=_merit, default=None))
 
-        On a few images the very best epoch is mostly the luckiest, and the last has had the
-        lowest learning rate.
-        """
-        selection = cls(images, floor, original, candidates, None, list(vetoed))
-        if not (allowed := [one for one in candidates if selection.allows(one)]):
-            return selection
-        best = max(allowed, key=lambda one: (one.robust, one.clean))
-        least = best.robust - math.sqrt(best.robust * (1 - best.robust) / images)
-        level = [one for one in allowed if one.recipe == best.recipe and one.robust >= least]
-        return replace(selection, chosen=max(level, key=lambda one: one.epoch))
+    @property
+    def is_satisfying(self) -> bool:
+        """Whether the limit has left a fair part of the robustness that training found."""
+        best = max((one.robust for one in self.candidates), default=0)
+        return self.chosen is not None and self.chosen.robust >= _FAIR_PART * best
 
-    def allows(self, one: Candidate) -> bool:
-        """A veto takes the whole recipe out, so that test images never choose an epoch."""
-        if one.recipe in {other.recipe for other in self.vetoed}:
-            return False
-        return one.clean >= self.floor - ROUNDING and one.robust > self.original.robust
+    def _allows(self, one: Candidate) -> bool:
+        is_better = one.clean >= self.floor - ROUNDING and one.robust > self.original.robust
+        return is_better and one not in self.vetoed
+
+
+def _merit(one: Candidate) -> tuple[float, float]:
+    return one.robust, one.clean

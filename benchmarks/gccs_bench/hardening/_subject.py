@@ -44,6 +44,7 @@ class Subject:
             self.notes.append(self._held_out_note())
         if audited.mapping.outputs > len(data.class_names):
             self.notes.append("The model will forget the classes that the data has no images of.")
+        self.has_unseen_validation = bool(options.validation_set)
         self.train, self.validation = self._divided(options)
         self.model = self._trainable()
         self._dtypes = {name: value.dtype for name, value in self._state().items()}
@@ -124,6 +125,7 @@ class Subject:
         origin = self.audited.opened.origin
         fresh = unseen(images, origin.trained_on) if origin and origin.trained_on else images[:0]
         if len(images) > len(fresh) >= wanted:
+            self.has_unseen_validation = True
             validation = fresh.sample(max(1, round(wanted)))
             return unseen(images, validation.digests()), validation
         return images.hold_out(wanted / len(images))

@@ -1,5 +1,6 @@
 """Training a network with a defense."""
 
+from ._augmentation import augment
 from ._defaults import fine_tuning_rate, fitted_batch_size, fitted_schedule, safe_augmentation
 from ._history import (
     HISTORY_COLUMNS,
@@ -26,6 +27,7 @@ __all__ = [
     "RobustScore",
     "Trainer",
     "accuracy",
+    "augment",
     "collapse",
     "correct",
     "fastest_precision",

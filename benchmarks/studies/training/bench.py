@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gccs_bench.data import Split, load_dataset
+from gccs_bench.data import ImagesInMemory, Split, load_dataset
 from gccs_bench.experiment import TrainCommand, read_options
 from gccs_bench.preparation import build_trainer, chosen_device
 from gccs_bench.training import Trainer
@@ -37,12 +37,13 @@ class Bench:
     def wants(self, case: str) -> bool:
         return self.only is None or case in self.only
 
-    def photographs(self, dataset: str, count: int) -> tuple[Path, Path]:
-        """The first images of the first five classes, enlarged, and a file of validation images."""
-        paths = self.work / f"{dataset}-{count}.npz", self.work / f"{dataset}-validation.npz"
+    def photographs(self, dataset: str, count: int, first_class: int = 0) -> tuple[Path, Path]:
+        """The first images of five classes, enlarged, and a file of validation images."""
+        name = f"{dataset}-from-{first_class}" if first_class else dataset
+        paths = self.work / f"{name}-{count}.npz", self.work / f"{name}-validation.npz"
         if not paths[0].exists():
             data = load_dataset(self.cifar10 if dataset == "cifar10" else dataset, self.data_dir)
-            train, test = (one[one.labels < 5] for one in (data.train, data.test))
+            train, test = (_five_classes(one, first_class) for one in (data.train, data.test))
             self.work.mkdir(parents=True, exist_ok=True)
             write_arrays(paths[1], SIDE, test=train[_MOST_TRAINING_IMAGES:][:HELD_OUT])
             write_arrays(paths[0], SIDE, train=train[:count], test=test[:HELD_OUT])
@@ -57,6 +58,11 @@ class Bench:
         with ProcessPoolExecutor(self.jobs, get_context("spawn")) as pool:
             for future in [pool.submit(self.records.once, *job) for job in jobs]:
                 future.result()
+
+
+def _five_classes(images: Split, first: int) -> Split:
+    x, y = images[(images.labels >= first) & (images.labels < first + 5)].tensors()
+    return Split.whole(ImagesInMemory(x), y - first)
 
 
 def _with_device(measure: Callable[[Bench, Record], Record], bench: Bench, key: Record) -> Record:

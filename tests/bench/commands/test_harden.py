@@ -10,7 +10,7 @@ from torch import nn
 import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.hardening import _recipes
-from gccs_bench.hardening._selection import Candidate, Selection
+from gccs_bench.hardening._blending import SHARES
 from processes import python, two_ranks
 from support import ROOT, accuracy, save_images
 
@@ -32,6 +32,22 @@ def awkward():
 class Rounding(nn.Module):
     def forward(self, x):
         return x.detach().round()
+
+class FrozenStatistics(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval()
+        return self
+
+def pruned():
+    from torch.nn.utils import prune
+
+    front = [nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1)]
+    nn.init.constant_(front[0].weight, 3), nn.init.constant_(front[0].bias, 2)
+    front[1].running_mean.fill_(2), front[1].running_var.fill_(9)
+    network = FrozenStatistics(*front, trained())
+    prune.l1_unstructured(network[2][1], "weight", 0.1)
+    return network
 
 def cut_off():
     return nn.Sequential(Rounding(), trained())
@@ -85,8 +101,11 @@ def test_the_users_own_code_loads_a_more_robust_model(digits, original, capsys):
     assert found["worst_case"]["change"]["interval"][0] > 0.15
     assert f"{found['worst_case']['after']:.1%}" in capsys.readouterr().out
     assert len(Path("hard/history.csv").read_text().splitlines()) == 11
-    stored = json.loads((ROOT / "tests/data/hardening-1.json").read_text())
-    assert record().keys() == stored.keys() and record()["format_version"] == 1
+    for version in (1, 2):
+        stored = json.loads((ROOT / f"tests/data/hardening-{version}.json").read_text())
+        assert record().keys() == stored.keys()
+    assert record()["format_version"] == 2
+    assert record()["validation"]["chosen"].keys() == stored["validation"]["chosen"].keys()
 
 
 def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
@@ -95,7 +114,7 @@ def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
     printed = capsys.readouterr()
     assert "trade-off" in printed.out and "nothing within 0 points" in printed.err
     assert not Path("hard/weights.safetensors").exists() and Path("hard/report.html").exists()
-    assert len(record()["validation"]["candidates"]) == 5
+    assert len(record()["validation"]["candidates"]) == len(SHARES)
     monkeypatch.setattr(_recipes.Recipe, "advance", None)  # Any training would now fail.
     monkeypatch.setattr(_recipes.Recipe, "prepared_loss", None)
     assert main([*command, "--eps=0.2", "--max-clean-drop=0.9", "--weight-decay=8"]) == 0
@@ -104,21 +123,22 @@ def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
 def test_a_gentler_recipe_follows_one_that_loses_too_much():
     assert main([*COMMAND, "--eps=0.4", "--epochs=5", "--max-clean-drop=0.01"]) == 1
     validation = record()["validation"]
-    last = {one["recipe"]: one["clean"] for one in validation["candidates"]}
-    assert last["strong"] < validation["floor"] and last["strong"] < last["balanced"]
+    trained = {one["recipe"]: one["clean"] for one in validation["candidates"] if one["share"] == 1}
+    assert trained["strong"] < validation["floor"] and trained["strong"] < trained["gentle"]
 
 
-def test_a_loss_that_validation_misses_leads_to_a_gentler_recipe(digits, original):
+def test_a_loss_that_validation_misses_leads_to_a_smaller_share(digits, original, capsys):
     """The test images are blends, on which a model agrees with the original less as it changes."""
     x = digits.test[:300].tensors()[0]
     blends = (255 * (x + x.roll(1, 0) + x.roll(2, 0)) / 3).round() / 255
     save_images("data/train", *digits.train[:600].tensors())
     save_images("data/test", blends, original((blends - 0.3) / 0.4).argmax(dim=1))
-    status = main([*COMMAND, "--dataset=data", "--max-clean-drop=0.08", "--attack-images=40"])
+    main([*COMMAND, "--dataset=data", "--max-clean-drop=0.08", "--attack-images=40"])
     found = record()["validation"]
-    assert found["vetoed"][0]["recipe"] == "strong" and found["vetoed"][0]["clean"] > found["floor"]
-    assert "balanced" in {one["recipe"] for one in found["candidates"]}
-    assert status == 1 or record()["test"]["clean"]["after"] >= 0.92
+    assert found["vetoed"][0]["clean"] > found["floor"]
+    assert found["chosen"]["share"] < min(one["share"] for one in found["vetoed"])
+    assert record()["test"]["clean"]["after"] >= 0.92
+    assert "taken part in the choice" in capsys.readouterr().out
 
 
 def test_test_images_do_not_choose_the_model(digits):
@@ -153,6 +173,14 @@ def test_a_frozen_half_precision_model_that_ends_in_softmax():
     assert main(["harden", "networks:awkward", *COMMAND[3:]]) == 0
     sys.modules["networks"].awkward().load_state_dict(weights())
     assert {one.dtype for one in weights().values()} == {torch.float16}
+    assert record()["test"]["worst_case"]["change"]["difference"] > 0.15
+
+
+def test_a_pruned_model_keeps_its_mask_and_its_frozen_statistics():
+    assert main(["harden", "networks:pruned", *COMMAND[3:]]) == 0
+    given = sys.modules["networks"].pruned().state_dict()
+    for name in ("1.running_mean", "1.running_var", "2.1.weight_mask"):
+        assert torch.equal(weights()[name], given[name])
     assert record()["test"]["worst_case"]["change"]["difference"] > 0.15
 
 
@@ -196,15 +224,6 @@ def test_bad_input_costs_nothing(original, command, message, capsys):
     files = {path: path.read_bytes() for path in Path().glob("[md]*/*")}
     assert main(command) == 2 and message in capsys.readouterr().err
     assert files == {path: path.read_bytes() for path in Path().glob("[md]*/*")}
-
-
-def test_the_last_epoch_within_noise_of_the_best_is_chosen():
-    given = Candidate("as given", 0, 0.9, 0.1)
-    scores = [(0.9, 0.4), (0.88, 0.62), (0.87, 0.6), (0.87, 0.5), (0.86, 0.7)]
-    found = [Candidate("strong", epoch, *one) for epoch, one in enumerate(scores, 1)]
-    assert Selection.among(found, given, floor=0.87, images=100).chosen.epoch == 3
-    assert Selection.among(found, given, floor=0.87, images=10_000).chosen.epoch == 2
-    assert Selection.among(found, Candidate("as given", 0, 0.9, 0.65), 0.87, 100).chosen is None
 
 
 @pytest.mark.slow

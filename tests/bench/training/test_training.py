@@ -51,6 +51,17 @@ def test_augmentation_gives_every_shift_and_nothing_else(kind, count):
     assert torch.equal(found.unique(dim=0), expected.unique(dim=0))
 
 
+@pytest.mark.parametrize(("kind", "mirrored"), [("warp", 0), ("warp-flip", 0.5)])
+def test_a_warp_keeps_the_picture_and_mirrors_only_when_asked(kind, mirrored):
+    image = torch.linspace(0.2, 0.8, 20).expand(400, 3, 16, -1)
+    found = augment(image, kind, torch.Generator().manual_seed(0))
+    slope = found[..., 10:].mean(dim=(1, 2, 3)) - found[..., :10].mean(dim=(1, 2, 3))
+    assert slope.abs().min() > 0.1 and found.min() >= 0 and found.max() <= 1
+    assert float((slope < 0).float().mean()) == pytest.approx(mirrored, rel=0.15)
+    part = augment(image[100:200], kind, torch.Generator().manual_seed(0), 400, slice(100, 200))
+    torch.testing.assert_close(part, found[100:200])
+
+
 @pytest.mark.parametrize(("epochs", "steps"), [(0.5, 5), (2, 20), (2.3, 23)])
 def test_a_fraction_of_an_epoch(digits, epochs, steps):
     seen = []

@@ -1,0 +1,48 @@
+"""Models on the line from the given weights to the trained ones (Wortsman et al., 2022)."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.optim.swa_utils import update_bn
+
+from gccs_plugin.torch_guards.modules import first_convolution
+
+from ._subject import Subject
+
+SHARES = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)  # Of the trained weights.
+_STATISTICS_IMAGES, _STATISTICS_BATCH = 1000, 64
+
+
+def blend(subject: Subject, trained: dict[str, Tensor], share: float) -> None:
+    """Give the subject these weights, with batch norm's statistics measured afresh."""
+    stem = first_convolution(subject.network)
+    stems = {f"{name}.weight" for name, part in subject.network.named_modules() if part is stem}
+    # The first filters go back last: they let a perturbation in, and add little clean accuracy.
+    shares = dict.fromkeys(stems, 1 - (1 - share) ** 3)
+    subject.restore(
+        {
+            name: subject.original[name].lerp(value, shares.get(name, share))
+            for name, value in trained.items()
+            if value.is_floating_point()
+        }
+    )
+    _measure_statistics(subject)
+    subject.restore(subject.weights())  # Rounded to the types in which they will be written.
+
+
+def _measure_statistics(subject: Subject) -> None:
+    blended = subject.weights()
+    images, device = subject.train, subject.audited.device
+    rows = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    rows = rows[:_STATISTICS_IMAGES]
+    batches = rows.tensor_split(math.ceil(len(rows) / _STATISTICS_BATCH))
+    torch.manual_seed(0)  # For dropout.
+    update_bn((images[one].tensors()[0].to(device) for one in batches), subject.model)
+    # A batch norm that the model holds in eval mode has been reset, and has measured nothing.
+    idle = {
+        name.removesuffix("num_batches_tracked")
+        for name, value in subject.weights().items()
+        if name.endswith("num_batches_tracked") and not value
+    }
+    subject.restore({name: blended[name] for name in blended if name.startswith(tuple(idle))})
