@@ -13,7 +13,7 @@ from gccs_plugin.threat_models.ascent import training_examples
 from gccs_plugin.threat_models.norms import Ball, Norm
 from gccs_plugin.torch_guards.modules import in_mode
 
-_LABEL_SMOOTHING, _FEATURE_WEIGHT = 0.1, 3
+_LABEL_SMOOTHING, _FEATURE_WEIGHT = 0.1, 10
 # The last step's size and the most that it may exceed the budget by, as shares of eps. A large
 # budget is already as much as the images can bear, so the excess is also limited for each value.
 _LAST_STEP, _MOST_EXCESS_PER_VALUE = 1.25, 2.5 / 255

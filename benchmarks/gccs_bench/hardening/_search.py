@@ -1,7 +1,6 @@
 """Training with each recipe in turn, and blending it back until it keeps the clean accuracy."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -58,12 +57,13 @@ class RecipeSearch:
         The model may know the validation images by heart, so the test images check the limit.
         """
         self._given_right = given_right
-        original, count = self._scored("as given", 0), len(self.subject.validation)
-        limit = self.options.max_clean_drop
-        if not self.subject.has_unseen_validation:
-            # Some of what it loses there is only its memory of them.
-            limit += math.sqrt(limit * (1 - limit) / count)
-        selection = Selection(count, original.clean - limit, original)
+        original = self._scored("as given", 0)
+        accuracy = original.clean
+        if given_right is not None and not self.subject.has_unseen_validation:
+            # Hardening erases that memory, which is no loss.
+            accuracy = min(accuracy, float(given_right.double().mean()))
+        floor = accuracy - self.options.max_clean_drop
+        selection = Selection(len(self.subject.validation), floor, original)
         with self.workers.process_group(self.subject.audited.device):
             for recipe in self.recipes:
                 if not self._from_main(self._read(recipe.name, "history.json") is not None):

@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,12 @@ SIDE, HELD_OUT = 64, 1000
 _MOST_TRAINING_IMAGES = 2000  # The validation images come after these.
 
 
+class Photographs(NamedTuple):
+    data: Path
+    validation: Path
+    further: Path  # Test images that no command is given.
+
+
 @dataclass(frozen=True)
 class Bench:
     records: Records
@@ -37,16 +43,18 @@ class Bench:
     def wants(self, case: str) -> bool:
         return self.only is None or case in self.only
 
-    def photographs(self, dataset: str, count: int, first_class: int = 0) -> tuple[Path, Path]:
-        """The first images of five classes, enlarged, and a file of validation images."""
+    def photographs(self, dataset: str, count: int, first_class: int = 0) -> Photographs:
+        """The first images of five classes, enlarged."""
         name = f"{dataset}-from-{first_class}" if first_class else dataset
-        paths = self.work / f"{name}-{count}.npz", self.work / f"{name}-validation.npz"
-        if not paths[0].exists():
+        parts = count, "validation", "further"
+        paths = Photographs(*(self.work / f"{name}-{part}.npz" for part in parts))
+        if not all(path.exists() for path in paths):
             data = load_dataset(self.cifar10 if dataset == "cifar10" else dataset, self.data_dir)
             train, test = (_five_classes(one, first_class) for one in (data.train, data.test))
             self.work.mkdir(parents=True, exist_ok=True)
-            write_arrays(paths[1], SIDE, test=train[_MOST_TRAINING_IMAGES:][:HELD_OUT])
-            write_arrays(paths[0], SIDE, train=train[:count], test=test[:HELD_OUT])
+            write_arrays(paths.validation, SIDE, test=train[_MOST_TRAINING_IMAGES:][:HELD_OUT])
+            write_arrays(paths.further, SIDE, test=test[HELD_OUT : 3 * HELD_OUT])
+            write_arrays(paths.data, SIDE, train=train[:count], test=test[:HELD_OUT])
         return paths
 
     def run(self, measure: Callable[["Bench", Record], Record], keys: Iterable[Record]) -> None:

@@ -60,7 +60,7 @@ def _best_trial(records: Records, case: str) -> Record:
 
 def _run(bench: Bench, key: Record) -> Record:
     name, count = key["case"].split("-")
-    dataset, validation = bench.photographs("cifar10", int(count))
+    dataset, validation, _ = bench.photographs("cifar10", int(count))
     flags: dict[str, Any] = {"dataset": dataset, "validation_set": validation}
     flags |= {"model": MODELS[name], "pretrained": name != "small"} | key["trial"]
     factor = flags.pop("rate", 1)

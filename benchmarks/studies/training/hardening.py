@@ -46,7 +46,7 @@ def measure(bench: Bench) -> None:
 
 def _trainer(bench: Bench, case: str) -> Trainer:
     dataset, first_class, name, _ = _CASES[case]
-    data, further = bench.photographs(dataset, _IMAGES, first_class)
+    data, _, further = bench.photographs(dataset, _IMAGES, first_class)
     flags = {"model": MODELS[name], "pretrained": name != "small", "solved_head": False}
     return trainer_for(dataset=data, validation_set=further, **flags)
 
@@ -57,7 +57,7 @@ def _fine_tuned(bench: Bench, case: str) -> tuple[Path, list[str]]:
     trainer, defense = _trainer(bench, case), Defense.parse(BASELINE)
     if not (path := bench.work / f"{case}.pth").exists():
         torch.save(trainer.fit(defense, seed=0)[0].backbone.cpu().state_dict(), path)
-    data = bench.photographs(dataset, _IMAGES, first_class)[0]
+    data = bench.photographs(dataset, _IMAGES, first_class).data
     scaling = trainer.untrained(defense, 0).normalize.state_dict()
     described = [f"--model={MODELS[name]}", f"--dataset={data}", f"--eps={eps}"]
     described.append(f"--attack-images={_ATTACKED}")
