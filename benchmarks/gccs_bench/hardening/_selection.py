@@ -46,4 +46,5 @@ class Selection:
 
 
 def _merit(one: Candidate) -> tuple[float, float]:
-    return one.robust, one.clean
+    """Of two equals, the one nearer the given weights may only remember the images better."""
+    return one.robust, one.share

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ def small_maps_as_products(model: nn.Module) -> Iterator[None]:
 
     The backward pass belongs inside too, since a checkpointed block then runs again.
     """
-    layers = [layer for layer in model.modules() if _is_wide_on_a_cpu(layer)]
+    layers = list(filter(_is_wide_on_a_cpu, model.modules()))
     for layer in layers:
         vars(layer)["_conv_forward"] = partial(_convolve, layer)
     try:
@@ -26,7 +27,7 @@ def small_maps_as_products(model: nn.Module) -> Iterator[None]:
             del vars(layer)["_conv_forward"]
 
 
-def _is_wide_on_a_cpu(layer: nn.Module) -> bool:
+def _is_wide_on_a_cpu(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
     return (
         type(layer) is nn.Conv2d
         and layer.weight.is_cpu
@@ -42,10 +43,9 @@ def _convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) 
     if x.ndim != 4 or height * width > _MOST_PIXELS * layer.stride[0] * layer.stride[1]:
         return nn.Conv2d._conv_forward(layer, x, weight, bias)
     # Pixels are numbered from 1, so that the padding reads a row of zeros.
-    numbers = nn.functional.pad(
-        torch.arange(1, height * width + 1).view(height, width),
-        [int(margin) for margin in reversed(layer.padding) for _ in range(2)],
-    )
+    above, beside = int(layer.padding[0]), int(layer.padding[1])
+    numbers = torch.arange(1, height * width + 1).view(height, width)
+    numbers = nn.functional.pad(numbers, (beside, beside, above, above))
     for axis, (size, stride, dilation) in enumerate(
         zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
     ):

@@ -54,3 +54,8 @@ def test_the_most_robust_blend_within_the_limit_is_chosen():
     vetoed = selection.updated(vetoed=[selection.chosen])
     assert vetoed.chosen.share == 0.6 and not vetoed.is_satisfying
     assert Selection(100, 0.87, Candidate("as given", 0, 0.9, 0.65)).updated(found).chosen is None
+
+
+def test_a_tie_goes_to_the_blend_that_remembers_least():
+    found = [Candidate("strong", 0.8, 0.9, 0.6), Candidate("strong", 0.6, 1, 0.6)]
+    assert Selection(50, 0.8, Candidate("as given", 0, 1, 0)).updated(found).chosen.share == 0.8
