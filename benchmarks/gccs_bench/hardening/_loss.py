@@ -14,9 +14,8 @@ from gccs_plugin.threat_models.norms import Ball, Norm
 from gccs_plugin.torch_guards.modules import in_mode
 
 _LABEL_SMOOTHING, _FEATURE_WEIGHT = 0.1, 10
-# The last step's size and the most that it may exceed the budget by, as shares of eps. A large
-# budget is already as much as the images can bear, so the excess is also limited for each value.
-_LAST_STEP, _MOST_EXCESS_PER_VALUE = 1.25, 2.5 / 255
+_LAST_STEP = 1.25  # In units of eps.
+_MOST_EXCESS_PER_VALUE = 2.5 / 255  # A large budget is already as much as the images can bear.
 
 
 def overreaching_examples(

@@ -131,7 +131,7 @@ class HardeningReport:
                 mark = "over the limit on test images"
             return [one.recipe, f"{one.share:g}", f"{one.clean:.1%}", f"{one.robust:.1%}", mark]
 
-        header = ["Recipe", "Share", "Clean", "Under PGD", ""]
+        header = ["Recipe", "Share of new weights", "Clean", "Under PGD", ""]
         return [header, *map(row, [self.selection.original, *self.selection.candidates])]
 
 

@@ -103,9 +103,10 @@ class RecipeSearch:
     def _within_the_limit(self, selection: Selection) -> Selection:
         assert self._given_right is not None
         while selection.chosen:
-            drop = float(
-                (self._given_right.double() - self.adopt(selection.chosen).double()).mean()
-            )
+            if selection.chosen not in self._right:
+                self.adopt(selection.chosen)
+            right = self._right[selection.chosen]
+            drop = float((self._given_right.double() - right.double()).mean())
             if drop <= self.options.max_clean_drop + ROUNDING:
                 break
             note(f"Share {selection.chosen.share:g} loses {100 * drop:.1f} points on test images.")
