@@ -4,10 +4,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch.optim.swa_utils import update_bn
 
 from gccs_plugin.torch_guards.modules import first_convolution
 
+from ..training import measure_batch_norm
 from ._subject import Subject
 
 SHARES = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)  # Of the trained weights.
@@ -32,17 +32,9 @@ def blend(subject: Subject, trained: dict[str, Tensor], share: float) -> None:
 
 
 def _measure_statistics(subject: Subject) -> None:
-    blended = subject.weights()
     images, device = subject.train, subject.audited.device
     rows = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
     rows = rows[:_STATISTICS_IMAGES]
     batches = rows.tensor_split(math.ceil(len(rows) / _STATISTICS_BATCH))
     torch.manual_seed(0)  # For dropout.
-    update_bn((images[one].tensors()[0].to(device) for one in batches), subject.model)
-    # A batch norm that the model holds in eval mode has been reset, and has measured nothing.
-    idle = {
-        name.removesuffix("num_batches_tracked")
-        for name, value in subject.weights().items()
-        if name.endswith("num_batches_tracked") and not value
-    }
-    subject.restore({name: blended[name] for name in blended if name.startswith(tuple(idle))})
+    measure_batch_norm(subject.model, (images[one].tensors()[0].to(device) for one in batches))

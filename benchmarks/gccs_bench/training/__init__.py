@@ -1,6 +1,7 @@
 """Training a network with a defense."""
 
 from ._augmentation import augment
+from ._batch_norm import measure_batch_norm
 from ._defaults import fine_tuning_rate, fitted_batch_size, fitted_schedule, safe_augmentation
 from ._history import (
     HISTORY_COLUMNS,
@@ -38,6 +39,7 @@ __all__ = [
     "history_files",
     "history_paths",
     "history_table",
+    "measure_batch_norm",
     "outputs",
     "rate_factor",
     "safe_augmentation",

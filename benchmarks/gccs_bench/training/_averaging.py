@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
+
+from ._batch_norm import measure_batch_norm
 
 
 class Average:
@@ -40,7 +41,7 @@ class Average:
         if self.span:
             for name, value in self._live.items():
                 value.copy_(self.values[name])
-            update_bn(batches, self.model)
+            measure_batch_norm(self.model, batches)
 
     @contextmanager
     def applied(self, batches: Iterable[Tensor]) -> Iterator[None]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch.optim.swa_utils import update_bn
 
 import gccs_plugin
 from gccs_plugin import GCCSClassifier
@@ -20,6 +19,7 @@ from ..data import Dataset, Split, draw_training_images
 from ..defenses import Context, Defense, Loss
 from ..experiment import Schedule, Training
 from ..models import build_network
+from ._batch_norm import measure_batch_norm
 from ._loop import Outcome, correct, train
 from ._replica import Replica
 from ._selection import RobustScore, accuracy
@@ -68,10 +68,8 @@ class Trainer:
         sample = images.sample(_SOLVED_IMAGES)
         count = math.ceil(len(sample) / _SOLVING_BATCH)
         batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
-        with torch.no_grad():
-            update_bn(
-                (one.tensors()[0].to(self.device) for one in batches[:_STATISTICS_BATCHES]), model
-            )
+        first = batches[:_STATISTICS_BATCHES]
+        measure_batch_norm(model, (one.tensors()[0].to(self.device) for one in first))
         with suppress(ValueError):  # A head that cannot be solved is trained from its small start.
             model.solve_head(one.tensors() for one in batches)
 

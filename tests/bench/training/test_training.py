@@ -7,7 +7,7 @@ from gccs_bench.defenses import Context, Defense
 from gccs_bench.experiment import Schedule, Training
 from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
-from gccs_bench.training import Replica, Trainer, correct, train
+from gccs_bench.training import Replica, Trainer, correct, measure_batch_norm, train
 from gccs_bench.training._augmentation import augment
 from support import save_images, tiny_network
 
@@ -73,6 +73,16 @@ def test_a_fraction_of_an_epoch(digits, epochs, steps):
     network = build_network("small", digits.shape, 10)
     train(network, counted, digits.train.sample(200), Schedule(batch_size=20), 0, epochs=epochs)
     assert seen == [20] * steps
+
+
+def test_frozen_batch_norm_keeps_its_statistics_when_the_others_are_measured():
+    live, frozen = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2).eval()
+    frozen.train = lambda mode: frozen
+    frozen.running_mean.fill_(7)
+    x = torch.rand(10, 2)
+    measure_batch_norm(torch.nn.Sequential(live, frozen), [x])
+    torch.testing.assert_close(live.running_mean, x.mean(dim=0))
+    assert frozen.running_mean.tolist() == [7, 7]
 
 
 def accuracy_on(images):
