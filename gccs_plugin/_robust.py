@@ -7,14 +7,11 @@ from torch import Tensor, nn
 
 from ._loss import GCCSLoss
 from ._walls import WallRecipe
-from .adversarial_training.examples import Criterion, divergence, pgd_examples, trades_examples
-from .adversarial_training.weight_perturbation import with_perturbed_weights
+from .adversarial_training.methods import Criterion, pgd_at, pgd_examples, plain_step, trades
 from .arguments.checks import check_choice, check_count, check_number, describe
 from .threat_models.norms import NORMS, Ball, Linf
-from .torch_guards.checkpointing import call_without_checkpoints
 from .torch_guards.devices import assert_later, sent
 from .torch_guards.modules import placement
-from .torch_guards.outputs import logits_in
 
 _PGD_STEPS = 7  # Madry et al.'s, on CIFAR-10.
 
@@ -65,40 +62,22 @@ def robust_loss(
     _check(criterion, x, y)
     in_range = _in_range(x)
     x = sent(x, placement(model)[0]) if x.is_cpu else x
-    ball = Ball(x.detach(), eps, measure)
+    ball, step = Ball(x.detach(), eps, measure), plain_step(criterion)
 
     if method == "walls":
         recipe = WallRecipe(criterion, wall_weight)
-        loss_of = partial(_fit, recipe.loss, recipe.examples(model, ball, y, steps), y)
+        adversary = partial(recipe.examples, steps=steps)
+        loss = pgd_at(model, ball, y, plain_step(recipe.loss), adversary, awp).loss
     elif method == "pgd-at":
-        y = sent(y, x.device)
-        loss_of = partial(_fit, criterion, pgd_examples(model, ball, y, steps, criterion), y)
+        adversary = partial(pgd_examples, steps=steps, criterion=criterion)
+        loss = pgd_at(model, ball, sent(y, x.device), step, adversary, awp).loss
     else:
-        attacked = trades_examples(model, ball, steps)
-        loss_of = partial(_trades, criterion, x, attacked, sent(y, x.device), beta)
-    loss = with_perturbed_weights(model, loss_of, awp)
+        ball, y = Ball(x, eps, measure), sent(y, x.device)
+        is_summed = getattr(criterion, "reduction", None) == "sum"
+        loss = trades(
+            model, ball, y, step, steps=steps, beta=beta, awp=awp, is_summed=is_summed
+        ).loss
     return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
-
-
-def _logits(model: nn.Module, x: Tensor) -> Tensor:
-    return logits_in(call_without_checkpoints(model, x), model)
-
-
-def _fit(criterion: Criterion, x: Tensor, y: Tensor, model: nn.Module) -> Tensor:
-    return criterion(_logits(model, x), y)
-
-
-def _trades(
-    criterion: Criterion, x: Tensor, attacked: Tensor, y: Tensor, beta: float, model: nn.Module
-) -> Tensor:
-    z = _logits(model, x)
-    # A second call of this wrapper would overwrite buffers that the first one's gradient needs.
-    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    fit, each = criterion(z, y), divergence(z, _logits(inner, attacked))
-    if fit.ndim:
-        return fit + beta * each.view(-1, *[1] * (fit.ndim - 1))
-    is_summed = getattr(criterion, "reduction", None) == "sum"
-    return fit + beta * (each.sum() if is_summed else each.mean())
 
 
 def _check(criterion: Criterion, x: Tensor, y: Tensor) -> None:

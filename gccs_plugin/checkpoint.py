@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,10 +19,11 @@ from ._simplex import Simplex
 from ._wrap import with_head
 from .preprocessing.normalize import Normalize
 from .preprocessing.shapes import likely_shape
-from .storage.files import read_checkpoint, write_checkpoint
+from .storage.files import checkpoint_bytes, read_checkpoint, write_atomically
 from .storage.limits import MAX_IMAGE_VALUES, built_within, check_image_shape
 from .torch_guards.modules import placement
 from .torch_guards.outputs import logits_in
+from .torch_guards.weights import load_weights
 
 _PROBE_OUTPUT = "probe_output"
 _PROBE_TOLERANCE = 1e-3  # Of the largest output; CPUs differ in the last few bits.
@@ -30,10 +32,13 @@ _SPATIAL_LAYERS = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a wrapped model to a safetensors file, atomically."""
-    write_checkpoint(Path(path), *contents(_unwrapped(model)))
+    write_atomically(Path(path), checkpoint_bytes(*contents(_unwrapped(model))))
 
 
-def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def contents(
+    model: GCCSClassifier, input_shape: Sequence[int] | None = None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """`input_shape` is for a model that `wrap` did not make."""
     tensors = _layer_tensors(model)
     config: dict[str, Any] = {
         "simplex": asdict(model.simplex),
@@ -46,7 +51,7 @@ def contents(model: GCCSClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
     }
     # Rebuilding draws initial weights, and saving must not change the course of training.
     with torch.random.fork_rng(devices=[]):
-        shape = model._input_shape or likely_shape(model.backbone)
+        shape = tuple(input_shape or model._input_shape or likely_shape(model.backbone))
         output = _repeatable_probe(model, shape) if math.prod(shape) <= MAX_IMAGE_VALUES else None
         if output is not None:
             tensors[_PROBE_OUTPUT], config["input_shape"] = output, shape
@@ -86,6 +91,21 @@ def rebuild(
         raise ValueError(f"{path} has a damaged config ({error!r}).") from error
     except ValueError as error:
         raise ValueError(f"Cannot load {path}. {error}") from error
+
+
+def reassembled(
+    normalize: nn.Module, backbone: nn.Module, config: dict[str, Any]
+) -> GCCSClassifier:
+    """The parts of a model that was loaded with this config, in a form that can be saved."""
+    model = GCCSClassifier(backbone, Simplex(**config["simplex"]))
+    model.normalize, model._surgery = normalize, config["surgery"]
+    model._input_shape = config["input_shape"] and tuple(config["input_shape"])
+    return model
+
+
+def load_layers(model: GCCSClassifier, tensors: dict[str, Tensor]) -> None:
+    """Put a checkpoint's tensors into a model that was built as the saved one was."""
+    load_weights(model, {name: one for name, one in tensors.items() if name != _PROBE_OUTPUT})
 
 
 def stored_values(tensors: dict[str, Tensor]) -> int:

@@ -14,9 +14,8 @@ from gccs_bench.cli import main
 from gccs_bench.data import load_dataset
 from gccs_bench.defenses import Defense
 from gccs_bench.experiment import Training
-from gccs_bench.report import _figures
-from gccs_bench.running import _folder
-from gccs_bench.training import Trainer, history_paths, history_table
+from gccs_bench.tables.report import _figures
+from gccs_bench.training import Trainer, _history
 from support import shorten_search
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -42,16 +41,12 @@ def figures_only_where_marked(request, monkeypatch):
     """Drawing them takes longer than all the rest of a small table."""
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr(_figures, "draw", lambda _: {})
-        monkeypatch.setattr(_folder, "history_files", _tables_alone)
-
-
-def _tables_alone(checkpoint, history):
-    return {history_paths(checkpoint)[0]: history_table(history)}
+        monkeypatch.setattr(_history, "history_figure", lambda _: b"no figure")
 
 
 @pytest.fixture(autouse=True)
 def own_cache(request, monkeypatch):
-    """An audit without --out keeps its journal there."""
+    """An audit without --out keeps its work there."""
     monkeypatch.setattr(
         platformdirs, "user_cache_path", lambda _: request.getfixturevalue("tmp_path") / "cache"
     )

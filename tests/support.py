@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
 from gccs_bench.auditing import EFFORTS, _cascade
-from gccs_bench.auditing.attacking import schedule
+from gccs_bench.auditing.attacks import schedule
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from gccs_bench import attacks, audit
 from gccs_bench.cli import main
-from gccs_bench.defenses import PARTS, Context, Defense, Part, Penalty, Setting, _parts
+from gccs_bench.defenses import Context, Defense, _parts
+from gccs_bench.defenses._kinds import PARTS, Part, Penalty, Setting
 from gccs_plugin.threat_models.norms import L2, NORMS, Norm
 from support import ROOT
 

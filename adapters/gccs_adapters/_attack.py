@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gccs_plugin.arguments.checks import check_choice
-from gccs_plugin.arguments.registry import option_types
+from gccs_plugin.arguments.options import option_types
 from gccs_plugin.preprocessing.normalize import Statistics
 from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.threat_models.norms import NORMS, Linf

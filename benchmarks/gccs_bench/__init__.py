@@ -15,9 +15,9 @@ if TYPE_CHECKING:
         distances,
         load_audit,
     )
-    from .checkpoints import load
-    from .running import TableReport, table
-    from .statistics import Comparison
+    from .measures import Comparison
+    from .models import load
+    from .tables import TableReport, table
 
 __all__ = [
     "AuditReport",
@@ -40,9 +40,9 @@ _HOMES = {
     **dict.fromkeys(("AuditReport", "audit", "compare", "curve"), "auditing"),
     **dict.fromkeys(("DistanceReport", "distances", "load_audit"), "auditing"),
     **dict.fromkeys(("as_art_attack", "as_torchattack"), "auditing"),
-    **dict.fromkeys(("TableReport", "table"), "running"),
-    "Comparison": "statistics",
-    "load": "checkpoints",
+    **dict.fromkeys(("TableReport", "table"), "tables"),
+    "Comparison": "measures",
+    "load": "models",
 }
 
 

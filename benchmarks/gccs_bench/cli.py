@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import IO, Any
 
 from .commands import Failure, show
@@ -19,6 +19,7 @@ from .experiment import (
     TrainCommand,
     add_flags,
     read_options,
+    reload_edited_modules,
 )
 
 __all__ = ["main"]
@@ -44,15 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         text = _run(name, options, shlex.join(["gccs", *arguments]))
     except Failure as failure:
         show(failure.text)
-        print(f"gccs {name}: {failure}", file=sys.stderr)
+        print(f"gccs {name}: {failure}", *_notes(failure), file=sys.stderr)
         return failure.status
-    except KeyboardInterrupt:
-        print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        print("Interrupted.", *_notes(interruption), file=sys.stderr)
         return _INTERRUPTED
     except Exception as error:
         if (options and options.traceback) or not _is_explained(error):
             raise
-        print(f"gccs {name}: error: {error}", file=sys.stderr)
+        print(f"gccs {name}: error: {error}", *_notes(error), file=sys.stderr)
         return _BAD_INPUT
     if text:
         show(text)
@@ -60,12 +61,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, options: Command, command_line: str) -> str:
-    from .progress import note, showing_progress
+    from .rendering import note, showing_progress
 
     command = import_module(f".commands.{name}", __package__)
+    reload_edited_modules()
     with showing_progress(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         return command.run(options, command_line)
+
+
+def _notes(error: BaseException) -> list[str]:
+    """Such as where the unfinished work is."""
+    return getattr(error, "__notes__", [])
 
 
 def _is_explained(error: Exception) -> bool:
@@ -91,7 +98,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(arguments: list[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="gccs")
-    parser.add_argument("--version", action="version", version=version("gccs-plugin"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(dest="command", required=True)
     for name, schema in _SCHEMAS.items():
         usage = f"%(prog)s [options]{_POSITIONALS.get(name, '')}"
@@ -101,3 +108,11 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
         if arguments[:1] == [name]:
             add_flags(command, schema, show_all="--help-all" in arguments)
     return parser
+
+
+def _version() -> str:
+    """`gccs_plugin.__version__` would import torch."""
+    try:
+        return version("gccs-plugin")
+    except PackageNotFoundError:
+        return "a source tree that is not installed"

@@ -13,9 +13,9 @@ from scipy.optimize import minimize_scalar
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from gccs_bench.data import Dataset, Split, load_dataset
+from gccs_bench.data import Dataset, Split, load_dataset, outputs
 from gccs_bench.experiment import Training
-from gccs_bench.training import VALIDATION_SHARE, outputs
+from gccs_bench.training import VALIDATION_SHARE
 from gccs_plugin import GCCSClassifier
 
 from .models import trained

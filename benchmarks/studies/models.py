@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 import gccs_bench
-from gccs_bench.checkpoints import save_trained
 from gccs_bench.data import Dataset, Split
 from gccs_bench.defenses import Defense
 from gccs_bench.experiment import Training
 from gccs_bench.training import Trainer
+from gccs_plugin.storage.files import write_atomically
 
 
 def trained(
@@ -19,5 +19,6 @@ def trained(
     if not path.exists():
         trainer, defense = Trainer(data, setup, torch.device("cpu")), Defense.parse(name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_trained(trainer.fit(defense, seed, images=images)[0], path, trainer, defense, seed)
+        model, _ = trainer.fit(defense, seed, images=images)
+        write_atomically(path, trainer.checkpoint(model, defense, seed))
     return gccs_bench.load(path)

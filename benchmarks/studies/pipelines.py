@@ -22,8 +22,8 @@ from torchvision import models
 from transformers.models.auto import image_processing_auto, modeling_auto
 
 import gccs_plugin
+from gccs_bench.auditing import audited_models
 from gccs_bench.experiment import AuditCommand, read_options
-from gccs_bench.user_models import audited_models
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 from gccs_plugin.torch_guards.outputs import logits_in
 
@@ -148,7 +148,7 @@ def _compare(
     except ValueError as error:
         found["audit"], x = _refusal(error, folder), None
     else:
-        ours = audited.model, audited.opened.network
+        ours = audited.opened.model, audited.opened.source.network
         found["audit"] = _verdict(*ours, pixels, network, pipeline(image))
     try:
         model = gccs_plugin.wrap(network, _CLASSES)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gccs_bench.results import Outcomes, to_json
-from gccs_bench.statistics import Comparison, paired_difference
+from gccs_bench.measures import Comparison, paired_difference
+from gccs_bench.storage import to_json
+from gccs_bench.tables import Outcomes
 
 RESULTS = Path(__file__).parent.parent / "results"
 

@@ -13,14 +13,13 @@ from matplotlib.figure import Figure
 from sklearn.metrics import silhouette_score
 from torch import Tensor
 
-from gccs_bench.data import Dataset, load_dataset
+from gccs_bench.data import Dataset, load_dataset, outputs
 from gccs_bench.defenses import BASELINE, Defense
 from gccs_bench.experiment import Training
-from gccs_bench.preparation import chosen_device
-from gccs_bench.report import STYLE, encoded
-from gccs_bench.results import Outcomes
-from gccs_bench.running import describe_outputs
-from gccs_bench.training import Trainer, fastest_precision, outputs
+from gccs_bench.rendering import STYLE, encoded
+from gccs_bench.tables import Outcomes, describe_outputs
+from gccs_bench.training import Trainer, fastest_precision
+from gccs_bench.workers import chosen_device
 from gccs_plugin.threat_models.margins import competing_outputs
 from gccs_plugin.torch_guards.devices import device_name
 

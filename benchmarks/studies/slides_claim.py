@@ -11,11 +11,11 @@ from typing import Literal
 import torch
 from torch import nn
 
-from gccs_bench.data import load_dataset
+from gccs_bench.data import correct, load_dataset
 from gccs_bench.defenses import BASELINE, FINE_TUNED, Defense
 from gccs_bench.experiment import OPTIMIZERS, Training
-from gccs_bench.results import Outcomes
-from gccs_bench.training import Trainer, correct, fastest_precision
+from gccs_bench.tables import Outcomes
+from gccs_bench.training import Trainer, fastest_precision
 from gccs_plugin import GCCSClassifier
 from gccs_plugin.torch_guards.devices import device_name
 

@@ -9,8 +9,7 @@ import shutil
 from pathlib import Path
 
 from gccs_bench.experiment import Experiment, read_options
-from gccs_bench.results import RESULTS_FILE
-from gccs_bench.running import SHIPPED_FOLDER, run_experiment
+from gccs_bench.tables import RESULTS_RECORD, SHIPPED_FOLDER, run_table
 from gccs_bench.workers import joined_workers
 
 ROWS = {"default": "slides", "all": "all,gccs-robust,label-smoothing,balanced-softmax,gce"}
@@ -24,10 +23,10 @@ def main() -> None:
         for name, rows in ROWS.items():
             arguments = {"defenses": rows, "tuning": "always", "tune_only": True, "out": folder}
             command = f"gccs table --defenses {rows} --tuning always --tune-only"
-            report = run_experiment(read_options(Experiment, arguments), command, workers)
+            report = run_table(read_options(Experiment, arguments), command, workers)
             if workers.is_main:
                 print(report, flush=True)
-                shutil.copy(folder / RESULTS_FILE, SHIPPED_FOLDER / f"digits-{name}.json")
+                shutil.copy(folder / RESULTS_RECORD.file, SHIPPED_FOLDER / f"digits-{name}.json")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gccs_bench.data import Dataset, Split, load_dataset
+from gccs_bench.data import Dataset, Split, correct, load_dataset
 from gccs_bench.experiment import Schedule
 from gccs_bench.models import SmallNetwork
-from gccs_bench.training import correct, fastest_precision, rate_factor, train
+from gccs_bench.training import fastest_precision, rate_factor, train
 from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.torch_guards.devices import CPU
 from gccs_plugin.torch_guards.modules import placement

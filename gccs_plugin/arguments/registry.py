@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from .checks import check_choice
 
@@ -39,8 +38,3 @@ class Registry(Generic[T]):
 
     def __contains__(self, name: object) -> bool:
         return name in self.classes
-
-
-def option_types(kind: Any) -> dict[str, Any]:
-    """A class's options are the keyword arguments that its dataclass fields give it."""
-    return {f.name: f.type for f in fields(kind) if f.init} if is_dataclass(kind) else {}

@@ -130,7 +130,9 @@ def _left_to_do(
         if arrived is not None and direct is not None:
             if arrived.shape == direct.shape and torch.allclose(arrived, direct, atol=1e-2):
                 return own.for_channels(tried[0])
-            return replace(own, statistics=None, bgr=False, source="inside the model")
+            return replace(
+                own, statistics=None, bgr=False, source="inside the model", is_inside=True
+            )
     if is_untrained(network):
         return Preprocessing()
     raise ValueError(

@@ -31,6 +31,7 @@ class Preprocessing:
     bgr: bool = False
     source: str = field(default="", compare=False)  # Where the statistics came from.
     resizing: Resizing | None = field(default=None, compare=False)
+    is_inside: bool = field(default=False, compare=False)  # The model normalises for itself.
 
     @classmethod
     def given(cls, statistics: Statistics | Literal[False] | None) -> "Preprocessing":

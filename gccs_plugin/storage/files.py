@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,14 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_checkpoint(path: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
-    # safetensors refuses tied and channels-last tensors.
-    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+def checkpoint_bytes(tensors: dict[str, Tensor], config: dict[str, Any]) -> bytes:
     metadata = {_CONFIG_KEY: json.dumps({"format_version": FORMAT_VERSION, **config})}
-    write_atomically(path, safetensors.torch.save(plain, metadata))
+    return safetensors.torch.save(plain_tensors(tensors), metadata)
+
+
+def plain_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tied and channels-last tensors."""
+    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -58,6 +61,16 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         ) from error
 
 
+def parsed_checkpoint(content: bytes) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The inverse of `checkpoint_bytes`. A file starts with its header's length and the header."""
+    try:
+        tensors = safetensors.torch.load(content)
+    except SafetensorError as error:
+        raise ValueError(f"It is truncated or is not a safetensors file ({error}).") from error
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return tensors, _parse_config("It", header.get("__metadata__", {}))
+
+
 def read_config(path: Path) -> dict[str, Any] | None:
     """None for a file that this package did not write."""
     try:
@@ -68,7 +81,7 @@ def read_config(path: Path) -> dict[str, Any] | None:
     return _parse_config(path, metadata) if _CONFIG_KEY in metadata else None
 
 
-def _parse_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+def _parse_config(path: Path | str, metadata: dict[str, str]) -> dict[str, Any]:
     if _CONFIG_KEY not in metadata:
         raise ValueError(f"{path} is a safetensors file, but gccs_plugin.save did not write it.")
     try:

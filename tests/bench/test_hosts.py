@@ -12,7 +12,6 @@ import torch
 
 import gccs_bench
 from gccs_bench.cli import main
-from gccs_bench.running import _lock
 from processes import two_ranks
 from support import results_in
 

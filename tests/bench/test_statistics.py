@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gccs_bench.statistics import accuracy_interval, paired_difference
+from gccs_bench.measures import accuracy_interval, paired_difference
 
 
 def test_wilson_interval_of_a_textbook_case():

@@ -13,7 +13,8 @@ import gccs_bench
 import gccs_plugin
 import linear
 from gccs_bench.cli import main
-from gccs_bench.defenses import PARTS, Context, Defense
+from gccs_bench.defenses import Context, Defense
+from gccs_bench.defenses._kinds import PARTS
 from linear import EPS, X, Y
 from support import Recurrent, Then, accuracy, results_in, save_images, tiny_network
 

@@ -2,6 +2,7 @@
 
 from ._base import Attack, failures_named, perturb
 from ._by_name import BY_TOOLKIT
+from ._reference import AutoAttack
 from ._stock import JSMA, PGD, STOCK_ATTACKS, TGSM, TOOLKITS
 from ._threat import AttackError, Threat
 
@@ -14,6 +15,7 @@ __all__ = [
     "TOOLKITS",
     "Attack",
     "AttackError",
+    "AutoAttack",
     "Threat",
     "failures_named",
     "perturb",

@@ -1,5 +1,6 @@
 """The toolkits' own PGD, targeted FGSM and JSMA, at matched settings."""
 
+import importlib
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -35,7 +36,9 @@ class StockAttack(Attack):
         check_choice("toolkit", self.toolkit, TOOLKITS)
 
     def check(self, num_classes: int) -> None:
-        if not self.in_art:
+        if self.in_art:  # Now, since processes that race to import it can crash on its config file.
+            importlib.import_module("art.attacks.evasion")
+        else:
             import_torchattacks()
 
     @property

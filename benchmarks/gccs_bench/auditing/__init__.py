@@ -1,59 +1,40 @@
 """The robustness audit. docs/method.md describes the cascade, and docs/audit.md the warnings."""
 
-from ._api import (
-    audit,
-    audit_as_it_is,
-    audit_for_a_side_figure,
-    audit_with_examples,
-    curve,
-    distances,
-)
+from ._api import audit, audit_as_it_is, curve, distances
 from ._audit import Audit
 from ._batches import Chunks
-from ._stages import Journal
+from ._opened import AuditedModel, audited_models
 from ._targets import Targets
 from ._toolkits import as_art_attack, as_torchattack
 from ._transfer import transfer_matrix
-from .attacking.gradient import ascend_margin
-from .attacking.model import ModelUnderAttack
-from .attacking.schedule import DEFAULT_EFFORT, EFFORTS, StepSchedule
-from .attacking.search import Search
-from .diagnosing import input_check
+from .attacks.model import ModelUnderAttack
+from .attacks.schedule import EFFORTS
 from .reporting.distances import DistanceReport
-from .reporting.files import prepare_folder, starts_with
-from .reporting.findings import Findings
-from .reporting.loading import load_audit
-from .reporting.provenance import Provenance, preprocessing_record
+from .reporting.files import audit_names
+from .reporting.findings import Findings, load_audit
+from .reporting.records import AUDIT_RECORD
 from .reporting.report import AuditReport, compare
 
 __all__ = [
-    "DEFAULT_EFFORT",
+    "AUDIT_RECORD",
     "EFFORTS",
     "Audit",
     "AuditReport",
+    "AuditedModel",
     "Chunks",
     "DistanceReport",
     "Findings",
-    "Journal",
     "ModelUnderAttack",
-    "Provenance",
-    "Search",
-    "StepSchedule",
     "Targets",
     "as_art_attack",
     "as_torchattack",
-    "ascend_margin",
     "audit",
     "audit_as_it_is",
-    "audit_for_a_side_figure",
-    "audit_with_examples",
+    "audit_names",
+    "audited_models",
     "compare",
     "curve",
     "distances",
-    "input_check",
     "load_audit",
-    "prepare_folder",
-    "preprocessing_record",
-    "starts_with",
     "transfer_matrix",
 ]

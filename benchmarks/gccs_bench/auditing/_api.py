@@ -1,6 +1,6 @@
 """`audit`, `curve` and `distances`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -14,10 +14,10 @@ from ._audit import Audit
 from ._batches import Chunks
 from ._inputs import StatedInput
 from ._targets import Targets
-from .attacking.schedule import DEFAULT_EFFORT
+from .attacks.schedule import DEFAULT_EFFORT
 from .reporting.distances import DistanceReport
 from .reporting.findings import Findings
-from .reporting.provenance import Provenance, preprocessing_record
+from .reporting.records import Provenance, preprocessing_record
 from .reporting.report import AuditReport
 
 
@@ -132,28 +132,6 @@ def audit_as_it_is(
     return Audit([eps], norm, seed=seed, effort=effort).run(model, Chunks(x, y)).reports[0]
 
 
-def audit_with_examples(
-    model: nn.Module,
-    x: Tensor,
-    y: Tensor,
-    norm: str,
-    seed: int,
-    effort: str,
-    examples: Mapping[float, Mapping[str, Tensor]],
-) -> list[AuditReport]:
-    """Likewise for each budget in `examples`, counting those other attacks' images too."""
-    plan = Audit(list(examples), norm, seed=seed, effort=effort, examples=examples)
-    return plan.run(model, Chunks(x, y)).reports
-
-
-def audit_for_a_side_figure(
-    model: nn.Module, x: Tensor, y: Tensor, budgets: list[float], norm: str, seed: int, effort: str
-) -> list[AuditReport]:
-    """Without the run of stock PGD, whose only use is a warning."""
-    plan = Audit(budgets, norm, seed=seed, effort=effort, is_a_side_figure=True)
-    return plan.run(model, Chunks(x, y)).reports
-
-
 def _chunks(x: Any, y: Any, stated: StatedInput, already_normalized: bool) -> Chunks:
     if already_normalized and stated.preprocessing.statistics is None:
         raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
@@ -179,4 +157,4 @@ def _as_stated(
         plan.seed,
         outputs=stated.classes,
     )
-    return findings.with_fields(_provenance=provenance)
+    return findings.with_fields(provenance=provenance)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -14,22 +14,23 @@ from gccs_plugin.arguments.checks import check_choice, check_count
 from gccs_plugin.threat_models.norms import NORMS
 from gccs_plugin.torch_guards.modules import placement
 
-from ..progress import Meter
-from ..warning import WarningRecord
+from ..measures import WarningRecord
+from ..rendering import Meter
+from ..storage import Work
 from ._batches import Chunks
 from ._cascade import Cascade
-from ._distance_search import DistanceSearch
-from ._stages import Journal, Stages
+from ._distances import DistanceSearch
+from ._stages import Stages
 from ._targets import Targets
-from .attacking.expectation import chances, likeliest, settle
-from .attacking.model import ModelUnderAttack
-from .attacking.nearest import NearestExamples
-from .attacking.schedule import DEFAULT_EFFORT, EFFORTS
-from .attacking.search import Search
-from .diagnosing.examination import Examination
-from .diagnosing.input_check import InputCheck
-from .diagnosing.tally import AttackTally, CleanTally, DistanceTally
-from .diagnosing.warnings import attack_warnings, clean_warnings, spared_by_stock_pgd
+from .attacks.expectation import chances, likeliest, settle
+from .attacks.model import ModelUnderAttack
+from .attacks.nearest import NearestExamples
+from .attacks.schedule import DEFAULT_EFFORT, EFFORTS
+from .attacks.search import Search
+from .diagnosis.examination import Examination
+from .diagnosis.input_check import InputCheck
+from .diagnosis.tally import AttackTally, CleanTally, DistanceTally
+from .diagnosis.warnings import attack_warnings, clean_warnings, spared_by_stock_pgd
 from .reporting.distances import DistanceReport
 from .reporting.findings import Findings
 from .reporting.gallery import Gallery
@@ -50,8 +51,8 @@ class Audit:
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
     targets: Targets | None = None
     finds_distances: bool = False  # It does not, for a random model.
-    journal: Journal | None = None
-    is_a_side_figure: bool = False  # Such as a curve, for which stock PGD is not run.
+    work: Work | None = None  # Keyed by the model and its code.
+    tries_stock_pgd: bool = True  # Its only use is a warning.
 
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
@@ -75,9 +76,9 @@ class Audit:
         """`model` takes images in [0, 1], and `smooth_model` is its surrogate."""
         scales = self.budgets or [_UNKNOWN_SCALE]
         self.examination = Examination(self.measure, scales, self.seed, smooth_model is not None)
-        work = sum(map(bool, self.tallies)) + _WORK_OF_DISTANCES * self.finds_distances
+        amount = sum(map(bool, self.tallies)) + _WORK_OF_DISTANCES * self.finds_distances
         with ExitStack() as stack:
-            self.meter = stack.enter_context(Meter("Audit", work * (chunks.count or 0)))
+            self.meter = stack.enter_context(Meter("Audit", amount * (chunks.count or 0)))
             network = stack.enter_context(under_attack(model, self.seed))
             self.surrogate = None
             if smooth_model is not None:
@@ -117,18 +118,19 @@ class Audit:
             self.clean.chances.append(chance)
         self.clean.add(audited)
         aimed = audited.aimed_at(self.targets.of(audited, start)) if self.targets else audited
-        # The clean outputs stand for the model's code and preprocessing.
+        # The clean outputs stand for whatever else the model reads, such as a config file.
         outputs = hashlib.sha256(aimed.competitor_margins.numpy().tobytes()).hexdigest()
         settings = [self.norm, self.budgets, self.seed, self.effort, self.finds_distances]
         key = [self.clean.identity, outputs, aimed.aim.classes.tolist(), self.batch_size, settings]
-        stages = Stages(self.seed + start, audited.device, self.meter, len(audited.x), self.journal)
+        work = self.work and self.work.under(key)
+        stages = Stages(self.seed + start, audited.device, self.meter, len(audited.x), work)
 
         nearest = None
         if self.finds_distances:
             nearest = NearestExamples(aimed, self.measure)
             diagnosis = self.examination.probed(audited, self.examination.budgets[0])
             DistanceSearch(nearest, self.schedule, diagnosis, self.surrogate).run(
-                replace(stages, work=_WORK_OF_DISTANCES * stages.work, key=[key, _DISTANCES])
+                stages.under(_DISTANCES, _WORK_OF_DISTANCES)
             )
         searches: list[Search] = []
         for budget in self.tallies:
@@ -137,7 +139,7 @@ class Audit:
             examine = partial(self.examination.probed, audited, budget)
             cascade = Cascade(search, self.schedule, examine, self.surrogate)
             if budget > 0:
-                cascade.run(replace(stages, key=[key, budget]))
+                cascade.run(stages.under(budget))
             else:
                 examine()
             for name, images in self.examples.get(budget, {}).items():
@@ -151,7 +153,7 @@ class Audit:
         if nearest is not None:
             self._reconcile(nearest, searches)
         for search in searches:
-            spared = 0 if self.is_a_side_figure else spared_by_stock_pgd(search)
+            spared = spared_by_stock_pgd(search) if self.tries_stock_pgd else 0
             self.tallies[search.eps].add(search, spared)
             self.galleries[search.eps].add(search)
 

@@ -8,17 +8,17 @@ import torch
 
 from ._sources import indirect_sources, own_source
 from ._stages import Stages
-from .attacking.enumeration import enumerate_changes, is_affordable
-from .attacking.gradient import ascend_margin
-from .attacking.gradient_source import GradientSource
-from .attacking.mixing import MIXED_AT_ONCE, best_mixture
-from .attacking.pairs import ImageClassPairs
-from .attacking.polishing import polish
-from .attacking.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, WHITE_BOX, Effort
-from .attacking.search import Search
-from .attacking.smoothing import Network
-from .attacking.square import square_search
-from .diagnosing.gradient_check import Diagnosis
+from .attacks.enumeration import enumerate_changes, is_affordable
+from .attacks.gradient import ascend_margin
+from .attacks.gradient_source import GradientSource
+from .attacks.mixing import MIXED_AT_ONCE, best_mixture
+from .attacks.pairs import ImageClassPairs
+from .attacks.polishing import polish
+from .attacks.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, WHITE_BOX, Effort
+from .attacks.search import Search
+from .attacks.smoothing import Network
+from .attacks.square import square_search
+from .diagnosis.gradient_check import Diagnosis
 
 _PROBES, _FEW = 8, 50
 # The search grows to about AutoAttack's 5,000 queries while it breaks an image, or beats the
@@ -59,7 +59,10 @@ class Cascade:
     def sources(self) -> list[GradientSource]:
         """The model's own gradient, if it has one, and the ways around it."""
         model = self.search.model
-        return [own_source(model)] * (not model.gradient_failure) + [*self._indirect().values()]
+        return [
+            *([] if model.gradient_failure else [own_source(model)]),
+            *self._indirect().values(),
+        ]
 
     def _indirect(self) -> dict[str, GradientSource]:
         search, draws = self.search, self.effort.draws

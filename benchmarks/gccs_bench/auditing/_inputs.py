@@ -12,8 +12,8 @@ from gccs_plugin.arguments.checks import check_choice
 from gccs_plugin.preprocessing.normalize import Statistics, normalises_itself
 from gccs_plugin.preprocessing.steps import Preprocessing, numbers_text
 
-from .attacking.model import ModelUnderAttack
-from .diagnosing.input_check import (
+from .attacks.model import ModelUnderAttack
+from .diagnosis.input_check import (
     CHANNEL_ORDER,
     CLASS_ORDER,
     NORMALISATION,

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from gccs_plugin.threat_models.norms import Norm
 
-from .attacking.gradient_source import GradientSource
-from .attacking.model import ModelUnderAttack
-from .attacking.schedule import AVERAGED, BYPASS, TRANSFER
-from .attacking.smoothing import Network
-from .diagnosing.gradient_check import Diagnosis
+from .attacks.gradient_source import GradientSource
+from .attacks.model import ModelUnderAttack
+from .attacks.schedule import AVERAGED, BYPASS, TRANSFER
+from .attacks.smoothing import Network
+from .diagnosis.gradient_check import Diagnosis
 
 _BLUR = 0.25  # Of the change that the budget allows in every value at once.
 

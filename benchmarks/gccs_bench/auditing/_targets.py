@@ -8,7 +8,7 @@ from torch import Tensor
 from gccs_adapters.checks import checked_labels
 from gccs_plugin.arguments.checks import describe
 
-from .attacking.model import ModelUnderAttack
+from .attacks.model import ModelUnderAttack
 
 
 class Targets:

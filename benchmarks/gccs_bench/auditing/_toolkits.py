@@ -14,7 +14,7 @@ from gccs_plugin.preprocessing.steps import Preprocessing
 from ._audit import Audit
 from ._batches import Chunks
 from ._targets import Targets
-from .attacking.schedule import DEFAULT_EFFORT
+from .attacks.schedule import DEFAULT_EFFORT
 
 
 def as_torchattack(

@@ -10,8 +10,8 @@ from gccs_adapters.guard import under_attack
 from gccs_plugin.threat_models.norms import NORMS, Ball
 
 from ._sources import own_source
-from .attacking.model import ModelUnderAttack
-from .attacking.schedule import DEFAULT_EFFORT, EFFORTS, StepSchedule
+from .attacks.model import ModelUnderAttack
+from .attacks.schedule import DEFAULT_EFFORT, EFFORTS, StepSchedule
 from .reporting.report import AuditReport
 
 # The audit's examples stop just across the boundary, and those hardly transfer. Momentum helps

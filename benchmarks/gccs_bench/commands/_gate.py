@@ -6,23 +6,22 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..auditing import AuditReport, Findings, load_audit
+from ..auditing import AuditedModel, AuditReport, Findings, load_audit
 from ..experiment import AuditCommand
-from ..statistics import Comparison, in_points, paired_difference
-from ..user_models import Audited
+from ..measures import Comparison, in_points, paired_difference
 
 _SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
-class Baseline:
+class SavedAudit:
     """A saved audit of the same images."""
 
     folder: Path
     reports: dict[float, AuditReport]
 
     @classmethod
-    def read(cls, options: AuditCommand) -> "Baseline | None":
+    def read(cls, options: AuditCommand) -> "SavedAudit | None":
         if (folder := options.baseline) is None:
             return None
         if len(options.target) > 1:
@@ -35,14 +34,14 @@ class Baseline:
             raise ValueError(f"The audit in {folder} has no budget in --norm {options.norm}.")
         return cls(folder, reports)
 
-    def check(self, audited: Audited, budgets: list[float]) -> None:
+    def check(self, audited: AuditedModel, budgets: list[float], target: int | None) -> None:
         if missing := [eps for eps in budgets if eps not in self.reports]:
             raise ValueError(
                 f"The audit in {self.folder} has eps {', '.join(map(repr, self.reports))}, but not "
                 f"{missing[0]!r}. Leave --eps out to use its budgets."
             )
         first = next(iter(self.reports.values()))
-        sources = first._provenance and first._provenance.sources
+        sources = first.provenance and first.provenance.sources
         if sources:
             is_same = sources == audited.sources
         else:
@@ -54,7 +53,7 @@ class Baseline:
                 "a new baseline."
             )
         targets = {None} if first.targets is None else set(first.targets.tolist())
-        if targets != {audited.target_class()}:
+        if targets != {target}:
             raise ValueError(f"The audit in {self.folder} has another --target-class.")
 
     def changes(self, findings: Findings) -> dict[str, Comparison]:
@@ -70,7 +69,7 @@ class Baseline:
 
 
 def reasons_to_fail(
-    options: AuditCommand, findings: Findings, baseline: Baseline | None
+    options: AuditCommand, findings: Findings, baseline: SavedAudit | None
 ) -> Iterator[str]:
     clean = findings.every_report[0].clean
     if options.min_clean is not None and clean < options.min_clean:
@@ -88,5 +87,5 @@ def reasons_to_fail(
 
 
 def _survivors(report: AuditReport) -> Tensor:
-    theirs = report._survived_autoattack
+    theirs = report.survived_autoattack
     return report.survived if theirs is None else report.survived & theirs

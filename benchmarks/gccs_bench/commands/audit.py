@@ -1,76 +1,71 @@
 """`gccs audit`."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-import platformdirs
 import torch
 from torch import nn
 
-from gccs_adapters.attacks import Threat, perturb
+from gccs_adapters.attacks import AutoAttack, Threat, perturb
 from gccs_adapters.guard import Guarded
-from gccs_plugin import __version__
 from gccs_plugin.threat_models.norms import NORMS
-from gccs_plugin.torch_guards.weights import weights_digest
+from gccs_plugin.torch_guards.modules import placement
 
-from ..attacks import AutoAttack
-from ..auditing import Audit, AuditReport, Findings, Journal, Targets, prepare_folder
-from ..data import ImagesInMemory, Split
+from ..auditing import (
+    AUDIT_RECORD,
+    Audit,
+    AuditedModel,
+    AuditReport,
+    Findings,
+    Targets,
+    audit_names,
+    audited_models,
+)
+from ..data import Dataset, ImagesInMemory, Split, correct
 from ..experiment import AuditCommand, check_own_options
-from ..preparation import check_budgets, chosen_device, chosen_kernels, usual_eps
-from ..training import correct
-from ..user_models import Audited, audited_models
-from ._comparison import ModelComparison, folder_names, prepare_comparison
-from ._failure import Failure
-from ._gate import Baseline, reasons_to_fail
-from ._printing import show
+from ..measures import check_budgets
+from ..storage import Content, OutputFolder, Work, cached_work, output_folder
+from ..workers import chosen_device, chosen_kernels
+from ._comparison import COMPARISON_RECORD, ModelComparison, folder_names
+from ._ending import Failure, show
+from ._gate import SavedAudit, reasons_to_fail
 
 
 def run(options: AuditCommand, command_line: str) -> str:
-    with chosen_kernels(options.deterministic):
-        return _audit(options)
-
-
-@dataclass(frozen=True)
-class _Job:
-    audited: Audited
-    surrogate: nn.Module | None
-    targets: Targets | None
-    folder: Path | None
-    journal: Journal
-
-
-def _audit(options: AuditCommand) -> str:
     _check_options(options)
-    baseline = Baseline.read(options)
-    models = audited_models(options, chosen_device(options.device))
-    budgets = _budgets(options, models[0], baseline)
-    if baseline:
-        baseline.check(models[0], budgets)
-    jobs = _jobs(options, models)
-    for audited in models:
-        show("\n".join([*[audited.opened.name] * (len(models) > 1), *audited.notes, ""]))
-    for audited in models[1:]:  # A wrong input should not wait for the other models' audits.
-        audited.check_input()
+    baseline = SavedAudit.read(options)
+    with chosen_kernels(options.deterministic), _storage(options) as (output, work):
+        models = audited_models(options, chosen_device(options.device))
+        budgets = _budgets(options, models[0].opened.data, baseline)
+        folders = folder_names(models) if models[1:] else [""]
+        old = [name for folder in folders for name in audit_names(folder)]
+        if output:
+            output.claim([*old, COMPARISON_RECORD.file] if models[1:] else old)
+        if baseline:
+            baseline.check(models[0], budgets, _target(options, models[0]))
+        plans = [_plan(options, audited, budgets, work) for audited in models]
+        names = [audited.opened.source.name for audited in models]
+        for name, audited in zip(names, models, strict=True):
+            show("\n".join([name, *audited.notes, ""] if models[1:] else [*audited.notes, ""]))
+        # A wrong input should not wait for the other models' audits.
+        models = [audited.with_checked_input(options.batch_size) for audited in models]
 
-    found = [_findings(job, budgets) for job in jobs]
-    names = [audited.opened.name for audited in models]
-    texts, comparison = [str(found[0])], None
-    if len(models) > 1:
-        comparison = ModelComparison.of(models, found)
-        texts = [f"{name}\n{one}" for name, one in zip(names, found, strict=True)]
-        texts.append(str(comparison))
-    texts += [baseline.summary(found[0])] if baseline else []
-    if options.out:
-        try:
-            texts.append(_saved(options, jobs, found, comparison))
-        except OSError as error:
-            reason = f"error: cannot write to {options.out}: {error}"
-            raise Failure("\n\n".join(texts), reason, 2) from error
-    for job in jobs:
-        job.journal.discard()
+        found = [_findings(options, one, *plan) for one, plan in zip(models, plans, strict=True)]
+        texts, files = [str(found[0])], dict[str, Content]()
+        if models[1:]:
+            comparison = ModelComparison.of(models, found, options)
+            texts = [f"{name}\n{one}" for name, one in zip(names, found, strict=True)]
+            texts.append(str(comparison))
+            files[COMPARISON_RECORD.file] = COMPARISON_RECORD.encoded(comparison)
+        if baseline:
+            texts.append(baseline.summary(found[0]))
+        if output:
+            for folder, findings in zip(folders, found, strict=True):
+                files |= findings.files(folder)
+            texts.append(_saved(output, files, old, "\n\n".join(texts)))
     reasons = [
-        f"{name}: {reason}" if comparison else reason
+        f"{name}: {reason}" if models[1:] else reason
         for name, findings in zip(names, found, strict=True)
         for reason in reasons_to_fail(options, findings, baseline)
     ]
@@ -90,78 +85,81 @@ def _check_options(options: AuditCommand) -> None:
             raise ValueError("AutoAttack is not targeted, so it does not go with --target-class.")
 
 
-def _budgets(options: AuditCommand, audited: Audited, baseline: Baseline | None) -> list[float]:
+@contextmanager
+def _storage(options: AuditCommand) -> Iterator[tuple[OutputFolder | None, Work | None]]:
+    if options.out:
+        records = AUDIT_RECORD, COMPARISON_RECORD
+        with output_folder(options.out, "audit", records, options.overwrite) as output:
+            yield output, output.work
+    else:
+        with cached_work(options) as work:
+            yield None, work
+
+
+def _budgets(options: AuditCommand, data: Dataset, baseline: SavedAudit | None) -> list[float]:
     if options.eps:
         return list(options.eps)
     if baseline:
         return list(baseline.reports)
-    return [usual_eps(audited.data.name)] * NORMS[options.norm].has_usual_eps
+    return [data.usual_eps] if NORMS[options.norm].has_usual_eps else []
 
 
-def _jobs(options: AuditCommand, models: list[Audited]) -> list[_Job]:
-    """It also makes every check that is left, and the folders."""
-    out, jobs = options.out, []
-    work = out / "work" if out else platformdirs.user_cache_path("gccs-plugin") / "audits"
-    for audited, name in zip(models, folder_names(models), strict=True):
-        surrogate = audited.surrogate(options.surrogate) if options.surrogate else None
-        if options.attacks:
-            AutoAttack().check(audited.outputs)
-        weights = audited.opened.weights_sha256, surrogate and weights_digest(surrogate)
-        journal = Journal(work, [__version__, weights, str(audited.device)])
-        folder = out / name if out and len(models) > 1 else out
-        jobs.append(
-            _Job(audited, surrogate, Targets.checked(audited.target_class()), folder, journal)
-        )
-    if out and len(models) > 1:
-        prepare_comparison(out, options.overwrite)
-    for folder in filter(None, (job.folder for job in jobs)):
-        prepare_folder(folder, options.overwrite)
-    return jobs
+def _target(options: AuditCommand, audited: AuditedModel) -> int | None:
+    return None if options.target_class is None else audited.label_of(options.target_class)
 
 
-def _findings(job: _Job, budgets: list[float]) -> Findings:
-    audited, options = job.audited, job.audited.options
+def _plan(
+    options: AuditCommand, audited: AuditedModel, budgets: list[float], work: Work | None
+) -> tuple[Audit, nn.Module | None]:
+    """With the surrogate, if there is one. It makes every check that is left."""
+    opened = audited.opened
+    surrogate, identity = opened.surrogate(options.surrogate) if options.surrogate else (None, [])
+    if options.attacks:
+        AutoAttack().check(opened.outputs)
     plan = Audit(
         budgets,
         options.norm,
         options.batch_size,
         options.seed,
         options.effort,
-        targets=job.targets,
+        targets=Targets.checked(_target(options, audited)),
         finds_distances=not options.eps,
-        journal=job.journal,
+        work=work and work.under(opened.identity, identity, placement(opened.model)[0].type),
     )
-    findings = audited.findings(plan, job.surrogate)
+    return plan, surrogate
+
+
+def _findings(
+    options: AuditCommand, audited: AuditedModel, plan: Audit, surrogate: nn.Module | None
+) -> Findings:
+    findings = audited.findings(plan, surrogate)
+    if not options.attacks:
+        return findings
     reports = [
-        replace(report, _survived_autoattack=_survivors_of_autoattack(audited, report))
-        for report in findings.reports
+        replace(one, survived_autoattack=_survivors_of_autoattack(audited, one, options.seed))
+        for one in findings.reports
     ]
     return Findings(reports, findings.distances)
 
 
-def _survivors_of_autoattack(audited: Audited, report: AuditReport) -> torch.Tensor | None:
-    if not (audited.options.attacks and report.eps):
+def _survivors_of_autoattack(
+    audited: AuditedModel, report: AuditReport, seed: int
+) -> torch.Tensor | None:
+    if not report.eps:
         return None
-    x, y = audited.images.tensors()
+    model, (x, y) = audited.opened.model, audited.images.tensors()
     threat = Threat(NORMS[report.norm](), report.eps)
-    examples = perturb(AutoAttack(), audited.model, x, y, threat, seed=audited.options.seed)
-    return report.correct & correct(
-        Guarded(audited.model), Split.whole(ImagesInMemory(examples), y)
-    )
+    examples = perturb(AutoAttack(), model, x, y, threat, seed=seed)
+    return report.correct & correct(Guarded(model), Split.whole(ImagesInMemory(examples), y))
 
 
-def _saved(
-    options: AuditCommand,
-    jobs: list[_Job],
-    found: list[Findings],
-    comparison: ModelComparison | None,
-) -> str:
-    lines = []
-    for job, findings in zip(jobs, found, strict=True):
-        assert job.folder is not None
-        kept = findings.save(job.folder, options.overwrite)
-        lines.append(f"Wrote audit.json, audit.html, images.csv and the examples to {job.folder}")
-        lines += [f"The audit that was there is now in {kept}"] if kept else []
-    if comparison and options.out:
-        lines.append(f"Wrote {comparison.save(options.out, options.overwrite)}")
-    return "\n".join(lines)
+def _saved(output: OutputFolder, files: dict[str, Content], old: list[str], results: str) -> str:
+    try:
+        kept = output.replace(files, old, keeps_earlier=not output.overwrite)
+    except (OSError, ValueError) as error:
+        reason = f"error: cannot write to {output.path}: {error}"
+        raise Failure(results, reason, 2) from error
+    written = f"Wrote audit.json, audit.html, images.csv and the examples to {output.path}"
+    if COMPARISON_RECORD.file in files:
+        written = f"Wrote {COMPARISON_RECORD.file} and each model's audit to {output.path}"
+    return f"{written}\nThe audit that was there is now in {kept}" if kept else written

@@ -10,31 +10,15 @@ from gccs_plugin.storage.limits import check_classes
 
 from ..experiment import FileFormat
 from ._array_files import opened_arrays
-from ._dataset import Dataset, ImagesInMemory, Split
+from ._dataset import ImagesInMemory, Split
 from ._images import check_full_depth
 from ._splits import TEST, TRAIN, VALIDATION
-from ._test_images import with_unseen_test_images
 
 _CHANNEL_COUNTS = (1, 3)
 _ROUNDING = 1e-5  # Undoing a normalisation leaves pixels a little outside [0, 1].
 
 
-def read_arrays(path: Path, choices: FileFormat) -> Dataset:
-    splits, names = read_splits(path, choices)
-    train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
-    if train is None:
-        raise ValueError(f"Cannot use {path}: it has test images, but lacks x_train and y_train.")
-    test = test or train[:0]
-    if unseen := sorted(set(test.labels.tolist()) - set(train.labels.tolist())):
-        raise ValueError(
-            f"Cannot use {path}: y_test has the label {names[unseen[0]]!r}, which y_train lacks."
-        )
-    return with_unseen_test_images(
-        Dataset(path.resolve().name, train, test, names, choices=choices)
-    )
-
-
-def read_splits(path: Path, choices: FileFormat) -> tuple[dict[str | None, Split], tuple[str, ...]]:
+def read_arrays(path: Path, choices: FileFormat) -> tuple[dict[str | None, Split], tuple[str, ...]]:
     """By their kind, with the classes of all. Validation images are a test set if none other is."""
     with opened_arrays(path) as files:
         found = files.pairs

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +14,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gccs_plugin.preprocessing.steps import Resize
+from gccs_plugin.preprocessing.steps import Resize, Size
 
 from ..experiment import FileFormat
-from ..warning import WarningRecord
+from ..measures import WarningRecord
+from ._splits import TEST, TRAIN
 
 _STATISTICS_SAMPLE = 2000
 _LEAST_STD = 1e-3
+_NARROW_RANGE = 0.25
 DIGEST_BYTES = 8
+
+Shape = tuple[int, int, int]
 
 
 class Facts(NamedTuple):
@@ -64,6 +69,12 @@ class Images(Protocol):
 
     def facts(self, positions: Tensor) -> list[Facts]: ...
 
+    def sizes(self, positions: Tensor) -> Counter[Size]:
+        """As the images are stored."""
+
+    def channels(self, positions: Tensor) -> int:
+        """Likewise. Files have one if all of them are grey."""
+
 
 class ImagesInMemory:
     def __init__(self, pixels: Tensor) -> None:
@@ -84,6 +95,12 @@ class ImagesInMemory:
                 low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
                 self._facts[at] = Facts(image_digest(pixels), low, high)
         return [self._facts[at] for at in positions.tolist()]
+
+    def sizes(self, positions: Tensor) -> Counter[Size]:
+        return Counter({(self.pixels.shape[2], self.pixels.shape[3]): len(positions)})
+
+    def channels(self, positions: Tensor) -> int:
+        return self.pixels.shape[1]
 
     def in_bytes(self, at: int) -> np.ndarray:
         """H×W×C, as an image file would hold it."""
@@ -107,6 +124,12 @@ class ResizedArrays:
 
     def facts(self, positions: Tensor) -> list[Facts]:
         return self.source.facts(positions)
+
+    def sizes(self, positions: Tensor) -> Counter[Size]:
+        return self.source.sizes(positions)
+
+    def channels(self, positions: Tensor) -> int:
+        return self.source.channels(positions)
 
     def _picture(self, at: int) -> Image.Image:
         pixels = self.source.in_bytes(at)
@@ -133,6 +156,23 @@ class Split:
     def tensors(self) -> tuple[Tensor, Tensor]:
         pixels = self.images.read(self.positions).to(memory_format=torch.contiguous_format)
         return as_floats(pixels.contiguous()), self.labels
+
+    @property
+    def shape(self) -> Shape:
+        """That of the images which `tensors` gives."""
+        _, channels, height, width = self[:1].tensors()[0].shape
+        return channels, height, width
+
+    def sizes(self) -> Counter[Size]:
+        return self.images.sizes(self.positions)
+
+    def stored_shape(self) -> Shape:
+        """The commonest, before any resizing."""
+        return self.images.channels(self.positions), *self.sizes().most_common(1)[0][0]
+
+    def without(self, digests: Collection[bytes]) -> "Split":
+        kept = [one.digest not in digests for one in self.facts()]
+        return self[torch.tensor(kept, dtype=torch.bool)]
 
     def facts(self) -> list[Facts]:
         return self.images.facts(self.positions)
@@ -185,33 +225,31 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """For an audit, `train` may be empty."""
+
     name: str
     train: Split
     test: Split
     class_names: tuple[str, ...]
     warnings: tuple[WarningRecord, ...] = ()
-    on_disk: bool = False
-    unsplit_folder: Path | None = None  # Where the test set is a held-out fifth.
     validation: Split | None = None
     notes: tuple[str, ...] = ()  # What was done to the user's files.
     choices: FileFormat = field(default_factory=FileFormat)
-    # Training and test images with copies on both sides, which a stored table may have begun on.
-    leaky_splits: tuple[Split, Split] | None = None
+    path: Path | None = None  # None for a built-in one.
+    # The kinds of split that the user's files have. With none, they are one pool of images.
+    stated_splits: frozenset[str] = frozenset({TRAIN, TEST})
 
-    def __post_init__(self) -> None:
-        if len(self.class_names) < 2:
-            raise ValueError(
-                f"{self.name} has one class, {self.class_names[0]!r}; a classifier needs two."
-            )
+    def is_built_in(self, *names: str) -> bool:
+        """A user's folder may have the same name."""
+        return self.path is None and self.name in names
 
-    def in_class_order(self, names: tuple[str, ...]) -> "Dataset":
-        train, test = (one.renumbered(self.class_names, names) for one in (self.train, self.test))
-        return replace(self, train=train, test=test, class_names=names, leaky_splits=None)
+    @property
+    def usual_eps(self) -> float:
+        return 0.1 if self.is_built_in("digits", "mnist") else 8 / 255
 
     @cached_property
-    def shape(self) -> tuple[int, int, int]:
-        _, channels, height, width = self.train[:1].tensors()[0].shape
-        return channels, height, width
+    def shape(self) -> Shape:
+        return self.train.shape
 
     @cached_property
     def statistics(self) -> tuple[list[float], list[float]]:
@@ -231,3 +269,15 @@ class Dataset:
             digest.update(split.images.digest().encode())
             digest.update(torch.stack([split.positions, split.labels]).numpy().data)
         return digest.hexdigest()[:16]
+
+
+def narrow_range(images: Split, split: str) -> Iterator[WarningRecord]:
+    facts = images.facts()
+    low, high = min(one.low for one in facts), max(one.high for one in facts)
+    if high - low <= _NARROW_RANGE:
+        yield WarningRecord(
+            "narrow range",
+            f"the {split} images use only {low:.3g} to {high:.3g} of the range 0 to 1, so they "
+            "are nearly blank and eps is large beside them. Were they divided by 255 twice? "
+            "Rescale them.",
+        )

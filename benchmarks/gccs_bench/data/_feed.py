@@ -1,22 +1,24 @@
-"""Bringing a split's images to a device, a batch at a time, without making the host wait."""
+"""Bringing a split's images to a device and through a model, without making the host wait."""
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from gccs_plugin.torch_guards.devices import is_out_of_memory, rows_of, sent
+from gccs_plugin.torch_guards.kernels import call_exactly
+from gccs_plugin.torch_guards.modules import in_mode, placement
 
-from ..progress import ticking
+from ..rendering import ticking
 from ._dataset import Split, as_floats
 from ._images import ImageFiles
 
 MOST_RESIDENT_BYTES, MOST_DECODED_BYTES = 2 * 2**30, 2**29  # On an accelerator, and on the host.
 _LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
-_UPLOAD_BATCH = 256
+_UPLOAD_BATCH, _EVALUATION_BATCH = 256, 250
 
 
 class _Batches(Dataset[Tensor]):
@@ -36,7 +38,7 @@ class Feed:
         if not isinstance(split.images, ImageFiles):
             decoders = 0
         elif decoders is None:
-            decoders = _usual_decoders() * (len(split) >= _LEAST_FOR_DECODERS)
+            decoders = _usual_decoders() if len(split) >= _LEAST_FOR_DECODERS else 0
         self._loader = DataLoader(
             _Batches(split),
             batch_size=None,
@@ -55,7 +57,7 @@ class Feed:
         first = _Batches(self.split)[[0]]
         most = MOST_RESIDENT_BYTES
         if self.device.type == "cpu":
-            most = MOST_DECODED_BYTES * isinstance(self.split.images, ImageFiles)
+            most = MOST_DECODED_BYTES if isinstance(self.split.images, ImageFiles) else 0
         if len(self.split) * first.nbytes > most:
             return
         try:
@@ -92,3 +94,18 @@ def _give_way(_worker: int) -> None:
 def _usual_decoders() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(_MOST_DECODERS, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@torch.no_grad()
+def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
+    """In exact fp32, since these judge adversarial examples too."""
+    feed = Feed(split, placement(model)[0], decoders)
+    batches = feed.batches(torch.arange(len(split)).split(_EVALUATION_BATCH))
+    with in_mode(model, training=False):
+        plain = (x.to(memory_format=torch.contiguous_format) for x, _ in batches)
+        return torch.cat([call_exactly(model, x).cpu() for x in plain])
+
+
+def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
+    z = outputs(model, split, decoders)
+    return (z.argmax(dim=1) == split.labels) & z.isfinite().all(dim=1)

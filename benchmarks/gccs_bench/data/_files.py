@@ -8,6 +8,7 @@ from PIL import Image, ImageFile
 
 from gccs_plugin.storage.limits import MAX_CLASSES, check_classes
 
+from ..storage import LEASE
 from ._decoding import is_image
 
 MAX_IMAGES = 2_000_000
@@ -44,9 +45,14 @@ def entries(folder: Path) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    folders = [entry for entry in entries(folder) if entry.is_dir()]
+    folders = [entry for entry in entries(folder) if entry.is_dir() and not _is_new_output(entry)]
     check_classes(len(folders), folder)
     return folders
+
+
+def _is_new_output(folder: Path) -> bool:
+    """A command makes its --out before it reads its data, among which that may lie."""
+    return (folder / LEASE).exists() and list(folder.iterdir()) == [folder / LEASE]
 
 
 def loose_images(folder: Path) -> list[Path]:

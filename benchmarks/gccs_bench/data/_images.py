@@ -15,7 +15,7 @@ from torch import Tensor
 from gccs_plugin.preprocessing.steps import Resize, Size
 
 from ..experiment import FileFormat
-from ..progress import track
+from ..rendering import track
 from ._dataset import Facts, image_digest, resized_together
 from ._decoding import FULL_DEPTH, Header, decode, in_bytes, read_header
 
@@ -58,16 +58,16 @@ class ImageFiles:
     def sizes(self, positions: Tensor) -> Counter[Size]:
         return Counter(header.size for header in self.headers(positions))
 
-    def any_colour(self, positions: Tensor) -> bool:
-        return any(self.facts(at)[0].coloured for at in positions.split(1))
+    def channels(self, positions: Tensor) -> int:
+        return 3 if any(self.facts(at)[0].coloured for at in positions.split(1)) else 1
 
     def with_choices(self, choices: FileFormat) -> "ImageFiles":
-        return replace(self, choices=choices, _facts={})
+        return self if choices == self.choices else replace(self, choices=choices, _facts={})
 
-    def with_known_depth(self) -> "ImageFiles":
+    def with_known_depth(self, positions: Tensor) -> "ImageFiles":
         """A file does not say how many of its 16 bits a camera used, so dark ones need a flag."""
-        headers = self.headers(torch.arange(len(self.paths)))
-        deep = [at for at, header in enumerate(headers) if header.deep]
+        headers = dict(zip(positions.tolist(), self.headers(positions), strict=True))
+        deep = [at for at, header in headers.items() if header.deep]
         if deep and self.choices.bit_depth is None:
             sample = torch.tensor(deep[:: -(-len(deep) // _DEPTH_SAMPLE)])
             images = (decode(self.paths[at], self.choices).image for at in sample.tolist())
@@ -80,21 +80,21 @@ class ImageFiles:
         """Decode each image once, so that a broken one is named before any training."""
         everything = torch.arange(len(self.paths))
         check_size(size, self.sizes(everything))
-        files, content = self.with_known_depth(), hashlib.sha256()
+        files, content = self.with_known_depth(everything), hashlib.sha256()
         sizes: Counter[Size] = Counter()
         for at in track(range(len(self.paths)), "Checking"):
             pixels = self._decode(at)
             content.update(pixels.tobytes())
             sizes[pixels.shape[0], pixels.shape[1]] += 1
         height, width = size or sizes.most_common(1)[0][0]
-        shape = 3 if self.any_colour(everything) else 1, height, width
+        shape = self.channels(everything), height, width
         return replace(files, shape=shape, content=content.hexdigest())
 
     def notes(self, positions: Tensor) -> Iterator[str]:
         """What was done to the bits and bands of these files."""
         headers, bits = self.headers(positions), self.choices.bit_depth or FULL_DEPTH
         if count := sum(one.deep and not one.colour for one in headers):
-            rounded = ", and rounded to 8 bits for the model's own resizing" * bool(self.resize)
+            rounded = ", and rounded to 8 bits for the model's own resizing" if self.resize else ""
             yield f"{count:,} 16-bit files are scaled from 0–{2**bits - 1}{rounded}."
         if count := sum(one.deep and one.colour for one in headers):
             yield f"Of {count:,} 16-bit colour files, the top 8 bits are read."

@@ -12,7 +12,7 @@ from gccs_plugin.storage.limits import check_classes
 from ._files import check_count, entries, has_image_suffix
 from ._locating import Locator
 from ._splits import TRAIN, UNLABELLED, VALIDATION, split_kind, words_of
-from ._tables import SUFFIXES, Row, read_rows
+from ._tables import SUFFIXES, TableLine, read_rows
 
 Listing = dict[str, list[Path]]  # Each class's files.
 Splits = dict[str | None, Listing]  # By the kind of split, or None.
@@ -37,7 +37,7 @@ def label_files_in(folder: Path) -> list[Path]:
 def metadata_in(folder: Path, label_column: str | None) -> Path | None:
     """Hugging Face's file, if it has labels and not only captions."""
     for path in (folder / "metadata.jsonl", folder / "metadata.csv"):
-        header = next(iter(read_rows(path)), Row(0, [])).cells if path.is_file() else []
+        header = next(iter(read_rows(path)), TableLine(0, [])).cells if path.is_file() else []
         if "file_name" in header and (label_column in header or any(map(_is_label, header))):
             return path
     return None
@@ -80,7 +80,7 @@ def read_label_file(path: Path, label_column: str | None, is_named: bool = True)
 class _Table:
     path: Path
     header: list[str]
-    rows: list[Row]
+    rows: list[TableLine]
     file_column: int
     locator: Locator
 
@@ -125,7 +125,7 @@ class _Table:
             )
         return [self._file(row, whole[:1]) for row in self.rows]
 
-    def labels(self, chosen: str | None) -> Callable[[Row], str] | None:
+    def labels(self, chosen: str | None) -> Callable[[TableLine], str] | None:
         """A function that gives a row's label, if the table has any."""
         others = [
             at
@@ -192,7 +192,7 @@ class _Table:
         counts = {len(pairs), *(len(set(side)) for side in zip(*pairs, strict=True))}
         return len(counts) == 1 and _is_label(self.header[first])
 
-    def _file(self, row: Row, places: list[Path]) -> Path:
+    def _file(self, row: TableLine, places: list[Path]) -> Path:
         name = row.cell(self.file_column)
         places = places or self.locator.places_with(name)
         if len(places) == 1 and (file := self.locator.find(places[0], name)):

@@ -2,10 +2,9 @@
 
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..warning import WarningRecord
+from ..measures import WarningRecord
 from ._files import ARCHIVES, Walk, entries, loose_images, subfolders
 from ._label_files import Listing, Splits, label_files_in, metadata_in, read_label_file
 from ._splits import TEST, TRAIN, UNLABELLED, VALIDATION, is_fold, split_kind, words_of
@@ -17,18 +16,11 @@ _WAYS_OUT = (
 )
 
 
-@dataclass
-class Layout:
-    """Images with no split are `whole`. Otherwise there is `train`, `test` or both."""
+def list_files(path: Path, label_column: str | None) -> tuple[Splits, list[WarningRecord]]:
+    """Of a folder, or of the images that a CSV or JSON Lines file lists.
 
-    whole: Listing | None = None
-    train: Listing | None = None
-    test: Listing | None = None
-    warnings: list[WarningRecord] = field(default_factory=list)
-
-
-def read_layout(path: Path, label_column: str | None) -> Layout:
-    """Of a folder, or of the images that a CSV or JSON Lines file lists."""
+    The result has one pool under None, or else a training split, a test split or both.
+    """
     warnings: list[WarningRecord] = []
     if path.is_dir():
         splits = _from_label_files(path, label_column) or _from_folders(
@@ -39,9 +31,10 @@ def read_layout(path: Path, label_column: str | None) -> Layout:
     test = splits.get(TEST) or splits.get(VALIDATION)
     if None in splits and (test or TRAIN in splits):
         raise ValueError(f"{path} labels some images with a split and others with none.")
-    if not (test or splits.get(TRAIN) or splits.get(None)):
+    wanted = {None: splits.get(None), TRAIN: splits.get(TRAIN), TEST: test}
+    if not any(wanted.values()):
         raise ValueError(f"{path} has no labelled images. {_WAYS_OUT}")
-    return Layout(splits.get(None), splits.get(TRAIN), test, warnings)
+    return {kind: listing for kind, listing in wanted.items() if listing}, warnings
 
 
 def _from_label_files(root: Path, label_column: str | None) -> Splits | None:

@@ -1,4 +1,4 @@
-"""Telling splits by their names."""
+"""Telling splits and numbered classes by their names."""
 
 import re
 
@@ -27,3 +27,7 @@ def split_kind(name: str) -> str | None:
 
 def is_fold(name: str) -> bool:
     return re.fullmatch(r"(?i)(cv)?[ _-]?(fold|split|shard|batch)[ _-]?\d+", name) is not None
+
+
+def is_number(name: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,18}", name) is not None

@@ -13,7 +13,7 @@ SUFFIXES = (".csv", ".tsv", ".jsonl")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # What spreadsheets write.
 
 
-class Row(NamedTuple):
+class TableLine(NamedTuple):
     line: int
     cells: list[str]
 
@@ -30,24 +30,24 @@ def read_lines(path: Path) -> str:
     return str(text)
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[TableLine]:
     """Without empty ones. For JSON Lines, the first has the keys."""
     text = read_lines(path)
     rows = _json_rows(text, path) if path.suffix.lower() == ".jsonl" else _csv_rows(text, path)
     return [row for row in rows if any(row.cells)]
 
 
-def _csv_rows(text: str, path: Path) -> list[Row]:
+def _csv_rows(text: str, path: Path) -> list[TableLine]:
     first = text.splitlines()[:50]
     delimiter = max("\t;,", key=lambda one: sum(one in line for line in first))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        return [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        return [TableLine(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise ValueError(f"Line {reader.line_num} of {path} is not CSV ({error}).") from error
 
 
-def _json_rows(text: str, path: Path) -> list[Row]:
+def _json_rows(text: str, path: Path) -> list[TableLine]:
     records = {}
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
@@ -56,8 +56,8 @@ def _json_rows(text: str, path: Path) -> list[Row]:
             except (ValueError, TypeError, RecursionError) as error:
                 raise ValueError(f"Line {number} of {path} is not a JSON object.") from error
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = (Row(at, [_text(one.get(key)) for key in keys]) for at, one in records.items())
-    return [Row(0, keys), *rows]
+    rows = (TableLine(at, [_text(one.get(key)) for key in keys]) for at, one in records.items())
+    return [TableLine(0, keys), *rows]
 
 
 def _text(value: object) -> str:

@@ -12,23 +12,21 @@ from torch import Tensor, nn
 
 from gccs_adapters.guard import seeded
 from gccs_plugin import Simplex
+from gccs_plugin.adversarial_training.methods import Forward, Step
 from gccs_plugin.arguments.checks import suggest
-from gccs_plugin.arguments.registry import option_types
+from gccs_plugin.arguments.options import checked_options, option_types
 from gccs_plugin.defaults import DEFAULT_MEAN
 
-from ..configured import checked_options
-from ..user_code import source_digest
+from ..experiment import source_digest
 from ._kinds import (
     GRID_SIZE,
     PARTS,
     Context,
-    Forward,
     Loss,
     Objective,
     Part,
     Penalty,
     Setting,
-    Step,
     WholeLoss,
     Wrapper,
 )
@@ -110,14 +108,14 @@ class Defense:
     @property
     def name(self) -> str:
         parts = (p.name if p.given is None else f"{p.name}={p.given:g}" for p in self.parts)
-        return "+".join(parts) + FINE_TUNED * self.fine_tuned
+        return "+".join(parts) + (FINE_TUNED if self.fine_tuned else "")
 
     @property
     def title(self) -> str:
         title = " + ".join(part.title for part in self.parts)
         if self.name == BASELINE + FINE_TUNED:
             return f"{title}, trained longer"
-        return title + ", fine-tuned" * self.fine_tuned
+        return f"{title}, fine-tuned" if self.fine_tuned else title
 
     @cached_property
     def source(self) -> str | None:

@@ -4,10 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from torch import Tensor, nn
 
+from gccs_plugin.adversarial_training.methods import Criterion, Forward, Step
 from gccs_plugin.arguments.registry import Registry
 from gccs_plugin.threat_models.norms import Linf, Norm
 from gccs_plugin.torch_guards.kernels import twice_differentiable
@@ -15,18 +16,6 @@ from gccs_plugin.torch_guards.kernels import twice_differentiable
 GRID_SIZE = 4  # The same for every setting, so that every row gets as many trials.
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
-Criterion = Callable[[Tensor, Tensor], Tensor]
-
-
-class Forward(NamedTuple):
-    """A training pass: the outputs, the objective's value, and the loss so far."""
-
-    z: Tensor
-    fit: Tensor
-    loss: Tensor
-
-
-Step = Callable[[nn.Module, Tensor, Tensor], Forward]
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,26 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from gccs_plugin import GCCSLoss, robust_loss
-from gccs_plugin.adversarial_training.examples import divergence, pgd_examples, trades_examples
-from gccs_plugin.adversarial_training.weight_perturbation import with_perturbed_weights
+from gccs_plugin.adversarial_training.methods import (
+    Criterion,
+    Forward,
+    Step,
+    pgd_at,
+    pgd_examples,
+    trades,
+)
 from gccs_plugin.defaults import DEFAULT_MEAN, DEFAULT_STD
 from gccs_plugin.threat_models.norms import Ball
 
-from ..user_code import import_object
+from ..experiment import import_object
 from ._kinds import (
     EPS_SETTING,
     PARTS,
     Context,
-    Criterion,
-    Forward,
     Loss,
     Objective,
     Penalty,
     Setting,
-    Step,
     WholeLoss,
     Wrapper,
 )
@@ -238,16 +241,11 @@ class TRADES(_Adversarial):
 
     def around(self, inner: Step, context: Context) -> Step:
         eps = context.norm.scaled(context.eps, self.eps_factor or 1)
+        steps, awp = self.steps or context.attack_steps, context.weight_perturbation
 
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
-            ball = Ball(x.detach(), eps, context.norm)
-            worst = trades_examples(model, ball, self.steps or context.attack_steps)
-
-            def both(model: nn.Module) -> Forward:
-                z, fit, loss = inner(model, x, y)
-                return Forward(z, fit, loss + self.value * divergence(z, model(worst)).mean())
-
-            return with_perturbed_weights(model, both, context.weight_perturbation)
+            ball = Ball(x, eps, context.norm)
+            return trades(model, ball, y, inner, steps=steps, beta=self.value, awp=awp)
 
         return step if self.value else inner
 
@@ -258,12 +256,12 @@ class PGDTraining(_Adversarial):
     setting = EPS_SETTING
 
     def around(self, inner: Step, context: Context) -> Step:
+        eps = context.norm.scaled(context.eps, self.value)
+        adversary = partial(pgd_examples, steps=self.steps or context.attack_steps)
+
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
-            ball = Ball(x, context.norm.scaled(context.eps, self.value), context.norm)
-            worst = pgd_examples(model, ball, y, self.steps or context.attack_steps)
-            return with_perturbed_weights(
-                model, lambda model: inner(model, worst, y), context.weight_perturbation
-            )
+            ball = Ball(x, eps, context.norm)
+            return pgd_at(model, ball, y, inner, adversary, context.weight_perturbation)
 
         return step if context.eps * self.value else inner
 

@@ -6,29 +6,46 @@ Nothing here imports torch, so that `--help` and a mistyped flag are answered at
 from ._commands import Experiment, ReportCommand, TrainCommand, TrainingCommand
 from ._flags import add_flags
 from ._model_commands import AuditCommand, HardenCommand
+from ._presets import PRESETS
 from ._reading import check_own_options, flag_name, read_options
-from ._settings import OPTIMIZERS, Regime, Schedule, Settings, Training, TuningPlan
-from ._shared import DEFAULT_TIMEOUT, Command, FileFormat, GivenWeights
+from ._settings import OPTIMIZERS, Measuring, Regime, Schedule, Settings, Training, TuningPlan
+from ._shared import DEFAULT_TIMEOUT, Command, FileFormat, Validation
+from ._user_code import (
+    OUR_PACKAGES,
+    file_digest,
+    import_object,
+    reload_edited_modules,
+    source_digest,
+)
+from ._values import Size
 
 __all__ = [
     "DEFAULT_TIMEOUT",
     "OPTIMIZERS",
+    "OUR_PACKAGES",
+    "PRESETS",
     "AuditCommand",
     "Command",
     "Experiment",
     "FileFormat",
-    "GivenWeights",
     "HardenCommand",
+    "Measuring",
     "Regime",
     "ReportCommand",
     "Schedule",
     "Settings",
+    "Size",
     "TrainCommand",
     "Training",
     "TrainingCommand",
     "TuningPlan",
+    "Validation",
     "add_flags",
     "check_own_options",
+    "file_digest",
     "flag_name",
+    "import_object",
     "read_options",
+    "reload_edited_modules",
+    "source_digest",
 ]

@@ -4,19 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from ._presets import PRESETS
+from ._reading import check_known
 from ._section import Flag, Section
 from ._settings import Settings, Training
 from ._shared import Command, Data, Device, GivenWeights, Processes, Validation
-from ._values import (
-    Location,
-    Locations,
-    Names,
-    Number,
-    Repeats,
-    Seed,
-    Seeds,
-    Switch,
-)
+from ._values import Location, Names, NamesOrPaths, Number, Repeats, Seed, Seeds, Switch
 
 
 class Rows(Section):
@@ -33,10 +26,10 @@ class Rows(Section):
         ),
     ] = ("slides",)
     checkpoint: Annotated[
-        Locations,
+        NamesOrPaths,
         Flag(
-            "a checkpoint, or weights for --model, as a row",
-            "FILE",
+            "any model that `gccs audit` takes, as a row",
+            "MODEL",
             common=True,
             argparse={"action": "append"},
         ),
@@ -81,17 +74,29 @@ class TableOutput(Section):
     tune_only: Annotated[
         Switch, Flag("print the selected hyperparameters, and leave the test images alone")
     ] = False
-    retune: Annotated[
-        Switch, Flag("tune an earlier release's rows in --out again, and keep the old results")
-    ] = False
+    retune: Annotated[Switch, Flag("tune the rows in --out again, and keep the old results")] = (
+        False
+    )
     reaudit: Annotated[
-        Switch, Flag("attack the rows in --out again from their checkpoints, at any --effort")
+        Switch, Flag("attack the rows in --out again from their checkpoints, and train nothing")
     ] = False
     overwrite: Annotated[Switch, Flag("replace the table that is in --out", common=True)] = False
 
 
 class TrainingCommand(Command, Processes, Device, Validation, Training, Data):
     """What `gccs table` and `gccs train` share."""
+
+    def with_preset(self) -> Self:
+        """A flag beats the preset, which beats the default."""
+        if self.preset is None:
+            return self
+        check_known("There is no preset", self.preset, PRESETS)
+        known, options = type(self).model_fields, PRESETS[self.preset].options
+        preset = {name: value for name, value in options.items() if name in known}
+        if "optimizer" in self.model_fields_set and self.optimizer != preset["optimizer"]:
+            preset.pop("learning_rate", None)
+            preset.pop("weight_decay", None)
+        return self.with_defaults(**preset)
 
 
 class Experiment(TableOutput, GivenWeights, Attacks, Settings, TrainingCommand, Rows):
@@ -105,8 +110,8 @@ class Experiment(TableOutput, GivenWeights, Attacks, Settings, TrainingCommand, 
             raise ValueError("--reaudit does not go with --tune-only, --retune or --overwrite")
         if any(vars(GivenWeights.of(self)).values()) and not self.checkpoint:
             raise ValueError(
-                "--mean, --std, --channel-order, --classes and --weights-key describe a "
-                "--checkpoint"
+                "--mean, --std, --channel-order, --classes, --mask-other-classes and --weights-key "
+                "describe a --checkpoint"
             )
         return self
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ._section import Flag, Section
-from ._settings import Effort, Norm, Schedule, Share
+from ._settings import Effort, NormName, Schedule, Share
 from ._shared import DATA_SETS, Command, Data, Device, GivenWeights, Processes, Validation
 from ._values import (
     Count,
@@ -19,16 +19,13 @@ from ._values import (
 )
 
 
-class GivenModel(GivenWeights, Data):
+class ModelAndData(GivenWeights, Data):
     heading = GivenWeights.heading
 
     model: Annotated[
         str | None,
         Flag("the network of those weights: any name that `gccs table` takes", "NAME", common=True),
     ] = None
-    mask_other_classes: Annotated[
-        Switch, Flag("ignore the outputs for classes that the data lacks", common=True)
-    ] = False
     dataset: Annotated[NameOrPath, Flag(f"{DATA_SETS} (required)", "DATA", common=True)]
 
 
@@ -63,12 +60,12 @@ class Gate(Section):
     fail_on_warning: Annotated[Switch, Flag("exit with 1 if there is a warning")] = False
 
 
-class AuditCommand(GivenModel, Command, Device, Gate, AuditOutput):
+class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
     """Find a model's worst-case accuracy, and warn if its robustness looks fake."""
 
     heading = "audit"
     positional = "target"
-    also_common = ("mean", "std", "classes")
+    also_common = ("mean", "std", "classes", "mask_other_classes")
 
     target: Annotated[
         NamesOrPaths,
@@ -89,7 +86,7 @@ class AuditCommand(GivenModel, Command, Device, Gate, AuditOutput):
             common=True,
         ),
     ] = None
-    norm: Norm = "linf"
+    norm: NormName = "linf"
     target_class: Annotated[
         str | None, Flag("an image falls only when it is given this class", "NAME")
     ] = None
@@ -106,7 +103,7 @@ class AuditCommand(GivenModel, Command, Device, Gate, AuditOutput):
     seed: Annotated[Seed, Flag("of the attacks' random choices", "N")] = 0
 
 
-class HardenCommand(GivenModel, Command, Processes, Device, Validation, Schedule):
+class HardenCommand(ModelAndData, Command, Processes, Device, Validation, Schedule):
     """Fine-tune a trained model against an adversary, and audit it before and after."""
 
     heading = "hardening"
@@ -124,7 +121,7 @@ class HardenCommand(GivenModel, Command, Processes, Device, Validation, Schedule
             common=True,
         ),
     ] = None
-    norm: Norm = "linf"
+    norm: NormName = "linf"
     max_clean_drop: Annotated[
         Share, Flag("the clean accuracy that may be given up", "SHARE", common=True)
     ] = 0.03

@@ -32,7 +32,7 @@ def read_options(schema: type[C], arguments: Mapping[str, Any]) -> C:
     """An argument of None is as one that was left out. Arguments beat the file in `config`."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for name in given:
-        _check_known("There is no option", name, schema.model_fields)
+        check_known("There is no option", name, schema.model_fields)
     path = given.get("config")
     from_file, tables = _read_config(Path(path), schema) if path else ({}, {})
     for name, own in given.get("options", {}).items():
@@ -53,7 +53,7 @@ def check_own_options(options: Command, used: Collection[str]) -> None:
     """A table for a row or an attack that a flag took out of the experiment is no mistake."""
     complaint = f"{options.config or 'options'} has the unknown row or attack"
     for name in options.options:
-        _check_known(complaint, name, [*used, *options.listed_in_config])
+        check_known(complaint, name, [*used, *options.listed_in_config])
 
 
 def _read_config(path: Path, schema: type[Command]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -70,7 +70,7 @@ def _read_config(path: Path, schema: type[Command]) -> tuple[dict[str, Any], dic
     flags, tables = {}, {}
     for key, value in plain.items():
         if not isinstance(value, dict):
-            _check_known(f"{path} has the unknown key", key, keys)
+            check_known(f"{path} has the unknown key", key, keys)
             flags[keys[key]] = value
         elif key in keys:
             raise ValueError(
@@ -93,7 +93,7 @@ def _as_number(value: Any) -> Any:
     return number(value) if isinstance(value, str) and _FRACTION.fullmatch(value) else value
 
 
-def _check_known(complaint: str, name: str, known: Collection[str]) -> None:
+def check_known(complaint: str, name: str, known: Collection[str]) -> None:
     if name not in known:
         nearest = get_close_matches(name, known, n=1, cutoff=0)
         advice = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -2,7 +2,7 @@
 
 Every field here is a flag, a TOML key and an argument of `table()`. It is also stored in
 results.json, and keys every piece in work/. Where a default depends on the data or the device,
-`preparation.py` replaces the one given here.
+`training/_setup.py` replaces the one given here.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, field_validator, model_validator
 
-from ..presets import PRESETS
+from ._presets import PRESETS
 from ._section import Flag, Section
 from ._values import Count, Names, Number, Numbers, Repeats, Switch, whole
 
@@ -19,7 +19,7 @@ from ._values import Count, Names, Number, Numbers, Repeats, Switch, whole
 OPTIMIZERS = {"adamw": (2e-3, 0.05), "sgd": (0.1, 5e-4)}
 STAGES = ("decay", "rate", "setting", "eps", "shared")
 
-Norm = Annotated[str, Flag("linf, l2, l1 or l0", "NORM", common=True)]
+NormName = Annotated[str, Flag("linf, l2, l1 or l0", "NORM", common=True)]
 Effort = Annotated[
     Literal["quick", "standard", "thorough"], Flag("how hard the audit tries", common=True)
 ]
@@ -132,7 +132,7 @@ class Training(Regime, Schedule):
             common=True,
         ),
     ] = (8 / 255,)
-    norm: Norm = "linf"
+    norm: NormName = "linf"
     fine_tune_epochs: Annotated[
         Repeats, Flag("default: two fifths of --epochs, rounded up", "N")
     ] = 2

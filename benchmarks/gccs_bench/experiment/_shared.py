@@ -6,16 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr, model_validator
 
 from ._section import Flag, Section
-from ._values import (
-    Classes,
-    Count,
-    Location,
-    NameOrPath,
-    PerChannel,
-    Size,
-    Switch,
-    whole,
-)
+from ._values import Classes, Count, Location, NameOrPath, PerChannel, Size, Switch, whole
 
 DEFAULT_TIMEOUT = 1800
 DATA_SETS = (
@@ -40,6 +31,11 @@ class Command(Section):
     # The flags that were given beside a config file, and the rows and attacks that it lists.
     _overriding: frozenset[str] = PrivateAttr(frozenset())
     _listed: tuple[str, ...] = PrivateAttr(())
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """With these values for the options that were not given."""
+        given = self.model_fields_set
+        return self.but(**{name: value for name, value in defaults.items() if name not in given})
 
     @property
     def overriding(self) -> frozenset[str]:
@@ -139,6 +135,9 @@ class GivenWeights(Section):
         Classes | None,
         Flag("its outputs' classes in order: a,b,c or a file with one on each line", "NAMES"),
     ] = None
+    mask_other_classes: Annotated[
+        Switch, Flag("ignore the outputs for classes that the data lacks")
+    ] = False
     weights_key: Annotated[
         str | None, Flag("which weights to use, where a file holds several sets", "KEY")
     ] = None

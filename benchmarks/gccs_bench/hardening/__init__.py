@@ -1,17 +1,7 @@
 """Adversarial fine-tuning of a model that a user already has. docs/harden.md has the method."""
 
-from ._folder import HardeningFolder
+from ._pipeline import PAGE, WEIGHTS, run_hardening
 from ._recipes import ATTACK_STEPS, hardening_epochs
-from ._report import Change, HardeningReport
-from ._search import RecipeSearch
-from ._subject import Subject
+from ._report import Change
 
-__all__ = [
-    "ATTACK_STEPS",
-    "Change",
-    "HardeningFolder",
-    "HardeningReport",
-    "RecipeSearch",
-    "Subject",
-    "hardening_epochs",
-]
+__all__ = ["ATTACK_STEPS", "PAGE", "WEIGHTS", "Change", "hardening_epochs", "run_hardening"]

@@ -32,7 +32,7 @@ def blend(subject: Subject, trained: dict[str, Tensor], share: float) -> None:
 
 
 def _measure_statistics(subject: Subject) -> None:
-    images, device = subject.train, subject.audited.device
+    images, device = subject.train, subject.device
     rows = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
     rows = rows[:_STATISTICS_IMAGES]
     batches = rows.tensor_split(math.ceil(len(rows) / _STATISTICS_BATCH))

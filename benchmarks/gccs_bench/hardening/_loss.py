@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
-from gccs_plugin.threat_models.ascent import training_examples
-from gccs_plugin.threat_models.norms import Ball, Norm
+from gccs_plugin.adversarial_training.methods import pgd_at, pgd_examples, plain_step
+from gccs_plugin.threat_models.norms import Ball
 from gccs_plugin.torch_guards.modules import in_mode
 
 _LABEL_SMOOTHING, _FEATURE_WEIGHT = 0.1, 10
@@ -18,27 +18,23 @@ _LAST_STEP = 1.25  # In units of eps.
 _MOST_EXCESS_PER_VALUE = 2.5 / 255  # A large budget is already as much as the images can bear.
 
 
-def overreaching_examples(
-    model: nn.Module, x: Tensor, y: Tensor, eps: float, norm: Norm, steps: int
-) -> Tensor:
+def overreaching_examples(model: nn.Module, ball: Ball, y: Tensor, steps: int) -> Tensor:
     """The last step may leave the ball for images that still stand.
 
     A network fits a few images with no margin to spare, and unseen images then fall short of it.
     """
     # In train mode: at this rate, batch norm's running statistics lag behind the weights, and an
     # attack through them would aim at another network.
-    score = partial(cross_entropy, target=y)
-    points = training_examples(
-        model, Ball(x, eps, norm), max(1, steps - 1), score, in_eval_mode=False
-    )
+    points = pgd_examples(model, ball, y, max(1, steps - 1), in_eval_mode=False)
     if steps == 1:
         return points
+    x, eps, norm = ball.centre, ball.largest_eps, ball.norm
     z = model(points.requires_grad_())
-    (gradient,) = torch.autograd.grad(score(z), points)
+    (gradient,) = torch.autograd.grad(cross_entropy(z, y), points)
     excess = min(_LAST_STEP, _MOST_EXCESS_PER_VALUE / norm.spread_evenly(eps, x[0].numel()))
     radii = torch.where(z.argmax(dim=1) == y, norm.scaled(eps, 1 + excess), eps)
-    ball = Ball(x, radii.view(-1, 1, 1, 1), norm)
-    return norm.step(ball, points.detach(), gradient, _LAST_STEP * eps)
+    wider = Ball(x, radii.view(-1, 1, 1, 1), norm)
+    return norm.step(wider, points.detach(), gradient, _LAST_STEP * eps)
 
 
 class Anchor:
@@ -77,11 +73,12 @@ class Anchor:
 
 
 def hardening_loss(
-    model: nn.Module, x: Tensor, attacked: Tensor, y: Tensor, anchor: Anchor, clean_share: float
+    model: nn.Module, ball: Ball, y: Tensor, steps: int, anchor: Anchor, clean_share: float
 ) -> Tensor:
-    criterion = partial(cross_entropy, label_smoothing=_LABEL_SMOOTHING)
-    loss = criterion(model(attacked), y) + _FEATURE_WEIGHT * anchor.distance(x)
-    return loss.lerp(criterion(model(x), y), clean_share) if clean_share else loss
+    step = plain_step(partial(cross_entropy, label_smoothing=_LABEL_SMOOTHING))
+    loss = pgd_at(model, ball, y, step, partial(overreaching_examples, steps=steps)).loss
+    loss = loss + _FEATURE_WEIGHT * anchor.distance(ball.centre)
+    return loss.lerp(step(model, ball.centre, y).loss, clean_share) if clean_share else loss
 
 
 def _last_layer(model: nn.Module) -> nn.Module | None:

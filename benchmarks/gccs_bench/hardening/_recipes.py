@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.threat_models.norms import NORMS, Norm
+from gccs_plugin.threat_models.norms import NORMS, Ball, Norm
 from gccs_plugin.torch_guards.modules import in_mode
 
-from ..data import ImagesInMemory, Split
+from ..data import ImagesInMemory, Split, correct
 from ..defenses import Context, Defense, Loss
 from ..experiment import OPTIMIZERS, HardenCommand, Schedule, Training
-from ..preparation import configured_rows, usual_precision, with_defaults
 from ..training import (
     Replica,
     augment,
-    correct,
+    configured_rows,
     fine_tuning_rate,
     fitted_batch_size,
     rate_factor,
     safe_augmentation,
+    usual_precision,
 )
-from ._loss import Anchor, hardening_loss, overreaching_examples
+from ._loss import Anchor, hardening_loss
 from ._subject import Subject
 
 _IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 22_500, 10, 100
@@ -66,12 +66,12 @@ class Recipe:
         if self.defense:
             yield self.defense.loss(self._context(subject, replica))
             return
-        anchor = Anchor(subject.audited.model)
+        anchor = Anchor(subject.opened.model)
 
         def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
             eps = self.norm.scaled(self.eps, min(1, self._done / _RAMP))
-            attacked = overreaching_examples(model, x, y, eps, self.norm, self.attack_steps)
-            return hardening_loss(model, x, attacked, y, anchor, self.clean_share)
+            ball = Ball(x, eps, self.norm)
+            return hardening_loss(model, ball, y, self.attack_steps, anchor, self.clean_share)
 
         with anchor.listening():
             yield loss
@@ -90,8 +90,7 @@ class Recipe:
             )
 
     def _context(self, subject: Subject, replica: Replica) -> Context:
-        audited = subject.audited
-        counts = subject.train.labels.bincount(minlength=audited.outputs).to(audited.device)
+        counts = subject.train.labels.bincount(minlength=subject.opened.outputs).to(subject.device)
         weight = None if replica.is_alone else lambda: replica.weight
         context = Context(self.eps, self.norm, self.attack_steps, class_counts=counts)
         return replace(context, part_weight=weight)
@@ -122,14 +121,13 @@ def hardening_epochs(images: int) -> int:
 
 def _with_defaults(subject: Subject, options: HardenCommand) -> HardenCommand:
     images = subject.train
-    return with_defaults(
-        options,
+    return options.with_defaults(
         epochs=hardening_epochs(len(images)),
         batch_size=fitted_batch_size(len(images)),
         learning_rate=_RATE_FACTOR * fine_tuning_rate(subject.network, options.optimizer),
         weight_decay=OPTIMIZERS[options.optimizer][1],
         augmentation=_augmentation(subject),
-        precision=usual_precision(subject.shape, subject.audited.device, options.model),
+        precision=usual_precision(images.shape, subject.device, options.model),
     )
 
 

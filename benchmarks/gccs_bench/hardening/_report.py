@@ -1,23 +1,19 @@
 """What hardening found: the audits before and after, and the trade-off on validation images."""
 
-import base64
-import json
-from dataclasses import asdict, dataclass
-from importlib.resources import files
+from dataclasses import dataclass
 from typing import Any
 
-import jinja2
 from torch import Tensor
 
 from gccs_plugin import __version__
 from gccs_plugin.threat_models.norms import NORMS
 
 from ..auditing import AuditReport
-from ..statistics import Comparison, in_points, paired_difference
-from ..training import History, history_figure
+from ..measures import Comparison, in_points, paired_difference
+from ..rendering import TextTable, page
+from ..storage import Json, RecordFormat
+from ..training import History
 from ._selection import Candidate, Selection
-
-FORMAT, FORMAT_VERSION = "gccs-hardening", 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,34 @@ class Change:
     def of(cls, before: Tensor, after: Tensor) -> "Change":
         old, new = (float(one.double().mean()) for one in (before, after))
         return cls(len(before), old, new, paired_difference(after, before))
+
+
+@dataclass(frozen=True)
+class HardeningRecord:
+    version: str  # Of the release that wrote it.
+    model: str
+    norm: str
+    eps: float
+    max_clean_drop: float
+    failure: str | None
+    test: dict[str, Change | None]  # The clean accuracy and the worst case.
+    validation: Selection
+    settings: dict[str, Any]
+    notes: list[str]
+
+
+def _with_shares(plain: Json) -> Json:
+    """In version 1, a candidate was the trained weights alone, at some epoch."""
+    validation = plain["validation"]
+    candidates = [validation["original"], validation["chosen"], *validation["candidates"]]
+    for one in filter(None, (*candidates, *validation["vetoed"])):
+        one.setdefault("share", 1.0 if one.get("epoch") else 0.0)
+    return plain
+
+
+HARDENING_RECORD = RecordFormat(
+    "hardening.json", "gccs-hardening", 2, HardeningRecord, _with_shares
+)
 
 
 @dataclass(frozen=True)
@@ -71,73 +95,52 @@ class HardeningReport:
         )
 
     def __str__(self) -> str:
-        lines = [self._trade_off_title, *_aligned(self._trade_off_rows())]
+        texts = [str(self._trade_off())]
         if self.after:
-            lines += ["", self._test_title, *_aligned(self._test_rows())]
-            lines += [self.veto_note] if self.veto_note else []
-            lines += [f"WARNING {warning}" for warning in self.after.warnings]
-        return "\n".join(lines)
+            remarks = [self.veto_note, *(f"WARNING {warning}" for warning in self.after.warnings)]
+            texts.append("\n".join(filter(None, [str(self._test_table()), *remarks])))
+        return "\n\n".join(texts)
 
-    def to_json(self) -> str:
-        changes = {"clean": self.clean, "worst_case": self.worst_case}
-        record = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "version": __version__,
-            "model": self.model,
-            "norm": self.before.norm,
-            "eps": self.before.eps,
-            "max_clean_drop": self.max_clean_drop,
-            "failure": self.failure,
-            "test": {name: change and asdict(change) for name, change in changes.items()},
-            "validation": asdict(self.selection),
-            "settings": self.settings,
-            "notes": self.notes,
-        }
-        return json.dumps(record, indent=1) + "\n"
-
-    def page(self) -> str:
-        source = (files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
-        template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-        tables = {self._test_title: self._test_rows()} if self.after else {}
-        tables[self._trade_off_title] = self._trade_off_rows()
-        figure = base64.b64encode(history_figure(self.history)).decode() if self.history else ""
-        return template.render(report=self, tables=tables, figure=figure)
-
-    @property
-    def _test_title(self) -> str:
-        norm = NORMS[self.before.norm]()
-        return f"Test images, at {norm.symbol} {norm.budget_text(self.before.eps)}"
-
-    @property
-    def _trade_off_title(self) -> str:
-        return (
-            f"The trade-off on {self.selection.images:,} validation images, where clean accuracy "
-            f"must be at least {max(0, self.selection.floor):.1%}"
+    def record(self) -> HardeningRecord:
+        return HardeningRecord(
+            __version__,
+            self.model,
+            self.before.norm,
+            self.before.eps,
+            self.max_clean_drop,
+            self.failure,
+            {"clean": self.clean, "worst_case": self.worst_case},
+            self.selection,
+            self.settings,
+            self.notes,
         )
 
-    def _test_rows(self) -> list[list[str]]:
-        rows = [["", "Images", "Before", "After", "Change in points, with its 95% interval"]]
+    def page(self, figure: bytes | None) -> bytes:
+        tables = [self._test_table(), self._trade_off()] if self.after else [self._trade_off()]
+        return page("hardening", report=self, tables=tables, figure=figure)
+
+    def _test_table(self) -> TextTable:
+        norm, rows = NORMS[self.before.norm](), []
         for name, one in (("Clean", self.clean), ("Worst case", self.worst_case)):
             assert one is not None
             shares = f"{one.before:.1%}", f"{one.after:.1%}"
             rows.append([name, f"{one.images:,}", *shares, in_points(one.change)])
-        return rows
+        header = ["", "Images", "Before", "After", "Change in points, with its 95% interval"]
+        title = f"Test images, at {norm.symbol} {norm.budget_text(self.before.eps)}"
+        return TextTable(title, header, rows)
 
-    def _trade_off_rows(self) -> list[list[str]]:
+    def _trade_off(self) -> TextTable:
+        selection = self.selection
+
         def row(one: Candidate) -> list[str]:
-            mark = "chosen" if one == self.selection.chosen else ""
-            if one in self.selection.vetoed:
+            mark = "chosen" if one == selection.chosen else ""
+            if one in selection.vetoed:
                 mark = "over the limit on test images"
             return [one.recipe, f"{one.share:g}", f"{one.clean:.1%}", f"{one.robust:.1%}", mark]
 
+        title = (
+            f"The trade-off on {selection.images:,} validation images, where clean accuracy must "
+            f"be at least {max(0, selection.floor):.1%}"
+        )
         header = ["Recipe", "Share of new weights", "Clean", "Under PGD", ""]
-        return [header, *map(row, [self.selection.original, *self.selection.candidates])]
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in rows
-    ]
+        return TextTable(title, header, list(map(row, [selection.original, *selection.candidates])))

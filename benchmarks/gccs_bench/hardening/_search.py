@@ -1,28 +1,22 @@
 """Training with each recipe in turn, and blending it back until it keeps the clean accuracy."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from gccs_plugin import __version__
-from gccs_plugin.storage.files import write_atomically
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..checksums import pack_json, pack_tensors, unpack_json, unpack_tensors
+from ..data import correct
 from ..experiment import HardenCommand
-from ..progress import note
-from ..results import digest, to_json
-from ..training import EpochRecord, History, Replica, RobustScore, correct, train
-from ..workers import Workers
+from ..rendering import note
+from ..storage import Work
+from ..training import History, Replica, RobustScore, TrainingOutcome, train
 from ._blending import SHARES, blend
-from ._folder import HardeningFolder
 from ._recipes import Recipe, recipes_for
 from ._selection import ROUNDING, Candidate, Selection
 from ._subject import Subject
 
-_TRAINED = "trained.safetensors"
 _ATTACKED_IMAGES = 200
 
 
@@ -34,10 +28,9 @@ class RecipeSearch:
         subject: Subject,
         options: HardenCommand,
         eps: float,
-        folder: HardeningFolder,
-        workers: Workers,
+        work: Work,
     ) -> None:
-        self.subject, self.options, self.workers = subject, options, workers
+        self.subject, self.options, self.workers = subject, options, work.workers
         self.recipes = recipes_for(subject, options, eps)
         attacked = subject.validation.sample(_ATTACKED_IMAGES)
         self.attacked = RobustScore(attacked, eps, NORMS[options.norm](), balanced=False)
@@ -46,8 +39,7 @@ class RecipeSearch:
             "training_images": len(subject.train),
             "recipes": {recipe.name: recipe.settings for recipe in self.recipes},
         }
-        self.key = digest([__version__, subject.identity(), options.norm, eps, self.settings])
-        self.work = folder.work(f"hardening-{self.key}")
+        self.work = work.under(subject.identity(), options.norm, eps, self.settings)
         self._given_right: Tensor | None = None
         self._right: dict[Candidate, Tensor] = {}
 
@@ -64,9 +56,9 @@ class RecipeSearch:
             accuracy = min(accuracy, float(given_right.double().mean()))
         floor = accuracy - self.options.max_clean_drop
         selection = Selection(len(self.subject.validation), floor, original)
-        with self.workers.process_group(self.subject.audited.device):
+        with self.workers.process_group(self.subject.device):
             for recipe in self.recipes:
-                if not self._from_main(self._read(recipe.name, "history.json") is not None):
+                if not self._from_main(self._outcome(recipe.name) is not None):
                     self._train(recipe)
                 if self.workers.is_main:
                     selection = self._with_blends(recipe.name, selection)
@@ -83,13 +75,12 @@ class RecipeSearch:
 
     def history(self, candidate: Candidate | None) -> History:
         """Of its recipe, or else of the first."""
-        name = candidate.recipe if candidate else self.recipes[0].name
-        rows = self._read(name, "history.json") or []
-        return [EpochRecord(loss, accuracy) for loss, accuracy, _ in rows]
+        outcome = self._outcome(candidate.recipe if candidate else self.recipes[0].name)
+        return outcome.history if outcome else []
 
     def _with_blends(self, recipe: str, selection: Selection) -> Selection:
         """From the trained weights towards the given ones, until that only costs robustness."""
-        if not self._file(recipe, _TRAINED).exists():  # It diverged.
+        if (outcome := self._outcome(recipe)) is None or outcome.diverged:
             return selection
         for share in SHARES:
             latest = self._candidate(recipe, share)
@@ -114,28 +105,30 @@ class RecipeSearch:
         return selection
 
     def _candidate(self, recipe: str, share: float) -> Candidate:
-        if stored := self._read(recipe, f"{share}.json"):
-            return Candidate(**stored)
-        blend(self.subject, self._trained(recipe), share)
-        one = self._scored(recipe, share)
+        def scored() -> Candidate:
+            blend(self.subject, self._trained(recipe), share)
+            return self._scored(recipe, share)
+
+        one = self.work.under(recipe, share).once(Candidate, scored)
         note(f"Share {share:g}: validation accuracy {one.clean:.1%}, {one.robust:.1%} under PGD.")
-        self._write(recipe, f"{share}.json", one)
         return one
 
+    def _outcome(self, recipe: str) -> TrainingOutcome | None:
+        """None until the recipe has been trained."""
+        return self.work.under(recipe).record(TrainingOutcome) if self.workers.is_main else None
+
     def _trained(self, recipe: str) -> dict[str, Tensor]:
-        path = self._file(recipe, _TRAINED)
-        if (weights := unpack_tensors(path.read_bytes())) is None:
-            raise ValueError(f"{path} is damaged. Delete {self.work}, and run the command again.")
+        if (weights := self.work.under(recipe).tensors()) is None:
+            raise ValueError(f"The trained weights in {self.work.folder} have gone.")
         return weights
 
     def _train(self, recipe: Recipe) -> None:
         subject, options = self.subject, self.options
         if self.workers.is_main:
-            self.work.mkdir(parents=True, exist_ok=True)
             note(f"Recipe {recipe.name}, on {len(subject.train):,} images: {recipe}.")
         subject.restore(subject.original)
         replica = Replica(self.workers, options.workers, options.compile)
-        snapshot = self._file(recipe.name, "snapshot.safetensors")
+        epochs = self.work.under(recipe.name, "epochs")
         with recipe.prepared_loss(subject, replica) as loss:
             outcome = train(
                 subject.model,
@@ -143,7 +136,7 @@ class RecipeSearch:
                 subject.train,
                 recipe.schedule,
                 options.seed,
-                snapshot=snapshot,
+                work=epochs,
                 label=recipe.name,
                 replica=replica,
                 before_step=recipe.advance,
@@ -152,10 +145,8 @@ class RecipeSearch:
             return
         if outcome.diverged:
             note(f"The loss or a weight was not finite in epoch {outcome.epoch}.")
-        else:
-            write_atomically(self._file(recipe.name, _TRAINED), pack_tensors(subject.weights()))
-        self._write(recipe.name, "history.json", outcome.history)
-        snapshot.unlink(missing_ok=True)
+        self.work.under(recipe.name).write(subject.weights(), outcome)
+        epochs.discard()
 
     def _scored(self, recipe: str, share: float) -> Candidate:
         model = self.subject.model
@@ -164,16 +155,6 @@ class RecipeSearch:
 
     def _from_main(self, verdict: bool) -> bool:
         return json.loads(self.workers.from_main(lambda: json.dumps(verdict).encode()))
-
-    def _file(self, recipe: str, name: str) -> Path:
-        return self.work / f"{digest(recipe)}-{name}"
-
-    def _read(self, recipe: str, name: str) -> Any:
-        path = self._file(recipe, name)
-        return unpack_json(path.read_bytes()) if path.exists() else None
-
-    def _write(self, recipe: str, name: str, record: object) -> None:
-        write_atomically(self._file(recipe, name), pack_json(to_json(record)))
 
 
 def _is_past_the_best(latest: Candidate, selection: Selection) -> bool:

@@ -13,6 +13,7 @@ class Candidate:
     share: float  # Of the trained weights.
     clean: float
     robust: float
+    epoch: int | None = None  # Version 1 of the record chose an epoch, and did not blend.
 
 
 @dataclass(frozen=True)

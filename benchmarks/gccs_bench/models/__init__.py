@@ -1,5 +1,28 @@
-"""The networks that the commands can build."""
+"""Networks by name, checkpoints, and the one way to open a model that was trained elsewhere."""
 
-from ._networks import BUILT_IN, SmallNetwork, build_network, same_name_in_torchvision, timm_config
+from ._checkpoints import (
+    hardened_checkpoint,
+    load,
+    plain_checkpoint,
+    trained_checkpoint,
+    without_normalisation,
+)
+from ._classes import ClassMapping
+from ._networks import BUILT_IN, SmallNetwork, build_network
+from ._opened import OpenedModel, open_model
+from ._options import ModelOptions
 
-__all__ = ["BUILT_IN", "SmallNetwork", "build_network", "same_name_in_torchvision", "timm_config"]
+__all__ = [
+    "BUILT_IN",
+    "ClassMapping",
+    "ModelOptions",
+    "OpenedModel",
+    "SmallNetwork",
+    "build_network",
+    "hardened_checkpoint",
+    "load",
+    "open_model",
+    "plain_checkpoint",
+    "trained_checkpoint",
+    "without_normalisation",
+]

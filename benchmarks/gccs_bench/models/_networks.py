@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from gccs_plugin.arguments.checks import suggest
 from gccs_plugin.torch_guards.modules import first_convolution
 
-from ..user_code import import_object
+from ..data import Shape
+from ..experiment import import_object
 from ._residual import PreActResNet
 from ._shake_shake import ShakeShake
-
-Shape = tuple[int, int, int]
 
 
 class SmallNetwork(nn.Module):

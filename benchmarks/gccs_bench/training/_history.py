@@ -1,13 +1,11 @@
 """How a run went, epoch by epoch, as a table and a figure."""
 
 import csv
-import io
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from ..figure_style import STYLE, encoded
+from ..rendering import STYLE, csv_file, encoded
 
 
 class EpochRecord(NamedTuple):
@@ -20,26 +18,27 @@ class EpochRecord(NamedTuple):
 
 History = Sequence[EpochRecord]
 
-HISTORY_COLUMNS = ("epoch", "loss", "training_accuracy", "validation_accuracy")
+_COLUMNS = ("epoch", "loss", "training_accuracy", "validation_accuracy")
 
 
-def history_paths(checkpoint: Path) -> tuple[Path, Path]:
-    stem = checkpoint.name.removesuffix(".safetensors")
-    return checkpoint.with_name(f"{stem}.history.csv"), checkpoint.with_name(f"{stem}.history.png")
+def history_names(checkpoint: str) -> tuple[str, str]:
+    stem = checkpoint.removesuffix(".safetensors")
+    return f"{stem}.history.csv", f"{stem}.history.png"
 
 
-def history_files(checkpoint: Path, history: History) -> dict[Path, bytes]:
-    table, figure = history_paths(checkpoint)
+def history_files(checkpoint: str, history: History) -> dict[str, bytes]:
+    table, figure = history_names(checkpoint)
     return {table: history_table(history), figure: history_figure(history)}
 
 
 def history_table(history: History) -> bytes:
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(HISTORY_COLUMNS)
-    for epoch, record in enumerate(history, 1):
-        writer.writerow([epoch, *("" if math.isnan(one) else f"{one:.6g}" for one in record)])
-    return file.getvalue().encode()
+    cells = (["" if math.isnan(one) else f"{one:.6g}" for one in record] for record in history)
+    return csv_file([_COLUMNS, *([epoch, *row] for epoch, row in enumerate(cells, 1))])
+
+
+def parsed_history(table: bytes) -> History:
+    _, *rows = csv.reader(table.decode().splitlines())
+    return [EpochRecord(*(float(cell or "nan") for cell in row[1:])) for row in rows]
 
 
 def history_figure(history: History) -> bytes:

@@ -2,36 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.torch_guards.kernels import call_exactly
-from gccs_plugin.torch_guards.modules import in_mode, placement
+from gccs_plugin.torch_guards.modules import placement
 from gccs_plugin.torch_guards.weights import load_weights
 
-from ..checksums import unpack_tensors
 from ..data import Feed, Split
 from ..defenses import Loss
 from ..experiment import Schedule
-from ..progress import track
+from ..rendering import track
+from ..storage import Work
 from ._augmentation import augment
-from ._checkpointed import without_checkpoints
+from ._defaults import rate_factor
 from ._history import EpochRecord
-from ._layout import fastest_layout
+from ._preparing import fastest_layout, without_checkpoints
 from ._replica import Replica
-from ._schedule import rate_factor
-from ._small_maps import small_maps_as_products
 from ._state import State
 
-_EVALUATION_BATCH, _SAMPLE_BATCHES = 250, 32
+_SAMPLE_BATCHES = 32
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingOutcome:
     epoch: int  # The one whose weights the model now has.
     diverged: bool = False
     history: tuple[EpochRecord, ...] = ()
@@ -47,19 +42,19 @@ def train(
     epochs: float | None = None,
     score: Callable[[nn.Module], float] | None = None,
     averaging: float = 0,
-    snapshot: Path | None = None,
+    work: Work | None = None,
     label: str = "Training",
     replica: Replica | None = None,
     before_step: Callable[[float], object] | None = None,
     after_epoch: Callable[[nn.Module, int], object] | None = None,
-) -> Outcome:
+) -> TrainingOutcome:
     """Train in place, and leave the model in eval mode.
 
     `epochs` replaces the schedule's; with a fraction, the last epoch stops early.
     With `score`, the model ends with the weights of the epoch that scores best. `averaging` is the
-    share of the run over which weights are averaged. With `snapshot`, each epoch is saved there,
-    and a later call goes on from it. Of several processes, the main one alone scores and saves.
-    `before_step` gets the share of the run that is done, and `after_epoch` the epoch's number.
+    share of the run over which weights are averaged. With `work`, each epoch is saved there,
+    and a later call goes on from the last. Of several processes, the main one alone scores and
+    saves. `before_step` gets the share of the run that is done, and `after_epoch` the epoch.
     """
     layout = fastest_layout(model, split[:2].tensors()[0])
     model.to(memory_format=layout).train()
@@ -67,21 +62,16 @@ def train(
     length = epochs or schedule.epochs
     steps = length * schedule.steps_per_epoch(len(split))
     state, is_main = State(model, schedule, averaging * steps), replica.workers.is_main
-    if snapshot:
-        saved = replica.workers.from_main(
-            lambda: snapshot.read_bytes() if snapshot.exists() else b""
-        )
-        if tensors := unpack_tensors(saved):
-            state.restore(tensors)
+    if work and (snapshot := work.tensors() if replica.is_alone else work.tensors_on_main()):
+        state.restore(snapshot)
     run = _Run(state, loss, split, schedule, length, replica, layout, before_step)
     epochs = math.ceil(length)
     for epoch in track(range(state.epochs_done, epochs), label):
         # An epoch depends on nothing but the weights, the optimiser and this seed.
-        with nullcontext() if replica.compile else small_maps_as_products(model):
-            record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
+        record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
         if not math.isfinite(record.loss):
             model.eval()
-            return Outcome(epoch + 1, diverged=True, history=(*state.history, record))
+            return TrainingOutcome(epoch + 1, diverged=True, history=(*state.history, record))
         state.epochs_done = epoch + 1
         if score:
             # On every process, since a synchronised batch norm waits for them all.
@@ -92,15 +82,15 @@ def train(
         state.history.append(record)
         if after_epoch:
             after_epoch(model, epoch + 1)
-        if is_main and snapshot is not None:
-            state.write(snapshot)
+        if is_main and work:
+            state.write(work, is_last=epoch + 1 == epochs)
     model.zero_grad()
     model.eval()
     state.average.apply(run.sample())
     if score is None or not is_main:
-        return Outcome(epochs, history=tuple(state.history))
+        return TrainingOutcome(epochs, history=tuple(state.history))
     load_weights(model, state.best)
-    return Outcome(state.best_epoch, history=tuple(state.history))
+    return TrainingOutcome(state.best_epoch, history=tuple(state.history))
 
 
 class _Run:
@@ -170,18 +160,3 @@ class _Run:
         value.backward(inputs=self.optimizer.param_groups[0]["params"])
         self.optimizer.step()
         return value.detach(), right
-
-
-@torch.no_grad()
-def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
-    """In exact fp32, since these judge adversarial examples too."""
-    feed = Feed(split, placement(model)[0], decoders)
-    batches = feed.batches(torch.arange(len(split)).split(_EVALUATION_BATCH))
-    with in_mode(model, training=False):
-        plain = (x.to(memory_format=torch.contiguous_format) for x, _ in batches)
-        return torch.cat([call_exactly(model, x).cpu() for x in plain])
-
-
-def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
-    z = outputs(model, split, decoders)
-    return (z.argmax(dim=1) == split.labels) & z.isfinite().all(dim=1)

@@ -11,9 +11,8 @@ from gccs_plugin.threat_models.norms import Ball, Norm
 from gccs_plugin.torch_guards.kernels import exact_fp32
 from gccs_plugin.torch_guards.modules import placement
 
-from ..data import ImagesInMemory, Split
-from ..statistics import accuracy_interval, class_weights
-from ._loop import correct
+from ..data import ImagesInMemory, Split, correct
+from ..measures import accuracy_interval, class_weights
 
 _ATTACKED_IMAGES, _ATTACK_STEPS, _BATCH = 500, 10, 100
 _CONSTANT_SHARE = 0.95

@@ -1,16 +1,14 @@
 """The weights, their average, the optimiser and the best epoch so far, and a snapshot of them."""
 
 import time
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.storage.files import write_atomically
 from gccs_plugin.torch_guards.weights import load_weights
 
-from ..checksums import pack_tensors
 from ..experiment import Schedule
+from ..storage import Work
 from ._averaging import Average
 from ._history import EpochRecord
 
@@ -39,9 +37,9 @@ class State:
             self.best_epoch, self.best_accuracy = self.epochs_done, accuracy
             self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
-    def write(self, path: Path) -> None:
+    def write(self, work: Work, is_last: bool) -> None:
         """Unless a slow write was just made: a large network on a few images has short epochs."""
-        if (began := time.monotonic()) < self._next_write:
+        if (began := time.monotonic()) < self._next_write and not is_last:
             return
         groups = {
             "history": {"all": torch.tensor(self.history, dtype=torch.float64)},
@@ -57,7 +55,7 @@ class State:
             for group, values in groups.items()
             for name, value in values.items()
         }
-        write_atomically(path, pack_tensors(tensors))
+        work.write(tensors)
         if (seconds := time.monotonic() - began) > _SLOW_WRITE:
             self._next_write = began + seconds / _WRITING_SHARE
 

@@ -5,22 +5,26 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 
 import torch
 
 import gccs_plugin
-from gccs_plugin import GCCSClassifier
+from gccs_plugin import GCCSClassifier, Simplex
+from gccs_plugin.checkpoint import load_layers
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.storage.files import parsed_checkpoint
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..data import Dataset, Split, draw_training_images
-from ..defenses import Context, Defense, Loss
-from ..experiment import Schedule, Training
-from ..models import build_network
-from ._batch_norm import measure_batch_norm
-from ._loop import Outcome, correct, train
+from ..data import Dataset, Split, correct, draw_training_images
+from ..defenses import BASELINE, Context, Defense, Loss
+from ..experiment import Schedule, Training, source_digest
+from ..models import build_network, trained_checkpoint
+from ..storage import Work
+from ._averaging import measure_batch_norm
+from ._loop import TrainingOutcome, train
+from ._preparing import fastest_layout
 from ._replica import Replica
 from ._selection import RobustScore, accuracy
 
@@ -34,6 +38,46 @@ class Trainer:
     setup: Training
     device: torch.device
     replica: Replica = field(default_factory=Replica)
+    start_weights: str | None = None  # A digest, if the network comes with trained weights.
+
+    @cached_property
+    def model_source(self) -> str | None:
+        """A digest of the user's files behind the network."""
+        return source_digest(self.setup.model) if ":" in self.setup.model else None
+
+    @property
+    def identity(self) -> list[object]:
+        """All that every defense's training shares, for the key of a stored piece."""
+        setup = self.setup.but(eps=self.setup.eps[:1])
+        return [self.data.fingerprint, setup, self.model_source, self.start_weights]
+
+    def checkpoint(self, model: GCCSClassifier, defense: Defense, seed: int) -> bytes:
+        training = {
+            "dataset": self.data.name,
+            "class_names": self.data.class_names,
+            "input_shape": self.data.shape,
+            "defense": defense.name,
+            "seed": seed,
+            "options": defense.options,
+            **self.setup.model_dump(mode="json", exclude=set(Schedule.model_fields)),
+            "eps": self.setup.training_eps,
+            "schedule": self.schedule(defense).model_dump(mode="json"),
+            "file_format": self.data.choices.model_dump(exclude={"label_column"}),
+        }
+        return trained_checkpoint(model, defense.is_gccs, training, self.drawn(seed).digests())
+
+    def restored(self, checkpoint: bytes, seed: int) -> tuple[GCCSClassifier, bool]:
+        """The model that `checkpoint` made these bytes of, and whether its loss was GCCS."""
+        tensors, config = parsed_checkpoint(checkpoint)
+        model = self.untrained(Defense.parse(BASELINE), seed)
+        load_layers(model, tensors)
+        model.head.simplex = Simplex(**config["simplex"])
+        return self.for_attacks(model), not config["baseline"]
+
+    def for_attacks(self, model: GCCSClassifier) -> GCCSClassifier:
+        """In the layout and the mode that training leaves it in."""
+        layout = fastest_layout(model, self.data.train[:2].tensors()[0])
+        return model.to(memory_format=layout).eval()
 
     def untrained(self, defense: Defense, seed: int) -> GCCSClassifier:
         """Baselines sit in the same container, so every row has one structure and scaling."""
@@ -131,9 +175,9 @@ class Trainer:
         images: Split | None = None,
         validation: Split | None = None,
         epochs: float | None = None,
-        snapshot: Path | None = None,
+        work: Work | None = None,
         after_epoch: Callable[[torch.nn.Module, int], object] | None = None,
-    ) -> tuple[GCCSClassifier, Outcome]:
+    ) -> tuple[GCCSClassifier, TrainingOutcome]:
         """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
         model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
         model.head.simplex = defense.simplex(model.num_classes)
@@ -149,7 +193,7 @@ class Trainer:
             epochs=epochs,
             score=self._epoch_score(validation) if validation and self.setup.best_epoch else None,
             averaging=self.setup.weight_averaging,
-            snapshot=snapshot,
+            work=work,
             label=defense.name,
             replica=self.replica,
             after_epoch=after_epoch,

@@ -1,6 +1,8 @@
-"""The processes that torchrun started, or just this one. docs/devices.md has their promises."""
+"""The processes that share a command's work, and their devices. See docs/devices.md."""
 
-from ._joining import joined_workers
+from ._devices import chosen_device, chosen_kernels
+from ._forking import Task, can_fork
+from ._rendezvous import joined_workers
 from ._workers import Workers
 
-__all__ = ["Workers", "joined_workers"]
+__all__ = ["Task", "Workers", "can_fork", "chosen_device", "chosen_kernels", "joined_workers"]

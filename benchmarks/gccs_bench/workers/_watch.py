@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from ..progress import ticks
+from ..rendering import ticks
 
 ADVICE = "Finished work is kept: run the same command to go on."
 LOST_CONTACT = "contact with another process or host was lost"

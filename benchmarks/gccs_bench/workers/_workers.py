@@ -2,20 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ..experiment import DEFAULT_TIMEOUT
-from ..progress import tick
-
-T = TypeVar("T")
+from ..rendering import tick, track
+from ._forking import Task, run_forked
 
 _POLL = 0.05
 _CHUNK_BYTES = 4 * 2**20  # The store refuses a value of over 8 MiB.
@@ -37,12 +35,21 @@ class Workers:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Iterable[T]) -> Iterator[T]:
-        """Every process offers the same items, and each goes to the first that reaches it."""
-        for item in items:
-            self._offered += 1
+    def run_each(self, tasks: Sequence[Task], description: str, forks: int = 0) -> Iterator[None]:
+        """Run each task in one of the processes, or in up to `forks` new ones if this is alone.
+
+        It yields when this process has seen a task finish, and ends when all have.
+        """
+        if self.store is None and forks and tasks:
+            with closing(run_forked(tasks, min(forks, len(tasks)))) as finished:
+                yield from (next(finished) for _ in track(tasks, description))
+            return
+        for task in track(tasks, description):
+            self._offered += 1  # Every process offers the same tasks, and the first takes each.
             if self.store is None or self.store.add(f"claim/{self._offered}", 1) == 1:
-                yield item
+                task()
+                yield
+        self.barrier()
 
     def barrier(self) -> None:
         if self.store is not None:

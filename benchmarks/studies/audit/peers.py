@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.attacks import JSMA, Threat, perturb
+from gccs_adapters.attacks import JSMA, AutoAttack, Threat, perturb
 from gccs_adapters.guard import Guarded
-from gccs_bench.attacks import AutoAttack
 from gccs_plugin.torch_guards.gradients import gradient_failure
 
 Peer = Callable[[nn.Module, Tensor, Tensor, Threat], Tensor]

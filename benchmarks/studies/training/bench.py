@@ -13,8 +13,8 @@ from PIL import Image
 
 from gccs_bench.data import ImagesInMemory, Split, load_dataset
 from gccs_bench.experiment import TrainCommand, read_options
-from gccs_bench.preparation import build_trainer, chosen_device
-from gccs_bench.training import Trainer
+from gccs_bench.training import Trainer, build_trainer
+from gccs_bench.workers import chosen_device
 from gccs_plugin.torch_guards.devices import device_name
 
 from ..records import Record, Records

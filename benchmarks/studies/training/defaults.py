@@ -8,11 +8,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from gccs_bench.data import Split
+from gccs_bench.data import Split, correct, outputs
 from gccs_bench.defenses import BASELINE, Defense
 from gccs_bench.models import build_network
-from gccs_bench.results import Outcomes
-from gccs_bench.training import Trainer, correct, outputs
+from gccs_bench.tables import Outcomes
+from gccs_bench.training import Trainer
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 
 from ..records import Record, Records, lead, percent, print_table

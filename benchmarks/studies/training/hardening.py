@@ -9,11 +9,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gccs_bench.cli import main
+from gccs_bench.data import correct
 from gccs_bench.defenses import BASELINE, Defense
 from gccs_bench.hardening import ATTACK_STEPS, Change, hardening_epochs
-from gccs_bench.preparation import chosen_device
-from gccs_bench.statistics import Comparison
-from gccs_bench.training import Trainer, correct
+from gccs_bench.measures import Comparison
+from gccs_bench.training import Trainer
+from gccs_bench.workers import chosen_device
 
 from ..records import Record, Records, fair_clock, print_table, signed
 from .bench import Bench, trainer_for

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 import gccs_plugin
-from gccs_bench.data import ImagesInMemory, Split, load_dataset
+from gccs_bench.data import ImagesInMemory, Split, correct, load_dataset
 from gccs_bench.experiment import OPTIMIZERS, Schedule
 from gccs_bench.models import build_network
-from gccs_bench.preparation import chosen_device
-from gccs_bench.results import Outcomes
-from gccs_bench.training import correct, train
+from gccs_bench.tables import Outcomes
+from gccs_bench.training import train
+from gccs_bench.workers import chosen_device
 from gccs_plugin.preprocessing.steps import Preprocessing
 
 from ..records import Record, Records, lead, percent, print_table

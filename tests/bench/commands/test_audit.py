@@ -15,10 +15,9 @@ from safetensors import safe_open
 
 import gccs_bench
 import linear
-from gccs_bench import preparation
 from gccs_bench.cli import main
 from linear import X, Y
-from support import ROOT, kinds, results_in, save_images
+from support import ROOT, kinds, save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
@@ -94,24 +93,12 @@ def test_numbered_folders_go_by_number(gccs_audit):
     assert gccs_bench.load("m").class_names == tuple(map(str, range(12)))
 
 
-def test_a_run_that_ordered_them_as_text_goes_on_that_way(monkeypatch, gccs_audit):
+def test_a_checkpoint_that_ordered_them_as_text_is_audited_by_name(monkeypatch, gccs_audit):
     twelve_patterns()
-    table = ["table", "--dataset=data", "--defenses=cross-entropy", "--tuning=never", "--attacks="]
-    table += ["--curve-images=0", "--epochs=30", "--batch-size=16"]
-    load = preparation.load_dataset
-
-    def in_text_order(data):
-        return data.in_class_order(tuple(sorted(data.class_names)))
-
     with monkeypatch.context() as patch:
-        patch.setattr(preparation, "load_dataset", lambda *given: in_text_order(load(*given)))
-        assert main(table) == 0
-    assert main([*table, "--seeds=2"]) == 0
-    (folder,) = Path("runs").iterdir()
-    results = results_in(folder)
-    assert results["protocol"]["data"]["class_names"][:3] == ["0", "1", "10"]
-    assert len(results["runs"]) == 2
-    done = gccs_audit(folder / results["runs"][1]["checkpoint"], "--dataset=data", "--eps=0")
+        patch.setattr("gccs_bench.data._opening._in_order", lambda names: tuple(sorted(names)))
+        assert main(["train", "--dataset=data", "--epochs=30", "--batch-size=16", "--out=m"]) == 0
+    done = gccs_audit("m", "--dataset=data", "--eps=0")
     assert done.report["clean"] > 0.9 and "2 → 4" in done.text
 
 

@@ -11,7 +11,7 @@ import torch
 
 import gccs_bench
 import linear
-from gccs_bench.auditing import Search
+from gccs_bench.auditing.attacks.search import Search
 from gccs_bench.cli import main
 from support import ROOT, save_images
 

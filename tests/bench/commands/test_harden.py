@@ -245,7 +245,7 @@ def test_two_processes_harden_together():
 def test_googlenets_auxiliary_heads_stay_as_the_file_has_them(has_heads):
     from torchvision.models import googlenet
 
-    from gccs_bench.user_models import ModelOptions, open_model
+    from gccs_bench.models import ModelOptions, open_model
 
     network = googlenet(num_classes=3, aux_logits=has_heads, init_weights=False)
     torch.save(network.state_dict(), "google.pth")

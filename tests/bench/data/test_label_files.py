@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from gccs_bench.data import load_dataset, load_test_set
+from gccs_bench.data import load_dataset, read_as
 from gccs_bench.experiment import FileFormat
 from gccs_plugin.preprocessing.steps import Resizing
 
@@ -27,8 +27,8 @@ def table(header="id,label", line='{},"{}"', rows=ROWS, end="\n"):
 
 
 def assert_labelled(path, names=NAMES, **choices):
-    data = load_test_set(str(path), path, FileFormat(**choices))
-    x, y = data.fitted(data.split, 1, Resizing((4, 4))).tensors()
+    data = load_dataset(str(path), choices=FileFormat(**choices), purpose="audit")
+    x, y = read_as(data.test, 1, Resizing((4, 4)), data.name).tensors()
     numbers = (x[:, 0, 0, 0] * 255).round().long()
     assert sorted(numbers.tolist()) == list(range(1, 21))
     assert data.class_names == names and y.tolist() == (numbers % 2).tolist()

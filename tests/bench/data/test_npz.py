@@ -85,7 +85,7 @@ def test_label_layouts(tmp_path, y, names):
         ({"y": LABELS - 1}, "unlabelled"),
         ({"y": LABELS * 0}, "one class"),
         ({"y": np.ones((12, 3))}, "one-hot"),
-        ({"y_test": LABELS[9:] + 1}, "y_train lacks"),
+        ({"y_test": LABELS[9:] + 1}, "that train lacks"),
         ({"y": LABELS.astype(object)}, "never unpickled"),
     ],
 )

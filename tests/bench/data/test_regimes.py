@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from gccs_bench.cli import main
-from gccs_bench.data import draw_training_images, load_dataset, with_held_out, with_validation_set
-from gccs_bench.experiment import Regime
+from gccs_bench.data import draw_training_images, load_dataset, with_validation
+from gccs_bench.experiment import Regime, Validation
 from support import save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -51,7 +51,7 @@ def test_ten_folds_are_disjoint(digits):
 
 
 def test_held_out_images_leave_the_training_set(digits):
-    data = with_held_out(digits, 300)
+    data = with_validation(digits, Validation(hold_out=300))
     assert positions(data.validation) == positions(digits.train) - positions(data.train)
     assert abs(len(data.validation) - 300) <= 5 and data.fingerprint != digits.fingerprint
 
@@ -67,13 +67,13 @@ def test_a_validation_folder_is_matched_by_class_name(photos, digits):
     x, y = digits.train[200:300].tensors()
     x, y = x[y > 6], y[y > 6]
     save_images("val", x, y)
-    data = with_validation_set(photos, Path("val"))
+    data = with_validation(photos, Validation(validation_set="val"))
     pixels, labels = data.validation.tensors()
     nearest = torch.cdist(pixels.flatten(1), x.flatten(1)).argmin(dim=1)
     assert torch.equal(labels, y[nearest]) and len(labels) == len(y)
     first, second = sorted(Path("val/7").iterdir())[:2]
     first.write_bytes(second.read_bytes())
-    assert with_validation_set(photos, Path("val")).fingerprint != data.fingerprint
+    assert with_validation(photos, Validation(validation_set="val")).fingerprint != data.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -15,14 +15,14 @@ from gccs_bench.cli import main
 from gccs_bench.data import ImagesInMemory, Split
 from gccs_bench.experiment import Schedule
 from gccs_bench.models import build_network
-from gccs_bench.preparation import usual_precision
 from gccs_bench.training import (
     fastest_precision,
     fine_tuning_rate,
-    fitted_schedule,
     rate_factor,
     safe_augmentation,
+    usual_precision,
 )
+from gccs_bench.training._defaults import fitted_schedule
 from support import results_in, save_images
 
 

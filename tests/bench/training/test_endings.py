@@ -6,11 +6,10 @@ from torch import nn
 
 import linear
 from gccs_bench import audit
-from gccs_bench.data import ImagesInMemory, Split
+from gccs_bench.data import ImagesInMemory, Split, correct
 from gccs_bench.defenses import Defense
 from gccs_bench.experiment import Schedule, Training
-from gccs_bench.training import Trainer, accuracy, correct, train
-from gccs_bench.training._selection import RobustScore
+from gccs_bench.training import RobustScore, Trainer, accuracy, train
 from gccs_plugin.threat_models.norms import Linf
 
 

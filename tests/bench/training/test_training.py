@@ -2,13 +2,12 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-from gccs_bench.data import load_dataset
+from gccs_bench.data import correct, load_dataset
 from gccs_bench.defenses import Context, Defense
 from gccs_bench.experiment import Schedule, Training
 from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
-from gccs_bench.training import Replica, Trainer, correct, measure_batch_norm, train
-from gccs_bench.training._augmentation import augment
+from gccs_bench.training import Replica, Trainer, augment, measure_batch_norm, train
 from support import save_images, tiny_network
 
 

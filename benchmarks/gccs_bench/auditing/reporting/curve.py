@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gccs_plugin.threat_models.norms import Norm
 
-from ...figure_style import STYLE, encoded
+from ...rendering import STYLE, encoded
 
 _MOST_STEPS, _COVERED, _BAR_WIDTH = 12, 0.95, 50
 _LEVELS, _MOST_LEVELS = 255, 24  # Small budgets in L∞ are quoted in levels of a byte.

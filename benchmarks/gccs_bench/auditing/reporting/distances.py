@@ -1,5 +1,6 @@
 """What `distances` returns."""
 
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -13,11 +14,12 @@ from torch import Tensor
 from gccs_plugin.arguments.checks import check_number
 from gccs_plugin.threat_models.norms import NORMS
 
-from ...warning import WarningRecord
+from ...measures import WarningRecord
+from ...storage import to_json
 from .curve import Axis, curve_png, curve_text
-from .files import Part, write_audit
+from .files import ReportFiles, audit_files, save_audit
 from .image_table import ImageOutcomes
-from .provenance import Provenance
+from .records import DistanceRecord, Provenance
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,7 @@ class DistanceReport:
         warnings: Signs that the distances are too large; empty for a sound model.
         targets: In a targeted search, each image's target. The distances are then to that class.
         class_names: The classes' names, where `gccs audit` knows them.
+        provenance: What was audited and how, as `audit.json` records it.
     """
 
     norm: str
@@ -45,7 +48,7 @@ class DistanceReport:
     targets: Tensor | None = field(default=None, repr=False)
     class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
     _predictions: tuple[Tensor, Tensor] = field(kw_only=True, repr=False)  # Clean, attacked.
-    _provenance: Provenance | None = field(default=None, repr=False)
+    provenance: Provenance | None = field(default=None, repr=False)
 
     @property
     def clean(self) -> float:
@@ -66,22 +69,11 @@ class DistanceReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but `adversarial`, as plain JSON. An infinite distance is None."""
-        return {
-            "norm": self.norm,
-            "clean": self.clean,
-            "median": _finite(self.median),
-            "distances": list(map(_finite, self.distances.tolist())),
-            "warnings": list(map(str, self.warnings)),
-            "class_names": {str(index): name for index, name in self.class_names.items()},
-            "correct": self.correct.tolist(),
-            "labels": self.labels.tolist(),
-            "targets": None if self.targets is None else self.targets.tolist(),
-            "predictions": [one.tolist() for one in self._predictions],
-        }
+        return json.loads(to_json(self._record()))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the files that `AuditReport.save` does. The page has the curve."""
-        write_audit(Path(folder), self._provenance, [], self._part())
+        save_audit(Path(folder), audit_files(self.provenance, [self._part()]))
 
     @property
     def _axis(self) -> Axis:
@@ -91,11 +83,25 @@ class DistanceReport:
     def _measure(self) -> str:
         return "accuracy" if self.targets is None else "off target"
 
-    def _part(self) -> Part:
+    def _record(self) -> DistanceRecord:
+        return DistanceRecord(
+            self.norm,
+            self.clean,
+            _finite(self.median),
+            list(map(_finite, self.distances.tolist())),
+            self.warnings,
+            dict(self.class_names),
+            self.correct.tolist(),
+            self.labels.tolist(),
+            None if self.targets is None else self.targets.tolist(),
+            (self._predictions[0].tolist(), self._predictions[1].tolist()),
+        )
+
+    def _part(self) -> ReportFiles:
         clean, attacked = self._predictions
         found = torch.isfinite(self.distances)
-        return Part(
-            self.to_dict(),
+        return ReportFiles(
+            self._record(),
             self.adversarial,
             self.labels,
             ImageOutcomes(self.labels, clean, found, attacked, self.distances, self.class_names),

@@ -1,15 +1,11 @@
 """Saving audits: audit.json, the examples, a table of the images, and a page that shows them."""
 
-import base64
 import io
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
-from importlib.resources import files
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-import jinja2
 import safetensors.torch
 import torch
 from PIL import Image
@@ -17,16 +13,15 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from gccs_plugin import __version__
-from gccs_plugin.storage.files import replacing, write_atomically
 
-from ...output_files import keep_copies
+from ...rendering import page
+from ...storage import Content, output_folder
 from .gallery import BrokenImage
-from .image_table import COLUMNS, ImageOutcomes, image_table
-from .provenance import Provenance
+from .image_table import ImageOutcomes, image_table
+from .records import AUDIT_RECORD, AuditRecord, BudgetRecord, DistanceRecord, Provenance
 
-FORMAT, FORMAT_VERSION = "gccs-audit", 2
-SUMMARY, EXAMPLES, _PAGE, _TABLE = "audit.json", "examples.safetensors", "audit.html", "images.csv"
-_FILES = SUMMARY, EXAMPLES, _PAGE, _TABLE
+EXAMPLES, _PAGE, _TABLE = "examples.safetensors", "audit.html", "images.csv"
+AUDIT_FILES = AUDIT_RECORD.file, EXAMPLES, _PAGE, _TABLE
 _CLASSES_SHOWN = 50
 
 
@@ -40,10 +35,10 @@ class ClassSection(NamedTuple):
     broken: list[tuple[BrokenImage, int | str]]  # Each with the class that it was taken for.
 
 
-class Part(NamedTuple):
+class ReportFiles(NamedTuple):
     """What one report adds to the files."""
 
-    record: dict[str, Any]
+    record: BudgetRecord | DistanceRecord
     examples: Tensor
     labels: Tensor
     outcomes: ImageOutcomes | None
@@ -53,76 +48,47 @@ class Part(NamedTuple):
     figure: bytes = b""  # A PNG file.
 
 
-def prepare_folder(folder: Path, overwrite: bool = False) -> None:
-    """Refuse a folder in which anyone else's files have an audit's names."""
-    folder.mkdir(parents=True, exist_ok=True)
-    has_audit = starts_with(folder / SUMMARY, f'{{"format": "{FORMAT}"')
-    for name in () if overwrite else _FILES:
-        is_ours = has_audit and (name != _TABLE or starts_with(folder / name, ",".join(COLUMNS)))
-        if (folder / name).exists() and not is_ours:
-            raise ValueError(f"{folder} has a {name} that no audit wrote. Choose another folder.")
-
-
-def starts_with(path: Path, text: str) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(text)) == text.encode()
-
-
-def write_audit(
-    folder: Path,
-    provenance: Provenance | None,
-    budgets: Sequence[Part],
-    distances: Part | None = None,
-    overwrite: bool = False,
-) -> Path | None:
-    """Return where the audit that was in `folder` is now kept, if there was one."""
-    prepare_folder(folder, overwrite)
-    kept = None
-    if (folder / SUMMARY).exists() and not overwrite:
-        kept = keep_copies(folder, _FILES)
-    summary: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION}
-    summary["version"] = __version__
-    summary |= asdict(provenance) if provenance else {"notes": [], "sources": []}
-    summary["reports"] = [part.record for part in budgets]
-    summary["distances"] = distances.record if distances else None
-    write_atomically(folder / SUMMARY, f"{json.dumps(summary)}\n".encode())
-
-    parts = [distances, *budgets] if distances else list(budgets)
-    write_atomically(folder / _PAGE, _page(parts, summary).encode())
+def audit_files(provenance: Provenance | None, parts: Sequence[ReportFiles]) -> dict[str, Content]:
+    """A search for distances comes before the budgets."""
+    nearest = parts[0].record if isinstance(parts[0].record, DistanceRecord) else None
+    budgets = parts[1:] if nearest else parts
+    record = AuditRecord(
+        **vars(provenance or Provenance()),
+        version=__version__,
+        reports=[part.record for part in budgets if isinstance(part.record, BudgetRecord)],
+        distances=nearest,
+    )
     examples = {f"adversarial.{at}": part.examples for at, part in enumerate(budgets)}
-    examples |= {"nearest": distances.examples} if distances else {}
-    _write_examples(folder / EXAMPLES, examples | {"labels": parts[0].labels})
+    examples |= {"nearest": parts[0].examples} if nearest else {}
+    files: dict[str, Content] = {
+        AUDIT_RECORD.file: AUDIT_RECORD.encoded(record),
+        EXAMPLES: partial(_write_examples, examples | {"labels": parts[0].labels}),
+        _PAGE: page("audit", parts=parts, record=record, as_png=_png, most=_CLASSES_SHOWN),
+    }
     if outcomes := [part.outcomes for part in parts if part.outcomes]:
         fell = torch.stack([one.fell for one in outcomes[-len(budgets) :]]).any(dim=0)
-        write_atomically(folder / _TABLE, image_table(outcomes, fell, summary["sources"]).encode())
-    else:
-        (folder / _TABLE).unlink(missing_ok=True)
-    return kept
+        files[_TABLE] = image_table(outcomes, fell, record.sources)
+    return files
 
 
-def _write_examples(path: Path, tensors: dict[str, Tensor]) -> None:
-    with replacing(path) as partial:
-        try:
-            safetensors.torch.save_file({key: one.cpu() for key, one in tensors.items()}, partial)
-        except SafetensorError as error:  # Such as a full disk.
-            raise OSError(str(error)) from error
+def save_audit(folder: Path, files: dict[str, Content]) -> None:
+    with output_folder(folder, "saving", [AUDIT_RECORD]) as output:
+        output.replace(files, AUDIT_FILES, keeps_earlier=True)
 
 
-def _page(parts: Sequence[Part], summary: dict[str, Any]) -> str:
-    source = (files(__package__) / "audit.html.jinja").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    return template.render(
-        parts=parts, summary=summary, png=_png, as_text=_as_text, most=_CLASSES_SHOWN
-    )
+def _write_examples(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        safetensors.torch.save_file({key: one.cpu() for key, one in tensors.items()}, path)
+    except SafetensorError as error:  # Such as a full disk.
+        raise OSError(str(error)) from error
 
 
-def _as_text(content: bytes) -> str:
-    return base64.b64encode(content).decode()
-
-
-def _png(image: Tensor) -> str:
+def _png(image: Tensor) -> bytes:
     file = io.BytesIO()
     Image.fromarray(image.permute(1, 2, 0).numpy()).save(file, "PNG")
-    return _as_text(file.getvalue())
+    return file.getvalue()
+
+
+def audit_names(folder: str = "") -> list[str]:
+    """From a command's output folder."""
+    return [PurePosixPath(folder, name).as_posix() for name in AUDIT_FILES]

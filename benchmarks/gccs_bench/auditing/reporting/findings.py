@@ -1,11 +1,20 @@
-"""All that one run of the audit found."""
+"""All that one run of the audit found, and reading a saved one."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ...storage import Content
 from .distances import DistanceReport
-from .files import write_audit
+from .files import EXAMPLES, audit_files
+from .records import AUDIT_RECORD, BudgetRecord, Provenance
 from .report import AuditReport
 
 
@@ -22,14 +31,66 @@ class Findings:
         reports = [replace(report, **fields) for report in self.reports]
         return Findings(reports, self.distances and replace(self.distances, **fields))
 
-    def save(self, folder: Path, overwrite: bool = False) -> Path | None:
-        """Return where the audit that was in `folder` is now kept, if there was one."""
-        parts = [report._part() for report in self.reports]
-        distances = self.distances._part() if self.distances else None
-        return write_audit(folder, self.every_report[0]._provenance, parts, distances, overwrite)
+    def files(self, folder: str = "") -> dict[str, Content]:
+        """By their names from a command's output folder."""
+        parts = [report._part() for report in self.every_report]
+        files = audit_files(self.every_report[0].provenance, parts)
+        return {PurePosixPath(folder, name).as_posix(): one for name, one in files.items()}
 
     def __str__(self) -> str:
         distances = self.distances
         if distances and self.reports:  # Those have its warnings too.
             distances = replace(distances, warnings=[])
         return "\n\n".join(map(str, Findings(self.reports, distances).every_report))
+
+
+def load_audit(folder: str | os.PathLike[str]) -> list[AuditReport]:
+    """The reports that `gccs audit --out` or `AuditReport.save` wrote, one for each eps.
+
+    If `audit.json` was kept without `examples.safetensors`, `adversarial` is empty.
+    """
+    path = Path(folder).expanduser()
+    path = path if path.is_file() else path / AUDIT_RECORD.file
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no saved audit in {folder}: it has no {path.name}.")
+    record, examples_file = AUDIT_RECORD.read(path), path.with_name(EXAMPLES)
+    try:
+        examples = safetensors.torch.load_file(examples_file) if examples_file.exists() else {}
+    except SafetensorError as error:
+        raise ValueError(f"{examples_file} is damaged ({error}).") from error
+    provenance = Provenance(**{one.name: getattr(record, one.name) for one in fields(Provenance)})
+    return [
+        _report(budget, examples.get(f"adversarial.{at}", torch.zeros(0)), provenance)
+        for at, budget in enumerate(record.reports)
+    ]
+
+
+def _report(record: BudgetRecord, adversarial: Tensor, provenance: Provenance) -> AuditReport:
+    return AuditReport(
+        record.eps,
+        record.norm,
+        torch.tensor(record.correct),
+        torch.tensor(record.survived),
+        record.by_attack,
+        adversarial,
+        record.warnings,
+        record.images_sha256,
+        torch.tensor(record.labels),
+        record.class_names,
+        _tensor(record.targets),
+        _predictions=_pair(record.predictions, torch.long),
+        _sizes=_tensor(record.sizes),
+        _chances=_pair(record.chances, torch.float64),
+        provenance=provenance,
+        survived_autoattack=_tensor(record.autoattack.survived if record.autoattack else None),
+    )
+
+
+def _tensor(values: list[Any] | None) -> Tensor | None:
+    return None if values is None else torch.tensor(values)
+
+
+def _pair(values: Sequence[list[Any]] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    if values is None:
+        return None
+    return torch.tensor(values[0], dtype=dtype), torch.tensor(values[1], dtype=dtype)

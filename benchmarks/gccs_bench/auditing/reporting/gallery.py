@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..attacking.search import Search
+from ..attacks.search import Search
 
 _PER_CLASS, _LARGEST_SIDE = 6, 112
 

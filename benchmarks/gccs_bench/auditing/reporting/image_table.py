@@ -1,7 +1,5 @@
 """images.csv: a line for each image."""
 
-import csv
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...plain_text import csv_text
+from ...rendering import csv_file, csv_text
 
-COLUMNS = ("file", "label", "prediction", "fell", "fell_to", "distance")
+_COLUMNS = ("file", "label", "prediction", "fell", "fell_to", "distance")
 
 
 class ImageOutcomes(NamedTuple):
@@ -25,22 +23,23 @@ class ImageOutcomes(NamedTuple):
     class_names: Mapping[int, str]
 
 
-def image_table(outcomes: Sequence[ImageOutcomes], fell: Tensor, sources: Sequence[object]) -> str:
+def image_table(
+    outcomes: Sequence[ImageOutcomes], fell: Tensor, sources: Sequence[object]
+) -> bytes:
     """The class and the distance are those of an image's nearest example in any report."""
-    first, file = outcomes[0], io.StringIO()
+    first = outcomes[0]
     distances, nearest = torch.stack([one.distances for one in outcomes]).min(dim=0)
     fell_to = torch.stack([one.fell_to for one in outcomes]).gather(0, nearest[None])[0]
 
     def name(index: int) -> str:
         return csv_text(first.class_names.get(index, str(index)))
 
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    rows: list[Sequence[object]] = [_COLUMNS]
     columns = (one.tolist() for one in (first.labels, first.predictions, fell, fell_to, distances))
     for source, label, predicted, has_fallen, other, distance in zip(
         sources or range(len(fell)), *columns, strict=True
     ):
         clean = [csv_text(str(source)), name(label), name(predicted)]
         size = f"{distance:.7g}" if math.isfinite(distance) else ""
-        writer.writerow([*clean, has_fallen, name(other) if has_fallen else "", size])
-    return file.getvalue()
+        rows.append([*clean, has_fallen, name(other) if has_fallen else "", size])
+    return csv_file(rows)

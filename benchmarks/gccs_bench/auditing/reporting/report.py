@@ -1,5 +1,6 @@
 """What an audit returns."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...statistics import Comparison, Interval, accuracy_interval, paired_difference
-from ...warning import WarningRecord
-from .files import ClassSection, Part, write_audit
+from ...measures import Comparison, Interval, WarningRecord, accuracy_interval, paired_difference
+from ...storage import to_json
+from .files import ClassSection, ReportFiles, audit_files, save_audit
 from .gallery import BrokenImage
 from .image_table import ImageOutcomes
-from .provenance import Provenance
+from .records import AutoAttackRecord, BudgetRecord, Provenance
 
 _WEAKEST_PRINTED = 3
 
@@ -47,6 +48,8 @@ class AuditReport:
         class_names: The classes' names, where `gccs audit` knows them.
         targets: In a targeted audit, each image's target. `survived` and `robust` then count the
             images that were never given it, whether or not the model has them right.
+        provenance: What was audited and how, as `audit.json` records it.
+        survived_autoattack: As `survived`, where `gccs audit` ran AutoAttack too.
     """
 
     eps: float
@@ -64,8 +67,8 @@ class AuditReport:
     _sizes: Tensor | None = field(default=None, repr=False)  # Of the changes in `adversarial`.
     _broken_images: Mapping[int, list[BrokenImage]] = field(default_factory=dict, repr=False)
     _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
-    _provenance: Provenance | None = field(default=None, repr=False)
-    _survived_autoattack: Tensor | None = field(default=None, repr=False)
+    provenance: Provenance | None = field(default=None, repr=False)
+    survived_autoattack: Tensor | None = field(default=None, repr=False)
 
     @property
     def clean(self) -> float:
@@ -104,32 +107,41 @@ class AuditReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but `adversarial`, as plain JSON with keys named like the fields."""
-        numbers = ("eps", "norm", "clean", "robust", "balanced_clean", "balanced_robust")
-        return {
-            **{name: getattr(self, name) for name in numbers},
-            "clean_interval": list(self.clean_interval),
-            "robust_interval": list(self.robust_interval),
-            "by_class": {str(name): value for name, value in self.by_class.items()},
-            "by_attack": dict(self.by_attack),
-            "warnings": list(map(str, self.warnings)),
-            "class_names": {str(index): name for index, name in self.class_names.items()},
-            **{name: getattr(self, name).tolist() for name in ("correct", "survived", "labels")},
-            "targets": _listed(self.targets),
-            "predictions": self._predictions and list(map(_listed, self._predictions)),
-            "sizes": _listed(self._sizes),
-            "chances": self._chances and list(map(_listed, self._chances)),
-            "images_sha256": self._images,
-            "autoattack": self._autoattack(),
-        }
+        return json.loads(to_json(self._record()))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `audit.json`, `examples.safetensors`, `images.csv` and `audit.html` into `folder`.
 
         An audit that is already there is kept, in a numbered folder under `earlier`.
         """
-        write_audit(Path(folder), self._provenance, [self._part()])
+        save_audit(Path(folder), audit_files(self.provenance, [self._part()]))
 
-    def _part(self) -> Part:
+    def _record(self) -> BudgetRecord:
+        return BudgetRecord(
+            self.eps,
+            self.norm,
+            self.clean,
+            self.robust,
+            self.balanced_clean,
+            self.balanced_robust,
+            self.clean_interval,
+            self.robust_interval,
+            {str(name): value for name, value in self.by_class.items()},
+            dict(self.by_attack),
+            self.warnings,
+            dict(self.class_names),
+            self.correct.tolist(),
+            self.survived.tolist(),
+            self.labels.tolist(),
+            _listed(self.targets),
+            _listed_pair(self._predictions),
+            _listed(self._sizes),
+            _listed_pair(self._chances),
+            self._images,
+            self._autoattack(),
+        )
+
+    def _part(self) -> ReportFiles:
         outcomes = None
         if self._predictions and self._sizes is not None:
             clean, attacked = self._predictions
@@ -139,16 +151,13 @@ class AuditReport:
             )
         heading = f"{self.norm} eps {self.eps:.4g}"
         shown = heading, str(self), self._class_sections()
-        return Part(self.to_dict(), self.adversarial, self.labels, outcomes, *shown)
+        return ReportFiles(self._record(), self.adversarial, self.labels, outcomes, *shown)
 
-    def _autoattack(self) -> dict[str, Any] | None:
-        if (theirs := self._survived_autoattack) is None:
+    def _autoattack(self) -> AutoAttackRecord | None:
+        if (theirs := self.survived_autoattack) is None:
             return None
-        return {
-            "robust": int(theirs.sum()) / len(theirs),
-            "robust_with_audit": int((theirs & self.survived).sum()) / len(theirs),
-            "survived": theirs.tolist(),
-        }
+        alone, both = (int(one.sum()) / len(theirs) for one in (theirs, theirs & self.survived))
+        return AutoAttackRecord(alone, both, theirs.tolist())
 
     def _class_sections(self) -> list[ClassSection]:
         return [
@@ -204,13 +213,17 @@ class AuditReport:
             ]
         if theirs := self._autoattack():
             lines.append(
-                "AutoAttack  {robust:.1%}; with the audit {robust_with_audit:.1%}".format(**theirs)
+                f"AutoAttack  {theirs.robust:.1%}; with the audit {theirs.robust_with_audit:.1%}"
             )
         return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
 
 
 def _listed(values: Tensor | None) -> list[Any] | None:
     return None if values is None else values.tolist()
+
+
+def _listed_pair(pair: tuple[Tensor, Tensor] | None) -> tuple[list[Any], list[Any]] | None:
+    return None if pair is None else (pair[0].tolist(), pair[1].tolist())
 
 
 def compare(first: AuditReport, second: AuditReport) -> Comparison:

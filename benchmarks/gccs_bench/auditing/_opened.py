@@ -1,0 +1,177 @@
+"""The audit of a model that a command has opened."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+import torch
+from torch import nn
+
+from gccs_adapters.guard import under_attack
+from gccs_plugin.preprocessing.steps import Preprocessing, numbers_text
+
+from ..data import ImageFiles, Split, load_dataset, narrow_range, sources_of
+from ..experiment import AuditCommand
+from ..measures import WarningRecord, first_of_each_kind
+from ..models import ClassMapping, ModelOptions, OpenedModel, open_model
+from ._audit import Audit
+from ._batches import Chunks
+from .attacks.model import ModelUnderAttack
+from .diagnosis.input_check import (
+    CHANNEL_ORDER,
+    CLASS_ORDER,
+    EVERYTHING,
+    MOST_CHECKED,
+    NORMALISATION,
+    Alternative,
+    InputCheck,
+)
+from .reporting.findings import Findings
+from .reporting.records import Provenance, preprocessing_record
+
+_MOST_NAMED = 100
+
+
+@dataclass(frozen=True)
+class AuditedModel:
+    """A model, and the test images on which it is judged."""
+
+    opened: OpenedModel
+    images: Split  # As the model takes them.
+    sources: list[str] | list[int]
+    notes: list[str]
+    warnings: list[WarningRecord]
+
+    @classmethod
+    def of(
+        cls,
+        opened: OpenedModel,
+        sample: Split,
+        notes: Sequence[str] = (),
+        warnings: Sequence[WarningRecord] = (),
+    ) -> "AuditedModel":
+        data, resizing, images = opened.data, opened.reading.resizing, opened.prepared(sample)
+        how = f", by {resizing.description}" if resizing.function else ""
+        shape = "×".join(map(str, images.shape))
+        notes = [f"{data.name}: {len(images):,} test images at {shape}{how}.", *data.notes, *notes]
+        if isinstance(files := images.images, ImageFiles):
+            notes += files.notes(images.positions)
+        flaws = [*data.warnings, *narrow_range(sample, "test")] if data.path else []
+        notes = list(dict.fromkeys([*notes, *opened.notes]))
+        return cls(opened, images, sources_of(sample, data), notes, [*warnings, *flaws])
+
+    def with_checked_input(self, batch_size: int = 128) -> "AuditedModel":
+        """It raises if the model is more accurate on other input than the user has stated."""
+        opened, options = self.opened, self.opened.options
+        values = {
+            NORMALISATION: options.statistics,
+            CHANNEL_ORDER: options.channel_order,
+            CLASS_ORDER: options.classes,
+        }
+        stated = frozenset(name for name, value in values.items() if value is not None)
+        check = InputCheck(
+            opened.steps,
+            lambda better: _flags_for(better, opened.steps, opened.mapping),
+            stated if opened.takes_flags else EVERYTHING,  # No flag could answer an error.
+            opened.normalises_itself,
+            likely=[opened.source.own] if opened.source.own else [],
+            orders=opened.mapping.other_orders(),
+            may_use_other_outputs=not opened.mapping.is_by_name,
+        )
+        x, y = self.images.sample(MOST_CHECKED).tensors()
+        try:
+            with under_attack(opened.model, seed=0) as guarded:
+                found = check.run(ModelUnderAttack(guarded, x, y, batch_size))
+        except ValueError as error:
+            raise ValueError(f"{opened.source.name}: {error}") from error
+        return replace(self, warnings=[*self.warnings, *found])
+
+    def findings(self, plan: Audit, surrogate: nn.Module | None = None) -> Findings:
+        chunks = Chunks(self.images.batches(plan.batch_size), None, count=len(self.images))
+        found = plan.run(self.opened.model, chunks, surrogate).with_fields(
+            class_names=self.opened.class_names, provenance=self._provenance(plan)
+        )
+        reports = [replace(one, warnings=self._with_own(one.warnings)) for one in found.reports]
+        if distances := found.distances:
+            distances = replace(distances, warnings=self._with_own(distances.warnings))
+        return Findings(reports, distances)
+
+    def label_of(self, name: str) -> int:
+        labels = {known: index for index, known in self.opened.class_names.items()}
+        if name not in labels:
+            (nearest,) = get_close_matches(name, labels, n=1, cutoff=0)
+            raise ValueError(
+                f"{self.opened.data.name} has no class {name!r}. Did you mean {nearest!r}?"
+            )
+        return labels[name]
+
+    def _with_own(self, warnings: list[WarningRecord]) -> list[WarningRecord]:
+        # What the data set says of a fault is more exact than what the audit saw of it.
+        return first_of_each_kind([*reversed(self.warnings), *reversed(warnings)])[::-1]
+
+    def _provenance(self, plan: Audit) -> Provenance:
+        opened, source = self.opened, self.opened.source
+        return Provenance(
+            source.name,
+            source.weights_sha256,
+            preprocessing_record(source.network, opened.steps, self.images.shape)
+            | opened.reading.choices.model_dump(exclude={"label_column"}),
+            plan.effort,
+            plan.seed,
+            network=source.built_as[0] if source.built_as else None,
+            dataset=opened.data.name,
+            outputs=opened.mapping.indices if opened.mapping.is_masked else None,
+            notes=self.notes,
+            sources=self.sources,
+        )
+
+
+def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedModel]:
+    """Each with the same test images: those that none of them is known to have been trained on."""
+    stated, models = ModelOptions.of(options), []
+    for target in options.target:
+        choices = stated.file_format_for(target)
+        data = load_dataset(options.dataset, options.data_dir, choices=choices, purpose="audit")
+        models.append(open_model(target, stated, data, device, len(options.target) == 1))
+    unseen = [model.unseen() for model in models]
+    shared = unseen[0][0].positions
+    for images, *_ in unseen[1:]:
+        shared = shared[torch.isin(shared, images.positions)]
+    if not len(shared):
+        raise ValueError("Every image was used to train one of the models. Give them unseen ones.")
+    audited = []
+    for model, (images, notes, warnings) in zip(models, unseen, strict=True):
+        if others := len(images) - len(shared):
+            notes.append(f"Left out {others:,} images that another model was trained on.")
+        images = images[torch.isin(images.positions, shared)]
+        if len(images) > options.attack_images:
+            images = images.sample(options.attack_images)
+        audited.append(AuditedModel.of(model, images, notes, warnings))
+    return audited
+
+
+def _flags_for(better: Alternative, now: Preprocessing, mapping: ClassMapping) -> tuple[str, str]:
+    change, keep = [], []
+    if NORMALISATION in better.changes:
+        change.append(_statistics_flags(better.preprocessing))
+        keep.append(_statistics_flags(now))
+    if CHANNEL_ORDER in better.changes:
+        change.append(f"--channel-order {'rgb' if now.bgr else 'bgr'}")
+        keep.append(f"--channel-order {'bgr' if now.bgr else 'rgb'}")
+    if better.order is not None:
+        change.append(_classes_flag(mapping.reordered(better.order)))
+        keep.append(_classes_flag(mapping))
+    return " ".join(change), " ".join(keep)
+
+
+def _statistics_flags(steps: Preprocessing) -> str:
+    return "--mean {} --std {}".format(*map(numbers_text, steps.statistics or ((0,), (1,))))
+
+
+def _classes_flag(mapping: ClassMapping) -> str:
+    names = dict(zip(mapping.indices, mapping.classes, strict=True))
+    if mapping.outputs > _MOST_NAMED or any("," in name for name in mapping.classes):
+        return f"--classes FILE, with a line for each output ({mapping.pairs()})"
+    listed = (names.get(output, f"unused-{output}") for output in range(mapping.outputs))
+    return f"--classes {shlex.quote(','.join(listed))}"

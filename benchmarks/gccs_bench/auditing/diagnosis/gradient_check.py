@@ -1,0 +1,118 @@
+"""Whether a model's gradient says what its outputs do, by finite differences."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin.threat_models.margins import margins
+from gccs_plugin.threat_models.norms import Linf, Norm
+from gccs_plugin.torch_guards.devices import sent
+
+from ..attacks.bypass import bypassed, has_steps
+from ..attacks.model import ModelUnderAttack
+from ..attacks.smoothing import Network
+
+_IMAGES, _DIRECTIONS = 12, 4
+# A right gradient agrees at one of these: the shorter steps cross fewer kinks, and the longer
+# ones drown less in rounding.
+_SHORT_STEPS = (1e-3, 1e-4, 1e-5)
+_LONGEST_STEP = 4 / 255
+_ROUNDING_STEPS = 4
+_MENDED = 0.75  # A share of the error, below which a bypass has explained it.
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The errors are relative: 0 where the gradient predicts the change, and 1 for no gradient."""
+
+    error: float = 0.0  # Over short steps.
+    roughness: float = 0.0  # Over `step`.
+    step: float = 0.0  # Of the size that attacks take. Over longer ones, any deep network is rough.
+    bypassed: nn.Module | None = None
+
+    WRONG, ROUGH = 0.15, 1.5
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.error > self.WRONG
+
+    @property
+    def is_rough(self) -> bool:
+        return self.roughness > self.ROUGH
+
+    @property
+    def is_misleading(self) -> bool:
+        return self.is_wrong or self.is_rough
+
+    @property
+    def needs_averaging(self) -> bool:
+        return self.is_rough or (self.is_wrong and not self.bypassed)
+
+
+def diagnose(
+    model: ModelUnderAttack, norm: Norm, budgets: Iterable[float]
+) -> dict[float, Diagnosis]:
+    """For each budget. Only the roughness differs between them."""
+    x = model.images(torch.arange(min(_IMAGES, model.batch_size, len(model.x))))
+    if model.gradient_failure:
+        return dict.fromkeys(budgets, Diagnosis(bypassed=bypassed(model.network, x[:2])))
+    probe, errors = _Probe(model, x), []
+    for step in _SHORT_STEPS:
+        errors.append(probe.error(step))
+        if errors[-1] <= Diagnosis.WRONG:
+            break
+    # Where no step moves the outputs, a gradient of zero is right.
+    error = min((one for one in errors if not math.isnan(one)), default=0.0)
+    is_cut = error > Diagnosis.WRONG or probe.is_dead
+    copy = bypassed(model.network, x[:2]) if is_cut or has_steps(model.network, x[:2]) else None
+    if copy and not is_cut:
+        # Very short steps stay on one stair of a coarse rounding, where the gradient is right.
+        own, mended = probe.error(_LONGEST_STEP), probe.error(_LONGEST_STEP, copy)
+        is_cut = own > Diagnosis.WRONG and mended < _MENDED * own
+        error, copy = (own, copy) if is_cut else (error, None)
+    steps = {eps: min(norm.spread_evenly(eps, x[0].numel()), _LONGEST_STEP) for eps in budgets}
+    roughness = {step: probe.error(step) for step in sorted(set(steps.values()))}
+    return {eps: Diagnosis(error, roughness[step], step, copy) for eps, step in steps.items()}
+
+
+class _Probe:
+    def __init__(self, model: ModelUnderAttack, x: Tensor) -> None:
+        self.model, self.seed = model, int(torch.randint(2**31, ()))
+        self.labels = sent(model.y[: len(x)], x.device)
+        self.competitors = sent(model.competitors[: len(x), 0], x.device)
+        # Flat backgrounds sit right on kinks and ties, and no step may leave [0, 1].
+        room = _LONGEST_STEP
+        self.points = x * (1 - 4 * room) + 2 * room + Linf().noise(x, room)
+        self.directions = [torch.randn_like(x).sign() for _ in range(_DIRECTIONS)]
+        self.gradient, largest = self._gradient(model.logits)
+        self.rounding = _ROUNDING_STEPS * torch.finfo(largest.dtype).eps * largest
+        self.is_dead = not self.gradient.flatten(1).any(dim=1).all()
+
+    def error(self, step: float, stand_in: nn.Module | None = None) -> float:
+        """Along random directions, since a missing part may be at right angles to the rest."""
+        gradient = self._gradient(stand_in)[0] if stand_in else self.gradient
+        true, predicted = [], []
+        for direction in self.directions:
+            change = step * direction
+            ahead, behind = self.points + change, self.points - change
+            with torch.no_grad():
+                true.append(self._margins(ahead)[0] - self._margins(behind)[0])
+            predicted.append((gradient * (ahead - behind)).flatten(1).sum(dim=1))
+        actual, expected = torch.stack(true), torch.stack(predicted)
+        missed = (actual - expected).norm(dim=0)
+        seen = torch.maximum(actual.norm(dim=0), missed) > 10 * self.rounding
+        errors = (missed / actual.norm(dim=0).clamp_min(self.rounding))[seen]
+        return float(errors.median()) if len(errors) > len(seen) // 4 else torch.nan
+
+    def _gradient(self, network: Network) -> tuple[Tensor, Tensor]:
+        points = self.points.clone().requires_grad_()
+        values, largest = self._margins(points, network)
+        return torch.autograd.grad(values.sum(), points)[0].nan_to_num(0, 0, 0), largest
+
+    def _margins(self, points: Tensor, network: Network | None = None) -> tuple[Tensor, Tensor]:
+        with self.model.same_draw(self.seed):
+            z = (network or self.model.logits)(points)
+        return margins(z, self.labels, self.competitors), z.detach().abs().amax(dim=1)

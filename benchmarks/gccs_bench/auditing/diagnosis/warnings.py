@@ -1,0 +1,206 @@
+"""Signs that a robustness figure is not real."""
+
+from collections.abc import Iterator
+
+import torch
+
+from gccs_plugin.threat_models.norms import Linf
+from gccs_plugin.torch_guards.gradients import is_quantised
+
+from ...measures import WarningRecord
+from ..attacks.expectation import MEASURING_DRAWS
+from ..attacks.gradient import ascend_margin, survivors_of_stock_pgd
+from ..attacks.gradient_source import GradientSource
+from ..attacks.model import JITTER, ModelUnderAttack
+from ..attacks.schedule import INDIRECT, LONG, WHITE_BOX, StepSchedule
+from ..attacks.search import Search
+from .gradient_check import Diagnosis
+from .tally import AttackTally, CleanTally
+
+_DEAD_SHARE = 0.02
+_SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
+_CONSTANT_SHARE = 0.95
+_STOCK_GAP = 0.2  # Sound models reach 0.14, because untargeted PGD picks the wrong competing class.
+_LATE_GAP = 0.02
+_LEAST_IMAGES = 3
+_NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8  # The share is of the way from guessing to perfect.
+_DARK = 0.25
+_UNBOUNDED_SAMPLE, _UNBOUNDED_SHARE, _UNBOUNDED_STEPS = 16, 0.1, 20
+
+
+def model_warnings(
+    model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool
+) -> Iterator[WarningRecord]:
+    """Those about how the model works, which the first images are enough to show."""
+    if model.gradient_failure:
+        ran = ""
+        if has_surrogate:
+            ran += "the surrogate's gradients and "
+        if diagnosis.bypassed:
+            ran += "gradients that bypass the cut and "
+        yield WarningRecord(
+            "no gradient",
+            f"the model cannot be differentiated ({model.gradient_failure}), so "
+            f"{ran or 'only '}the gradient-free search ran.{_advice(has_surrogate)}",
+        )
+    elif is_quantised(model.network):
+        yield WarningRecord(
+            "quantised",
+            "gradients do not pass through the quantised layers, so the figure may be "
+            f"too high.{_advice(has_surrogate)}",
+        )
+    elif diagnosis.is_wrong:
+        yield WarningRecord(
+            "wrong gradients",
+            f"over short steps, the gradient misses the outputs' true change "
+            f"by {diagnosis.error:.0%} (threshold {diagnosis.WRONG:.0%}). Part of the model is "
+            "detached, under no_grad, outside autograd or rounded. The audit tried ways around "
+            f"that, but the figure may be too high.{_advice(has_surrogate)}",
+        )
+    if model.gives_probabilities:
+        yield WarningRecord(
+            "probabilities",
+            "the outputs are non-negative and sum to 1 (within 0.001). The audit "
+            "attacked their logarithms; toolkits apply a second softmax. Return logits instead.",
+        )
+    if model.jitter > JITTER:
+        consequence = "in another batch, so examples may not repeat. Make it ignore the batch."
+        if model.is_random:
+            consequence = (
+                f"between two calls. The audit averaged {model.draws} draws for each gradient "
+                f"(EOT), and reports the expected accuracy over {MEASURING_DRAWS} fresh ones."
+            )
+        baked = " Was it exported or traced in train mode?" if model.network.is_graph else ""
+        yield WarningRecord(
+            "random outputs",
+            f"the same image's outputs moved by {model.jitter:.2%} of their size "
+            f"(threshold {JITTER:.1%}) {consequence}{baked}",
+        )
+
+
+def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[WarningRecord]:
+    """Those about the clean images, and the outputs for them."""
+    saturated = float((tally.top_gaps > _SATURATED_GAP).float().mean())
+    if saturated > _SATURATED_SHARE:
+        yield WarningRecord(
+            "saturated softmax",
+            f"on {saturated:.0%} of the images (threshold "
+            f"{_SATURATED_SHARE:.0%}) the top logit leads by more than {_SATURATED_GAP}, where "
+            "cross-entropy's gradient rounds away. Do not quote stock attacks for this model.",
+        )
+    usual = int(tally.predictions.mode().values)
+    share = float((tally.predictions == usual).float().mean())
+    others = tally.correct[tally.labels != usual]
+    if share >= _CONSTANT_SHARE and len(others) and others.float().mean() < 0.5:
+        yield WarningRecord(
+            "constant prediction",
+            f"the model says class {usual} for {share:.0%} of the images "
+            f"(threshold {_CONSTANT_SHARE:.0%}), so its accuracy is that class's frequency, not "
+            "robustness. Check the training and the input scaling.",
+        )
+    clean, chance = float(tally.correct.float().mean()), 1 / tally.num_classes
+    if len(tally.labels) >= _LEAST_FOR_CHANCE and clean < chance + _NEAR_CHANCE * (1 - chance):
+        yield WarningRecord(
+            "near chance",
+            f"clean accuracy is {clean:.1%}, where guessing gives {chance:.1%}. The "
+            "model may be untrained or made for other images, or need an unusual normalisation "
+            "(normalize=, or --mean and --std) or another class order (classes=, or --classes).",
+        )
+    if tally.brightest <= _DARK:
+        yield WarningRecord(
+            "narrow range",
+            f"the brightest pixel is {tally.brightest:.3g} on a scale of 0 to 1, so "
+            "the images are nearly black and eps is large beside them. Were they divided by 255 "
+            "twice, or are they 12 bits stored in 16?",
+        )
+    if seem_unnormalised:
+        yield WarningRecord(
+            "not normalised",
+            "already_normalized=True, but every value lies in [0, 1]. If the "
+            "images are raw, the model saw them without its normalisation.",
+        )
+
+
+def _advice(has_surrogate: bool) -> str:
+    return "" if has_surrogate else " Pass a smooth version of the model as surrogate=."
+
+
+def unbounded_warnings(model: ModelUnderAttack, has_surrogate: bool) -> Iterator[WarningRecord]:
+    if model.gradient_failure:
+        return
+    search = Search(model, Linf.largest_eps, Linf())
+    sample = search.rows()[:_UNBOUNDED_SAMPLE]
+    source = GradientSource(model, draws=model.draws)
+    for first_step in (0.25, 1.0, 0.1):
+        ascend_margin(search, sample, StepSchedule(_UNBOUNDED_STEPS, first_step), source=source)
+        if search.still_robust[sample].any() and not source.smoothing:
+            source = source.smoothed_for(search.norm, search.eps)
+    left = int(search.still_robust[sample].sum())
+    if left > _UNBOUNDED_SHARE * len(sample):
+        yield WarningRecord(
+            "unbounded eps",
+            f"{left} of {len(sample)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
+            "withstood gradient attacks that could change every pixel at will. The gradients "
+            f"mislead.{_advice(has_surrogate)}",
+        )
+
+
+def spared_by_stock_pgd(search: Search) -> int:
+    """Zero without a run, where too few images are broken for the answer to matter."""
+    broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
+    matters = len(broken) >= _LEAST_IMAGES and len(broken) / len(search.still_robust) > _STOCK_GAP
+    model = search.model
+    is_unusual = model.gradient_failure or model.is_random or model.aim.is_targeted
+    applies = not (is_unusual or search.norm.is_sparse)
+    return survivors_of_stock_pgd(search, broken) if matters and applies else 0
+
+
+def attack_warnings(
+    tally: AttackTally, diagnosis: Diagnosis, has_surrogate: bool
+) -> Iterator[WarningRecord]:
+    """Those that come from how the attacks fared at one eps."""
+    total, dead = tally.total, tally.without_gradient / max(1, tally.attacked)
+    if dead > _DEAD_SHARE:
+        yield WarningRecord(
+            "dead gradients",
+            f"the gradient is zero or not finite on {dead:.0%} of the attacked "
+            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them."
+            + _advice(has_surrogate),
+        )
+    still_robust = float(torch.cat(tally.survived).sum()) / total
+    if diagnosis.is_rough and not diagnosis.is_wrong and still_robust > _LATE_GAP:
+        yield WarningRecord(
+            "rough gradients",
+            f"over a step of {diagnosis.step * 255:.2g}/255, the gradient's "
+            f"error is {diagnosis.roughness:.1f} times the outputs' true change (threshold "
+            f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
+            f"points, but the figure may be too high.{_advice(has_surrogate)}",
+        )
+    if LONG not in tally.left_after:  # No gradient attack ran.
+        return
+    late = tally.broken_by[LONG]
+    if late >= _LEAST_IMAGES and late / total > _LATE_GAP:
+        yield WarningRecord(
+            "flat margins",
+            f"{late / total:.1%} of the images (threshold {_LATE_GAP:.0%}) fell only "
+            "to long runs, after short ones had made little headway. Finding such examples takes "
+            "luck, so the true figure may be lower still: repeat with the thorough effort.",
+        )
+    missed = sum(tally.broken_by[stage] for stage in INDIRECT)
+    if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
+        yield WarningRecord(
+            "black box wins",
+            f"attacks that avoid the model's own gradient broke "
+            f"{missed / total:.1%} of the images (threshold {_LATE_GAP:.0%}) after "
+            f"{', '.join(WHITE_BOX)} had "
+            "failed. The gradients are masked, and the true figure may be lower still: design an "
+            "attack for this defense.",
+        )
+    spared = tally.spared_by_stock_pgd
+    if spared >= _LEAST_IMAGES and spared / total > _STOCK_GAP:
+        yield WarningRecord(
+            "stock PGD misleads",
+            f"PGD-20 on cross-entropy leaves {100 * spared / total:.1f} "
+            f"points more than the worst case (threshold {100 * _STOCK_GAP:.0f}). Quote the "
+            "worst case, not PGD.",
+        )

@@ -1,0 +1,18 @@
+"""How a command ends: what it prints, and failing without losing what it has found."""
+
+import os
+import sys
+
+
+class Failure(Exception):
+    def __init__(self, text: str, reason: str, status: int) -> None:
+        super().__init__(reason)
+        self.text, self.status = text, status
+
+
+def show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As under `| head`. Anything further would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

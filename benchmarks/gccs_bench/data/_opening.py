@@ -1,0 +1,228 @@
+"""The one way to open data, for every command."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from gccs_plugin.arguments.checks import suggest
+from gccs_plugin.preprocessing.steps import Resizing
+
+from ..experiment import FileFormat, Size, Validation
+from ..measures import WarningRecord
+from ..storage import public_path
+from ._array_files import holds_arrays
+from ._arrays import read_arrays
+from ._built_in import BUILT_IN, built_in
+from ._dataset import Dataset, ImagesInMemory, ResizedArrays, Split, narrow_range
+from ._images import ImageFiles
+from ._label_files import Splits
+from ._listing import list_files
+from ._splits import TEST, TRAIN, is_number, split_kind
+from ._tables import SUFFIXES
+from ._unseen import shared_images, with_unseen_test_images
+
+# Training gives all images one size. In the other two, the model that is opened decides that.
+Purpose = Literal["training", "hardening", "audit"]
+
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+def load_dataset(
+    source: str,
+    data_dir: Path = Path("data"),
+    image_size: Size | None = None,
+    choices: FileFormat | None = None,
+    purpose: Purpose = "training",
+) -> Dataset:
+    """No test image of a user's is a training image. An audit takes data with no splits whole."""
+    path, choices = Path(source).expanduser(), choices or FileFormat()
+    if source in BUILT_IN:
+        data = built_in(source, data_dir)
+    elif not path.exists():
+        raise ValueError(
+            f"The data set {source!r} is not a file, a folder or a built-in name. "
+            f"{suggest(source, BUILT_IN)}"
+        )
+    else:
+        data = _read(path, image_size, choices, purpose)
+        data = with_unseen_test_images(data, decodes_all=purpose != "audit")
+    if purpose != "training":
+        return data
+    if image_size not in (None, data.shape[1:]):
+        raise ValueError(
+            f"{source} has {data.shape[1]}×{data.shape[2]} images. Only image folders are "
+            f"resized, so it cannot be read at {image_size}."
+        )
+    if data.path is None:
+        return data
+    flaws = (*narrow_range(data.test, "test"), *narrow_range(data.train, "training"))
+    return replace(data, warnings=(*data.warnings, *flaws))
+
+
+def with_validation(data: Dataset, options: Validation, purpose: Purpose = "training") -> Dataset:
+    """With images that no run trains on: the user's own, or some that are set aside."""
+    if count := options.hold_out:
+        if count >= len(data.train):
+            raise ValueError(
+                f"--hold-out {count} leaves none of {data.name}'s {len(data.train):,} training "
+                "images."
+            )
+        train, validation = data.train.hold_out(count / len(data.train))
+        return replace(data, train=train, validation=validation)
+    if options.validation_set is None:
+        return data
+    given = _validation_set(options.validation_set, data)
+    images = given.test.renumbered(given.class_names, data.class_names)
+    for name, other in (("test", data.test), ("training", data.train)):
+        if count := shared_images(images, other.digests()):
+            raise ValueError(
+                f"{count:,} of the {len(images):,} images in --validation-set "
+                f"{options.validation_set} are {name} images of {data.name}. Remove them."
+            )
+    if purpose == "training":
+        if isinstance(images.images, ImageFiles):
+            images = replace(images, images=images.images.inspected(data.shape[1:]))
+        images = read_as(images, data.shape[0], Resizing(data.shape[1:]), given.name)
+    return replace(data, validation=images, warnings=(*data.warnings, *given.warnings))
+
+
+def read_as(split: Split, channels: int, resizing: Resizing, name: str) -> Split:
+    """The same images, at another size or with other channels. `name` is that of their data."""
+    shape, resize = (channels, *resizing.size), resizing.function
+    if isinstance(split.images, ImageFiles):
+        return replace(split, images=replace(split.images, shape=shape, resize=resize))
+    assert isinstance(split.images, ImagesInMemory)
+    if resize is not None:
+        return replace(split, images=ResizedArrays(split.images, shape, resize))
+    if shape == (stored := split.stored_shape()):
+        return split
+    if stored != (1, *resizing.size):
+        raise ValueError(
+            f"{name} has {stored} images. Only image folders are resized, so it cannot be read at "
+            f"{shape}."
+        )
+    x, y = split.tensors()
+    return Split.whole(ImagesInMemory(x.expand(-1, *shape)), y)
+
+
+def sources_of(split: Split, data: Dataset) -> list[str] | list[int]:
+    """Each image's file, or its index in the arrays."""
+    if data.path is None or not isinstance(split.images, ImageFiles):
+        return split.positions.tolist()
+    top = data.path if data.path.is_dir() else data.path.parent
+    return [public_path(split.images.paths[at], top) for at in split.positions.tolist()]
+
+
+def _read(path: Path, image_size: Size | None, choices: FileFormat, purpose: Purpose) -> Dataset:
+    """One pool of images is an audit's test set, and otherwise the training set."""
+    warnings: list[WarningRecord] = []
+    notes: tuple[str, ...] = ()
+    if _names_image_files(path):
+        listings, warnings = list_files(path, choices.label_column)
+        splits, names = _as_splits(listings, choices)
+        _check_splits(path, splits, names, purpose)
+        files = _checked_files(splits, image_size, purpose)
+        splits = {kind: replace(split, images=files) for kind, split in splits.items()}
+        if purpose == "training":
+            notes = tuple(files.notes(torch.arange(len(files.paths))))
+    else:
+        splits, names = read_arrays(path, choices)
+        _check_splits(path, splits, names, purpose)
+    train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
+    if test is None and purpose == "audit":
+        train, test = None, train
+    none = next(iter(splits.values()))[:0]
+    return Dataset(
+        path.resolve().name,
+        train or none,
+        test or none,
+        names,
+        tuple(warnings),
+        notes=notes,
+        choices=choices,
+        path=path,
+        stated_splits=frozenset(filter(None, splits)),
+    )
+
+
+def _names_image_files(path: Path) -> bool:
+    if path.is_dir():
+        return not holds_arrays(path)
+    if path.suffix.lower() in _WORKBOOKS and path.exists():
+        raise ValueError(f"{path} is a workbook. Save its sheet of labels as CSV.")
+    return path.suffix.lower() in SUFFIXES and path.exists()
+
+
+def _as_splits(
+    listings: Splits, choices: FileFormat
+) -> tuple[dict[str | None, Split], tuple[str, ...]]:
+    names = _in_order({name for listing in listings.values() for name in listing})
+    indices = {name: index for index, name in enumerate(names)}
+    files, splits = ImageFiles([], choices), {}
+    for kind, listing in listings.items():
+        labels = torch.tensor([indices[name] for name, paths in listing.items() for _ in paths])
+        splits[kind] = Split(files, len(files.paths) + torch.arange(len(labels)), labels)
+        files.paths.extend(path for paths in listing.values() for path in paths)
+    return splits, names
+
+
+def _in_order(names: Iterable[str]) -> tuple[str, ...]:
+    """Numbers go by their value. Other names go as text, as in torchvision."""
+    ordered = sorted(names)
+    return tuple(sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered)
+
+
+def _check_splits(
+    path: Path, splits: dict[str | None, Split], names: tuple[str, ...], purpose: Purpose
+) -> None:
+    if purpose == "audit":
+        return
+    train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
+    is_named_test = list(splits) == [None] and split_kind(path.resolve().stem) == TEST
+    if train is None or (is_named_test and purpose == "hardening"):
+        raise ValueError(
+            f"{path} has test images only, and no train split. Name data with training images."
+        )
+    if purpose == "hardening":
+        return
+    if len(names) < 2:
+        raise ValueError(f"{path} has one class, {names[0]!r}; a classifier needs two.")
+    if test and (unknown := sorted(set(test.labels.tolist()) - set(train.labels.tolist()))):
+        raise ValueError(
+            f"The test images in {path} have a class {names[unknown[0]]!r} that train lacks."
+        )
+
+
+def _checked_files(
+    splits: dict[str | None, Split], image_size: Size | None, purpose: Purpose
+) -> ImageFiles:
+    """An audit reads only the images that it may attack."""
+    last = list(splits.values())[-1]
+    files = last.images
+    assert isinstance(files, ImageFiles)
+    if purpose == "training":
+        return files.inspected(image_size)
+    return files.with_known_depth(
+        last.positions if purpose == "audit" else torch.arange(len(files.paths))
+    )
+
+
+def _validation_set(path: Path, data: Dataset) -> Dataset:
+    """Its classes are matched by name."""
+    if not path.expanduser().exists():
+        raise ValueError(f"--validation-set {path} is not a file or a folder.")
+    given = _read(path.expanduser().absolute(), None, data.choices, "audit")
+    if TRAIN in given.stated_splits:
+        raise ValueError(
+            f"--validation-set {path} has training images too. Name only the validation images."
+        )
+    known = set(data.class_names)
+    if unknown := [name for name in given.class_names if name not in known]:
+        raise ValueError(
+            f"--validation-set {path} has a class {unknown[0]!r} that {data.name} lacks. "
+            f"{suggest(unknown[0], data.class_names)}"
+        )
+    return given

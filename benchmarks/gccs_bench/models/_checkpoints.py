@@ -1,0 +1,160 @@
+"""The checkpoints of `gccs train`: gccs_plugin's format, plus what the model was trained on."""
+
+import base64
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin import GCCSClassifier, Simplex
+from gccs_plugin.checkpoint import contents, reassembled, rebuild, stored_values
+from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.storage.files import checkpoint_bytes, read_checkpoint, read_config
+from gccs_plugin.storage.limits import built_within, check_classes, check_image_shape
+from gccs_plugin.torch_guards.outputs import logits_in
+
+from ..data import DIGEST_BYTES
+from ..experiment import FileFormat
+from ._networks import build_network
+
+
+class PlainClassifier(nn.Module):
+    """A network and its normalisation, with no claim to GCCS's targets."""
+
+    def __init__(self, model: GCCSClassifier) -> None:
+        super().__init__()
+        self.normalize, self.backbone = model.normalize, model.backbone
+
+    def forward(self, x: Tensor) -> Tensor:
+        return logits_in(self.backbone(self.normalize(x)), self.backbone)
+
+
+def trained_checkpoint(
+    model: GCCSClassifier, is_gccs: bool, training: dict[str, Any], trained_on: set[bytes]
+) -> bytes:
+    """It records the digests of its training images, so that no audit counts those."""
+    tensors, config = contents(model)
+    config |= {"baseline": not is_gccs, "training": training | {"images": _joined(trained_on)}}
+    return checkpoint_bytes(tensors, config)
+
+
+def plain_checkpoint(
+    network: nn.Module,
+    preprocessing: Preprocessing,
+    name: str,
+    shape: Sequence[int],
+    class_names: Sequence[str],
+) -> bytes:
+    """Of a network that was trained elsewhere, and that `name` builds."""
+    model = GCCSClassifier(network, Simplex(len(class_names)), normalize=preprocessing)
+    tensors, config = contents(model, shape)
+    training: dict[str, Any] = {"model": name, "input_shape": shape, "class_names": class_names}
+    if getattr(network, "transform_input", False):
+        training["transform_input"] = True
+    config |= {"baseline": True, "recipe": None, "training": training}
+    return checkpoint_bytes(tensors, config)
+
+
+def without_normalisation(model: nn.Module) -> nn.Module:
+    """The network inside what `load` returns. Any other model is its own."""
+    return model.backbone if isinstance(model, GCCSClassifier | PlainClassifier) else model
+
+
+def hardened_checkpoint(source: Path, model: nn.Module, trained_on: set[bytes]) -> bytes:
+    """`model` was loaded from `source`, and has since been trained on these images too."""
+    old = read_config(source)
+    assert old is not None
+    parts = model.get_submodule("normalize"), without_normalisation(model)
+    tensors, config = contents(reassembled(*parts, old))
+    config["baseline"] = True  # Its outputs no longer follow GCCS's targets.
+    if training := old.get("training"):
+        config["training"] = training | {"hardened": True}
+        if (earlier := _origin(source, old).trained_on) is not None:
+            config["training"]["images"] = _joined(earlier | trained_on)
+    return checkpoint_bytes(tensors, config)
+
+
+def _joined(digests: Iterable[bytes]) -> str:
+    return base64.b64encode(b"".join(sorted(digests))).decode()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a checkpoint says about its training. `gccs_plugin.save` records none of it."""
+
+    needs_backbone: bool
+    dataset: str | None = None
+    shape: tuple[int, int, int] | None = None
+    classes: int | None = None
+    trained_on: frozenset[bytes] | None = None  # Digests of images.
+    file_format: FileFormat = field(default_factory=FileFormat)
+    probed_size: tuple[int, int] | None = None  # Of the images that a wrapped model last saw.
+
+
+def read_origin(path: Path) -> Origin | None:
+    """None for a file that is not one of this project's checkpoints."""
+    config = read_config(path)
+    return None if config is None else _origin(path, config)
+
+
+def _origin(path: Path, config: dict[str, Any]) -> Origin:
+    try:
+        if not (training := config.get("training")):
+            shape = config.get("input_shape") or [1]
+            check_image_shape(shape, "It")
+            probed = (shape[1], shape[2]) if len(shape) == 3 else None
+            return Origin(needs_backbone=not config["recipe"], probed_size=probed)
+        (channels, height, width), classes = training["input_shape"], len(training["class_names"])
+        check_classes(classes, "It")
+        check_image_shape((channels, height, width), "It")
+        digests = None
+        if "images" in training:
+            joined, size = base64.b64decode(training["images"]), DIGEST_BYTES
+            digests = frozenset(joined[at : at + size] for at in range(0, len(joined), size))
+        choices = FileFormat(**training.get("file_format", {}))
+        # A name with a colon would import code or reach a hub, which a file must not cause.
+        needs_backbone = not config["recipe"] and ":" in training["model"]
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}. {error}") from error
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} has a damaged config ({error!r}).") from error
+    return Origin(
+        needs_backbone,
+        training.get("dataset"),
+        (channels, height, width),
+        classes,
+        digests,
+        choices,
+    )
+
+
+def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> nn.Module:
+    """Read what a command or `gccs_plugin.save` wrote. It comes back on the CPU, in eval mode.
+
+    The model's `class_names` and `input_shape` are those of its training data, or None where the
+    file does not say. A network from `module:factory` needs a fresh instance as `backbone`.
+    """
+    tensors, config = read_checkpoint(Path(path))
+    origin, class_names = _origin(Path(path), config), None
+    if origin.shape and origin.classes:
+        class_names = tuple(config["training"]["class_names"])
+        if backbone is None and not config["recipe"] and not origin.needs_backbone:
+            build = partial(
+                build_network, config["training"]["model"], origin.shape, origin.classes
+            )
+            try:
+                with torch.random.fork_rng(devices=[]):
+                    backbone = built_within(build, stored_values(tensors))
+            except ValueError as error:
+                raise ValueError(f"Cannot load {path}. {error}") from error
+        if backbone is not None and config["training"].get("transform_input"):
+            backbone.transform_input = True  # type: ignore[assignment]
+    wrapped = rebuild(Path(path), tensors, config, backbone)
+    model = PlainClassifier(wrapped).eval() if config.get("baseline") else wrapped
+    model.class_names, model.input_shape = class_names, origin.shape  # type: ignore[assignment]
+    return model

@@ -1,0 +1,114 @@
+"""How a data set's images reach a user's model: their size, channels and normalisation."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from gccs_adapters.guard import Guarded
+from gccs_plugin.preprocessing.shapes import fixed_size
+from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
+from gccs_plugin.torch_guards.modules import first_convolution, placement
+
+from ..data import Dataset, ImageFiles, Split, check_size, read_as
+from ..experiment import FileFormat, Size
+from ._options import ModelOptions
+from ._sources import ModelSource
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model takes the images of a data set."""
+
+    channels: int
+    resizing: Resizing
+    choices: FileFormat
+
+    def of(self, images: Split, name: str) -> Split:
+        if isinstance(files := images.images, ImageFiles):
+            images = replace(images, images=files.with_choices(self.choices))
+        return read_as(images, self.channels, self.resizing, name)
+
+
+def colour_steps(source: ModelSource, options: ModelOptions, images: Split) -> Preprocessing:
+    """A flag beats the file, which beats the network's usual steps."""
+    steps = Preprocessing()
+    if source.stored is not None:
+        steps = source.stored
+    elif source.own is not None and _follows_own(source, images):
+        steps = source.own
+    if options.statistics is not None:
+        steps = replace(steps, statistics=options.statistics, source="as given")
+    if options.channel_order is not None:
+        steps = replace(steps, bgr=options.channel_order == "bgr")
+    return replace(steps, resizing=None)
+
+
+def fitting_reading(
+    source: ModelSource, model: nn.Module, size: Size | None, choices: FileFormat, data: Dataset
+) -> tuple[Reading, int]:
+    """The likeliest reading that the model runs on, and its number of outputs."""
+    images, failures = data.test, []
+    trained = source.origin and source.origin.shape
+    size = size or (trained[1:] if trained else None)
+    if trained and size != trained[1:]:
+        raise ValueError(f"{source.name} was trained on {trained} images, not at {size}.")
+    resizing = _own_resizing(source, size, images)
+    if resizing is None and size is None and isinstance(images.images, ImageFiles):
+        check_size(None, images.sizes())
+    for channels in _channel_counts(source, images):
+        reading = Reading(
+            channels, resizing or Resizing(size or images.stored_shape()[1:]), choices
+        )
+        try:
+            first = reading.of(images[:2], data.name).tensors()[0]
+            return reading, _count_outputs(model, first, source.name)
+        except ValueError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
+    try:
+        with torch.no_grad():
+            return Guarded(model)(images.to(placement(model)[0])).shape[1]
+    except (RuntimeError, AssertionError, TypeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(
+            f"{name} fails on images of shape {tuple(images.shape[1:])}: {cause}"
+        ) from error
+
+
+def _channel_counts(source: ModelSource, images: Split) -> list[int]:
+    """Those to try, likeliest first."""
+    likely = natural = images.stored_shape()[0]
+    stem = first_convolution(source.network)
+    if source.origin and source.origin.shape:
+        likely = source.origin.shape[0]
+    elif stem and (source.built_as or source.own):  # A factory may adapt itself.
+        likely = stem.in_channels
+    # torchvision's loader makes every file RGB, and Grayscale() makes any file grey.
+    counts = [1, 3] if isinstance(images.images, ImageFiles) or natural == 1 else [natural]
+    return sorted(counts, key=lambda channels: (channels != likely, channels != natural))
+
+
+def _own_resizing(source: ModelSource, asked: Size | None, images: Split) -> Resizing | None:
+    own = source.own.resizing if source.own else None
+    if own is None or not _follows_own(source, images) or asked not in (None, own.size):
+        return None
+    # Images that already have the size were made for it, unless they are files for a pipeline.
+    is_ready = set(images.sizes()) == {own.size}
+    if is_ready and not (source.is_published and isinstance(images.images, ImageFiles)):
+        return None
+    return own
+
+
+def _follows_own(source: ModelSource, images: Split) -> bool:
+    """Small images of one size are a data set that the user's weights took as it is."""
+    own, sizes = source.own, images.sizes()
+    if own is None or own.resizing is None or source.is_published:
+        return own is not None and source.is_published
+    size = sizes.most_common(1)[0][0]
+    small = len(sizes) == 1 and min(size) < min(own.resizing.size)
+    fixed_elsewhere = fixed_size(source.network) not in (None, size)
+    return isinstance(images.images, ImageFiles) and (not small or fixed_elsewhere)

@@ -1,0 +1,219 @@
+"""The one way to open a user's model for a data set."""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gccs_adapters.guard import Guarded, SelectedOutputs, preprocessed
+from gccs_plugin.preprocessing.normalize import normalises_itself
+from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.torch_guards.modules import placement
+
+from ..data import (
+    TEST,
+    TRAIN,
+    Dataset,
+    ImageFiles,
+    Split,
+    check_size,
+    correct,
+    fifth_held_out_for,
+    split_kind,
+)
+from ..experiment import file_digest, source_digest
+from ..measures import WarningRecord
+from ._classes import ClassMapping
+from ._input import Reading, colour_steps, fitting_reading
+from ._options import ModelOptions
+from ._sources import ModelSource, load_source, names_factory
+
+_COMPARED = 200  # Images, to choose between two readings.
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """`model` takes what `prepared` gives: images in [0, 1], labelled by its outputs."""
+
+    target: str  # As the user named it.
+    source: ModelSource
+    options: ModelOptions
+    model: nn.Module
+    steps: Preprocessing
+    reading: Reading
+    mapping: ClassMapping
+    data: Dataset
+    notes: tuple[str, ...] = ()
+    takes_flags: bool = True  # A checkpoint of this project's leaves them to the models beside it.
+
+    def prepared(self, images: Split) -> Split:
+        """Any images of the data's classes."""
+        images = self.reading.of(images, self.data.name)
+        return replace(images, labels=torch.tensor(self.mapping.labels)[images.labels])
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        return dict(zip(self.mapping.labels, self.data.class_names, strict=True))
+
+    @property
+    def outputs(self) -> int:
+        return len(self.mapping.classes) if self.mapping.is_masked else self.mapping.outputs
+
+    @property
+    def normalises_itself(self) -> bool:
+        own = self.source.own
+        return normalises_itself(self.source.network) or bool(own and own.is_inside)
+
+    @property
+    def identity(self) -> list[object]:
+        """All that decides what the model makes of an image, for the key of a stored piece."""
+        source, reading = self.source, self.reading
+        code = _code_digests(self.target, self.options.network, source.network)
+        resizing = reading.resizing.size, reading.resizing.description
+        pixels = [reading.channels, resizing, reading.choices, self.steps.to_dict()]
+        return [source.weights_sha256, code, pixels, self.mapping.indices, self.mapping.is_masked]
+
+    def unseen(self) -> tuple[Split, list[str], list[WarningRecord]]:
+        """The test images that it is not known to have been trained on, with any remarks."""
+        data, origin, name = self.data, self.source.origin, self.source.name
+        if origin and origin.trained_on is not None:
+            if not len(images := data.test.without(origin.trained_on)):
+                raise ValueError(
+                    f"{name} was trained on every image in {data.name}. Give it unseen images."
+                )
+            seen = len(data.test) - len(images)
+            return images, [f"Left out {seen:,} images that it was trained on."] if seen else [], []
+        on_disk = isinstance(data.test.images, ImageFiles)
+        if data.path is None or len(data.train) or TEST in data.stated_splits:
+            return data.test, [], []
+        if origin and on_disk and origin.dataset == data.name:
+            images, warnings = fifth_held_out_for(Path(self.target).expanduser(), data)
+            remark = f"It was trained on {data.name}, so only the held-out fifth is used."
+            return images, [remark], warnings
+        if data.stated_splits and (data.path.is_dir() or not on_disk):  # Unless it names a CSV.
+            raise ValueError(
+                f"{data.name} has labels for a training split only, and an audit of training "
+                "images would flatter the model. Add a test split. If the model never saw these "
+                "images, name their own folder, CSV or .npy file as --dataset."
+            )
+        notes, warnings = [], []
+        if origin and origin.dataset and on_disk:
+            notes = [
+                f"It was trained on {origin.dataset}, so all of {data.name} is taken as unseen."
+            ]
+        if split_kind(data.path.resolve().stem) == TRAIN:
+            detail = (
+                f"{data.name} is named like a training split. If the model was trained on these "
+                "images, every figure is inflated."
+            )
+            warnings = [WarningRecord("training split", detail)]
+        return data.test, notes, warnings
+
+    def surrogate(self, target: str) -> tuple[nn.Module, list[object]]:
+        """It gets this model's normalisation, unless its own is known. The list is its identity."""
+        options, shape = ModelOptions(self.options.network), self.data.test.stored_shape()
+        source = load_source(target, options, shape, self.mapping.outputs)
+        steps = Preprocessing() if source.origin else source.stored or self.steps
+        model = preprocessed(source.network.to(placement(self.model)[0]), steps)
+        code = _code_digests(target, options.network, source.network)
+        return _masked(model, self.mapping), [source.weights_sha256, code]
+
+
+def open_model(
+    target: str, options: ModelOptions, data: Dataset, device: torch.device, is_alone: bool = True
+) -> OpenedModel:
+    """`is_alone` says that the flags can be meant for no other model."""
+    shape, choices = data.test.stored_shape(), options.file_format_for(target)
+    if options.image_size and isinstance(data.test.images, ImageFiles):
+        check_size(options.image_size, data.test.sizes())
+    shape = shape[0], *(options.image_size or shape[1:])
+    source = load_source(target, options, shape, len(data.class_names))
+    source.network.to(device)
+    takes_flags = is_alone or source.origin is None
+    if not takes_flags:
+        classes = None if source.class_names else options.classes
+        options = replace(options, statistics=None, channel_order=None, classes=classes)
+
+    steps = colour_steps(source, options, data.test)
+    model = preprocessed(source.network, steps)
+    reading, outputs = fitting_reading(source, model, options.image_size, choices, data)
+    if reading.resizing.function or set(data.test.sizes()) != {reading.resizing.size}:
+        steps = replace(steps, resizing=reading.resizing)
+    mapping = _mapping(source, options, outputs, data)
+    opened = OpenedModel(
+        target, source, options, _masked(model, mapping), steps, reading, mapping, data
+    )
+    opened = _with_better_alpha(opened)
+    notes = (*source.notes, *_settle_transform_input(opened), _colour_note(opened), str(mapping))
+    return replace(opened, notes=notes, takes_flags=takes_flags)
+
+
+def _mapping(
+    source: ModelSource, options: ModelOptions, outputs: int, data: Dataset
+) -> ClassMapping:
+    if options.masks_other_classes and len(data.class_names) < 2:
+        raise ValueError("--mask-other-classes needs two classes or more; the data has one.")
+    try:
+        mapping = ClassMapping.of(data.class_names, outputs, source, options.classes)
+    except ValueError as error:  # A misread folder is the likelier cause.
+        raise ValueError(" Also, ".join([str(error), *data.warnings])) from error
+    return replace(mapping, is_masked=options.masks_other_classes)
+
+
+def _masked(model: nn.Module, mapping: ClassMapping) -> nn.Module:
+    return SelectedOutputs(model, mapping.indices) if mapping.is_masked else model
+
+
+def _count_right(opened: OpenedModel) -> int:
+    images = opened.prepared(opened.data.test.sample(_COMPARED))
+    return int(correct(Guarded(opened.model), images).sum())
+
+
+def _with_better_alpha(opened: OpenedModel) -> OpenedModel:
+    """Loaders drop the fourth band, unless their user put the images over white."""
+    origin, reading, images = (
+        opened.source.origin,
+        opened.reading,
+        opened.data.test.sample(_COMPARED),
+    )
+    if opened.options.file_format.alpha or (origin and origin.shape):
+        return opened
+    files = images.images
+    if not isinstance(files, ImageFiles) or not files.count_transparent(images.positions):
+        return opened
+    on_white = replace(opened, reading=replace(reading, choices=reading.choices.but(alpha="white")))
+    return max((opened, on_white), key=_count_right)
+
+
+def _settle_transform_input(opened: OpenedModel) -> list[str]:
+    """torchvision sets it with its published weights, and no state dict records it."""
+    source, network = opened.source, opened.source.network
+    if source.built_as is None or not getattr(network, "transform_input", False):
+        return []
+    when_on = _count_right(opened)
+    network.transform_input = False  # type: ignore[assignment]
+    if not source.is_published and _count_right(opened) > when_on + 1:
+        return ["transform_input is off, since the model is more accurate without it."]
+    network.transform_input = True  # type: ignore[assignment]
+    return ["transform_input is on, as with torchvision's published weights."]
+
+
+def _colour_note(opened: OpenedModel) -> str:
+    steps = opened.steps
+    if steps.statistics is not None:
+        return f"Normalisation, {steps.source}: {steps}."
+    order = ", in BGR order" if steps.bgr else ""
+    if opened.source.origin or opened.normalises_itself:
+        return f"Normalisation: inside the model{order}."
+    return f"Normalisation: none, so the model gets [0, 1]{order}. See --mean and --std."
+
+
+def _code_digests(target: str, network_name: str | None, network: nn.Module) -> list[object]:
+    """Of the user's modules that build it, and of the files that define its layers."""
+    names = [name for name in (target, network_name) if name and names_factory(name)]
+    modules = {sys.modules.get(type(layer).__module__) for layer in network.modules()}
+    files = (Path(getattr(module, "__file__", None) or "") for module in modules)
+    layers = sorted(file_digest(file) for file in files if file.is_file())
+    return [list(map(source_digest, names)), layers]

@@ -1,0 +1,148 @@
+"""Tables for a terminal, Markdown, LaTeX and CSV. Users' text stays text in each."""
+
+import csv
+import io
+import re
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from pylatexenc.latexencode import unicode_to_latex
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+BLANK = "–"
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_WIDEST, _NARROWEST = 100, 30
+_GAP = 2
+_NAME_SHARE = 0.4  # Of a terminal's width. A longer name wraps.
+
+
+@dataclass(frozen=True)
+class TextTable:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1  # Those after them hold numbers.
+    stressed: str | None = None  # The heading of the column that a page makes stand out.
+
+    @classmethod
+    def of(
+        cls,
+        title: str,
+        rows: Sequence[dict[str, str]],
+        text_columns: int = 1,
+        stressed: str | None = None,
+    ) -> "TextTable":
+        """From each row's cells by their headings. A column of blanks is left out."""
+        header = [heading for heading in rows[0] if any(row[heading] != BLANK for row in rows)]
+        cells = [[row[heading] for heading in header] for row in rows]
+        return cls(title, header, cells, text_columns, stressed)
+
+    def __str__(self) -> str:
+        """Fitted to the terminal. Columns that do not fit go to a further table below."""
+        width = terminal_width()
+        widths = self._widths(width)
+        parts = (self._drawn(group, widths) for group in _column_groups(widths, width))
+        return "\n\n".join([wrapped(self.title), *parts])
+
+    def markdown(self) -> str:
+        rule = ["---" if at < self.text_columns else "---:" for at in range(len(self.header))]
+        header, *rows = (list(map(markdown_text, row)) for row in (self.header, *self.rows))
+        lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+        return "\n".join([f"# {markdown_text(self.title)}", "", *lines])
+
+    def latex(self, notes: Sequence[str] = ()) -> str:
+        columns = "l" * self.text_columns + "r" * (len(self.header) - self.text_columns)
+        header, *rows = (
+            " & ".join(map(_latex_text, row)) + r" \\" for row in (self.header, *self.rows)
+        )
+        lines = [
+            r"\begin{table*}",
+            rf"\caption{_latex_text(self.title)}",
+            r"\resizebox{\linewidth}{!}{%",
+            rf"\begin{{tabular}}{{{columns}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}}",
+        ]
+        if notes:
+            text = "\n".join(map(_latex_text, notes))
+            lines.append(rf"\par\smallskip{{\footnotesize {text}\par}}")
+        return "\n".join([*lines, r"\end{table*}"])
+
+    def _widths(self, width: int) -> list[int]:
+        columns = zip(self.header, *self.rows, strict=True)
+        natural = [max(cell_len(one_line(cell)) for cell in column) for column in columns]
+        if sum(natural) + _GAP * (len(natural) - 1) <= width:
+            return natural
+        return [min(size, int(_NAME_SHARE * width)) for size in natural]
+
+    def _drawn(self, columns: list[int], widths: list[int]) -> str:
+        table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
+        for at in columns:
+            table.add_column(
+                Text(one_line(self.header[at])),
+                justify="left" if at < self.text_columns else "right",
+                max_width=widths[at],
+                overflow="fold",
+            )
+        for cells in self.rows:
+            table.add_row(*(Text(one_line(cells[at])) for at in columns))
+        console = Console(file=io.StringIO(), width=terminal_width(), record=True)
+        console.print(table)
+        return "\n".join(line.rstrip() for line in console.export_text().splitlines())
+
+
+def _column_groups(widths: list[int], width: int) -> Iterator[list[int]]:
+    """Each begins with the column of names."""
+    group = [0]
+    for column in range(1, len(widths)):
+        if group[1:] and sum(widths[at] + _GAP for at in group) + widths[column] > width:
+            yield group
+            group = [0]
+        group.append(column)
+    yield group
+
+
+def terminal_width() -> int:
+    return max(_NARROWEST, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST))
+
+
+def wrapped(text: str, indent: str = "", split_words: bool = True, width: int | None = None) -> str:
+    """Without `split_words`, a long path stays in one piece, so that it can be copied."""
+    return textwrap.fill(
+        one_line(text),
+        width or terminal_width(),
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+        break_long_words=split_words,
+    )
+
+
+def one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def markdown_text(text: str) -> str:
+    escaped = re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", one_line(text))
+    return re.sub(r"(:(?=//)|(?<=www)\.)", r"\\\1", escaped)  # Or it would become a link.
+
+
+def _latex_text(text: str) -> str:
+    # The braces stop a leading [ or * from being read as an argument of the \\ before it.
+    return "{" + unicode_to_latex(one_line(text), unknown_char_policy="unihex") + "}"
+
+
+def csv_text(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{one_line(text)}" if text.lstrip().startswith(_FORMULA_STARTS) else one_line(text)
+
+
+def csv_file(rows: Iterable[Iterable[object]]) -> bytes:
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n").writerows(rows)
+    return file.getvalue().encode()

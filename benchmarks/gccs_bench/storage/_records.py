@@ -1,0 +1,76 @@
+"""Typed records as JSON, and the one reader of their versioned files."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, TypeAdapter
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+_adapter = cache(TypeAdapter)
+
+
+@dataclass(frozen=True)
+class RecordFormat(Generic[T]):
+    """docs/formats.md describes each."""
+
+    file: str
+    name: str
+    version: int
+    kind: type[T]
+    converted: Callable[[Json], Json] = dict  # From any earlier version to this one.
+
+    def read(self, path: Path) -> T:
+        try:
+            plain = json.loads(path.read_bytes())
+            if plain["format"] != self.name:
+                raise ValueError(plain["format"])
+            if (version := plain["format_version"]) <= self.version:
+                return from_json(self.kind, self.converted(plain))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged, or is not a {self.name} record.") from error
+        raise ValueError(
+            f"{path} has format version {version}, newer than this release's {self.version}. "
+            "Upgrade gccs-plugin."
+        )
+
+    def is_in(self, folder: Path) -> bool:
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            return json.loads((folder / self.file).read_bytes())["format"] == self.name
+        return False
+
+    def encoded(self, record: T) -> bytes:
+        """A line for each field and for each record in a list. Indenting takes one a number."""
+        fields = {"format": self.name, "format_version": self.version, **vars(record)}
+        lines = (f"  {to_json(key)}: {_field_text(value)}" for key, value in fields.items())
+        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def _field_text(value: object) -> str:
+    if isinstance(value, list) and value and is_dataclass(value[0]):
+        return "[\n" + ",\n".join(f"    {to_json(one)}" for one in value) + "\n  ]"
+    return to_json(value)
+
+
+def to_json(value: object, **options: Any) -> str:
+    return json.dumps(value, default=_plain, **options)
+
+
+def _plain(value: Any) -> object:
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else asdict(value)
+
+
+def from_json(kind: type[T], plain: object) -> T:
+    """Records from what `json.loads` returned. A misfit is a ValueError."""
+    return _adapter(kind).validate_python(plain)  # type: ignore[arg-type]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(to_json(value, sort_keys=True).encode()).hexdigest()[:16]

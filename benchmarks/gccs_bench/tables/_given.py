@@ -1,0 +1,111 @@
+"""A row that is a user's model, from `--checkpoint`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from gccs_adapters.guard import Guarded, SelectedOutputs
+
+from ..auditing import AuditedModel
+from ..data import Split, changed_since, shared_images
+from ..experiment import Experiment
+from ..models import ModelOptions, open_model, plain_checkpoint
+from ..rendering import note
+from ..storage import digest
+from ..training import Trainer
+from ._records import Run, checkpoint_name
+
+
+@dataclass(frozen=True)
+class GivenRow:
+    """`model` has the table's classes first, in their order, and then any other outputs."""
+
+    name: str
+    audited: AuditedModel
+    model: nn.Module
+
+    @classmethod
+    def of(cls, target: str, options: ModelOptions, trainer: Trainer) -> "GivenRow":
+        data = trainer.data
+        opened = open_model(target, options, data, trainer.device, is_alone=False)
+        origin, mapping, model = opened.source.origin, opened.mapping, opened.model
+        # All rows share the test images, so none can be left out for this one.
+        if origin and origin.trained_on and (count := shared_images(data.test, origin.trained_on)):
+            raise ValueError(
+                f"{target} was trained on {count:,} of the {len(data.test):,} test images in "
+                f"{data.name}. Give the data a test split that it has not seen, or use gccs "
+                "audit, which leaves those images out."
+            )
+        warnings = []
+        if origin and origin.trained_on is None and origin.dataset == data.name:
+            warnings = changed_since(Path(target).expanduser(), data)
+        order = list(dict.fromkeys([*mapping.labels, *range(opened.outputs)]))
+        if order != sorted(order):
+            model = SelectedOutputs(model, order)
+        elif origin is None:
+            model = Guarded(model)
+        audited = AuditedModel.of(opened, data.test, warnings=warnings).with_checked_input()
+        name = Path(target).name if Path(target).expanduser().exists() else target
+        return cls(name, audited, model)
+
+    def prepared(self, images: Split) -> Split:
+        return self.audited.opened.reading.of(images, self.audited.opened.data.name)
+
+    def run(self, seed: int) -> Run:
+        """What there is to say of it before any attack."""
+        opened, caveats = self.audited.opened, list(map(str, self.audited.warnings))
+        if (shape := self.audited.images.shape) != opened.data.shape:
+            caveats.append(f"it takes images of {shape}, where the table's are {opened.data.shape}")
+        is_file = Path(opened.target).expanduser().is_file()
+        return Run(
+            self.name,
+            seed,
+            digest(opened.identity),
+            Path(self.name).stem if is_file else self.name,
+            checkpoint=self.checkpoint_name if self._can_be_saved else None,
+            caveat=" ".join(caveats).rstrip(".") or None,
+            given_input=self.audited.notes,
+        )
+
+    @property
+    def checkpoint_name(self) -> str:
+        return checkpoint_name(f"given-{self.name.removesuffix('.safetensors')}")
+
+    def files(self) -> dict[str, bytes]:
+        """Its checkpoint, if one can hold all that the row was attacked with."""
+        opened = self.audited.opened
+        if not self._can_be_saved:
+            return {}
+        if opened.source.built_as is None:
+            return {self.checkpoint_name: Path(opened.target).expanduser().read_bytes()}
+        by_output = sorted(zip(opened.mapping.indices, opened.data.class_names, strict=True))
+        content = plain_checkpoint(
+            opened.source.network,
+            opened.steps,
+            opened.source.built_as[0],
+            self.audited.images.shape,
+            [name for _, name in by_output],
+        )
+        return {self.checkpoint_name: content}
+
+    @property
+    def _can_be_saved(self) -> bool:
+        opened = self.audited.opened
+        has_all_classes = opened.mapping.outputs == len(opened.data.class_names)
+        if opened.source.origin:
+            return has_all_classes and opened.options.classes is None
+        is_plain = opened.source.built_as is not None and opened.reading.resizing.function is None
+        return has_all_classes and is_plain
+
+
+def given_rows(experiment: Experiment, trainer: Trainer) -> list[GivenRow]:
+    options = ModelOptions.of(experiment)
+    rows = [GivenRow.of(one, options, trainer) for one in dict.fromkeys(experiment.checkpoint)]
+    names = [row.name for row in rows]
+    for row in rows:
+        if names.count(row.name) > 1:
+            raise ValueError(f"Two files share the name {row.name}. Rename one.")
+        for text in row.audited.notes:
+            note(f"{row.name}: {text}")
+    return rows

@@ -1,0 +1,168 @@
+"""An experiment made concrete: its data, rows and attacks, checked before any training."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from gccs_adapters.attacks import Attack, Threat, perturb
+from gccs_plugin import __version__
+from gccs_plugin.arguments.checks import check_choice
+from gccs_plugin.threat_models.norms import NORMS
+
+from ..data import Split, outputs
+from ..defenses import ALL, BASELINE, SLIDES, Defense
+from ..experiment import Experiment, Settings, TuningPlan, check_own_options
+from ..storage import public_command
+from ..training import Trainer, build_trainer, configured_rows
+from ..workers import can_fork
+from ._attacks import DEFAULT_ATTACKS, build_attack
+from ._given import GivenRow, given_rows
+from ._records import Column, DataRecord, Protocol, Results
+from .tuning import needs_tuning, usual_repeats
+
+_GROUPS = {"slides": SLIDES, "all": ALL, "none": ()}
+_REHEARSAL_IMAGES = 2
+# A network up to this size is bound by Python, so several rows at once beat several threads.
+_SMALL_WEIGHTS, _SMALL_IMAGE, _MOST_THREADS_A_RUN = 1_000_000, 3 * 32 * 32, 4
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    experiment: Experiment  # As it was given.
+    settings: Settings  # With the defaults filled in.
+    trainer: Trainer
+    attacks: tuple[Attack, ...]
+    defenses: list[Defense]
+    baseline: Defense  # What fine-tuned rows start from.
+    given: list[GivenRow]
+    gain_over: str
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "TablePlan":
+        experiment = experiment.with_preset()
+        written = _expanded(experiment.defenses)
+        baseline, *rows = configured_rows([BASELINE, *written], experiment)
+        defenses = list({row.name: row for row in rows}.values())
+        named = DEFAULT_ATTACKS if experiment.attacks is None else experiment.attacks
+        known = [BASELINE, *written, *(row.name for row in rows), *named]
+        check_own_options(experiment, known + _expanded(experiment.listed_in_config))
+        flags, typed = vars(experiment), experiment.overriding
+        attacks = [
+            build_attack(one, experiment.options.get(one, {}), flags, typed) for one in named
+        ]
+        if experiment.attacks is None:
+            attacks = [one for one in attacks if one.norms is None or experiment.norm in one.norms]
+        if not defenses and not experiment.checkpoint:
+            raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
+        gain_over = BASELINE
+        if experiment.gain_over:
+            gain_over = Defense.parse(experiment.gain_over).name
+            check_choice("row for --gain-over", gain_over, [row.name for row in defenses])
+        if experiment.tune_only and not any(map(needs_tuning, defenses)):
+            raise ValueError("--tune-only found no row with anything to tune.")
+
+        trainer = build_trainer(experiment)
+        settings, given = _settings(experiment, trainer), given_rows(experiment, trainer)
+        return cls(
+            experiment, settings, trainer, tuple(attacks), defenses, baseline, given, gain_over
+        )
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
+
+    def threat_for(self, attack: Attack) -> Threat:
+        return attack.threat(self.threat, math.prod(self.trainer.data.shape))
+
+    @property
+    def test_split(self) -> Split:
+        """Shuffled, so that each smaller sample is the start of the larger one."""
+        return self.trainer.data.test.sample(self.settings.test_images)
+
+    @cached_property
+    def protocol(self) -> Protocol:
+        trainer, data = self.trainer, self.trainer.data
+        images, held_out = len(trainer.splits()[0]), len(data.validation or ()) or None
+        return Protocol(
+            data.name,
+            DataRecord(data.fingerprint, data.shape, data.class_names, images, held_out),
+            self.settings,
+            {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks},
+            trainer.model_source,
+            self.settings.effort,
+            trainer.start_weights,
+        )
+
+    def forks(self, runs: int) -> int:
+        """How many processes share so many runs, or 0 for none. It goes by the command alone, since
+        the number of threads changes the rounding, and a resumed run must round as before.
+        """
+        threads = torch.get_num_threads()
+        is_worthwhile = min(threads, runs) > 1 and threads <= _MOST_THREADS_A_RUN * runs
+        return threads if is_worthwhile and self._is_small and can_fork() else 0
+
+    def check(self) -> None:
+        """Refuse whatever would fail later, so that no training is wasted."""
+        trainer, data = self.trainer, self.trainer.data
+        for attack in self.attacks:
+            attack.check(len(data.class_names))
+        for row in self.defenses:
+            trainer.loss(row, data.train)
+        images = data.train.sample(_REHEARSAL_IMAGES)
+        if self.defenses:
+            model: nn.Module = self._untrained
+        else:
+            model, images = self.given[0].model, self.given[0].prepared(images)
+        x, y = images.tensors()[0], outputs(model, images).argmax(dim=1)
+        for attack in self.attacks:
+            if attack.needs_rehearsal:
+                perturb(attack, model, x, y, self.threat_for(attack))
+
+    def empty_results(self, command: str) -> Results:
+        return Results(
+            self.protocol,
+            commands=[public_command(command)],
+            columns=[Column.of(attack, self.threat_for(attack)) for attack in self.attacks],
+            tuning={},
+            runs=[],
+            labels=self.test_split.labels.tolist(),
+            data_warnings=list(self.trainer.data.warnings),
+            gain_over=self.gain_over,
+            version=__version__,
+        )
+
+    @cached_property
+    def _untrained(self) -> nn.Module:
+        return self.trainer.untrained(self.defenses[0], 0)
+
+    @property
+    def _is_small(self) -> bool:
+        if self.given or self.experiment.compile:
+            return False
+        weights = sum(weight.numel() for weight in self._untrained.parameters())
+        return weights <= _SMALL_WEIGHTS and math.prod(self.trainer.data.shape) <= _SMALL_IMAGE
+
+
+def _expanded(names: tuple[str, ...]) -> list[str]:
+    return [name for text in names for name in _GROUPS.get(text, (text,))]
+
+
+def _settings(experiment: Experiment, trainer: Trainer) -> Settings:
+    if experiment.tuning == "never":
+        experiment = experiment.but(**vars(TuningPlan(tuning="never")))
+    elif trainer.data.validation is None:
+        repeats = usual_repeats(experiment, len(trainer.drawn(0)))
+        experiment = experiment.with_defaults(trial_repeats=repeats)
+    available = len(trainer.data.test)
+    tested = min(experiment.test_images or available, available)
+    attacked = min(experiment.attack_images, tested)
+    return Settings.of(experiment).but(
+        **vars(trainer.setup),
+        test_images=tested,
+        attack_images=attacked,
+        jsma_images=min(experiment.jsma_images, attacked),
+        curve_images=min(experiment.curve_images, attacked),
+    )

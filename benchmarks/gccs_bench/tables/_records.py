@@ -1,0 +1,309 @@
+"""What a table measured: its protocol, trials and runs."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gccs_adapters.attacks import Attack, Threat
+from gccs_plugin.threat_models.norms import L0, NORMS
+
+from ..defenses import BASELINE
+from ..experiment import Settings
+from ..measures import WarningRecord, first_of_each_kind
+
+# The outcomes that every run has besides its attacks'.
+CLEAN, WORST_CASE = "clean", "worst_case"
+# Stamps on each run. Raise one when a change makes new figures incomparable with stored ones.
+PROTOCOL_VERSION = 3
+AUDIT_VERSION = 4
+
+_OF_TRAINING = (
+    *("setting", "epochs", "chosen_epoch", "diverged", "weight_decay", "learning_rate"),
+    *("checkpoint", "protocol_version", "caveat", "given_input"),
+)
+
+# For each attack, (budget, accuracy) points.
+Curves = dict[str, list[tuple[float, float]]]
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    fingerprint: str
+    shape: tuple[int, int, int]
+    class_names: tuple[str, ...]
+    train_images: int
+    validation_images: int | None = None  # Where they are apart from the training images.
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """All that a table's figures depend on, apart from their row and seed."""
+
+    dataset: str
+    data: DataRecord
+    settings: Settings
+    stock: dict[str, dict[str, Any]]  # Each attack's own settings.
+    model_source: str | None  # A digest of the user's files behind the network.
+    trial_effort: str  # Of the trials' audits. It stays when the rows are attacked again.
+    start_weights: str | None = None  # A digest, if the network comes with trained weights.
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
+
+
+@dataclass(frozen=True)
+class Column:
+    """What the report says of an attack. It is stored, so that redrawing runs no user's code."""
+
+    name: str
+    title: str
+    label: str
+    description: str
+    axis_label: str
+    has_own_budget: bool
+    norm: str = L0.symbol  # It is shown only for an attack with a budget of its own.
+
+    @property
+    def worst_case(self) -> str:
+        """The key of a run's outcomes under this attack and the audit, at the attack's budget."""
+        return f"worst_case_{self.name}"
+
+    @classmethod
+    def of(cls, attack: Attack, threat: Threat) -> "Column":
+        texts = attack.name, attack.title, attack.label, attack.describe(threat)
+        return cls(*texts, threat.norm.axis_label, attack.has_own_budget, threat.norm.symbol)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Whether each image was classified correctly."""
+
+    correct: int
+    images: int
+    bits: str  # Hexadecimal, with the first image in the highest bit.
+
+    @classmethod
+    def of(cls, right: Tensor) -> "Outcomes":
+        return cls(int(right.sum()), len(right), np.packbits(right.numpy()).tobytes().hex())
+
+    def unpacked(self) -> np.ndarray:
+        return np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))[: self.images]
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.images
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    setting: float | None
+    weight_decay: float
+    learning_rate: float
+    eps_factor: float | None = None
+
+    @property
+    def optimizer(self) -> tuple[float, float]:
+        """The two that mean the same for every row."""
+        return self.learning_rate, self.weight_decay
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Its accuracies are on validation images. A collapsed trial is not attacked.
+
+    One with a warning was attacked again with more effort, and `worst_case` counts both attacks.
+    """
+
+    setting: int | float | None  # None where the row has none to tune.
+    weight_decay: float
+    learning_rate: float
+    clean: float
+    worst_case: float | None  # None where tuning goes by clean accuracy alone.
+    warnings: list[WarningRecord] = field(default_factory=list)
+    collapsed: str | None = None
+    eps_factor: int | float | None = None  # None where it is not tuned apart from the setting.
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(self.setting, self.weight_decay, self.learning_rate, self.eps_factor)
+
+    @classmethod
+    def pooled(cls, repeats: list["Trial"]) -> "Trial":
+        """Their means. One repeat's warning or collapse counts for all."""
+        worst = [one.worst_case for one in repeats if one.worst_case is not None]
+        return replace(
+            repeats[0],
+            clean=round(fmean(one.clean for one in repeats), 4),
+            worst_case=round(fmean(worst), 4) if worst else None,
+            warnings=first_of_each_kind(warning for one in repeats for warning in one.warnings),
+            collapsed=next((one.collapsed for one in repeats if one.collapsed), None),
+        )
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A row's trials, and the hyperparameters of the one selected. `pick` is its setting."""
+
+    pick: int | float | None
+    weight_decay: float
+    learning_rate: float
+    trials: list[Trial]
+    protocol_version: int = PROTOCOL_VERSION
+    eps_factor: int | float | None = None
+    clean_floor: float | None = None
+    source: str | None = None  # As in a run.
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(self.pick, self.weight_decay, self.learning_rate, self.eps_factor)
+
+    @property
+    def selected(self) -> Trial:
+        return next(filter(self.is_selected, self.trials))
+
+    def is_selected(self, trial: Trial) -> bool:
+        return trial.hyperparameters == self.hyperparameters
+
+    @property
+    def at_grid_ends(self) -> list[str]:
+        """The hyperparameters that are the least or the most that was tried, and not zero."""
+        ends = []
+        for name, value in vars(self.hyperparameters).items():
+            tried = {getattr(trial, name) for trial in self.trials}
+            if len(tried) > 1 and value and value in (min(tried), max(tried)):
+                ends.append(name.replace("_", " "))
+        return ends
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The first few images as base64 PNG strips, with their labels and the worst predictions."""
+
+    clean: str
+    adversarial: str
+    labels: list[int]
+    predictions: list[int]
+
+
+@dataclass(frozen=True)
+class GaussianFit:
+    """Means over the classes. The offset and the spread are in target standard deviations."""
+
+    offset: float
+    spread: float
+    kurtosis: float
+
+
+@dataclass(frozen=True)
+class OutputSummary:
+    separability: float | None
+    range: tuple[float, float]
+    histograms: dict[str, dict[str, list[int]]]  # Of the "own" and the "rival" output, by class.
+    gaussian: GaussianFit | None = None
+
+
+@dataclass(frozen=True)
+class Attacked:
+    """What the attacks left at one eps."""
+
+    eps: float
+    outcomes: dict[str, Outcomes]
+    by_attack: dict[str, float]
+    warnings: list[WarningRecord]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One row at one seed. A collapsed run has only its clean outcomes."""
+
+    row: str
+    seed: int
+    source: str | None  # A digest of the user's file or function behind the row.
+    title: str
+    setting: str | None = None
+    epochs: int | float | None = None
+    chosen_epoch: int | float | None = None
+    diverged: bool = False
+    collapsed: str | None = None
+    warnings: list[WarningRecord] = field(default_factory=list)
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)
+    by_attack: dict[str, float] = field(default_factory=dict)
+    samples: Samples | None = None
+    outputs: OutputSummary | None = None
+    curves: Curves | None = None
+    environment: str = ""
+    at_other_eps: list[Attacked] = field(default_factory=list)
+    weight_decay: float | None = None
+    learning_rate: float | None = None
+    checkpoint: str | None = None  # From the folder.
+    protocol_version: int = PROTOCOL_VERSION
+    caveat: str | None = None
+    audit_version: int = AUDIT_VERSION
+    notes: list[str] = field(default_factory=list)  # Why its figures may not be comparable.
+    # The kinds of warning that concern only an attack with a budget of its own.
+    warned_at_own_budget: list[str] = field(default_factory=list)
+    given_input: list[str] = field(default_factory=list)  # How a user's file was read.
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is a user's model, which the table did not train."""
+        return self.epochs is None
+
+    def unattacked(self) -> "Run":
+        """With only what its training, or its file, says."""
+        blank = Run(self.row, self.seed, self.source, self.title)
+        return replace(blank, **{name: getattr(self, name) for name in _OF_TRAINING})
+
+    def at(self, eps: float) -> "Run":
+        """As if one of the other budgets were the first."""
+        for other in self.at_other_eps:
+            if other.eps == eps:
+                outcomes = {CLEAN: self.outcomes[CLEAN]} | other.outcomes
+                return replace(
+                    self, outcomes=outcomes, warnings=other.warnings, warned_at_own_budget=[]
+                )
+        return self
+
+
+@dataclass(frozen=True)
+class Results:
+    protocol: Protocol
+    commands: list[str]
+    columns: list[Column]
+    tuning: dict[str, Tuning]
+    runs: list[Run]
+    row_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    labels: list[int] | None = None  # Of the test images, in the outcomes' order.
+    data_warnings: list[WarningRecord] = field(default_factory=list)
+    gain_over: str = BASELINE  # The row that the others are paired with.
+    loss_values: dict[str, float] = field(default_factory=dict)  # See `Defense.loss_value`.
+    # Rows whose runs `--tune-only` has outdated, with the seeds that have yet to run again.
+    pending: dict[str, list[int]] = field(default_factory=dict)
+    earlier_tuning: str | None = None  # How the rows were tuned, if not by today's rule.
+    version: str | None = None  # Of the release that wrote it, where that is recorded.
+
+    def by_eps(self) -> list["Results"]:
+        """A view for each budget. Attacks with a budget of their own are in the first alone."""
+        shared = [column for column in self.columns if not column.has_own_budget]
+        views = [self]
+        for eps in self.protocol.settings.eps[1:]:
+            protocol = replace(self.protocol, settings=self.protocol.settings.but(eps=(eps,)))
+            runs = [run.at(eps) for run in self.runs]
+            views.append(replace(self, protocol=protocol, columns=shared, runs=runs))
+        return views
+
+
+def checkpoint_name(stem: str) -> str:
+    """From the table's folder. Windows allows no colon, and a hub's name has a slash."""
+    return f"checkpoints/{re.sub(r'[:/]', '-', stem)}.safetensors"
+
+
+def stored_checkpoint(run: Run) -> str | None:
+    """By its name alone, since results.json could say anything."""
+    return run.checkpoint and f"checkpoints/{Path(run.checkpoint).name}"

@@ -1,0 +1,340 @@
+"""What still holds of the table that a folder has, stage by stage."""
+
+import glob
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gccs_plugin import __version__
+
+from ..defenses import BASELINE, FINE_TUNED, Defense
+from ..experiment import Experiment, flag_name
+from ..rendering import note
+from ..storage import OutputFolder, digest, from_json, public_command, to_json
+from ._keys import (
+    CODE_KEYS,
+    attack_key,
+    attack_settings,
+    changes_in,
+    same_loss,
+    training_key,
+    tuning_key,
+)
+from ._plan import TablePlan
+from ._records import (
+    AUDIT_VERSION,
+    PROTOCOL_VERSION,
+    Hyperparameters,
+    Results,
+    Run,
+    Tuning,
+    stored_checkpoint,
+)
+from ._results_file import RESULTS_RECORD
+from ._runs import Job
+from .tuning import as_tuned, needs_tuning
+
+_DEFAULT_PARENT = Path("runs")
+_ADVICE = "Change --out, or pass --overwrite to replace it."
+
+
+class Reuse:
+    """It refuses a folder that holds another table, and says what must be measured again.
+
+    Attributes:
+        results: The table that this command begins with. It has no runs yet.
+        rows: Every row that can be trained: this command's, and the folder's built-in ones.
+        tuning: The stored searches that are still true.
+    """
+
+    def __init__(self, plan: TablePlan, fresh: Results, output: OutputFolder) -> None:
+        self.plan, self.output, experiment = plan, output, plan.experiment
+        self.stored = stored = _stored(output, experiment) or fresh
+        self.is_earlier = stored.version != __version__
+        # Each says why the stored figures of a stage do not hold.
+        self.retraining = changes_in(training_key, stored.protocol, fresh.protocol)
+        self.retuning = changes_in(tuning_key, stored.protocol, fresh.protocol)
+        self.reattacking = changes_in(attack_key, stored.protocol, fresh.protocol)
+        if not stored.tuning:
+            self.retuning = {key: why for key, why in self.retuning.items() if key == "tuning"}
+        self._refuse_another_table()
+        self.rows = self._rows()
+        self.edited = self._edited_rows()
+        if experiment.reaudit:
+            self.retraining, self.retuning, self.edited = {}, {}, set()
+        if experiment.tune_only:
+            self.reattacking = {}
+        self.tuning = self._true_tuning()
+        self.lost = self._lost_rows()
+        self.tuning = {name: one for name, one in self.tuning.items() if name not in self.lost}
+        self.results = self._begun(fresh)
+
+    def rows_to_tune(self) -> list[Defense]:
+        """All of them or none, since a new row changes the floor and the shared trials."""
+        if self.plan.settings.tuning == "never" or self.plan.experiment.reaudit:
+            return []
+        rows = [row for row in self.rows.values() if needs_tuning(row)]
+        return rows if any(row.name not in self.tuning for row in rows) else []
+
+    def jobs(self, tuning: Mapping[str, Tuning]) -> list[Job]:
+        """The folder's runs in their order, and then this command's."""
+        plan, stored = self.plan, self.stored
+        runs = {(run.row, run.seed): run for run in stored.runs}
+        wanted = [*runs]
+        if not plan.experiment.reaudit:
+            seeds = plan.experiment.seeds
+            wanted += [(name, seed) for name, left in stored.pending.items() for seed in left]
+            if not plan.experiment.tune_only:
+                wanted += [(row.name, seed) for seed in seeds for row in plan.defenses]
+                known = {run.row for run in stored.runs}
+                wanted += [(row.name, seeds[0]) for row in plan.given if row.name not in known]
+        given, jobs = {row.name: row for row in plan.given}, []
+        for name, seed in dict.fromkeys(wanted):
+            if name in self.lost:
+                continue
+            row = as_tuned(self.rows[name], tuning) if name in self.rows else given.get(name)
+            job, run = Job(name, seed, row), runs.get((name, seed))
+            if run and self._is_trained(run, tuning):
+                is_finished = self._is_attacked(run)
+                if is_finished or self._has_checkpoint(run):
+                    job = Job(name, seed, row, run, is_finished)
+            jobs.append(job)
+        return jobs
+
+    def replaces_results(self, jobs: Iterable[Job]) -> bool:
+        """Whether any stored figure gives way to a new one."""
+        finished = sum(job.is_finished for job in jobs)
+        return finished < len(self.stored.runs) or self.tuning.keys() != self.stored.tuning.keys()
+
+    def announce(self) -> None:
+        stored, reasons = self.stored, [*self.retraining.values(), *self.retuning.values()]
+        reasons += [f"{name} has been edited" for name in sorted(self.edited)]
+        if self.plan.experiment.retune and stored.tuning:
+            reasons.append("--retune is given")
+        elif not self.plan.experiment.reaudit and (
+            stored.earlier_tuning or any(map(_has_earlier_protocol, stored.runs))
+        ):
+            reasons.append("an earlier release tuned and trained its rows by other rules")
+        if reasons and (stored.runs or stored.tuning):
+            rows = [run.row for run in stored.runs if not self._is_trained(run, self.tuning)]
+            rows += [name for name in stored.tuning if name not in self.tuning]
+            self._say(f"these rows are measured again: {', '.join(dict.fromkeys(rows))}", reasons)
+        elif not all(map(self._is_attacked, stored.runs)):
+            reasons = [*self.reattacking.values()] or ["today's audit is asked for or is another"]
+            self._say("the stored checkpoints are attacked again", reasons)
+        for name in sorted(self.lost):
+            note(f"{name} cannot be measured again unless it is named, so it stays in earlier/.")
+
+    def announce_selection(self, jobs: Iterable[Job]) -> None:
+        stored = {(run.row, run.seed): run for run in self.stored.runs}
+        old = [(job, stored[job.name, job.seed]) for job in jobs if (job.name, job.seed) in stored]
+        moved = [
+            job.name for job, run in old if not job.stored and self._is_trained(run, self.tuning)
+        ]
+        if moved:
+            rows = ", ".join(dict.fromkeys(moved))
+            self._say(
+                f"{rows} must be trained again", ["a selection has moved or a checkpoint is gone"]
+            )
+        if reused := sum(job.is_finished for job, _ in old):
+            note(f"Reusing {reused} finished runs in {self.output.path}.")
+
+    def _say(self, what: str, reasons: list[str]) -> None:
+        note(
+            f"In {self.output.path}, {'; '.join(reasons[:4])}. So {what}. The old results will be "
+            "kept in earlier/."
+        )
+
+    def _refuse_another_table(self) -> None:
+        """An earlier release had other defaults and splits, so there only a flag can clash."""
+        experiment, clashes = self.plan.experiment, dict(self.retraining)
+        for key in CODE_KEYS:  # An edit, which is measured again.
+            clashes.pop(key, None)
+        retuning = {} if experiment.retune else self.retuning
+        if self.is_earlier:
+            stated = {"dataset", *map(flag_name, experiment.model_fields_set)}
+            if experiment.reaudit:  # Nothing is trained, so the images must be the same.
+                stated |= {"data"}
+            clashes = {key: why for key, why in clashes.items() if key in stated}
+            retuning = {key: why for key, why in retuning.items() if key in stated}
+        if not (clashes or retuning):
+            return
+        advice = _ADVICE
+        if list(clashes) == ["eps"]:
+            budgets = f"{self.stored.protocol.threat.eps:g},{self.plan.threat.eps:g}"
+            advice = f"To attack its models at that budget too, pass --eps {budgets}. {advice}"
+        elif not clashes and self.plan.settings.tuning != "never":
+            advice = f"To tune its rows that way, pass --retune. {advice}"
+        reasons = "; ".join([*clashes.values(), *retuning.values()][:4])
+        raise ValueError(f"{self.output.path} holds another table: {reasons}. {advice}")
+
+    def _rows(self) -> dict[str, Defense]:
+        """A name in a file never imports a user's code."""
+        plan, stored = self.plan, self.stored
+        trained = (run.row for run in stored.runs if not run.is_given)
+        names = [*stored.tuning, *trained, *stored.pending]
+        rows = {
+            name: Defense.parse(name).configured(stored.row_options.get(name, {}))
+            for name in dict.fromkeys(names)
+            if not Defense.names_user_code(name)
+        }
+        wanted = [*names, *(row.name for row in plan.defenses)]
+        needs_baseline = any(name.endswith(FINE_TUNED) for name in wanted)
+        if needs_baseline and (plan.baseline.options or BASELINE not in rows):
+            rows = {BASELINE: plan.baseline} | rows | {BASELINE: plan.baseline}
+        return rows | {row.name: row for row in plan.defenses}
+
+    def _edited_rows(self) -> set[str]:
+        stored = self.stored
+        sources = {name: one.source for name, one in stored.tuning.items() if one.source}
+        sources |= {run.row: run.source for run in stored.runs if run.source}
+        edited = {
+            name
+            for name, row in self.rows.items()
+            if sources.get(name, row.source) != row.source
+            or stored.row_options.get(name, row.options) != row.options
+            or not same_loss(row, stored)
+        }
+        if BASELINE in edited:
+            edited |= {name for name in stored.row_options if name.endswith(FINE_TUNED)}
+        for row in self.plan.given:
+            if sources.get(row.name) in (None, row.run(0).source):
+                continue
+            if not self.is_earlier:
+                raise ValueError(
+                    f"{self.output.path} would have two different rows named {row.name}: its file, "
+                    "code or flags have changed, or two files share the name. Rename it, change "
+                    "--out or pass --overwrite."
+                )
+            edited.add(row.name)
+        return edited & {*stored.tuning, *(run.row for run in stored.runs)}
+
+    def _true_tuning(self) -> dict[str, Tuning]:
+        stored, experiment = self.stored, self.plan.experiment
+        if experiment.reaudit:
+            return stored.tuning
+        if self.retraining or self.retuning or experiment.retune or stored.earlier_tuning:
+            return {}
+        return {name: one for name, one in stored.tuning.items() if name not in self.edited}
+
+    def _lost_rows(self) -> set[str]:
+        """Those that must be measured again, of which this command has neither code nor model."""
+        stored, named = self.stored, {*self.rows, *(row.name for row in self.plan.given)}
+        lost = {*stored.pending, *(stored.tuning if self.rows_to_tune() else ())} - named
+        for run in stored.runs:
+            can_be_attacked = self._is_attacked(run) or self._has_checkpoint(run)
+            if self.plan.experiment.reaudit and not (can_be_attacked or run.is_given):
+                raise ValueError(
+                    f"{self.output.path} has no checkpoint of {run.row} at seed {run.seed}. "
+                    "Without --reaudit, it is trained again."
+                )
+            if run.row not in named and not (
+                can_be_attacked and self._is_trained(run, self.tuning)
+            ):
+                lost.add(run.row)
+        if lost and not self.is_earlier:
+            raise ValueError(
+                f"{self.output.path} has the row {min(lost)}, which must be measured again with "
+                "the others. Name it in --defenses or --checkpoint too."
+            )
+        return lost
+
+    def _begun(self, fresh: Results) -> Results:
+        stored, experiment, protocol = self.stored, self.plan.experiment, fresh.protocol
+        commands = list(dict.fromkeys([*map(public_command, stored.commands), *fresh.commands]))
+        if experiment.reaudit:  # All but the attacks stays as it was measured.
+            settings = stored.protocol.settings.but(**attack_settings(protocol))
+            protocol = replace(stored.protocol, settings=settings, stock=protocol.stock)
+            shown = {name: getattr(fresh, name) for name in ("columns", "labels", "gain_over")}
+            return replace(stored, protocol=protocol, commands=commands, runs=[], **shown)
+        if experiment.tune_only and not self.retraining:  # Here it is the attacks that stay.
+            settings = protocol.settings.but(**attack_settings(stored.protocol))
+            protocol = replace(protocol, settings=settings, stock=stored.protocol.stock)
+            fresh = replace(fresh, columns=stored.columns, labels=stored.labels)
+        if self.tuning:
+            protocol = replace(protocol, trial_effort=stored.protocol.trial_effort)
+        options = {name: dict(row.options) for name, row in self.rows.items()}
+        losses = {name: row.loss_value for name, row in self.rows.items() if row.loss_value}
+        return replace(
+            fresh,
+            protocol=protocol,
+            commands=commands,
+            row_options=stored.row_options | options,
+            loss_values=losses,
+        )
+
+    def _is_trained(self, run: Run, tuning: Mapping[str, Tuning]) -> bool:
+        """Whether its model is the one that this command would train, or was given."""
+        if run.row in self.edited:
+            return False
+        if run.is_given or self.plan.experiment.reaudit:
+            return "data" not in self.retraining
+        names = [run.row, BASELINE] if run.row.endswith(FINE_TUNED) else [run.row]
+        selections = [_selected(names, one) for one in (tuning, self.stored.tuning)]
+        return selections[0] == selections[1] and not (
+            self.retraining or _has_earlier_protocol(run)
+        )
+
+    def _is_attacked(self, run: Run) -> bool:
+        experiment = self.plan.experiment
+        if experiment.reaudit or self.reattacking:
+            return False
+        return run.audit_version == AUDIT_VERSION or experiment.tune_only
+
+    def _has_checkpoint(self, run: Run) -> bool:
+        name = stored_checkpoint(run)
+        return bool(
+            name and (self.output.path / name).is_file() and not self.output.is_foreign(name)
+        )
+
+
+def default_folder(plan: TablePlan) -> Path:
+    """Named after all that training and tuning depend on, so that other attacks share it."""
+    protocol = plan.protocol
+    stem, key = Path(protocol.dataset).stem, [training_key(protocol), tuning_key(protocol)]
+    own = _DEFAULT_PARENT / f"{stem}-{digest(key)[:6]}"
+    if own.exists() or plan.experiment.overwrite:
+        return own
+    # The name changes with the options that a release has, so go by what a folder holds.
+    for path in sorted(_DEFAULT_PARENT.glob(glob.escape(stem) + "-" + "[0-9a-f]" * 6)):
+        with suppress(OSError, ValueError):
+            stored = RESULTS_RECORD.read(path / RESULTS_RECORD.file)
+            is_tuned_alike = not changes_in(tuning_key, stored.protocol, protocol)
+            may_retune = plan.experiment.retune or (
+                stored.earlier_tuning and stored.protocol.settings.tuning == plan.settings.tuning
+            )
+            if not changes_in(training_key, stored.protocol, protocol) and (
+                is_tuned_alike or may_retune
+            ):
+                return path
+    return own
+
+
+def _stored(output: OutputFolder, experiment: Experiment) -> Results | None:
+    """As the main process sees it: another host may have an older file in its cache."""
+
+    def read() -> bytes:
+        if experiment.overwrite or not (path := output.path / RESULTS_RECORD.file).exists():
+            return b""
+        try:
+            return to_json(RESULTS_RECORD.read(path)).encode()
+        except ValueError as error:
+            raise ValueError(f"{error} {_ADVICE}") from error
+
+    content = output.work.workers.from_main(read)
+    if not content and experiment.reaudit:
+        raise ValueError(
+            f"{output.path} has no table to audit again. Repeat the table's own command, with its "
+            "folder as --out."
+        )
+    return from_json(Results, json.loads(content)) if content else None
+
+
+def _selected(names: list[str], tuning: Mapping[str, Tuning]) -> list[Hyperparameters | None]:
+    return [tuning[name].hyperparameters if name in tuning else None for name in names]
+
+
+def _has_earlier_protocol(run: Run) -> bool:
+    return not run.is_given and run.protocol_version != PROTOCOL_VERSION

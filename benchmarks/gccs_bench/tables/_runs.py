@@ -1,0 +1,222 @@
+"""The runs of a table: each row at each seed is trained, and then attacked from its checkpoint."""
+
+import platform
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gccs_plugin import GCCSClassifier, Simplex, __version__
+from gccs_plugin.torch_guards.devices import device_name
+
+from ..data import Split
+from ..defenses import BASELINE, FINE_TUNED, Defense
+from ..experiment import file_digest
+from ..models import ModelOptions
+from ..rendering import note, tick
+from ..storage import Content, OutputFolder, Work, as_bytes, as_tensor, installed_version
+from ..training import EpochRecord, history_files, history_names, parsed_history
+from ..workers import Task
+from ._evaluation import Evaluation
+from ._given import GivenRow
+from ._keys import attack_key, training_key
+from ._plan import TablePlan
+from ._records import CLEAN, WORST_CASE, Outcomes, Run, checkpoint_name, stored_checkpoint
+
+_PACKAGES = ("torch", "torchvision", "timm", "adversarial-robustness-toolbox")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One row at one seed."""
+
+    name: str
+    seed: int
+    row: Defense | GivenRow | None  # As it was tuned. None if only its checkpoint is at hand.
+    stored: Run | None = None  # The folder's run, if its model still holds.
+    is_finished: bool = False  # Whether its attacks hold too.
+
+    @property
+    def file_names(self) -> list[str]:
+        """From the table's folder. The first is its checkpoint."""
+        if isinstance(self.row, GivenRow):
+            return [self.row.checkpoint_name]
+        checkpoint = checkpoint_name(f"{self.name}-seed{self.seed}")
+        return [checkpoint, *history_names(checkpoint)]
+
+
+@dataclass(frozen=True)
+class RunStages:
+    plan: TablePlan
+    output: OutputFolder
+    baseline: Defense  # As it was tuned.
+    jobs: Sequence[Job]
+
+    def train(self) -> None:
+        """Fine-tuned rows start from the baseline, so they come second."""
+        new = [job for job in self.jobs if job.stored is None and isinstance(job.row, Defense)]
+        second = [job for job in new if job.name.endswith(FINE_TUNED)]
+        starts = [start for job in second if (start := self._start_of(job)).stored is None]
+        first = {(job.name, job.seed): job for job in (*starts, *new) if job not in second}
+        for jobs in (first.values(), second):
+            for _ in self._run_each([partial(self._train, job) for job in jobs], "Training"):
+                pass
+
+    def attack(self) -> Iterator[None]:
+        """It yields whenever a run has finished."""
+        left = [job for job in self.jobs if not job.is_finished]
+        return self._run_each([partial(self._attack, job) for job in left], "Attacking")
+
+    def finished(self, job: Job) -> Run | None:
+        return job.stored if job.is_finished else self._attack_work(job).record(Run)
+
+    def new_files(self, job: Job) -> dict[str, Content]:
+        """Each is read only when it is written, since together they may not fit in memory."""
+        if job.stored is not None:
+            return {}
+        if isinstance(job.row, GivenRow):
+            return dict(job.row.files())
+
+        def write(name: str, path: Path) -> None:
+            path.write_bytes(self._trained(job)[1][name])
+
+        return {name: partial(write, name) for name in job.file_names}
+
+    def _run_each(self, tasks: Sequence[Task], description: str) -> Iterator[None]:
+        forks = self.plan.forks(len(self.jobs))
+        return self.output.work.workers.run_each(tasks, description, forks)
+
+    def _start_of(self, job: Job) -> Job:
+        """The baseline at its seed, from the folder if the files there are whole."""
+        for other in self.jobs:
+            if (other.name, other.seed) == (BASELINE, job.seed) and other.stored:
+                paths = {name: self.output.path / name for name in other.file_names[:2]}
+                if all(
+                    path.is_file() and not self.output.is_foreign(n) for n, path in paths.items()
+                ):
+                    return other
+        return Job(BASELINE, job.seed, self.baseline)
+
+    def _training_work(self, job: Job) -> Work:
+        assert isinstance(job.row, Defense)
+        start = self.baseline.identity if job.row.fine_tuned else None
+        key = self.plan.trainer.identity, job.name, job.row.identity, job.seed, start
+        return self.output.work.under("training", key)
+
+    def _train(self, job: Job) -> None:
+        trainer, defense, work = self.plan.trainer, job.row, self._training_work(job)
+        assert isinstance(defense, Defense)
+        if work.record(Run) is not None:
+            return
+        start, epochs_before, history = None, 0, list[EpochRecord]()
+        if defense.fine_tuned:
+            earlier = self._start_of(job)
+            (run, files), (checkpoint, table, _) = self._trained(earlier), earlier.file_names
+            start, epochs_before = (
+                trainer.restored(files[checkpoint], job.seed)[0],
+                int(run.epochs or 0),
+            )
+            history += parsed_history(files[table])
+        model, outcome = trainer.fit(defense, job.seed, start=start, work=work.under("epochs"))
+        schedule, checkpoint = trainer.schedule(defense), job.file_names[0]
+        run = Run(
+            job.name,
+            job.seed,
+            defense.source,
+            defense.title,
+            trainer.settings_text(defense),
+            epochs=epochs_before + schedule.epochs,
+            chosen_epoch=epochs_before + outcome.epoch,
+            diverged=outcome.diverged,
+            weight_decay=schedule.weight_decay,
+            learning_rate=schedule.learning_rate,
+            checkpoint=checkpoint,
+        )
+        files = history_files(checkpoint, [*history, *outcome.history])
+        files[checkpoint] = trainer.checkpoint(model, defense, job.seed)
+        work.write({name: as_tensor(content) for name, content in files.items()}, run)
+        work.under("epochs").discard()
+
+    def _trained(self, job: Job) -> tuple[Run, dict[str, bytes]]:
+        """A trained row's record and files, from the folder or from the work so far."""
+        if job.stored is not None:
+            paths = {name: self.output.path / name for name in job.file_names}
+            return job.stored, {k: path.read_bytes() for k, path in paths.items() if path.is_file()}
+        work = self._training_work(job)
+        run, tensors = work.record(Run), work.tensors()
+        if run is None or tensors is None:
+            raise ValueError(f"The trained model of {job.name} has gone from {work.folder}.")
+        return run, {name: as_bytes(tensor) for name, tensor in tensors.items()}
+
+    def _attack_work(self, job: Job) -> Work:
+        model: object
+        if job.stored and (name := stored_checkpoint(job.stored)):
+            model = [job.stored, file_digest(self.output.path / name)]
+        elif isinstance(job.row, GivenRow):
+            model = job.row.run(job.seed)
+        else:
+            model = self._training_work(job).key
+        key = training_key(self.plan.protocol), attack_key(self.plan.protocol)
+        return self.output.work.under("attack", key, model)
+
+    def _attack(self, job: Job) -> None:
+        work = self._attack_work(job)
+        if work.record(Run) is not None:
+            return
+        run, model, test, simplex = self._opened(job)
+        evaluation = Evaluation(model, test, self.plan, job.seed, work)
+        with model.register_forward_pre_hook(tick):
+            run = evaluation.completed(run, simplex)
+        if job.stored is not None:
+            run = _with_earlier_breaks(run, job.stored)
+        work.write(record=replace(run, environment=self._environment()))
+        evaluation.discard_examples()
+        note(f"{job.name}, seed {job.seed}: {run.collapsed or _scores(run)}")
+
+    def _opened(self, job: Job) -> tuple[Run, nn.Module, Split, Simplex | None]:
+        trainer, test, row = self.plan.trainer, self.plan.test_split, job.row
+        if job.stored and job.stored.is_given and row is None:
+            checkpoint = self.output.path / str(stored_checkpoint(job.stored))
+            row = GivenRow.of(str(checkpoint), ModelOptions(trainer.setup.model), trainer)
+        if isinstance(row, GivenRow):
+            simplex = row.model.simplex if isinstance(row.model, GCCSClassifier) else None
+            return job.stored or row.run(job.seed), row.model, row.prepared(test), simplex
+        run, files = self._trained(job)
+        model, is_gccs = trainer.restored(files[job.file_names[0]], job.seed)
+        return run, model, test, model.simplex if is_gccs else None
+
+    def _environment(self) -> str:
+        hardware = f"{platform.machine()} CPU, threads: {torch.get_num_threads()}"
+        if (device := self.plan.trainer.device).type != "cpu":
+            hardware = device_name(device)
+        optional = (name for attack in self.plan.attacks for name in attack.packages())
+        packages = (
+            f"{name} {installed_version(name)}" for name in dict.fromkeys((*_PACKAGES, *optional))
+        )
+        return "; ".join([hardware, f"gccs-plugin {__version__}", *packages])
+
+
+def _with_earlier_breaks(now: Run, before: Run) -> Run:
+    """On the same images, one that an earlier audit of this model broke stays broken."""
+
+    def lowest(outcomes: dict[str, Outcomes], earlier: dict[str, Outcomes]) -> dict[str, Outcomes]:
+        ours, theirs = outcomes.get(WORST_CASE), earlier.get(WORST_CASE)
+        if ours is None or theirs is None or ours.images != theirs.images:
+            return outcomes
+        left = torch.from_numpy(ours.unpacked() * theirs.unpacked() > 0)
+        return outcomes | {WORST_CASE: Outcomes.of(left)}
+
+    by_eps = {one.eps: one.outcomes for one in before.at_other_eps}
+    others = [
+        replace(one, outcomes=lowest(one.outcomes, by_eps.get(one.eps, {})))
+        for one in now.at_other_eps
+    ]
+    return replace(now, outcomes=lowest(now.outcomes, before.outcomes), at_other_eps=others)
+
+
+def _scores(run: Run) -> str:
+    clean, worst = (run.outcomes[column].accuracy for column in (CLEAN, WORST_CASE))
+    return f"clean {clean:.1%}, worst case {worst:.1%}"

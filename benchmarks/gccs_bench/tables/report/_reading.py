@@ -1,0 +1,105 @@
+"""What a table shows, in plain sentences, and what its reader should do something about."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from .._records import Results
+from ._summary import WORST, RowSummary, rows_of
+
+# These say that the stock attacks' columns mislead, which the worst case already allows for.
+_ANSWERED = ("stock PGD misleads", "saturated softmax")
+
+
+def findings(results: Results) -> list[str]:
+    """At the first budget. Only a gain that holds across seeds is called one."""
+    if not results.runs:
+        return [
+            "These figures flatter the selected trials, which won on these images. Without "
+            "--tune-only, the same command goes on to the test images."
+        ]
+    worst = {row.name: found[0] for row in rows_of(results) if (found := row.accuracy(WORST))}
+    rows = [row for row in rows_of(results) if row.name in worst]
+    if not rows:
+        return []
+    best = max(rows, key=lambda row: worst[row.name])
+    subject = "The highest worst case" if len(rows) > 1 else "The worst case"
+    first = (
+        f"{subject}, the share of images that no attack broke at {results.protocol.threat}, is "
+        f"{worst[best.name]:.1%} ({best.label})."
+    )
+    return [first, *_on_gains(rows, results)]
+
+
+def actions(results: Results) -> list[str]:
+    found = []
+    if results.earlier_tuning:
+        found.append(
+            f"An earlier release tuned these rows: {results.earlier_tuning}. So a gain may not be "
+            "a fair comparison. Repeat its gccs table command to measure them again."
+        )
+    rows = rows_of(results)
+    found += [f"{row.label} collapsed ({row.collapsed})." for row in rows if row.collapsed]
+    found += results.data_warnings
+    return found + list(_on_warnings(results)) + list(_on_caveats(rows))
+
+
+def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
+    compared = [(row, gain) for row in rows if (gain := row.against_baseline(WORST))]
+    if not compared:
+        return
+    repeated = [(row, gain) for row, gain in compared if row.paired_seeds > 1]
+    if not repeated:
+        yield (
+            "One seed cannot tell a gain from the luck of training, so run --seeds 3 before you "
+            "quote one."
+        )
+        return
+    ahead = [row for row, gain in repeated if gain.interval[0] > 0]
+    behind = [row for row, gain in repeated if gain.interval[1] < 0]
+    unclear = [row for row, gain in repeated if gain.interval[0] <= 0 <= gain.interval[1]]
+    clauses = [
+        f"{_named(group)} {singular if len(group) == 1 else plural}"
+        for group, singular, plural in (
+            (ahead, "is ahead", "are ahead"),
+            (behind, "is behind", "are behind"),
+            (unclear, "is within noise", "are within noise"),
+        )
+        if group
+    ]
+    yield f"Against {results.gain_over}, allowing for seeds and images: {'; '.join(clauses)}."
+
+
+def _on_warnings(results: Results) -> Iterator[str]:
+    by_kind: dict[str, dict[str, RowSummary]] = defaultdict(dict)
+    details: dict[str, str] = {}
+    for row in (row for view in results.by_eps() for row in rows_of(view)):
+        for run in row.runs:
+            for warning in run.warnings:
+                if warning.kind not in (*_ANSWERED, *run.warned_at_own_budget):
+                    by_kind[warning.kind][row.name] = row
+                    details.setdefault(warning.kind, warning.detail)
+    for kind, rows in by_kind.items():
+        detail = details[kind]
+        if kind == "flat margins":
+            detail = "some images fell only to long attacks, so the true worst case may be lower."
+            if results.protocol.settings.effort != "thorough":
+                detail += " Check it with --effort thorough."
+        yield f"{kind} in {_named(list(rows.values()))}: {detail}"
+
+
+def _on_caveats(rows: list[RowSummary]) -> Iterator[str]:
+    by_text = defaultdict(list)
+    for row in rows:
+        for text in (*row.notes, *row.caveats):
+            by_text[text].append(row)
+    for text, concerned in by_text.items():
+        whose = "Every row" if 1 < len(concerned) == len(rows) else _named(concerned)
+        yield f"{whose}: {text}"
+
+
+def _named(rows: Sequence[RowSummary]) -> str:
+    """Labels are quoted where they have commas of their own."""
+    labels = [f"“{row.label}”" if "," in row.label and rows[1:] else row.label for row in rows]
+    if len(labels) == 1:
+        return labels[0]
+    return f"{', '.join(labels[:-1])} and {labels[-1]}"

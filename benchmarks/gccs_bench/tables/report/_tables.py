@@ -1,0 +1,154 @@
+"""The full table and the short one, as plain cells and notes."""
+
+from dataclasses import dataclass
+from statistics import median_low
+
+from ...measures import Comparison
+from ...rendering import BLANK, TextTable
+from .._records import CLEAN, WORST_CASE, Results
+from ._footer import footer, tuning_footer
+from ._summary import WORST, Measure, RowSummary, attack_columns, measures_of, rows_of
+from ._trade_off import at_least, eps_curves
+
+_WORST_CASE = "Worst case"
+
+
+@dataclass(frozen=True)
+class FullTable:
+    tables: list[TextTable]  # One for each budget.
+    marks: list[str]  # About single rows.
+    footer: list[str]
+
+
+def full_table(results: Results) -> FullTable:
+    if not results.runs:
+        return FullTable([_selection_table(results)], [], tuning_footer(results))
+    numbered: dict[str, int] = {}
+    tables = [_at_one_budget(view, numbered) for view in results.by_eps()]
+    marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
+    marks += [f"WARNING {text}" for text in results.data_warnings]
+    if ends := [f"{r.label} ({', '.join(r.at_grid_ends)})" for r in rows if r.at_grid_ends]:
+        marks.append(
+            "* A selected value is the least or the most that was tried, so one beyond it may do "
+            f"better: {'; '.join(ends)}."
+        )
+    return FullTable(tables, marks, footer(results, rows))
+
+
+def short_tables(results: Results) -> list[TextTable]:
+    """Without the intervals and settings. The terminal and the page show these first."""
+    if not results.runs:
+        return [_selection_table(results)]
+    return [
+        TextTable.of(_title(view), list(map(_short_cells, rows_of(view))), stressed=_WORST_CASE)
+        for view in results.by_eps()
+    ]
+
+
+def _title(results: Results) -> str:
+    protocol = results.protocol
+    model = protocol.settings.model
+    if protocol.settings.tuning == "never":
+        model += ", untuned"
+    if results.runs and all(row.is_given for row in rows_of(results)):
+        model = "models as given"
+    return f"{protocol.dataset}, {model}: accuracy in % at {protocol.threat}"
+
+
+def _gain_scope(results: Results) -> str:
+    """How many seeds the gains rest on, for their column's heading."""
+    counts = sorted({row.paired_seeds for row in rows_of(results)} - {0}) or [1]
+    if counts == [1]:
+        return "one seed"
+    return f"{counts[0]} seeds" if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
+
+
+def _selection_table(results: Results) -> TextTable:
+    """What there is to say before any test image is used."""
+    protocol, curves, table = results.protocol, eps_curves(results), []
+    selected = {name: tuning.selected for name, tuning in results.tuning.items()}
+    level = median_low(best.clean for best in selected.values())
+    for name, best in selected.items():
+        values = {"setting": best.setting, "eps ×": best.eps_factor}
+        values |= {"rate": best.learning_rate, "decay": best.weight_decay}
+        texts = (f"{label} {value:g}" for label, value in values.items() if value is not None)
+        cells = {
+            "Defense": f"{name} (collapsed)" if best.collapsed else name,
+            "Selected": ", ".join(texts),
+            "Trials": str(len(results.tuning[name].trials)),
+            "Clean": f"{100 * best.clean:.1f}",
+        }
+        if best.worst_case is not None:
+            cells[_WORST_CASE] = f"{100 * best.worst_case:.1f}"
+        if curves:
+            worst = at_least(level, curves.get(name, []))
+            figure = BLANK if worst is None else f"{100 * worst:.1f}"
+            cells[f"Worst case, clean ≥ {100 * level:.1f}"] = figure
+        table.append(cells)
+    title = f"{protocol.dataset}, {protocol.settings.model}: validation accuracy in %"
+    if not protocol.settings.tune_for_clean:
+        title += f" at {protocol.threat}"
+    return TextTable.of(title, table, text_columns=2, stressed=_WORST_CASE)
+
+
+def _at_one_budget(results: Results, numbered: dict[str, int]) -> TextTable:
+    table = []
+    for row in rows_of(results):
+        cells = _cells(row, results)
+        texts = [f"collapsed ({row.collapsed})."] if row.collapsed else row.warnings
+        marks = [f"{row.label}: {text}" for text in (*texts, *row.caveats, *row.options)]
+        for mark in (*marks, *(text[0].upper() + text[1:] for text in row.notes)):
+            cells["Defense"] += f" [{numbered.setdefault(mark, len(numbered) + 1)}]"
+        table.append(cells)
+    return TextTable.of(_title(results), table, text_columns=2, stressed=_WORST_CASE)
+
+
+def _gain_heading(results: Results) -> str:
+    scope = _gain_scope(results)
+    covered = "test images only" if scope == "one seed" else "seeds and test images"
+    return f"Gain on {results.gain_over}, {scope} (interval over {covered})"
+
+
+def _cells(row: RowSummary, results: Results) -> dict[str, str]:
+    first = row.runs[0]
+    cells = {
+        "Defense": row.label,
+        "Setting": (first.setting or "as given") + ("*" if row.at_grid_ends else ""),
+        "Epochs": BLANK if first.epochs is None else str(first.epochs),
+        "Published": BLANK if row.published is None else f"{row.published:.2f}",
+    }
+    for measure in measures_of(results):
+        title, accuracy = measure.title, row.accuracy(measure)
+        cells[title] = BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
+        if measure.key == WORST_CASE:
+            cells[title] = "COLLAPSED"
+            if accuracy is not None:
+                mean, (low, high) = accuracy
+                cells[title] = f"{100 * mean:.1f} ({100 * low:.1f}–{100 * high:.1f})"
+        elif measure.outcomes == WORST_CASE:  # The balanced one, which the gain follows.
+            cells[_gain_heading(results)] = _gain(row.against_baseline(WORST))
+    return cells
+
+
+def _gain(comparison: Comparison | None) -> str:
+    if comparison is None:
+        return BLANK
+    low, high = comparison.interval
+    return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})"
+
+
+def _short_cells(row: RowSummary) -> dict[str, str]:
+    def percent(measure: Measure) -> str:
+        accuracy = row.accuracy(measure)
+        return BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
+
+    results, gain = row.results, row.against_baseline(WORST)
+    cells = {"Defense": row.label}
+    cells["Published"] = BLANK if row.published is None else f"{row.published:.2f}"
+    cells["Clean"] = percent(Measure(CLEAN, CLEAN, CLEAN))
+    for column in attack_columns(results):
+        title = f"{column.title} ({column.norm})" if column.has_own_budget else column.title
+        cells[title] = percent(Measure(column.name, title, column.name))
+    cells[_WORST_CASE] = "COLLAPSED" if row.collapsed else percent(WORST)
+    cells[f"Gain ({_gain_scope(results)})"] = f"{100 * gain.difference:+.1f}" if gain else BLANK
+    return cells

@@ -1,0 +1,57 @@
+"""Selecting each row's hyperparameters, at comparable points of the trade-off with accuracy."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from .._records import Trial
+
+# How far the floor lies below the least accurate row's best clean accuracy. Without a floor, a
+# decay so strong that the network forgets whole classes can win.
+CLEAN_TOLERANCE = 0.05
+# Above the floor, the worst case decides. This keeps noise in it from costing much accuracy.
+CLEAN_WEIGHT = 0.25
+
+
+def clean_floor(rows: Iterable[Sequence[Trial]]) -> float:
+    """One for all rows, which each can meet. A row whose every trial collapsed has no say."""
+    sound = ([trial.clean for trial in trials if not trial.collapsed] for trials in rows)
+    best = min((max(accuracies) for accuracies in sound if accuracies), default=0)
+    return round(max(0, best - CLEAN_TOLERANCE), 4)
+
+
+def select(
+    rows: Mapping[str, Sequence[Trial]], floor: float, settled: Iterable[Trial] = ()
+) -> dict[str, Trial]:
+    """Each row's best trial. `settled` has the selected trials of the table's other rows.
+
+    A floor can fall between two rows at one learning rate and decay, and so open a gap that says
+    nothing about the defenses. A row may therefore follow one that leads it a little below.
+    """
+    first = {name: _best_above(floor, trials) for name, trials in rows.items()}
+    everyone = [*first.values(), *settled]
+    return {
+        name: max([own, *_following(own, rows[name], everyone, floor)], key=_score)
+        for name, own in first.items()
+    }
+
+
+def _best_above(floor: float, trials: Sequence[Trial]) -> Trial:
+    sound = [trial for trial in trials if not trial.collapsed] or trials
+    least = min(floor, max(trial.clean for trial in sound))
+    return max((trial for trial in sound if trial.clean >= least), key=_score)
+
+
+def _following(
+    own: Trial, trials: Sequence[Trial], selected: Iterable[Trial], floor: float
+) -> list[Trial]:
+    leaders = (one for one in selected if (one.worst_case or 0) > (own.worst_case or 0))
+    theirs = {
+        replace(own.hyperparameters, learning_rate=one.learning_rate, weight_decay=one.weight_decay)
+        for one in leaders
+    }
+    near = (trial for trial in trials if trial.clean >= floor - CLEAN_TOLERANCE)
+    return [trial for trial in near if trial.hyperparameters in theirs and not trial.collapsed]
+
+
+def _score(trial: Trial) -> float:
+    return (trial.worst_case or 0) + CLEAN_WEIGHT * trial.clean

@@ -1,0 +1,138 @@
+"""One trial: train on most of the training images, and audit on the rest."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from gccs_plugin import GCCSClassifier
+from gccs_plugin.torch_guards.weights import load_weights
+
+from ...auditing import EFFORTS, audit_as_it_is
+from ...data import outputs
+from ...defenses import BASELINE, Defense
+from ...experiment import TuningPlan
+from ...measures import WarningRecord
+from ...rendering import note, tick
+from ...storage import Work
+from ...training import VALIDATION_SHARE, Trainer, accuracy, collapse
+from .._keys import tuning_key
+from .._records import Hyperparameters, Protocol, Trial
+from ._search import with_hyperparameters
+
+_SEED = 1000  # Not one that the rows use by default.
+_MOST_FOLDS = 4  # So a trial trains on three quarters of the images at least.
+
+
+def usual_repeats(plan: TuningPlan, images: int) -> int:
+    """As many disjoint splits as it takes to score a trial on `validation_images` in all."""
+    return min(_MOST_FOLDS, math.ceil(plan.validation_images * _MOST_FOLDS / images))
+
+
+def validation_share(plan: TuningPlan, images: int) -> float:
+    wanted = max(plan.validation_images / (images * plan.trial_repeats), VALIDATION_SHARE)
+    return min(wanted, 1 / max(_MOST_FOLDS, plan.trial_repeats))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One repeat of a trial."""
+
+    row: Defense
+    hyperparameters: Hyperparameters
+    repeat: int
+    start: "Attempt | None" = None  # For a fine-tuned row, the baseline's.
+
+    @property
+    def defense(self) -> Defense:
+        return with_hyperparameters(self.row, self.hyperparameters)
+
+    @property
+    def key(self) -> list[object]:
+        start = self.start and self.start.key
+        return [self.row.identity, self.hyperparameters, self.repeat, start]
+
+
+class TrialRunner:
+    def __init__(self, trainer: Trainer, protocol: Protocol, work: Work) -> None:
+        self.trainer, self.protocol, self.settings = trainer, protocol, protocol.settings
+        self.work = work.under(
+            "trial", trainer.identity, tuning_key(protocol), protocol.trial_effort
+        )
+        share = validation_share(self.settings, len(trainer.drawn(_SEED)))
+        self.splits = [
+            trainer.with_validation(_SEED + repeat, repeat, share)
+            for repeat in range(self.settings.trial_repeats)
+        ]
+
+    def scored(self, attempt: Attempt) -> Trial:
+        work = self.work.under(attempt.key)
+        trial = work.once(Trial, lambda: self._measure(attempt))
+        work.under("epochs").discard()
+        return trial
+
+    def trained(self, attempt: Attempt) -> tuple[GCCSClassifier, bool]:
+        """With whether it diverged. The baseline's weights are kept, for the fine-tuned rows."""
+        work, seed = self.work.under(attempt.key), _SEED + attempt.repeat
+        kept = work.under("weights")
+        if (weights := kept.tensors()) is not None:
+            model = self.trainer.untrained(attempt.defense, seed)
+            load_weights(model, weights)
+            return self.trainer.for_attacks(model), bool(kept.record(bool))
+        images, validation = self.splits[attempt.repeat]
+        model, outcome = self.trainer.fit(
+            attempt.defense,
+            seed,
+            start=self.trained(attempt.start)[0] if attempt.start else None,
+            images=images,
+            validation=validation,
+            epochs=self._epochs(attempt.row, len(images)),
+            work=work.under("epochs"),
+        )
+        if attempt.row.name == BASELINE:
+            kept.write(model.state_dict(), outcome.diverged)
+        return model, outcome.diverged
+
+    def _epochs(self, row: Defense, images: int) -> float:
+        """As many steps as the real run: no rescaling makes a decay act alike on fewer."""
+        schedule = self.trainer.schedule(row)
+        real, ours = map(schedule.steps_per_epoch, (self.protocol.data.train_images, images))
+        return max(1, round(schedule.epochs * real * self.settings.trial_length)) / ours
+
+    def _measure(self, attempt: Attempt) -> Trial:
+        (model, diverged), settings = self.trained(attempt), self.settings
+        images = self.splits[attempt.repeat][1].sample(settings.validation_images)
+        z, labels = outputs(model, images), images.labels
+        clean = round(accuracy(z.argmax(dim=1) == labels, labels, settings.balanced), 4)
+        unattacked = None if settings.tune_for_clean else 0.0
+        trial = Trial(**vars(attempt.hyperparameters), clean=clean, worst_case=unattacked)
+        verdict = f"clean {clean:.1%}"
+        if collapsed := collapse(z, labels, diverged):
+            trial, verdict = replace(trial, collapsed=collapsed), "collapsed"
+        elif not settings.tune_for_clean:
+            with model.register_forward_pre_hook(tick):
+                survived, warnings = self._attacked(model, *images.tensors())
+            worst = accuracy(survived, labels, settings.balanced)
+            trial = replace(trial, worst_case=round(worst, 4), warnings=warnings)
+            verdict += f", worst case {worst:.1%}"
+        if settings.trial_repeats > 1:
+            verdict += f" (split {attempt.repeat + 1})"
+        note(f"Tuning {attempt.row.name}, {self.trainer.settings_text(attempt.defense)}: {verdict}")
+        return trial
+
+    def _attacked(
+        self, model: nn.Module, x: Tensor, y: Tensor
+    ) -> tuple[Tensor, list[WarningRecord]]:
+        """After a warning, the images that are left get a second audit with the next effort up."""
+        eps, norm, efforts = self.settings.training_eps, self.settings.norm, list(EFFORTS)
+        effort = self.protocol.trial_effort
+        report = audit_as_it_is(model, x, y, eps=eps, norm=norm, effort=effort)
+        survived = report.survived.clone()
+        if report.warnings and survived.any():
+            harder = efforts[min(efforts.index(effort) + 1, len(efforts) - 1)]
+            left = report.survived
+            again = audit_as_it_is(
+                model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1
+            )
+            survived[left] = again.survived
+        return survived, report.warnings

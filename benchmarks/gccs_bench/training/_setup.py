@@ -1,0 +1,116 @@
+"""From a command's options to a device, data and a trainer, with the defaults that fit them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from gccs_plugin.defaults import MANY_CLASSES
+from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.weights import is_trained, weights_digest
+
+from ..data import Dataset, draw_training_images, load_dataset, with_validation
+from ..defenses import Defense
+from ..experiment import Command, FileFormat, Training, TrainingCommand
+from ..measures import check_budgets
+from ..models import BUILT_IN, build_network
+from ..rendering import note
+from ..workers import chosen_device
+from ._defaults import fastest_precision, fitted_schedule
+from ._replica import Replica
+from ._trainer import Trainer
+
+_LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
+# Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
+# in the weights that only ever meet padding.
+_LEAST_SIDE_FOR_DEEP_BF16 = 64
+
+
+def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
+    """With their own options. A flag that is given beside a config file beats the row's value."""
+    rows = []
+    for text in texts:
+        row = Defense.parse(text)
+        own = options.options.get(text, options.options.get(row.name, {}))
+        flags = {key: "train_attack_steps" if key == "steps" else key for key in own}
+        kept = {key: value for key, value in own.items() if flags[key] not in options.overriding}
+        rows.append(row.configured(kept))
+    return rows
+
+
+def build_trainer(options: TrainingCommand) -> Trainer:
+    """A flag beats the preset, which beats the default."""
+    options = options.with_preset()
+    norm = NORMS[options.norm]()
+    check_budgets(options.eps if "eps" in options.model_fields_set else None, norm)
+    if 0 in options.eps:
+        raise ValueError("--eps must be above zero.")
+    device, choices = chosen_device(options.device), FileFormat.of(options)
+    data = load_dataset(options.dataset, options.data_dir, options.image_size, choices)
+    data = with_validation(data, options)
+    pretrained = _pretrained_network(data, options)
+    setup = Training.of(_with_fitted_defaults(options, data, pretrained, device))
+    if max(setup.eps) >= norm.diameter(math.prod(data.shape)):
+        raise ValueError(
+            f"--eps {max(setup.eps):g} in {norm.symbol} lets any image of {data.name} become "
+            "any other. Budgets are on the scale of [0, 1] pixels."
+        )
+    _announce(data, setup, device)
+    replica = Replica(decoders=options.workers, compile=options.compile)
+    start_weights = None if pretrained is None else weights_digest(pretrained)
+    return Trainer(data, setup, device, replica, start_weights)
+
+
+def usual_precision(shape: Sequence[int], device: torch.device, model: str | None) -> str:
+    may_shrink_to_a_pixel = device.type == "cpu" and model not in BUILT_IN
+    least = _LEAST_SIDE_FOR_DEEP_BF16 if may_shrink_to_a_pixel else _LEAST_SIDE_FOR_BF16
+    return fastest_precision(device) if min(shape[1:]) >= least else "fp32"
+
+
+def _with_fitted_defaults(
+    options: TrainingCommand, data: Dataset, pretrained: nn.Module | None, device: torch.device
+) -> TrainingCommand:
+    if data.is_built_in("digits"):
+        options = options.with_defaults(epochs=20, batch_size=64)
+    classes = len(data.class_names)
+    images = draw_training_images(data.train, options, classes, seed=0)
+    options = options.with_defaults(**fitted_schedule(options, images, pretrained))
+    is_narrow = classes >= MANY_CLASSES and not options.gccs_cross_entropy
+    return options.with_defaults(
+        precision=usual_precision(data.shape, device, options.model),
+        normalization="model" if options.pretrained else "data",
+        solved_head=pretrained is not None,
+        gccs_target="narrow" if is_narrow else "round",
+        eps=(data.usual_eps,),
+        fine_tune_epochs=math.ceil(options.epochs * 2 / 5),
+    ).but(best_epoch=options.best_epoch or options.best_robust_epoch)
+
+
+def _pretrained_network(data: Dataset, options: TrainingCommand) -> torch.nn.Module | None:
+    """A user's factory may load weights of its own accord."""
+    if not options.pretrained and ":" not in options.model:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # Its new head has a say in the learning rate.
+        network = build_network(
+            options.model, data.shape, len(data.class_names), options.pretrained
+        )
+    return network if options.pretrained or is_trained(network) else None
+
+
+def _announce(data: Dataset, setup: Training, device: torch.device) -> None:
+    shape, classes = "×".join(map(str, data.shape)), len(data.class_names)
+    note(
+        f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images of {shape}, "
+        f"{classes} classes. Model {setup.model} on {device}."
+    )
+    for text in data.notes:
+        note(text)
+    for warning in data.warnings:
+        note(f"Warning: {warning}")
+    if setup.precision == "bf16" and fastest_precision(device) != "bf16":
+        note(
+            f"Warning: {device} only emulates bf16, which can be ten times slower. "
+            "Try --precision fp32."
+        )

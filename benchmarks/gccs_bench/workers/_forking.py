@@ -1,0 +1,68 @@
+"""Tasks side by side on one host, each in a forked process with one thread."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+
+import torch
+
+from ..rendering import collect_notes, note
+
+Task = Callable[[], object]
+
+_tasks: Sequence[Task] = ()  # A forked process inherits them, so that none has to be pickled.
+
+
+def can_fork() -> bool:
+    """Once autograd has seen an accelerator, it refuses to run in a forked process."""
+    is_daemon = multiprocessing.current_process().daemon  # It may have no children.
+    return sys.platform == "linux" and not is_daemon and not torch.accelerator.is_available()
+
+
+def run_forked(tasks: Sequence[Task], processes: int) -> Generator[None, None, None]:
+    """It yields whenever a task has finished. The processes end with this one, however it ends."""
+    global _tasks
+    _tasks, (watched, kept_open) = tasks, os.pipe()
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(processes, context, _start, (watched, kept_open))
+    try:
+        for future in as_completed([pool.submit(_run, at) for at in range(len(tasks))]):
+            for text in future.result():
+                note(text)
+            yield
+    except BrokenProcessPool as error:
+        raise ChildProcessError(
+            "A process was killed, as happens when memory runs out. With OMP_NUM_THREADS=1, the "
+            "rows run one at a time."
+        ) from error
+    finally:
+        os.close(kept_open)
+        pool.shutdown(cancel_futures=True)
+        os.close(watched)
+        _tasks = ()
+
+
+def _start(watched: int, kept_open: int) -> None:
+    def leave_with_the_parent() -> None:
+        os.read(watched, 1)
+        os._exit(0)
+
+    os.close(kept_open)
+    threading.Thread(target=leave_with_the_parent, daemon=True).start()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Between tasks, it would print a traceback.
+
+
+def _run(at: int) -> list[str]:
+    notes = collect_notes()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        _tasks[at]()
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return notes

@@ -1,0 +1,132 @@
+"""PGD-AT (Madry et al., 2018) and TRADES (Zhang et al., 2019), around any training pass."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, kl_div, pad
+
+from ..threat_models.ascent import training_examples
+from ..threat_models.norms import Ball
+from ..torch_guards.checkpointing import call_without_checkpoints
+from ..torch_guards.modules import in_mode
+from ..torch_guards.outputs import logits_in
+from .weight_perturbation import with_perturbed_weights
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+
+_IGNORED = -100
+
+
+class Forward(NamedTuple):
+    """A training pass: the outputs, the criterion's value, and the loss with any added terms."""
+
+    z: Tensor
+    fit: Tensor
+    loss: Tensor
+
+
+Step = Callable[[nn.Module, Tensor, Tensor], Forward]  # From a model, images and labels.
+Adversary = Callable[[nn.Module, Ball, Tensor], Tensor]  # To images in the ball.
+
+
+def plain_step(criterion: Criterion) -> Step:
+    def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
+        z = _logits(model, x)
+        fit = criterion(z, y)
+        return Forward(z, fit, fit)
+
+    return step
+
+
+def pgd_at(
+    model: nn.Module, ball: Ball, y: Tensor, step: Step, adversary: Adversary, awp: float = 0
+) -> Forward:
+    """The pass on the adversary's images, in place of the clean ones."""
+    attacked = adversary(model, ball, y)
+    return with_perturbed_weights(model, lambda model: step(model, attacked, y), awp)
+
+
+def trades(
+    model: nn.Module,
+    ball: Ball,
+    y: Tensor,
+    step: Step,
+    *,
+    steps: int,
+    beta: float,
+    awp: float = 0,
+    is_summed: bool = False,
+) -> Forward:
+    """The clean pass, plus the divergence under attack, reduced over the batch as its loss is."""
+    x = ball.centre
+    attacked = _trades_examples(model, Ball(x.detach(), ball.eps, ball.norm), steps)
+
+    def both(model: nn.Module) -> Forward:
+        z, fit, loss = step(model, x, y)
+        # A second call of this wrapper would overwrite buffers that the first one's gradient needs.
+        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        each = _divergence(z, _logits(inner, attacked))
+        if loss.ndim:
+            return Forward(z, fit, loss + beta * each.view(-1, *[1] * (loss.ndim - 1)))
+        return Forward(z, fit, loss + beta * (each.sum() if is_summed else each.mean()))
+
+    return with_perturbed_weights(model, both, awp)
+
+
+def pgd_examples(
+    model: nn.Module,
+    ball: Ball,
+    y: Tensor,
+    steps: int,
+    criterion: Criterion = cross_entropy,
+    in_eval_mode: bool = True,
+) -> Tensor:
+    """They raise cross-entropy, or the criterion where the labels mean nothing to that.
+
+    Smoothed and squared losses also rise when a model grows surer of the right class.
+    """
+
+    def score(z: Tensor) -> Tensor:
+        z = z.to(torch.promote_types(z.dtype, torch.float32))
+        if z.ndim == 2 and z.shape[1] > 1:
+            if y.ndim == 1 and not y.is_floating_point():
+                ignored = getattr(criterion, "ignore_index", _IGNORED)
+                return cross_entropy(z, y.long(), ignore_index=ignored)
+            if y.shape == z.shape:
+                return cross_entropy(z, y.to(z.dtype))
+        return criterion(z, y)
+
+    return training_examples(model, ball, steps, score, in_eval_mode=in_eval_mode)
+
+
+def _trades_examples(model: nn.Module, ball: Ball, steps: int) -> Tensor:
+    # Both sides of the attack's divergence are in eval mode. With batch norm, a train-mode
+    # p(x) differs from p(x') before any step, and the attack would climb that difference.
+    with (
+        torch.no_grad(),
+        in_mode(model, training=False),
+        # Autocast would cache the weights that it casts here, without their gradient.
+        torch.autocast(
+            kind := ball.centre.device.type,
+            enabled=torch.is_autocast_enabled(kind),
+            cache_enabled=False,
+        ),
+    ):
+        fixed = logits_in(model(ball.centre), model)
+    noise = 1e-3 * torch.randn_like(ball.centre)  # The divergence has no gradient at x itself.
+    return training_examples(model, ball, steps, lambda z: _divergence(fixed, z).mean(), noise)
+
+
+def _divergence(z: Tensor, other: Tensor) -> Tensor:
+    """KL(softmax z ‖ softmax other) for each image. A lone logit stands beside a zero."""
+    if z.numel() == len(z):
+        z, other = (pad(one.reshape(-1, 1), (1, 0)) for one in (z, other))
+    dtype = torch.promote_types(z.dtype, torch.float32)
+    first, second = z.log_softmax(1, dtype), other.log_softmax(1, dtype)
+    return kl_div(second, first, reduction="none", log_target=True).sum(dim=1)
+
+
+def _logits(model: nn.Module, x: Tensor) -> Tensor:
+    return logits_in(call_without_checkpoints(model, x), model)
