@@ -2,7 +2,7 @@
 
 import sys
 
-from gccs_bench.cli import main
+from gccs_bench.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main(["table", *sys.argv[1:]]))
+    sys.exit(run(["table", *sys.argv[1:]]))

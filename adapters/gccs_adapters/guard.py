@@ -46,6 +46,8 @@ class Guarded(nn.Module):
         self.is_graph = any(isinstance(part, _GRAPHS) for part in model.modules())
         self.is_recurrent = is_recurrent(model)
         self.training = False
+        # The type that the model takes, while it is `kept_frozen`.
+        self.fixed_dtype: torch.dtype | None = None
         # Found at the first call that returns one number for each image.
         self._is_sigmoid: bool | None = None
         self._classes: int | None = None
@@ -91,21 +93,36 @@ class Guarded(nn.Module):
     def _outputs(self, x: Tensor, training: bool) -> Tensor:
         # Flattened, since toolkits call .view on the gradient of a channels-last model too.
         # Copied, since a model may normalise in place.
-        x = x.reshape(-1).to(placement(self.model)[1], copy=True).view(x.shape)
+        x = x.reshape(-1).to(self.fixed_dtype or placement(self.model)[1], copy=True).view(x.shape)
         if training and self.model.training:
             z = self.model(x)  # As the caller set it up, frozen batch norm included.
         elif training:
             with in_mode(self.model, training=True):
                 z = self.model(x)
         else:
-            with (
-                in_mode(self.model, training=False),
-                frozen(self.model),
-                without_cudnn(self.is_recurrent),
-                torch.autocast(x.device.type, enabled=False),
-            ):
+            with ExitStack() as stack:
+                if self.fixed_dtype is None:  # On a small network, these cost as much as the pass.
+                    stack.enter_context(in_mode(self.model, training=False))
+                    stack.enter_context(frozen(self.model))
+                if self.is_recurrent:
+                    stack.enter_context(without_cudnn(True))
+                if torch.is_autocast_enabled(kind := x.device.type):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
                 z = call_exactly(self._through_graph if self.is_graph else self._through_layers, x)
         return logits_in(z, self.model)
+
+    @contextmanager
+    def kept_frozen(self) -> Iterator[None]:
+        """The model stays frozen and in eval mode throughout, which spares each call the switch."""
+        guards = {part: part.fixed_dtype for part in self.modules() if isinstance(part, Guarded)}
+        with in_mode(self.model, training=False), frozen(self.model):
+            try:
+                for guard in guards:
+                    guard.fixed_dtype = placement(guard.model)[1]
+                yield
+            finally:
+                for guard, before in guards.items():
+                    guard.fixed_dtype = before
 
     def _through_layers(self, x: Tensor) -> object:
         try:
@@ -197,12 +214,7 @@ def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
         guarded = Guarded(model)
         if placement(guarded.model)[1] in (torch.float16, torch.bfloat16):
             guarded = Guarded(copy.deepcopy(guarded.model).float())
-        with (
-            seeded(seed, placement(guarded)[0]),
-            # Entered once here, these spare each call the switch.
-            in_mode(guarded.model, training=False),
-            frozen(guarded.model),
-        ):
+        with seeded(seed, placement(guarded)[0]), guarded.kept_frozen():
             yield guarded
 
 

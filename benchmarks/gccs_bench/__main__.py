@@ -1,5 +1,5 @@
 """`python -m gccs_bench`, which is the form that torchrun takes."""
 
-from .cli import main
+from .cli import run
 
-raise SystemExit(main())
+raise SystemExit(run())

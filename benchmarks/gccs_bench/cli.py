@@ -1,6 +1,7 @@
 """The `gccs` command. It imports torch only once the options are known to be sound."""
 
 import argparse
+import gc
 import shlex
 import sys
 import warnings
@@ -33,6 +34,7 @@ _SCHEMAS: dict[str, type[Command]] = {
 }
 _POSITIONALS = {"audit": " MODEL [MODEL ...]", "harden": " MODEL", "report": " RESULTS"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,6 +60,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if text:
         show(text)
     return 0
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """`main`, for a process that does nothing else."""
+    # Importing torch makes millions of lasting objects. Searching them for garbage, then and at
+    # the exit, takes a second.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    try:
+        return main(arguments)
+    finally:
+        gc.freeze()
 
 
 def _run(name: str, options: Command, command_line: str) -> str:

@@ -59,7 +59,8 @@ class StockAttack(Attack):
         if self.in_art:
             estimator = to_art(model.model, x.shape[1:])
             method = self.from_art(estimator, x, threat)
-            return generate_with_art(method, x, y, estimator.nb_classes)
+            with estimator.model.kept_frozen():
+                return generate_with_art(method, x, y, estimator.nb_classes)
         method = self.from_torchattacks(model, x, threat)
         if self.targeted:
             method.set_mode_targeted_by_label(quiet=True)

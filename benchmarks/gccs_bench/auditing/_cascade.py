@@ -14,7 +14,7 @@ from .attacks.gradient_source import GradientSource
 from .attacks.mixing import MIXED_AT_ONCE, best_mixture
 from .attacks.pairs import ImageClassPairs
 from .attacks.polishing import polish
-from .attacks.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, WHITE_BOX, Effort
+from .attacks.schedule import BYPASS, EXHAUSTIVE, GRADIENT_FREE, MARGIN, TARGETED, WHITE_BOX, Effort
 from .attacks.search import Search
 from .attacks.smoothing import Network
 from .attacks.square import square_search
@@ -53,7 +53,14 @@ class Cascade:
         # If plain gradients break every image, they cannot be hiding anything.
         if search.left_after.get(MARGIN, 1) or model.is_random:
             self.diagnosis = self.examine()
-        for name, stage in (own | self._other_stages()).items():
+        if is_affordable(search, self.effort.enumerated_bytes):
+            # It tries all that the gradient-free search would, and leaves long runs little to do.
+            later = {TARGETED: own[TARGETED]} if own else {}
+            later[EXHAUSTIVE] = partial(enumerate_changes, search)
+            later |= self._indirect_stages()
+        else:
+            later = own | self._indirect_stages() | {GRADIENT_FREE: self._gradient_free}
+        for name, stage in later.items():
             run(name, stage)
 
     def sources(self) -> list[GradientSource]:
@@ -75,16 +82,13 @@ class Cascade:
             stage()
         self.search.finish(name)
 
-    def _other_stages(self) -> dict[str, Callable[[], None]]:
+    def _indirect_stages(self) -> dict[str, Callable[[], None]]:
         stages: dict[str, Callable[[], None]] = {
             name: partial(self._all_gradient_stages, source)
             for name, source in self._indirect().items()
         }
         if BYPASS in stages and not self.search.model.is_random:
             stages[BYPASS] = self._attack_the_copy
-        stages[GRADIENT_FREE] = self._gradient_free
-        if is_affordable(self.search, self.effort.enumerated_bytes):
-            stages[EXHAUSTIVE] = partial(enumerate_changes, self.search)
         return stages
 
     def _gradient_stages(self, pairs: ImageClassPairs) -> dict[str, Callable[[], None]]:

@@ -25,4 +25,5 @@ def encoded(figure: "Figure", kind: str) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's own text has the name.
         undated = {"CreationDate": None} if kind == "pdf" else {}
         figure.savefig(file, format=kind, dpi=100, metadata=undated)
+    figure.set_layout_engine("none")  # Laying it out takes as long as drawing it, so do that once.
     return file.getvalue()

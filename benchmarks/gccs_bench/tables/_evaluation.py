@@ -1,8 +1,9 @@
 """Attacking one trained model. Each attack's result is stored as soon as it is known."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ..training import collapse
 from ._analysis import describe_outputs, samples
 from ._plan import TablePlan
 from ._records import CLEAN, WORST_CASE, Attacked, Column, Curves, Outcomes, Run, Samples
+
+_BATCH, _TINY_BATCH_VALUES = 128, 2**15  # Tiny images go in larger batches.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Evaluation:
     def __post_init__(self) -> None:
         self.settings = self.plan.settings
         self.x, self.y = self.test[: self.settings.attack_images].tensors()
+        self.batch_size = max(_BATCH, _TINY_BATCH_VALUES // self.x[0].numel())
+        self.side_audit = {"batch_size": self.batch_size, "tries_stock_pgd": False}
         self.counted = [attack for attack in self.plan.attacks if not attack.has_own_budget]
 
     def completed(self, run: Run, simplex: Simplex | None) -> Run:
@@ -74,7 +79,9 @@ class Evaluation:
             self.work.under("examples", attack.name, eps).discard()
 
     def _perturbed(self, attack: Attack, threat: Threat, count: int) -> Tensor:
-        return perturb(attack, self.model, self.x[:count], self.y[:count], threat, seed=self.seed)
+        x, y = self.x[:count], self.y[:count]
+        size = _BATCH if attack.needs_rehearsal else self.batch_size
+        return perturb(attack, self.model, x, y, threat, seed=self.seed, batch_size=size)
 
     def _right(self, images: Tensor) -> Tensor:
         return correct(self.model, Split.whole(ImagesInMemory(images), self.y[: len(images)]))
@@ -101,10 +108,10 @@ class Evaluation:
         return self.work.under(attack.name, threat.eps).once(Outcomes, run)
 
     def _audited(
-        self, budgets: list[float], norm: Norm, count: int, **options: Any
+        self, budgets: list[float], norm: Norm, rows: Tensor | slice, **options: Any
     ) -> list[AuditReport]:
         plan = Audit(budgets, norm.name, seed=self.seed, effort=self.settings.effort, **options)
-        return plan.run(self.model, Chunks(self.x[:count], self.y[:count])).reports
+        return plan.run(self.model, Chunks(self.x[rows], self.y[rows])).reports
 
     def _audit(self) -> WorstCases:
         norm = self.plan.threat.norm
@@ -113,7 +120,7 @@ class Evaluation:
         for eps, attack in product(self.settings.eps, self.counted):
             outcomes[eps][attack.name] = self._outcomes(attack, Threat(norm, eps))
             examples[eps][attack.name] = self._examples(attack, Threat(norm, eps))
-        reports = self._audited(list(examples), norm, len(self.x), examples=examples)
+        reports = self._audited(list(examples), norm, slice(None), examples=examples)
         by_eps = []
         for report in reports:
             left = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
@@ -127,8 +134,8 @@ class Evaluation:
 
     def _with_worst_case_of(self, attack: Attack, found: Attacked) -> Attacked:
         threat, count = self.plan.threat_for(attack), self.settings.jsma_images
-        (report,) = self._audited([threat.eps], threat.norm, count, tries_stock_pgd=False)
-        survived = report.survived & torch.from_numpy(self._outcomes(attack, threat).unpacked() > 0)
+        (report,) = self._audited([threat.eps], threat.norm, slice(count), **self.side_audit)
+        survived = report.survived & self._outcomes(attack, threat).as_mask()
         more = [WarningRecord(one.kind, f"{one.detail} (At {threat}.)") for one in report.warnings]
         outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
         return replace(found, outcomes=outcomes, warnings=first_of_each_kind(found.warnings + more))
@@ -136,26 +143,44 @@ class Evaluation:
     def _curves(self, audited: WorstCases) -> Curves:
         threat, count = self.plan.threat, self.settings.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
-        # At the table's own budgets, its audit is the curve's too.
-        left = {
-            one.eps: torch.from_numpy(one.outcomes[WORST_CASE].unpacked()[:count] > 0)
-            for one in audited.by_eps
-        }
-        others = [eps for eps in budgets if eps not in left]
-        reports = self._audited(others, threat.norm, count, tries_stock_pgd=False)
-        left |= {report.eps: report.survived for report in reports}
-        still_robust = torch.stack([left[eps] for eps in budgets])
+        # At the table's own budgets, its outcomes are the curve's too.
+        known = {one.eps: one.outcomes for one in audited.by_eps}
+        still_robust = self._worst_cases_at(budgets, known)
         curves: Curves = {}
         for attack in self.plan.attacks:
             if attack.has_curve and attack.has_own_budget:
                 curves[attack.name] = self._curve_of_own_budget(attack)
             elif attack.has_curve:
-                threats = (replace(threat, eps=eps) for eps in budgets)
-                examples = map(partial(self._perturbed, attack, count=count), threats)
-                survived = torch.stack(list(map(self._survived, examples)))
+                survived = torch.stack(
+                    [
+                        known[eps][attack.name].as_mask()[:count]
+                        if eps in known
+                        else self._survived(
+                            self._perturbed(attack, replace(threat, eps=eps), count)
+                        )
+                        for eps in budgets
+                    ]
+                )
                 curves[attack.name] = _points(budgets, survived)
                 still_robust &= survived
         return curves | {WORST_CASE: _points(budgets, still_robust.cumprod(dim=0))}
+
+    def _worst_cases_at(
+        self, budgets: list[float], known: dict[float, dict[str, Outcomes]]
+    ) -> Tensor:
+        """Budgets × images. Between two known budgets, only the images that fell there are open."""
+        count, norm = self.settings.curve_images, self.plan.threat.norm
+        left = {eps: one[WORST_CASE].as_mask()[:count] for eps, one in known.items()}
+        left |= {0.0: self._right(self.x[:count]), math.inf: torch.zeros(count, dtype=torch.bool)}
+        for low, high in pairwise(sorted(left)):
+            between, is_open = [eps for eps in budgets if low < eps < high], left[low] & ~left[high]
+            left |= {eps: left[low].clone() for eps in between}
+            if between and is_open.any():
+                for report in self._audited(
+                    between, norm, is_open.nonzero()[:, 0], **self.side_audit
+                ):
+                    left[report.eps][is_open] = report.survived
+        return torch.stack([left[eps] for eps in budgets])
 
     def _curve_of_own_budget(self, attack: Attack) -> list[tuple[float, float]]:
         threat, values = self.plan.threat_for(attack), self.x[0].numel()

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gccs_adapters.attacks import Attack, Threat
@@ -94,6 +95,9 @@ class Outcomes:
 
     def unpacked(self) -> np.ndarray:
         return np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))[: self.images]
+
+    def as_mask(self) -> Tensor:
+        return torch.from_numpy(self.unpacked() > 0)
 
     @property
     def accuracy(self) -> float:

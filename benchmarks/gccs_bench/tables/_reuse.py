@@ -122,7 +122,10 @@ class Reuse:
             rows += [name for name in stored.tuning if name not in self.tuning]
             self._say(f"these rows are measured again: {', '.join(dict.fromkeys(rows))}", reasons)
         elif not all(map(self._is_attacked, stored.runs)):
-            reasons = [*self.reattacking.values()] or ["today's audit is asked for or is another"]
+            reasons = [*self.reattacking.values()]
+            if self.plan.experiment.reaudit:
+                reasons.append("--reaudit is given")
+            reasons = reasons or ["the figures come from an earlier release's audit"]
             self._say("the stored checkpoints are attacked again", reasons)
         for name in sorted(self.lost):
             note(f"{name} cannot be measured again unless it is named, so it stays in earlier/.")

@@ -56,19 +56,23 @@ class RunStages:
     jobs: Sequence[Job]
 
     def train(self) -> None:
-        """Fine-tuned rows start from the baseline, so they come second."""
+        """Fine-tuned rows start from the baseline, which is therefore in a round before them."""
         new = [job for job in self.jobs if job.stored is None and isinstance(job.row, Defense)]
-        second = [job for job in new if job.name.endswith(FINE_TUNED)]
-        starts = [start for job in second if (start := self._start_of(job)).stored is None]
-        first = {(job.name, job.seed): job for job in (*starts, *new) if job not in second}
-        for jobs in (first.values(), second):
+        fine_tuned = [job for job in new if job.name.endswith(FINE_TUNED)]
+        starts = {
+            one.seed: one for job in fine_tuned if (one := self._start_of(job)).stored is None
+        }
+        others = [job for job in new if job not in (*fine_tuned, *starts.values())]
+        processes = max(self.plan.forks(len(self.jobs)), self.output.work.workers.size)
+        idle = max(0, processes - len(starts)) if starts else 0
+        for jobs in ([*starts.values(), *others[:idle]], [*others[idle:], *fine_tuned]):
             for _ in self._run_each([partial(self._train, job) for job in jobs], "Training"):
                 pass
 
     def attack(self) -> Iterator[None]:
         """It yields whenever a run has finished."""
-        left = [job for job in self.jobs if not job.is_finished]
-        return self._run_each([partial(self._attack, job) for job in left], "Attacking")
+        tasks = [partial(self._attack, job) for job in self.jobs if not job.is_finished]
+        return self._run_each(tasks, "Attacking")
 
     def finished(self, job: Job) -> Run | None:
         return job.stored if job.is_finished else self._attack_work(job).record(Run)
@@ -206,8 +210,7 @@ def _with_earlier_breaks(now: Run, before: Run) -> Run:
         ours, theirs = outcomes.get(WORST_CASE), earlier.get(WORST_CASE)
         if ours is None or theirs is None or ours.images != theirs.images:
             return outcomes
-        left = torch.from_numpy(ours.unpacked() * theirs.unpacked() > 0)
-        return outcomes | {WORST_CASE: Outcomes.of(left)}
+        return outcomes | {WORST_CASE: Outcomes.of(ours.as_mask() & theirs.as_mask())}
 
     by_eps = {one.eps: one.outcomes for one in before.at_other_eps}
     others = [

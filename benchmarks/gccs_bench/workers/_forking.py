@@ -1,5 +1,6 @@
 """Tasks side by side on one host, each in a forked process with one thread."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -8,11 +9,13 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
 
 import torch
 
 from ..rendering import collect_notes, note
 
+T = TypeVar("T")
 Task = Callable[[], object]
 
 _tasks: Sequence[Task] = ()  # A forked process inherits them, so that none has to be pickled.
@@ -24,17 +27,18 @@ def can_fork() -> bool:
     return sys.platform == "linux" and not is_daemon and not torch.accelerator.is_available()
 
 
-def run_forked(tasks: Sequence[Task], processes: int) -> Generator[None, None, None]:
-    """It yields whenever a task has finished. The processes end with this one, however it ends."""
+def run_forked(tasks: Sequence[Callable[[], T]], processes: int) -> Generator[T, None, None]:
+    """The results, as they come. The processes end with this one, however it ends."""
     global _tasks
     _tasks, (watched, kept_open) = tasks, os.pipe()
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(processes, context, _start, (watched, kept_open))
     try:
         for future in as_completed([pool.submit(_run, at) for at in range(len(tasks))]):
-            for text in future.result():
+            result, notes = future.result()
+            for text in notes:
                 note(text)
-            yield
+            yield result
     except BrokenProcessPool as error:
         raise ChildProcessError(
             "A process was killed, as happens when memory runs out. With OMP_NUM_THREADS=1, the "
@@ -53,16 +57,16 @@ def _start(watched: int, kept_open: int) -> None:
         os._exit(0)
 
     os.close(kept_open)
+    gc.freeze()  # Collecting the parent's objects takes time, and copies their pages.
     threading.Thread(target=leave_with_the_parent, daemon=True).start()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Between tasks, it would print a traceback.
 
 
-def _run(at: int) -> list[str]:
+def _run(at: int) -> tuple[Any, list[str]]:
     notes = collect_notes()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        _tasks[at]()
+        return _tasks[at](), notes
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return notes

@@ -38,11 +38,14 @@ class Workers:
     def run_each(self, tasks: Sequence[Task], description: str, forks: int = 0) -> Iterator[None]:
         """Run each task in one of the processes, or in up to `forks` new ones if this is alone.
 
-        It yields when this process has seen a task finish, and ends when all have.
+        A task leaves its result in the work store. This yields whenever it sees one finish, and
+        ends when all have.
         """
         if self.store is None and forks and tasks:
             with closing(run_forked(tasks, min(forks, len(tasks)))) as finished:
-                yield from (next(finished) for _ in track(tasks, description))
+                for _ in track(tasks, description):
+                    next(finished)
+                    yield
             return
         for task in track(tasks, description):
             self._offered += 1  # Every process offers the same tasks, and the first takes each.

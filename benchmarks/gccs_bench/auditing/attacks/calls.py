@@ -1,10 +1,17 @@
 """One call that a model makes to torch, as a TorchFunctionMode sees it."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+@cache
+def plain_name(written: str) -> str:
+    """The same for a function, a method, an operator, an overload and their in-place forms."""
+    return written.partition(".")[0].strip("_")
 
 
 class Call:
@@ -13,8 +20,7 @@ class Call:
         self._written = getattr(function, "__name__", "").partition(".")[0]  # As in relu.default.
         if self._written == "__get__":
             self._written = getattr(function, "__self__").__name__  # noqa: B009
-        # The same for a function, a method, an operator and their in-place forms.
-        self.name = self._written.strip("_")
+        self.name = plain_name(self._written)
 
     @property
     def input(self) -> Any:

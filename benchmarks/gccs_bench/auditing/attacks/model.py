@@ -24,6 +24,8 @@ T = TypeVar("T")
 JITTER = 1e-3  # Of the outputs' size. Rounding moves them less.
 _SUM_TOLERANCE = 1e-3
 _SMALL_BATCH = 12
+# Up to these sizes, in values and in bytes of activations, a call costs little but its overhead.
+_TINY_IMAGE, _TINY_BATCH_BYTES = 256, 2**19
 
 
 class ModelUnderAttack:
@@ -68,6 +70,13 @@ class ModelUnderAttack:
     def bytes_per_image(self) -> int:
         with seeded(0, self.device):
             return activation_bytes(self.network, sent(self.x[:2], self.device))
+
+    @property
+    def free_batch(self) -> int:
+        """So many images cost hardly more than one."""
+        if self.x[0].numel() > _TINY_IMAGE:
+            return 1
+        return min(self.batch_size, _TINY_BATCH_BYTES // self.bytes_per_image)
 
     @property
     def is_exempt(self) -> Tensor:

@@ -54,6 +54,7 @@ class ImageClassPairs:
         """
         still_robust = self.search.rows()
         count = max(round(planned.least * len(still_robust)), _LEAST_RUNS)
+        count = max(count, self.search.model.free_batch - probes)  # They cost next to nothing.
         left = max(round(planned.most * len(still_robust)), 4 * _LEAST_RUNS)
         # A pair that has had few steps has more left to gain.
         priority = (

@@ -14,6 +14,7 @@ _LEAST_IMAGES, _MOST_SHARE = 8, 0.35  # Of those that are still robust, in one r
 _USUAL_GAIN = 0.8  # A quantile of a round's gains in margin.
 _ROUNDS_AHEAD = 5  # An image is worth a run if so many usual gains would break it.
 _RUNS_FOR_A_FALL = 4  # Each image that fell lately earns so many runs in the next round.
+_RUNS_IN_A_CYCLE = 3  # One of them is a restart.
 _REMEMBERED = 0.8  # Of the evidence in the next round, since progress comes by fits and starts.
 
 
@@ -31,17 +32,22 @@ def polish(
     count, reach, idle = max(count, _limited(_RUNS_FOR_A_FALL * fallen, rows)), 0.0, 0
     for start, schedule in plan.runs():
         count = min(count, len(rows), (most_steps - search.steps) // schedule.steps)
-        if count <= 0 or idle == plan.idle_rounds:
+        if count <= 0 or idle >= plan.idle_rounds:
             return
         # An image that has had few runs has more left to gain.
         rows = rows[(search.margin * runs.sqrt())[rows].topk(count).indices]
         before, runs[rows] = search.margin[rows], runs[rows] + 1
-        competitors = _leading_competitors(search, rows)
-        ascend_margin(search, rows, schedule, competitors=competitors, start=start, source=source)
+        # Where a batch has room to spare, the restarts of several rounds run side by side.
+        rounds = max(1, search.model.free_batch // count) if start == "random" else 1
+        competitors, each = _leading_competitors(search, rows).repeat(rounds), rows.repeat(rounds)
+        ascend_margin(search, each, schedule, competitors=competitors, start=start, source=source)
         gains = search.margin[rows].clamp_max(0) - before
         fell = int((~search.still_robust[rows]).sum())
         reach = max(_ROUNDS_AHEAD * float(gains.quantile(_USUAL_GAIN)), _REMEMBERED * reach)
-        fallen, idle = _REMEMBERED * fallen + fell, 0 if fell else idle + 1
+        fallen, idle = (
+            _REMEMBERED * fallen + fell,
+            0 if fell else idle + _RUNS_IN_A_CYCLE * (rounds - 1) + 1,
+        )
         rows = search.rows()
         within_reach = int((search.margin[rows] + reach > 0).sum())
         count = _limited(max(within_reach, _RUNS_FOR_A_FALL * fallen), rows)

@@ -9,8 +9,8 @@ from itertools import count
 from typing import Literal
 
 # The stages' names.
-MARGIN, LONG, EXHAUSTIVE = "margin", "long", "exhaustive"
-WHITE_BOX = (MARGIN, "targeted", "restarts", LONG)
+MARGIN, TARGETED, LONG, EXHAUSTIVE = "margin", "targeted", "long", "exhaustive"
+WHITE_BOX = (MARGIN, TARGETED, "restarts", LONG)
 TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE = "transfer", "bypass", "averaged", "square"
 INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .calls import Call
+from .calls import Call, plain_name
 
 Network = Callable[[Tensor], Tensor]
 
@@ -68,10 +68,10 @@ class _Activations(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if plain_name(getattr(func, "__name__", "")) not in _SMOOTHED:
+            return func(*args, **kwargs or {})
         call = Call(func, args, kwargs or {})
-        if call.name in _SMOOTHED and call.is_differentiated:
-            return self.activate(call)
-        return call.run()
+        return self.activate(call) if call.is_differentiated else call.run()
 
     def activate(self, call: Call) -> Any:
         raise NotImplementedError
@@ -135,6 +135,9 @@ def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
     padding = _pair(call.argument(3, "padding") or 0)
     if x.ndim != 4 or _pair(call.argument(4, "dilation") or 1) != (1, 1):
         return None
+    tiles = x.shape[2:] == (highest.shape[2] * size[0], highest.shape[3] * size[1])
+    if tiles and stride == size and padding == (0, 0):
+        return _tiled_pool_backward(x, highest, size, width)
     spans = [step * (count - 1) + 1 for step, count in zip(stride, highest.shape[2:], strict=True)]
     after = [max(0, spans[at] + size[at] - 1 - padding[at] - x.shape[2 + at]) for at in (0, 1)]
     down, across = (slice(padding[at], padding[at] + x.shape[2 + at]) for at in (0, 1))
@@ -157,6 +160,16 @@ def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
         return shared[..., down, across]
 
     return backward
+
+
+def _tiled_pool_backward(
+    x: Tensor, highest: Tensor, size: tuple[int, int], width: float
+) -> Network:
+    """The same in a few operations, for the usual windows that neither overlap nor overhang."""
+    spread = partial(functional.interpolate, size=x.shape[2:], mode="nearest-exact")
+    weights = (x - spread(highest)).mul_(1 / width).clamp_min_(_LEAST_EXPONENT).exp_()
+    total = functional.avg_pool2d(weights, size, divisor_override=1)
+    return lambda gradient: spread(gradient / total).mul_(weights)
 
 
 def _pair(value: int | Sequence[int]) -> tuple[int, int]:

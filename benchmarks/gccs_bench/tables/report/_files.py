@@ -1,17 +1,24 @@
 """The report in each of its forms: for a terminal, and as files."""
 
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from ...rendering import BLANK, TextTable, encoded, markdown_text, one_line, page, wrapped
 from ...storage import public_command, to_json
+from ...workers import can_fork, run_forked
 from .._records import Results
 from ._csv import csv_table
 from ._reading import actions, findings
 from ._summary import RowSummary, rows_of
 from ._tables import FullTable, full_table, short_tables
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 REPORT_FILES = (
     "table.md",
@@ -39,12 +46,18 @@ def report_files(results: Results) -> dict[str, bytes]:
 
     if not results.runs and not results.tuning:
         return {}
-    full, figures = full_table(results), draw(results)
+    tasks = [partial(_in_both_forms, name, figure) for name, figure in draw(results).items()]
+    processes = min(torch.get_num_threads(), len(tasks)) if can_fork() else 1
+    drawn = sorted(run_forked(tasks, processes) if processes > 1 else (task() for task in tasks))
+    full, pictures = full_table(results), {name: png for name, png, _ in drawn}
     files = {"table.md": _markdown(results, full).encode(), "table.tex": _latex(full).encode()}
     if results.runs:
-        pictures = {name: encoded(figure, "png") for name, figure in figures.items()}
         files |= {"table.csv": csv_table(results), "report.html": _page(results, full, pictures)}
-    return files | {f"{name}.pdf": encoded(figure, "pdf") for name, figure in figures.items()}
+    return files | {f"{name}.pdf": pdf for name, _, pdf in drawn}
+
+
+def _in_both_forms(name: str, figure: "Figure") -> tuple[str, bytes, bytes]:
+    return name, encoded(figure, "png"), encoded(figure, "pdf")
 
 
 def _markdown(results: Results, full: FullTable) -> str:

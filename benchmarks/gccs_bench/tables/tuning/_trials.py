@@ -71,6 +71,10 @@ class TrialRunner:
         work.under("epochs").discard()
         return trial
 
+    def prepare(self, start: Attempt) -> None:
+        """Train a baseline once, before the trials that all start from it."""
+        self.trained(start)
+
     def trained(self, attempt: Attempt) -> tuple[GCCSClassifier, bool]:
         """With whether it diverged. The baseline's weights are kept, for the fine-tuned rows."""
         work, seed = self.work.under(attempt.key), _SEED + attempt.repeat

@@ -107,7 +107,7 @@ class Tuner:
         }
         attempts = [attempt for trial in new.values() for attempt in trial]
         if any(attempt.start for attempt in attempts):
-            self._run_each([partial(self.runner.trained, start) for start in starts], len(searches))
+            self._run_each([partial(self.runner.prepare, start) for start in starts], len(searches))
         self._run_each([partial(self.runner.scored, one) for one in attempts], len(searches))
         for key, trial in new.items():
             known[key] = Trial.pooled(list(map(self.runner.scored, trial)))
