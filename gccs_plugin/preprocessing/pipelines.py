@@ -1,12 +1,15 @@
 """The preprocessing that a timm, torchvision or Hugging Face network comes with."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..torch_guards.libraries import is_hugging_face, is_torchvision, stock_networks
 from ..torch_guards.modules import first_convolution, in_mode, placement
@@ -40,6 +43,12 @@ def torchvision_preprocessing(weights: Any) -> Preprocessing:
     """From one of torchvision's `Weights`."""
     preset = weights.transforms()
     return measured(preset, f"torchvision's resizing to {preset.resize_size[0]} and centre crop")
+
+
+def for_own_size(published: Sequence[Any], network: nn.Module) -> Any:
+    """The first of torchvision's `Weights`, unless a ViT was built for another one's size."""
+    side = getattr(network, "image_size", None)
+    return next((one for one in published if one.transforms().crop_size == [side]), published[0])
 
 
 def _from_library(network: nn.Module) -> Preprocessing | None:
@@ -99,7 +108,7 @@ def _from_timm(network: nn.Module) -> Preprocessing | None:
 
 
 def _from_torchvision(network: nn.Module) -> Preprocessing | None:
-    """A trained one is taken to come from the published weights that are nearest in size."""
+    """A trained one is taken to come from its own variant's published weights."""
     from torchvision import models
 
     # transform_input starts by undoing the published normalisation.
@@ -107,13 +116,41 @@ def _from_torchvision(network: nn.Module) -> Preprocessing | None:
         return None
     modules = {kind.__module__ for kind in type(network).__mro__}
     family = [
-        models.get_model_weights(name).DEFAULT
+        name
         for name in models.list_models(models)
         if models.get_model_builder(name).__module__ in modules
     ]
-    size = sum(weight.numel() for weight in network.parameters())
-    nearest = min(family, key=lambda one: abs(one.meta["num_params"] - size), default=None)
-    return nearest and torchvision_preprocessing(nearest)
+    if len(family) > 1:
+        # It does not know its own name. A new head or stem changes a few shapes, a sibling many.
+        ours = _layer_shapes(network)
+        family.sort(key=lambda name: ((ours - _stock(name)) + (_stock(name) - ours)).total())
+    if not family:
+        return None
+    published = models.get_model_weights(family[0])
+    return torchvision_preprocessing(for_own_size([published.DEFAULT, *published], network))
+
+
+def _layer_shapes(network: nn.Module) -> Counter[torch.Size]:
+    known = (weight for weight in network.parameters() if not nn.parameter.is_lazy(weight))
+    return Counter(weight.shape for weight in known)
+
+
+@cache
+def _stock(name: str) -> Counter[torch.Size]:
+    from torchvision import models
+
+    with torch.random.fork_rng(devices=[]), _WithoutWeights():
+        return _layer_shapes(models.get_model(name))
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Layers get no memory. On the meta device itself, RegNet cannot compute its widths."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **(kwargs | {"device": "meta"} if func is torch.empty else kwargs))
 
 
 def _left_to_do(

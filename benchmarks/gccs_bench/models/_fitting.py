@@ -1,18 +1,14 @@
 """Putting a file's weights into the network that a name stands for: all of them, or none."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gccs_plugin import wrap
-from gccs_plugin.arguments.checks import check_choice
 from gccs_plugin.checkpoint import SETTINGS_KEYS
 from gccs_plugin.preprocessing.normalize import Numbers
 from gccs_plugin.preprocessing.steps import Size
@@ -21,18 +17,23 @@ from gccs_plugin.torch_guards.libraries import is_torchvision
 from gccs_plugin.torch_guards.weights import load_weights
 
 from ..data import Shape
-from ._networks import build_network, same_name_in_torchvision, timm_config
+from ._extra_keys import is_record, some
+from ._networks import build_network, timm_config
 from ._stored import statistics_in
+from ._weight_sets import (
+    AUXILIARY,
+    WeightSet,
+    bare,
+    check_is_only_choice,
+    chosen_set,
+    set_notes,
+    weight_sets,
+)
 from ._weights_file import Weights, WeightsFile
 
-# What DistributedDataParallel, torch.compile and activation checkpointing add to a name.
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
-_COUNTERS = ("num_batches_tracked", "n_averaged")  # No prediction depends on these.
-_AUXILIARY = re.compile(r"(.*\.)?(aux1|aux2|AuxLogits)\.")  # torchvision's, for training alone.
-_LOSS_OR_METRIC = re.compile(r"[^.]*(criterion|loss|metric)[^.]*\.")
-_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher)(?![a-z])", re.IGNORECASE)
 _ORDER = "normalize.order"  # Where `wrap` reverses the channels.
-_NAMED = 5
+
+_Faults = dict[str, list[str]]  # Keys, by what is wrong with them.
 
 
 @dataclass(frozen=True)
@@ -46,59 +47,70 @@ class Fitted:
     is_from_wrap: bool  # Then those are all that there is to its normalisation.
 
 
-@dataclass(frozen=True)
-class _Set:
-    """One network's weights, under the network's own names."""
-
-    weights: Weights
-    extra: Weights
-    auxiliary: Weights
-
-
 def fit_weights(
-    file: WeightsFile, name: str, channels: int, sizes: list[Size], classes: int, key: str | None
+    file: WeightsFile,
+    candidates: list[tuple[str, Size]],
+    channels: int,
+    classes: int,
+    key: str | None,
 ) -> Fitted:
-    """The file decides the numbers of classes and channels, and which of `sizes` is right."""
-    path, failures = file.path, []
+    """The file decides the numbers of classes and channels, and which name and size are right."""
+    failures = []
     wrapped = next(filter(_is_from_wrap, file.weights.values()), None)
-    sources = filter(None, (name, same_name_in_torchvision(name)))
-    for source, size, build in product(sources, sizes, _builders(wrapped)):
+    for (name, size), build in product(candidates, _builders(wrapped)):
         with torch.random.fork_rng(devices=[]):
-            if (network := build(source, (channels, *size), classes)) is None:
+            if (network := build(name, (channels, *size), classes)) is None:
                 continue
-            sets = dict(_sets(file.weights, list(network.state_dict())))
-            found = sets[chosen := _chosen(sets, key)]
+            sets = weight_sets(file, network)
+            found = sets[chosen := chosen_set(sets, key)]
             wanted = _wanted(network, found.weights, channels, classes)
-            check_classes(wanted[1], path)
+            check_classes(wanted[1], file.path)
             if wanted != (channels, classes):
-                network = build(source, (wanted[0], *size), wanted[1]) or network
-        if faults := _faults(network, found):
+                network = build(name, (wanted[0], *size), wanted[1]) or network
+        if faults := _faults(network, found, _scaling_keys(found.extra)):
             failures.append(faults)
             continue
-        load_weights(network, network.state_dict() | found.weights)
-        _keep_auxiliary_heads(network, found.auxiliary)
+        if key is None:
+            check_is_only_choice(file, sets, chosen)
+        _load(network, found)
         if (
             is_torchvision(network, "GoogLeNet", "Inception3")
-            and ":" not in source
+            and ":" not in name
             and wanted[0] == 3
         ):
             network.transform_input = True  # type: ignore[assignment]
         statistics = list(statistics_in(found.extra).values())
-        bgr = any(name.endswith(_ORDER) for name in found.extra)
-        notes = _notes(path, chosen, sets)
-        return Fitted(network, source, (wanted[0], *size), notes, statistics, bgr, bool(wrapped))
+        bgr = any(one.endswith(_ORDER) for one in found.extra)
+        notes = set_notes(file, sets, chosen)
+        return Fitted(network, name, (wanted[0], *size), notes, statistics, bgr, bool(wrapped))
     faults = min(failures, key=lambda faults: sum(map(len, faults.values())))
-    listed = (f"{kind}: {_some(names)}" for kind, names in faults.items())
-    raise ValueError(
-        f"The weights in {path} do not fit {name}. {'. '.join(listed)}. Name their network with "
-        "--model, as module:factory if it is your own."
-    )
+    raise ValueError(_misfit(file, candidates[0][0], faults, _advice(faults)))
+
+
+def fill_network(
+    file: WeightsFile, network: nn.Module, key: str | None, name: str, advice: str
+) -> list[str]:
+    """For a network that the model's own files describe. It returns the notes."""
+    sets = weight_sets(file, network)
+    chosen = chosen_set(sets, key)
+    if faults := _faults(network, sets[chosen], set()):
+        raise ValueError(_misfit(file, name, faults, advice))
+    if key is None:
+        check_is_only_choice(file, sets, chosen)
+    _load(network, sets[chosen])
+    return set_notes(file, sets, chosen)
+
+
+def _load(network: nn.Module, found: WeightSet) -> None:
+    load_weights(network, network.state_dict() | found.weights)
+    _keep_auxiliary_heads(network, found.auxiliary)
+    found.unread.extend(sorted(found.auxiliary.keys() - network.state_dict().keys()))
 
 
 def _keep_auxiliary_heads(network: nn.Module, weights: Weights) -> None:
     """As the file has them, whatever their size, so that a state dict has the user's own keys."""
     for name, head in list(network.named_modules()):
-        if not _AUXILIARY.fullmatch(f"{name}."):
+        if not AUXILIARY.fullmatch(f"{name}."):
             continue
         if any(key.startswith(f"{name}.") for key in weights):
             for key, tensor in head.state_dict(prefix=f"{name}.", keep_vars=True).items():
@@ -108,7 +120,7 @@ def _keep_auxiliary_heads(network: nn.Module, weights: Weights) -> None:
 
 
 def _is_from_wrap(weights: Weights) -> bool:
-    names = [*map(_bare, weights), *map(_bare, getattr(weights, "_metadata", None) or ())]
+    names = [*map(bare, weights), *map(bare, getattr(weights, "_metadata", None) or ())]
     has_normalize = any(f".{name}".endswith((".normalize", ".normalize.mean")) for name in names)
     has_targets = any(name.endswith(SETTINGS_KEYS) for name in names)
     return (has_normalize or has_targets) and any(".backbone." in f".{name}" for name in names)
@@ -136,52 +148,6 @@ def _scaling_keys(weights: Weights) -> set[str]:
     return keys | {key for key in weights if key.endswith(_ORDER)}
 
 
-def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-
-
-def _sets(stored: dict[str, Weights], keys: list[str]) -> Iterator[tuple[str, _Set]]:
-    """A dict may hold the network under a prefix, such as Lightning's `model.`, or twice."""
-    own = {_bare(key): key for key in keys if not _AUXILIARY.match(key)}
-    matches: Counter[tuple[str, str]] = Counter()
-    for place, weights in stored.items():
-        for parts in (_bare(key).split(".") for key in weights):
-            tails = (at for at in range(len(parts)) if ".".join(parts[at:]) in own)
-            matches.update((place, "".join(f"{part}." for part in parts[:at])) for at in tails)
-    # With no match at all, the largest dict is the one to find fault with.
-    largest = max(stored, key=lambda place: len(stored[place]))
-    most = max(matches.values(), default=0)
-    found = [where for where, count in matches.items() if count > 0.6 * most] or [(largest, "")]
-    for place, prefix in found:
-        weights, extra, auxiliary = {}, {}, {}
-        siblings = [other for at, other in found if at == place and other != prefix]
-        for key, tensor in stored[place].items():
-            bare = _bare(key)
-            if bare.startswith(prefix) and bare.removeprefix(prefix) in own:
-                weights[own[bare.removeprefix(prefix)]] = tensor
-            elif _AUXILIARY.match(bare):
-                auxiliary[bare.removeprefix(prefix)] = tensor
-            elif not (
-                bare.endswith((*_COUNTERS, *SETTINGS_KEYS))
-                or (prefix and _LOSS_OR_METRIC.match(bare))
-                or any(bare.startswith(one) and bare.removeprefix(one) in own for one in siblings)
-            ):
-                extra[key] = tensor
-        yield f"{place}.{prefix}".strip(".") or "top", _Set(weights, extra, auxiliary)
-
-
-def _chosen(sets: dict[str, _Set], key: str | None) -> str:
-    if key is not None:
-        check_choice("--weights-key", key, list(sets))
-    return key or min(sets, key=lambda name: _AVERAGE.search(name) is not None)
-
-
-def _notes(path: Path, chosen: str, sets: dict[str, _Set]) -> list[str]:
-    others = ", ".join(name for name in sets if name != chosen)
-    note = f"Weights: {chosen} in {path.name}. It also holds {others}; --weights-key chooses."
-    return [note] if others else []
-
-
 def _wanted(network: nn.Module, weights: Weights, channels: int, classes: int) -> tuple[int, int]:
     """The channels that the file's stem takes, and the classes that its head gives."""
     wanted_channels, wanted_classes = channels, classes
@@ -195,16 +161,21 @@ def _wanted(network: nn.Module, weights: Weights, channels: int, classes: int) -
     return wanted_channels, wanted_classes
 
 
-def _faults(network: nn.Module, found: _Set) -> dict[str, list[str]]:
+def _faults(network: nn.Module, found: WeightSet, applied: set[str]) -> _Faults:
+    """`applied` are the extra keys that go into the preprocessing."""
     state, weights = network.state_dict(), found.weights
+    given = [state[key] for key in weights if key in state]
     faults = {
         "Missing": [
             key
-            for key in state
-            if key not in weights and not key.endswith(_COUNTERS) and not _AUXILIARY.match(key)
+            for key, built in state.items()
+            if not (key in weights or is_record(key) or AUXILIARY.match(key))
+            # safetensors stores a shared tensor once.
+            and not any(_is_part_of(built, other) for other in given)
         ],
-        "Extra": [key for key in found.extra if key not in _scaling_keys(found.extra)]
+        "Extra": [key for key in found.extra if key not in applied]
         + [key for key in weights if key not in state],
+        "Tied in the network, but different in the file": _untied(state, weights),
         "Misshapen": [
             f"{key} is {tuple(weights[key].shape)}, not {tuple(built.shape)}"
             for key, built in state.items()
@@ -222,6 +193,48 @@ def _faults(network: nn.Module, found: _Set) -> dict[str, list[str]]:
     return {kind: names for kind, names in faults.items() if names}
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
+def _is_part_of(part: Tensor, whole: Tensor) -> bool:
+    storage = whole.untyped_storage()
+    if part.untyped_storage().data_ptr() != storage.data_ptr():
+        return False
+    return whole.nbytes == storage.nbytes() or part.is_set_to(whole)
+
+
+def _untied(state: Weights, weights: Weights) -> list[str]:
+    first: dict[object, str] = {}
+    untied = []
+    for key in (key for key in weights if key in state and state[key].numel()):
+        twin = first.setdefault((state[key].data_ptr(), state[key].shape, state[key].stride()), key)
+        if twin != key and not torch.equal(weights[twin], weights[key]):
+            untied.append(f"{twin} and {key}")
+    return untied
+
+
+def _misfit(file: WeightsFile, name: str, faults: _Faults, advice: str) -> str:
+    listed = ". ".join(f"{kind}: {some(keys)}" for kind, keys in faults.items())
+    return f"The weights in {file.path} do not fit {name}. {listed}. {advice}"
+
+
+def _advice(faults: _Faults) -> str:
+    extra = faults.get("Extra", [])
+    if any("lora_" in key for key in extra):
+        return "Give the folder that PEFT's save_pretrained wrote, or merge the adapter first."
+    if any(key.endswith(("_orig", "weight_g")) or "parametrizations." in key for key in extra):
+        return (
+            "They were saved with pruning or another reparametrisation in place. Remove it before "
+            "saving, as with torch.nn.utils.prune.remove, or apply it in a module:factory."
+        )
+    if list(faults) == ["Missing"]:
+        return (
+            "Save the whole trained model's state_dict(), with its head and its frozen layers. If "
+            "it has no such layers, build it as it was trained in a module:factory."
+        )
+    if list(faults) == ["Extra"]:
+        return (
+            "They look like a larger or changed network's. Build it as it was trained, by its own "
+            "name or in a module:factory. If no prediction uses these keys, save without them."
+        )
+    return (
+        "They look like another network's. Build it as it was trained, by its own name or in a "
+        "module:factory."
+    )

@@ -59,6 +59,9 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "shake-shake-112": partial(ShakeShake, width=112),
 }
 
+# Under every other shared name, the keys differ or the outputs are equal. A test compares them.
+_ALIKE_BUT_DIFFERENT = {"inception_v3": "only torchvision's rescales its input (transform_input)"}
+
 
 def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = False) -> nn.Module:
     """An ordinary classifier. A name in both registries is timm's; `torchvision/NAME` is not."""
@@ -99,13 +102,19 @@ def timm_config(name: str) -> Any | None:
     return timm.get_pretrained_cfg(name)
 
 
-def same_name_in_torchvision(name: str) -> str | None:
-    """For a name that means timm's network, whose weights may be named otherwise."""
+def networks_named(name: str) -> list[str]:
+    """Those that a file of weights may be for. Of two with one name, its keys decide."""
     import timm
     from torchvision import models
 
-    shared = ":" not in name and timm.is_model(name) and name in models.list_models(models)
-    return f"torchvision/{name}" if shared else None
+    if name in _ALIKE_BUT_DIFFERENT:
+        raise ValueError(
+            f"timm and torchvision both have {name}, with the same keys, but "
+            f"{_ALIKE_BUT_DIFFERENT[name]}. Say which one trained these weights: --model "
+            f"timm/{name} or --model torchvision/{name}."
+        )
+    is_shared = ":" not in name and timm.is_model(name) and name in models.list_models(models)
+    return [name, f"torchvision/{name}"] if is_shared else [name]
 
 
 def _timm_network(name: str, shape: Shape, num_classes: int, pretrained: bool) -> nn.Module:

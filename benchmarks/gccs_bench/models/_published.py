@@ -1,14 +1,14 @@
 """What timm, torchvision and Hugging Face publish: models, their pipelines and their classes."""
 
-import importlib
 from typing import Any
 
 from torch import nn
 
-from gccs_plugin.preprocessing.pipelines import torchvision_preprocessing
+from gccs_plugin.preprocessing.pipelines import for_own_size, torchvision_preprocessing
 from gccs_plugin.preprocessing.steps import Preprocessing, Size
 from gccs_plugin.torch_guards.libraries import is_hugging_face, stock_networks
 
+from ._hugging_face import failing_as
 from ._networks import timm_config
 
 IMAGENET_CLASSES = 1000
@@ -17,37 +17,19 @@ IMAGENET_CLASSES = 1000
 ClassNames = list[list[str]]
 
 
-def download(name: str) -> nn.Module:
-    """A timm model with its published weights, or a Hugging Face one by its name or folder."""
+def download_from_timm(name: str) -> nn.Module:
     import timm
 
-    try:
-        if timm.is_model(name.removeprefix("timm/")):
-            return timm.create_model(name.removeprefix("timm/"), pretrained=True)
-        classifiers = importlib.import_module("transformers").AutoModelForImageClassification
-        model, loading = classifiers.from_pretrained(
-            name, trust_remote_code=False, weights_only=True, output_loading_info=True
-        )
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{name} is no file, and as a Hugging Face model it needs `pip install transformers`."
-        ) from error
-    except Exception as error:  # Downloads and builders fail in many ways.
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"There is no checkpoint file at {name}, nor such a model: {cause}"
-        ) from error
-    if missing := sorted(loading["missing_keys"]):
-        raise ValueError(f"{name} is no trained classifier: it lacks {', '.join(missing[:5])}.")
-    return model
+    with failing_as(f"There is no checkpoint file at {name}, nor such a model"):
+        return timm.create_model(name.removeprefix("timm/"), pretrained=True)
 
 
-def usual_size(name: str) -> Size | None:
-    """That of a timm or torchvision network, before it is built."""
+def usual_sizes(name: str) -> list[Size]:
+    """Those of a timm or torchvision network, before it is built."""
     if config := timm_config(name):
-        return config.input_size[1:]
-    weights = _torchvision_weights(name)
-    return (weights[0].transforms().crop_size[0],) * 2 if weights else None
+        return [config.input_size[1:]]
+    sides = (weights.transforms().crop_size[0] for weights in _torchvision_weights(name))
+    return [(side, side) for side in dict.fromkeys(sides)]
 
 
 def published_by_torchvision(name: str, sha256: str) -> Preprocessing | None:
@@ -58,9 +40,9 @@ def published_by_torchvision(name: str, sha256: str) -> Preprocessing | None:
     return None
 
 
-def usual_in_torchvision(name: str) -> Preprocessing | None:
+def usual_in_torchvision(name: str, network: nn.Module) -> Preprocessing | None:
     weights = _torchvision_weights(name)
-    return torchvision_preprocessing(weights[0]) if weights else None
+    return torchvision_preprocessing(for_own_size(weights, network)) if weights else None
 
 
 def _torchvision_weights(name: str) -> list[Any]:
@@ -72,7 +54,8 @@ def _torchvision_weights(name: str) -> list[Any]:
 
 def own_class_names(model: nn.Module) -> ClassNames | None:
     names = getattr(model, "class_names", None)
-    names = names or (getattr(model, "pretrained_cfg", None) or {}).get("label_names")
+    if not names and (labelled := _timm_labels(getattr(model, "pretrained_cfg", None) or {})):
+        return labelled
     config = getattr(model, "config", None)
     if any(is_hugging_face(one) and one.config is config for one in stock_networks(model)):
         numbered: dict[int, str] = getattr(config, "id2label", None) or {}
@@ -80,6 +63,16 @@ def own_class_names(model: nn.Module) -> ClassNames | None:
         if labels != [f"LABEL_{index}" for index in range(len(labels))]:
             return [[label, *label.split(",")] for label in labels]
     return [[str(name)] for name in names] if isinstance(names, list | tuple) else None
+
+
+def _timm_labels(config: dict[str, Any]) -> ClassNames:
+    """They are a list, or a dict by output that may have gaps."""
+    names, described = config.get("label_names") or [], config.get("label_descriptions") or {}
+    if isinstance(names, dict):
+        by_output = {str(output): name for output, name in names.items()}
+        outputs = range(config.get("num_classes") or len(names))
+        names = [by_output.get(str(output), f"output {output}") for output in outputs]
+    return [[str(name), str(described.get(name, name))] for name in names]
 
 
 def imagenet_names() -> ClassNames:

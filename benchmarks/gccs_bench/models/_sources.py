@@ -15,23 +15,27 @@ from gccs_plugin.torch_guards.weights import is_untrained, weights_digest
 from ..data import MAX_SIDE, Shape
 from ..experiment import file_digest
 from ..storage import public_path
+from ._adapters import ADAPTER_CONFIG, PeftAdapter, is_adapter
 from ._checkpoints import Origin, load, read_origin
 from ._fitting import Fitted, fit_weights
-from ._networks import build_network, timm_config
+from ._hugging_face import read_hugging_face
+from ._networks import build_network, networks_named, timm_config
 from ._options import ModelOptions
 from ._published import (
     IMAGENET_CLASSES,
     ClassNames,
-    download,
+    download_from_timm,
     own_class_names,
     published_by_torchvision,
     usual_in_torchvision,
-    usual_size,
+    usual_sizes,
 )
 from ._stored import statistics_in, stored_class_names, stored_preprocessing
+from ._timm_folder import is_timm_folder, read_timm_folder
 from ._weights_file import WeightsFile, read_weights
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+_TIMM_FOLDER = "local-dir:"  # As timm names one.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -51,17 +55,19 @@ class ModelSource:
 
 def load_source(target: str, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
     """`shape` and `classes` are the data's, for a network that must be built to fit it."""
+    target = target.removeprefix(_TIMM_FOLDER)
     path, classes = Path(target).expanduser(), max(2, classes)
     if path.is_file():
         if origin := read_origin(path):
             return _checkpoint(path, origin, options, shape, classes)
         return _plain_weights(path, options, shape, classes)
+    notes: list[str] = []
     if names_factory(target):
         network = as_module(build_network(target, shape, classes))
         is_published = _looks_published(network)
     elif _is_published(target, path):
-        # A hub's name keeps its forward slash on Windows too.
-        network, is_published = download(str(path) if path.is_dir() else target), True
+        network, notes = _from_library(_located(target), options, shape, classes)
+        is_published = True
     else:
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
     return ModelSource(
@@ -71,11 +77,12 @@ def load_source(target: str, options: ModelOptions, shape: Shape, classes: int) 
         _listed(own_class_names(network)),
         _own_unless_stated(network, options),
         is_published,
+        notes=notes,
     )
 
 
 def names_factory(name: str) -> bool:
-    if ":" not in name or name.endswith(_FILE_SUFFIXES):
+    if ":" not in name or name.endswith(_FILE_SUFFIXES) or name.startswith(_TIMM_FOLDER):
         return False
     return not Path(name).expanduser().exists()
 
@@ -83,11 +90,72 @@ def names_factory(name: str) -> bool:
 def _is_published(target: str, path: Path) -> bool:
     """A mistyped path should not become a download."""
     if path.is_dir():
-        return (path / "config.json").is_file()
+        return _describes_model(path)
     if not target.endswith(_FILE_SUFFIXES) and timm_config(target):
         return True
     looks_local = path.parent.is_dir() or target.endswith(_FILE_SUFFIXES)
     return bool(_HUB_NAME.fullmatch(target)) and not looks_local
+
+
+def _describes_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+
+
+def _located(name: str) -> str:
+    """A hub's name keeps its forward slash on Windows too."""
+    path = Path(name.removeprefix(_TIMM_FOLDER)).expanduser()
+    return str(path) if path.is_dir() else name
+
+
+def _from_timm(name: str, key: str | None) -> tuple[nn.Module, list[str]] | None:
+    if Path(name).is_dir():
+        return read_timm_folder(Path(name), key) if is_timm_folder(Path(name)) else None
+    return (download_from_timm(name), []) if timm_config(name) else None
+
+
+def _from_library(
+    name: str, options: ModelOptions, shape: Shape, classes: int
+) -> tuple[nn.Module, list[str]]:
+    """The library that wrote it reads it. The list has the notes."""
+    if (Path(name).is_dir() or not timm_config(name)) and is_adapter(name):
+        return _adapted(PeftAdapter(name), options.network, shape, classes)
+    return _from_timm(name, options.weights_key) or read_hugging_face(name)
+
+
+def _adapted(
+    adapter: PeftAdapter, stated: str | None, shape: Shape, classes: int
+) -> tuple[nn.Module, list[str]]:
+    base = _located(_base_name(adapter, stated))
+    if names_factory(base) and base == stated:  # A file must not name code to import.
+        network, notes = as_module(build_network(base, shape, classes)), list[str]()
+    elif not adapter.base_name and (from_timm := _from_timm(base, None)):
+        network, notes = from_timm
+        adapter.resize_timm_head(network)
+    else:
+        network, notes = adapter.hugging_face_base(base), []
+    shown = public_path(Path(base)) if Path(base).is_dir() else base
+    return adapter.merged_into(network), [f"The adapter is merged into {shown}.", *notes]
+
+
+def _base_name(adapter: PeftAdapter, stated: str | None) -> str:
+    """In a table, --model may be meant for the other rows, and then it names no trained weights."""
+    name = _located(stated or "")
+    has_weights = stated and _is_published(name, Path(name)) and not name.startswith("torchvision/")
+    if has_weights and not timm_config(name):
+        return name
+    if recorded := adapter.base_name:
+        if _is_published(recorded, Path(recorded).expanduser()):
+            return recorded
+        raise ValueError(
+            f"The base model of the adapter {adapter.name} is not at {recorded}. Give its folder "
+            "or name with --model."
+        )
+    if names_factory(name) or (has_weights and "." in name):
+        return name
+    raise ValueError(
+        f"The adapter {adapter.name} does not name its base model. Give that with --model: a "
+        "folder, timm's name with its tag, or a module:function that returns it with its weights."
+    )
 
 
 def _looks_published(model: nn.Module) -> bool:
@@ -130,21 +198,19 @@ def _checkpoint(
 def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
     file = read_weights(path)
     if options.network is None:
+        folder = f" Or give its folder, {path.parent}." if _describes_model(path.parent) else ""
         raise ValueError(
             f"{path} holds weights but not their network. Name it, as in --model resnet18 or "
-            "--model module:factory."
+            f"--model module:factory.{folder}"
         )
-    usual, size = usual_size(options.network), shape[1:]
-    sizes: list[Size] = [size] if max(size) <= MAX_SIDE or ":" in options.network else []
-    if usual and usual != size:
-        sizes.insert(len(sizes) if size < usual else 0, usual)
-    if not sizes:
-        raise ValueError(f"Images of {size} are past the limit of {MAX_SIDE}. Pass --image-size.")
-    fitted = fit_weights(file, options.network, shape[0], sizes, classes, options.weights_key)
-    network, sha256 = fitted.network, file_digest(path)
-    own = published_by_torchvision(options.network, sha256)
+    name, sha256 = options.network, file_digest(path)
+    if own := published_by_torchvision(name, sha256):
+        name = f"torchvision/{name.removeprefix('torchvision/')}"
+    candidates = [(one, size) for one in networks_named(name) for size in _sizes(one, shape[1:])]
+    fitted = fit_weights(file, candidates, shape[0], classes, options.weights_key)
+    network = fitted.network
     if own is None and not timm_config(fitted.name):
-        own = usual_in_torchvision(fitted.name)
+        own = usual_in_torchvision(fitted.name, network)
     return ModelSource(
         public_path(path),
         network,
@@ -156,6 +222,15 @@ def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int
         built_as=(fitted.name, fitted.shape),
         notes=fitted.notes,
     )
+
+
+def _sizes(name: str, size: Size) -> list[Size]:
+    """Those to build a network for, likeliest first. A transformer's weights fit only one."""
+    usual = usual_sizes(name)
+    own = [size] if max(size) <= MAX_SIDE or ":" in name else []
+    if not (usual or own):
+        raise ValueError(f"Images of {size} are past the limit of {MAX_SIDE}. Pass --image-size.")
+    return list(dict.fromkeys(own + usual if usual and size < usual[0] else usual + own))
 
 
 def _stored(file: WeightsFile, fitted: Fitted) -> Preprocessing | None:

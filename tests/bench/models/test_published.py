@@ -119,7 +119,9 @@ def test_a_hubs_name_keeps_its_slash_on_windows(monkeypatch):
 
     asked = []
     monkeypatch.setattr(_sources, "Path", Absent)
-    monkeypatch.setattr(_sources, "download", lambda name: asked.append(name) or torch.nn.Flatten())
+    monkeypatch.setattr(
+        _sources, "_from_library", lambda name, *_: asked.append(name) or (torch.nn.Flatten(), [])
+    )
     for name in (names := ["timm/resnet18.a1_in1k", "microsoft/resnet-50"]):
         load_source(name, ModelOptions(), (3, 224, 224), 10)
     assert asked == names

@@ -177,7 +177,7 @@ def test_weights_fine_tuned_from_torchvisions_inceptions(name, aux_logits):
     options = {"transform_input": True, "aux_logits": aux_logits, "init_weights": False}
     theirs = torchvision.models.get_model(name, num_classes=3, **options).eval()
     torch.save(theirs.state_dict(), "weights.pth")
-    opened = load_source("weights.pth", ModelOptions(name), (3, 299, 299), 3)
+    opened = load_source("weights.pth", ModelOptions(f"torchvision/{name}"), (3, 299, 299), 3)
     x, normalize = torch.rand(1, 3, 96, 96), torchvision.transforms.Normalize(*IMAGENET)
     with torch.no_grad():
         assert torch.equal(opened.network.eval()(opened.own.layer()(x)), theirs(normalize(x)))

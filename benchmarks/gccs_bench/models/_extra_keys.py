@@ -1,0 +1,84 @@
+"""Which of a file's extra keys no prediction depends on. Any other may be another network's."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+
+_NAMED = 5
+# The buffers that the profilers thop and torchstat leave behind, and AveragedModel's count.
+_RECORDS = re.compile(
+    r"total_(ops|params)|(in|out)put_shape|parameter_quantity|inference_memory|MAdd|Memory|Flops"
+    r"|duration|n_averaged|num_batches_tracked"
+)
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({'|'.join(patterns)})(e?s)?(?![a-z])", re.IGNORECASE)
+
+
+_COUNT = _words("count(er)?|total|op|flop|mac|madd|param|step|epoch|iter(ation)?|update|call|seen")
+_QUANTISER = _words("bit|bitwidth|nbit|level|zero_point")
+_TRAINING = _words(
+    "criterion|loss|metric|acc(uracy)?|optimi[sz]er|scheduler", "(class|pos)_weight|queue"
+)
+_SETTING = _words("best|score|lr|learning_rate|decay|momentum|temperature|version|time")
+
+
+def is_record(key: str) -> bool:
+    """Whether the name alone shows it."""
+    return bool(_RECORDS.fullmatch(key.rpartition(".")[2]))
+
+
+def is_for_training(key: str, tensor: Tensor) -> bool:
+    """A loss's or a metric's state. A loss with a layer in it, like ArcFace, is the real head."""
+    return bool(_TRAINING.search(key.partition(".")[0])) and not is_layer(key, tensor)
+
+
+def is_layer(key: str, tensor: Tensor) -> bool:
+    return key.rpartition(".")[2] == "weight" and tensor.ndim > 1
+
+
+def is_unread(key: str, tensor: Tensor, network: nn.Module) -> bool:
+    """`key` is not in the network's state dict, and has no prefix."""
+    owner, _, name = key.rpartition(".")
+    if is_record(key):
+        return True
+    if tensor.is_meta or tensor.is_quantized:
+        return False
+    if (computed := _buffer(network, key)) is not None:  # Older releases saved such tables.
+        ours, theirs = computed.flatten().float(), tensor.flatten().float()
+        return ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-2, 1e-4)
+    is_outside = key.partition(".")[0] not in dict(network.named_children())
+    if is_outside and is_for_training(key, tensor):
+        return True
+    if tensor.numel() != 1 or _QUANTISER.search(name):
+        return False
+    # One number can be a weight too, such as PReLU's slope or the power of GeM pooling.
+    if not tensor.is_floating_point() or (_COUNT.search(name) and float(tensor).is_integer()):
+        return True
+    return not owner and bool(_SETTING.search(name))
+
+
+def _buffer(network: nn.Module, key: str) -> Tensor | None:
+    try:
+        return network.get_buffer(key)
+    except AttributeError:
+        return None
+
+
+def passed_over(keys: list[str]) -> list[str]:
+    """The note that lists them, with one key for each name that several layers share."""
+    by_name: dict[str, list[str]] = {}
+    for key in keys:
+        by_name.setdefault(key.rpartition(".")[2], []).append(key)
+    listed = [
+        f"{name} ({len(group)} times)" if len(group) > _NAMED else ", ".join(group)
+        for name, group in by_name.items()
+    ]
+    return [f"Passed over, as the network never reads them: {', '.join(listed)}."] if keys else []
+
+
+def some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

@@ -1,0 +1,66 @@
+"""Hugging Face's classifiers, by name or folder, as transformers reads them."""
+
+import importlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from ._extra_keys import is_record, passed_over, some
+
+_FOR_PRETRAINING = re.compile(r"(.*\.)?(pooler\.dense\.(weight|bias)|mask_token)")
+
+
+def library(package: str, name: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{name} is no file, and as a Hugging Face model it needs `pip install {package}`."
+        ) from error
+
+
+@contextmanager
+def failing_as(complaint: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Downloads and builders fail in many ways.
+        cause = str(error).strip().partition("\n")[0][:400].rstrip(".")
+        raise ValueError(f"{complaint}: {cause}. {advice}".strip()) from error
+
+
+def has_file(name: str, file: str) -> bool:
+    """In a folder, or in a repository of the hub or its cached copy."""
+    cached_file = library("transformers", name).utils.cached_file
+    try:
+        return cached_file(name, file) is not None
+    except (OSError, ValueError):
+        return False
+
+
+def pretrained(classifiers: Any, name: str, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
+    """With transformers' account of the keys. No code that the files name is run."""
+    return classifiers.from_pretrained(
+        name, trust_remote_code=False, weights_only=True, output_loading_info=True, **options
+    )
+
+
+def read_hugging_face(name: str) -> tuple[nn.Module, list[str]]:
+    classifiers = library("transformers", name).AutoModelForImageClassification
+    with failing_as(f"There is no checkpoint file at {name}, nor a model that transformers reads"):
+        model, loading = pretrained(classifiers, name)
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(
+            f"{name} is no trained classifier: it lacks {some(missing)}. Give the folder that "
+            "save_pretrained wrote after fine-tuning."
+        )
+    extra = sorted(loading["unexpected_keys"])
+    if layers := [key for key in extra if not (is_record(key) or _FOR_PRETRAINING.fullmatch(key))]:
+        raise ValueError(
+            f"{name} has weights that the network in its config.json lacks: {some(layers)}. Load "
+            "it in a module:function of your own."
+        )
+    return model, passed_over(extra)
