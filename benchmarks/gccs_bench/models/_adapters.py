@@ -1,6 +1,8 @@
 """PEFT's adapters, such as LoRA, on their base models."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +62,10 @@ class PeftAdapter:
             if classes not in (None, config.num_labels):
                 config.num_labels = classes
             classifiers = transformers.AutoModelForImageClassification
-            network, loading = pretrained(
-                classifiers, base, config=config, ignore_mismatched_sizes=True, **options
-            )
+            with _quiet(transformers.logging):
+                network, loading = pretrained(
+                    classifiers, base, config=config, ignore_mismatched_sizes=True, **options
+                )
         resized = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
         if missing := sorted({*loading["missing_keys"], *resized} - self._weights.keys()):
             raise ValueError(
@@ -83,19 +86,32 @@ class PeftAdapter:
         """In float32, since 16 bits would round much of the adapter away."""
         advice = "If it was trained on another model, give that one with --model."
         with failing_as(f"The adapter {self.name} does not fit its base model", advice):
+            options = {"torch_device": "cpu", "strict_adapter_check": "ignore"}
             adapted = self._peft.PeftModel.from_pretrained(
-                base.float(),
-                self.name,
-                config=self._config,
-                torch_device="cpu",
-                strict_adapter_check="error",
+                base.float(), self.name, config=self._config, **options
             )
+            keys = adapted.load_adapter(self.name, "default", **options)  # This one reports them.
+            # With bias="all", PEFT saves the bias of a saved module a second time.
+            extra = [key for key in keys.unexpected_keys if ".modules_to_save." not in key]
+            if faults := [*keys.missing_keys, *extra]:
+                raise ValueError(f"only one of them has {some(faults)}")
             return adapted.merge_and_unload()
 
     def _classes(self, heads: list[str]) -> int | None:
         counts = [len(self._weights[key]) for key in heads if key in self._weights]
         check_classes(max(counts, default=0), self.name)
         return counts[-1] if counts else None
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """transformers would report the head as left random, before the adapter fills it."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def is_adapter(name: str) -> bool:

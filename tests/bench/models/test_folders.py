@@ -14,8 +14,10 @@ import torch
 import transformers
 from torch import nn
 
+from gccs_bench.cli import main
 from gccs_bench.models import ModelOptions
 from gccs_bench.models._sources import load_source
+from support import bits, results_in
 
 X = torch.rand(6, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 CLASSIFIERS = transformers.AutoModelForImageClassification
@@ -113,11 +115,11 @@ def base_folder(classifiers=CLASSIFIERS):
     transformers.ViTImageProcessor(size=32, image_mean=[0.25] * 3).save_pretrained("base")
 
 
-def adapter_folder(base=None, config=None, **options):
+def adapter_folder(base=None, **options):
     if base is None:
         base = CLASSIFIERS.from_pretrained("base", num_labels=3, ignore_mismatched_sizes=True)
     options = {"target_modules": "all-linear", "modules_to_save": ["classifier"]} | options
-    model = peft.get_peft_model(base, config or peft.LoraConfig(r=2, **options))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
     for weight in model.parameters():
         if weight.requires_grad:
             nn.init.normal_(weight, std=0.3)
@@ -126,7 +128,9 @@ def adapter_folder(base=None, config=None, **options):
 
 
 @pytest.mark.parametrize("classifiers", [CLASSIFIERS, transformers.AutoModel])
-@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": "all"}, {"use_dora": True}, {"init_lora_weights": "pissa"}]
+)
 def test_an_adapter_with_a_new_head(classifiers, options):
     base_folder(classifiers)
     model = adapter_folder(**options)
@@ -144,6 +148,18 @@ def test_an_adapters_own_processor_and_classes_come_first(gccs_audit):
     np.savez("data.npz", x_test=X, y_test=np.array(list("cab"))[y])
     done = gccs_audit("tuned", "--dataset=data.npz", "--eps=0")
     assert done.report["clean"] == 1 and "mean 0.75" in done.text and "by name" in done.text
+
+
+def test_a_table_takes_an_adapter():
+    base_folder()
+    model = adapter_folder().eval()
+    y = model((X - 0.25) / 0.5).logits.argmax(dim=1)
+    np.savez("data.npz", x_train=X.flip(2), y_train=np.arange(6) % 3, x_test=X, y_test=y)
+    flags = ["--defenses=none", "--checkpoint=tuned", "--dataset=data.npz", "--out=out"]
+    flags += ["--eps=0.001", "--attack-images=6", "--jsma-images=1", "--curve-images=0"]
+    assert main(["table", *flags, "--effort=quick"]) == 0
+    (run,) = results_in("out")["runs"]
+    assert bits(run["outcomes"]["clean"]).all()
 
 
 def test_a_base_that_has_moved():
