@@ -15,7 +15,8 @@ from numpy.lib import format as npy
 
 from gccs_plugin.storage.limits import check_image_shape
 
-from ._splits import split_kind, words_of
+from ._files import OTHER_FORMATS
+from ._splits import names_a_split, split_kind, words_of
 
 MAX_ARRAY_BYTES = 4 * 2**30
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
@@ -45,7 +46,8 @@ class ArrayFiles:
         except ValueError as error:
             raise ValueError(
                 f"{key} is damaged or holds Python objects, which are never unpickled ({error}). "
-                "Save images as one numeric array, and text labels with .astype(str)."
+                "Save images as one numeric array, and text labels with .astype(str). "
+                f"{OTHER_FORMATS}"
             ) from error
         if array.size == 0:
             raise ValueError(f"{key} is empty.")
@@ -102,9 +104,7 @@ def opened_arrays(path: Path) -> Iterator[ArrayFiles]:
             else:
                 yield ArrayFiles(arrays, _pairs(names))
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(
-            f"Cannot use {path}: it is truncated or is not an .npz file ({error})."
-        ) from error
+        raise ValueError(f"Cannot use {path}: it is truncated or damaged ({error}).") from error
     except ValueError as error:
         raise ValueError(f"Cannot use {path}: {error}") from error
 
@@ -119,7 +119,15 @@ def _pairs(names: list[str]) -> dict[str | None, Pair]:
     for name in filter(lambda name: _role(name) == "images", names):
         images.setdefault(split_kind(name), []).append(name)
     if not images:
-        raise ValueError(f"it has {', '.join(names[:12])}. Name the arrays {_EXAMPLES}.")
+        raise ValueError(
+            f"it has {', '.join(names[:12])}. Name the arrays {_EXAMPLES}. {OTHER_FORMATS}"
+        )
+    marks = [name for name in names if _role(name) is None and names_a_split(name)]
+    if marks and list(images) == [None]:
+        raise ValueError(
+            f"{marks[0]} seems to mark the splits. Save them as x_train, y_train, x_test and "
+            "y_test, or leave that array out."
+        )
     if len(images) > 1:
         images.pop(None, None)  # Whatever they are, they belong to no split.
     labelled = {split_kind(name) for name in names if _role(name) == "labels"}

@@ -10,9 +10,10 @@ from gccs_plugin.storage.limits import check_classes
 
 from ..experiment import FileFormat
 from ._array_files import opened_arrays
+from ._class_names import check_spellings, missing_label, plain_label
 from ._dataset import ImagesInMemory, Split
 from ._images import check_full_depth
-from ._splits import TEST, TRAIN, VALIDATION
+from ._splits import TEST, TRAIN, VALIDATION, is_number
 
 _CHANNEL_COUNTS = (1, 3)
 _ROUNDING = 1e-5  # Undoing a normalisation leaves pixels a little outside [0, 1].
@@ -120,10 +121,11 @@ def _labels(key: str, labels: np.ndarray) -> np.ndarray:
     if labels.ndim != 1:
         raise ValueError(f"{key} has shape {labels.shape}; it needs one label for each image.")
     if labels.dtype.kind in "SU":
-        text = np.char.strip(np.char.decode(labels) if labels.dtype.kind == "S" else labels)
-        if (text == "").any():
-            raise ValueError(f"{key} has a blank label, at position {(text == '').argmax()}.")
-        return text.astype(np.int64) if np.char.isdecimal(text).all() else text
+        text = np.char.decode(labels) if labels.dtype.kind == "S" else labels
+        names = [plain_label(name.strip()) for name in text.tolist()]
+        if not all(map(is_number, names)):
+            return _names(key, names)
+        labels = np.array(names).astype(np.int64)
     if not (np.isfinite(labels) & (labels % 1 == 0)).all():
         raise ValueError(f"{key} has labels that are missing or not whole numbers.")
     if labels.min() < 0 and set(labels.tolist()) != {-1, 1}:
@@ -131,9 +133,19 @@ def _labels(key: str, labels: np.ndarray) -> np.ndarray:
     return labels.astype(np.int64)
 
 
+def _names(key: str, names: list[str]) -> np.ndarray:
+    if (name := missing_label(dict.fromkeys(names))) is not None:
+        raise ValueError(
+            f"{key} has {name!r} at position {names.index(name)}, which commonly means that there "
+            "is no label. Remove unlabelled images. If it is a class, give it another name."
+        )
+    return np.array(names)
+
+
 def _classes(labels: dict[str, np.ndarray]) -> tuple[tuple[str, ...], list[np.ndarray]]:
     if len({part.dtype.kind for part in labels.values()}) > 1:
         raise ValueError(f"of {' and '.join(labels)}, one holds names and the other numbers.")
     classes = np.unique(np.concatenate(list(labels.values())))
     check_classes(len(classes), "it")
+    check_spellings(map(str, classes), "it")
     return tuple(map(str, classes)), [np.searchsorted(classes, part) for part in labels.values()]

@@ -15,6 +15,7 @@ MAX_IMAGES = 2_000_000
 MAX_DEPTH = 16
 MAX_FOLDERS = 2 * MAX_CLASSES
 
+OTHER_FORMATS = "Any other format can be read by your own code, with --dataset module:function."
 ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"}
 _SYSTEM_NAMES = {
     *("__macosx", "__pycache__", "@eadir", "@recycle", "#recycle", "$recycle.bin"),

@@ -2,12 +2,13 @@
 
 import unicodedata
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 
 from ._files import has_image_suffix, subfolders
 
 _SEARCH_DEPTH = 2
-_MOST_PLACES = 2000
+_MOST_PLACES = 25_000
 
 
 class Locator:
@@ -21,15 +22,45 @@ class Locator:
         self._indices: dict[Path, dict[str, list[Path]]] = {}
 
     def places_with(self, name: str) -> list[Path]:
-        return [place for place in self.places if self.find(place, name)]
+        """Looked up, since to try each name in each class's folder takes quadratic time."""
+        path = Path(name.replace("\\", "/"))
+        if not path.name:
+            return []
+        if len(path.parts) == 1:
+            places = self._places_by_file.get(_loose(path.name), [])
+        else:
+            places = [self.places[0], *self._places_by_folder.get(_loose(path.parts[0]), [])]
+        return [place for place in dict.fromkeys(places) if self._matches(place, name)]
+
+    def files_named(self, name: str) -> set[Path]:
+        return {file for place in self.places_with(name) for file in self._matches(place, name)}
 
     def find(self, place: Path, name: str) -> Path | None:
-        path = place / name.replace("\\", "/")
-        index = self._index(path.parent)
-        found = index.get(_composed(path.name)) or index.get(_loose(path.name), [])
+        found = self._matches(place, name)
         if len(found) > 1:
             raise ValueError(f"{name!r} could be {found[0]} or {found[1]}. Give the whole name.")
         return found[0] if found else None
+
+    def _matches(self, place: Path, name: str) -> list[Path]:
+        path = place / name.replace("\\", "/")
+        index = self._index(path.parent) if name else {}
+        return index.get(_composed(path.name)) or index.get(_loose(path.name), [])
+
+    @cached_property
+    def _places_by_file(self) -> dict[str, list[Path]]:
+        places = defaultdict(list)
+        for place in self.places:
+            for key in self._index(place):
+                places[key].append(place)
+        return places
+
+    @cached_property
+    def _places_by_folder(self) -> dict[str, list[Path]]:
+        places = defaultdict(list)
+        for place in self.places:
+            for folder in _folders_in(place):
+                places[_loose(folder.name)].append(place)
+        return places
 
     def _index(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._indices:

@@ -9,6 +9,7 @@ _WORDS = {
     VALIDATION: "val|valid|validation|dev|eval|evaluation|holdout|heldout",
     UNLABELLED: "pred|predict|predictions?|inference|unlabell?ed|unknown|submission",
 }
+_SPLIT_WORDS = "(data|k|cv|strat)?(split|fold|partition|subset|usage)(s|id)?"
 
 
 def words_of(name: str) -> list[str]:
@@ -23,6 +24,16 @@ def split_kind(name: str) -> str | None:
         if any(re.fullmatch(f"({pattern})(set|data|images|imgs)?", one) for one in words_of(name))
     ]
     return kinds[0] if len(kinds) == 1 else None
+
+
+def names_a_split(name: str) -> bool:
+    """Whether a column or an array of this name says which split each image is in."""
+    letters = "".join(words_of(name))
+    kinds = "|".join(_WORDS[kind] for kind in (TRAIN, TEST, VALIDATION))
+    flag = f"(is|in)?({kinds})+(set|data|images?|imgs?|mask|flag|idx|index|indices|ids)?"
+    if re.fullmatch(f"set|cv|{flag}", letters):
+        return True
+    return any(re.fullmatch(_SPLIT_WORDS, word) for word in words_of(name))
 
 
 def is_fold(name: str) -> bool:

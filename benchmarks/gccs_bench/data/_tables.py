@@ -3,14 +3,15 @@
 import csv
 import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 MAX_TABLE_BYTES = 256 * 2**20
 SUFFIXES = (".csv", ".tsv", ".jsonl")
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # What spreadsheets write.
+_ENCODINGS = ["utf-8", "windows-1252"]  # In this order, unless a byte order mark names another.
 
 
 class TableLine(NamedTuple):
@@ -21,13 +22,28 @@ class TableLine(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
+class TableColumn(NamedTuple):
+    name: str
+    cells: Sequence[str]
+    values: frozenset[str]
+
+    @classmethod
+    def of(cls, name: str, cells: Sequence[str]) -> "TableColumn":
+        return cls(name, cells, frozenset(cells))
+
+
 def read_lines(path: Path) -> str:
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(f"{path} is past the limit of {MAX_TABLE_BYTES // 2**20} MiB.")
-    text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
-    if text is None:
-        raise ValueError(f"{path} is not text. Save it as CSV, in UTF-8.")
-    return str(text)
+    if not (content := path.read_bytes()):
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
+    text = decoded.unicode_markup
+    # The library goes on to guess other encodings, and a guess could garble the classes' names.
+    is_known = decoded.original_encoding in (*_ENCODINGS, "utf-16le", "utf-16be")
+    if text is None or "\0" in text or not is_known or decoded.contains_replacement_characters:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it in UTF-8.")
+    return text
 
 
 def read_rows(path: Path) -> list[TableLine]:
