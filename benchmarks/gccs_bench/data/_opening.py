@@ -1,6 +1,5 @@
 """The one way to open data, for every command."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -13,21 +12,18 @@ from gccs_plugin.preprocessing.steps import Resizing
 from ..experiment import FileFormat, Size, Validation
 from ..measures import WarningRecord
 from ..storage import public_path
-from ._array_files import holds_arrays
 from ._arrays import read_arrays
 from ._built_in import BUILT_IN, built_in
+from ._class_names import class_counts
 from ._dataset import Dataset, ImagesInMemory, ResizedArrays, Split, narrow_range
+from ._formats import names_image_files
 from ._images import ImageFiles
-from ._label_files import Splits
-from ._listing import list_files
-from ._splits import TEST, TRAIN, is_number, split_kind
-from ._tables import SUFFIXES
+from ._listing import ListedFiles, list_files
+from ._splits import TEST, TRAIN, split_kind
 from ._unseen import shared_images, with_unseen_test_images
 
 # Training gives all images one size. In the other two, the model that is opened decides that.
 Purpose = Literal["training", "hardening", "audit"]
-
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def load_dataset(
@@ -120,16 +116,18 @@ def _read(path: Path, image_size: Size | None, choices: FileFormat, purpose: Pur
     """One pool of images is an audit's test set, and otherwise the training set."""
     warnings: list[WarningRecord] = []
     notes: tuple[str, ...] = ()
-    if _names_image_files(path):
-        listings, warnings = list_files(path, choices.label_column)
-        splits, names = _as_splits(listings, choices)
+    if names_image_files(path):
+        listed = list_files(path, choices.label_column)
+        splits, names = _as_splits(listed, choices), listed.class_names
+        notes, warnings = (*listed.notes, *class_counts(splits, names)), listed.warnings
         _check_splits(path, splits, names, purpose)
         files = _checked_files(splits, image_size, purpose)
         splits = {kind: replace(split, images=files) for kind, split in splits.items()}
         if purpose == "training":
-            notes = tuple(files.notes(torch.arange(len(files.paths))))
+            notes += tuple(files.notes(torch.arange(len(files.paths))))
     else:
         splits, names = read_arrays(path, choices)
+        notes = tuple(class_counts(splits, names))
         _check_splits(path, splits, names, purpose)
     train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
     if test is None and purpose == "audit":
@@ -148,31 +146,14 @@ def _read(path: Path, image_size: Size | None, choices: FileFormat, purpose: Pur
     )
 
 
-def _names_image_files(path: Path) -> bool:
-    if path.is_dir():
-        return not holds_arrays(path)
-    if path.suffix.lower() in _WORKBOOKS and path.exists():
-        raise ValueError(f"{path} is a workbook. Save its sheet of labels as CSV.")
-    return path.suffix.lower() in SUFFIXES and path.exists()
-
-
-def _as_splits(
-    listings: Splits, choices: FileFormat
-) -> tuple[dict[str | None, Split], tuple[str, ...]]:
-    names = _in_order({name for listing in listings.values() for name in listing})
-    indices = {name: index for index, name in enumerate(names)}
+def _as_splits(listed: ListedFiles, choices: FileFormat) -> dict[str | None, Split]:
+    indices = {name: index for index, name in enumerate(listed.class_names)}
     files, splits = ImageFiles([], choices), {}
-    for kind, listing in listings.items():
+    for kind, listing in listed.splits.items():
         labels = torch.tensor([indices[name] for name, paths in listing.items() for _ in paths])
         splits[kind] = Split(files, len(files.paths) + torch.arange(len(labels)), labels)
         files.paths.extend(path for paths in listing.values() for path in paths)
-    return splits, names
-
-
-def _in_order(names: Iterable[str]) -> tuple[str, ...]:
-    """Numbers go by their value. Other names go as text, as in torchvision."""
-    ordered = sorted(names)
-    return tuple(sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered)
+    return splits
 
 
 def _check_splits(

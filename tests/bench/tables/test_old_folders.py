@@ -15,6 +15,7 @@ from support import ROOT, accuracy, bits, csv_in, results_in
 
 # Each with the name that its release gave it.
 FOLDERS = {"run-ff03f74": "runs/digits-cf27ba", "run-28da763": "runs/digits-499489"}
+SHORT = ["--tune=decay", "--decay-factors=2", "--tune-for-clean", "--trial-repeats=1"]
 
 
 @pytest.fixture(params=FOLDERS)
@@ -26,10 +27,6 @@ def old(request, in_tmp, quick_audit):
     return SimpleNamespace(stored=stored, folder=folder, results=results, command=command)
 
 
-def assert_runs_are_whole(old, folder):
-    for before, now in zip(old.results["runs"], results_in(folder)["runs"], strict=False):
-        now["outputs"] = {key: now["outputs"][key] for key in before["outputs"]}
-        assert before.items() <= now.items()
 
 
 @pytest.mark.figures
@@ -45,29 +42,21 @@ def test_it_redraws_with_every_figure(old, capsys):
 
 
 @pytest.mark.slow
-def test_it_takes_another_seed_at_its_own_hyperparameters(old, digits, capsys):
-    assert main([*old.command, "--seeds", "2"]) == 0
-    count, progress = len(old.results["runs"]), capsys.readouterr().err
-    assert f"Reusing {count}" in progress and "Tuning" not in progress
-    assert_runs_are_whole(old, old.folder)
+def test_another_seed_measures_its_rows_again_and_keeps_the_old_results(old, digits, capsys):
+    assert main([*old.command, *SHORT, "--retune", "--seeds=2", f"--out={old.folder}"]) == 0
+    assert "measured again" in capsys.readouterr().err.partition("Tuning")[0]
+    assert results_in(old.folder / "earlier/1") == old.results
     runs = results_in(old.folder)["runs"]
-    for first, second in zip(runs[:count], runs[count:], strict=True):
-        for key in ("row", "weight_decay", "learning_rate", "epochs"):
-            assert first[key] == second[key]
-        assert second["setting"].startswith(first["setting"]) and second["seed"] == 1
+    assert len(runs) == 2 * len(old.results["runs"])
     for run in runs:
         found = accuracy(gccs_bench.load(old.folder / run["checkpoint"]), *digits.test.tensors())
         assert found == pytest.approx(run["outcomes"]["clean"]["correct"] / 450, abs=0.003)
 
 
 @pytest.mark.slow
-def test_a_new_row_joins_only_when_all_are_tuned_again(old, capsys):
+def test_a_new_row_joins_when_all_are_tuned_again(old):
     command = [*old.command, "--defenses=gce", f"--out={old.folder}"]
-    assert main(command) == 2
-    assert "--retune" in capsys.readouterr().err and results_in(old.folder) == old.results
-
-    short = ["--tune=decay", "--decay-factors=2", "--tune-for-clean", "--trial-repeats=1"]
-    assert main([*command, "--retune", *short]) == 0
+    assert main([*command, "--retune", *SHORT]) == 0
     (kept,) = old.folder.glob("earlier/*/results.json")
     assert results_in(kept.parent) == old.results
     runs = results_in(old.folder)["runs"]

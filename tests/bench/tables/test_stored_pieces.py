@@ -7,6 +7,8 @@ import pytest
 
 from gccs_bench.cli import main
 from gccs_bench.defenses import _parts
+from gccs_bench.tables._folder import TableFolder
+from gccs_bench.training import Trainer
 from support import results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
@@ -40,17 +42,41 @@ def test_an_edit_to_what_a_loss_imports_is_noticed(own_modules, definition, firs
     command = [*QUICK, *TUNED, "--defenses=own_loss:loss"]
     assert main(command + first_run) == 0
     Path("own_scale.py").write_text("SCALE = -1")
-    assert main(command) == 2 and "has changed" in capsys.readouterr().err
-    assert main([*command, "--overwrite"]) == 0
+    assert main(command) == 0 and "has been edited" in capsys.readouterr().err
     assert results_in("out")["runs"][0]["outcomes"]["clean"]["correct"] < 0.3 * 450
 
 
-def test_an_edit_to_a_built_in_loss_is_noticed(monkeypatch, capsys):
-    command = [*QUICK, "--tuning=never", "--defenses=jacobian"]
+def test_an_edit_to_a_built_in_loss_redoes_that_row_alone(monkeypatch, capsys):
+    command = [*QUICK, "--tuning=never", "--defenses=cross-entropy,jacobian"]
     assert main(command) == 0
-    penalty = _parts.Jacobian.penalty
-    monkeypatch.setattr(_parts.Jacobian, "penalty", lambda *given: 2 * penalty(*given))
-    assert main(command) == 2 and "has changed" in capsys.readouterr().err
+    before, penalty = results_in("out"), _parts.Jacobian.penalty
+    monkeypatch.setattr(_parts.Jacobian, "penalty", lambda *given: 50 * penalty(*given))
+    assert main(command) == 0 and "measured again: jacobian." in capsys.readouterr().err
+    plain, edited = results_in("out")["runs"]
+    assert plain == before["runs"][0] and edited["outcomes"] != before["runs"][1]["outcomes"]
+    assert results_in("out/earlier/1") == before
+
+
+@pytest.mark.parametrize(
+    "more", ["--attacks=pgd,tgsm", "--attack-images=20", "--eps=0.1,0.05", "--curve-images=5"]
+)
+def test_other_attacks_use_the_stored_checkpoints(more, monkeypatch):
+    command = [*QUICK, *TUNED, "--defenses=cross-entropy"]
+    assert main([*command, more, "--out=at_once"]) == 0
+    assert main(command) == 0
+    assert results_in("out")["runs"] != results_in("at_once")["runs"]
+    monkeypatch.delattr(Trainer, "fit")
+    assert main([*command, more]) == 0
+    assert results_in("out")["runs"] == results_in("at_once")["runs"]
+
+
+def test_retune_works_on_a_current_folder(capsys):
+    command = [*QUICK, *TUNED, "--defenses=cross-entropy"]
+    assert main(command) == 0
+    assert main([*command, "--decay-factors=4"]) == 2 and "--retune" in capsys.readouterr().err
+    assert main([*command, "--decay-factors=4", "--retune"]) == 0
+    (before,), (now,) = (results_in(folder)["runs"] for folder in ("out/earlier/1", "out"))
+    assert now["weight_decay"] == pytest.approx(4 * before["weight_decay"])
 
 
 def truncated(content):
@@ -73,11 +99,11 @@ def test_every_damaged_piece_is_made_again(damage, monkeypatch):
     command = [*QUICK, *TUNED, "--defenses=cross-entropy,gccs:fine-tuned"]
     assert main([*command, "--out=unbroken"]) == 0
     with monkeypatch.context() as patch:
-        patch.setattr(RowRunner, "forget", interrupt)
+        patch.setattr(TableFolder, "publish", interrupt)
         assert main(command) == 130
     Path("out/results.json").unlink()
     pieces = list(Path("out/work").glob("*/*"))
-    assert {piece.suffix for piece in pieces} == {".json", ".safetensors"}
+    assert len(pieces) > 4
     for piece in pieces:
         piece.write_bytes(damage(piece.read_bytes()))
     assert main(command) == 0

@@ -6,11 +6,11 @@ import time
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 from sklearn.metrics import balanced_accuracy_score
 
 import gccs_bench
 from gccs_bench.cli import main
+from gccs_bench.storage import output_folder
 from gccs_bench.tables import Outcomes
 from gccs_plugin import GCCSClassifier
 from processes import forked, torchrun
@@ -76,14 +76,17 @@ def test_the_l0_worst_case_lies_within_jsma(unbroken):
 def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
     command = ["gccs_bench", *QUICK, *ROWS, "--out", tmp_path]
     # In the first row's training, then among the attacks of a later row.
-    for pattern, count in (("*.safetensors", 1), ("*.json", 8)):
+    for count in (1, 8):
         with forked(*command, log=os.devnull) as process:
-            while len(list(tmp_path.glob(f"work/*/[!.]{pattern}"))) < count:
+            while len(list(tmp_path.glob("work/*/[!.]*.safetensors"))) < count:
                 assert process.is_alive()
                 time.sleep(0.005)
         assert len(outcomes(tmp_path)) < 3
     assert table(tmp_path, *ROWS) == 0
-    assert outcomes(tmp_path) == outcomes(unbroken)
+    assert outcomes(tmp_path) == outcomes(unbroken) and not (tmp_path / "work").exists()
+    for run in results_in(unbroken)["runs"]:
+        name = run["checkpoint"]
+        assert (tmp_path / name).read_bytes() == (unbroken / name).read_bytes()
 
 
 @pytest.mark.slow
@@ -110,9 +113,9 @@ def test_torchrun_tunes_and_attacks_as_one_process_does(tmp_path):
 
 
 def test_adding_a_row_or_seed_reuses_what_is_finished(unbroken, tmp_path, capsys):
-    (tmp_path / "results.json").write_bytes((unbroken / "results.json").read_bytes())
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     assert table(tmp_path, "--defenses", "cross-entropy,mmc", "--seeds", "2") == 0
-    assert "Reusing 1 finished" in capsys.readouterr().err
+    assert "Reusing 3 finished" in capsys.readouterr().err
     assert results_in(tmp_path)["runs"][:3] == results_in(unbroken)["runs"]
     added = outcomes(tmp_path)
     assert len(added) == 6 and added["mmc", 0] != added["mmc", 1]
@@ -124,7 +127,7 @@ def test_another_runs_results_are_never_overwritten_silently(tmp_path, capsys):
     before = outcomes(tmp_path)
     assert table(tmp_path, "--defenses", "gccs", "--eps", "8/255") == 2
     assert "eps was 0.1" in capsys.readouterr().err
-    with FileLock(tmp_path / ".lock"):
+    with output_folder(tmp_path, "table"):
         assert table(tmp_path, "--defenses", "gccs", "--overwrite") == 2
     assert "Another run" in capsys.readouterr().err
     assert outcomes(tmp_path) == before
@@ -171,8 +174,8 @@ def test_ones_own_loss_and_saved_model_become_rows(unbroken, tmp_path, monkeypat
     assert outcomes(out)["own_loss:loss", 0] == outcomes(unbroken)["cross-entropy", 0]
     assert outcomes(out)["saved.st", 0]["clean"] == outcomes(unbroken)["jacobian", 0]["clean"]
     (tmp_path / "own_loss.py").write_text(source + "# changed\n")
-    assert table(out, *rows) == 2
-    assert "has changed" in capsys.readouterr().err
+    assert table(out, *rows) == 0
+    assert "measured again: own_loss:loss." in capsys.readouterr().err
 
 
 def test_torchattacks_and_the_reference_as_columns(tmp_path):

@@ -1,0 +1,1 @@
+"""The error rates of the check of the input."""
