@@ -32,6 +32,12 @@ def pytest_xdist_setupnodes():
 
 
 @pytest.fixture(autouse=True)
+def unwrapped(monkeypatch):
+    """pytest-xdist sets a width, to which progress lines would wrap."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 

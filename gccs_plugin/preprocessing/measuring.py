@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .steps import Preprocessing, Resizing
+from .steps import Preprocessing, ResizeMode, Resizing
 
 Pipeline = Callable[[Image.Image], Tensor]  # To a network's input, C×H×W.
 
@@ -37,7 +37,9 @@ def measured(pipeline: Pipeline, name: str, channels: int = 3) -> Preprocessing:
             "Put that step inside a module of your own, or give the mean and std yourself."
         ) from None
     mode = "RGB" if channels == 3 else "L"
-    resizing = Resizing(size, lambda image: pixels(image.convert(mode)).clamp(0, 1), name)
+    resizing = Resizing(
+        size, _mode(pixels, channels), lambda image: pixels(image.convert(mode)).clamp(0, 1), name
+    )
     return replace(steps, source="the model's own", resizing=resizing)
 
 
@@ -93,3 +95,10 @@ def _check_against_probes(pixels: Pipeline, channels: int) -> tuple[int, int]:
     if low < -_TOLERANCE or high > 1 + _TOLERANCE:
         raise _Mismatch("pads the image with a value that no pixel has")
     return height, width
+
+
+def _mode(pixels: Pipeline, channels: int) -> ResizeMode:
+    """A crop never reaches the first quarter of a wide image."""
+    wide = np.zeros((_SIDE, 4 * _SIDE, channels), np.uint8)
+    wide[:, :_SIDE] = 255
+    return "squash" if pixels(_image(wide)).max() > 1 / 2 else "crop"

@@ -5,13 +5,20 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from .normalize import Normalize, Numbers, Statistics, checked_statistics
 
 Size = tuple[int, int]
 Resize = Callable[[Image.Image], Tensor]  # To C×H×W pixels in [0, 1].
+ResizeMode = Literal["crop", "squash", "none"]
+
+_MEANINGS = {
+    "crop": "bicubic scaling and a centre crop",
+    "squash": "bilinear scaling of the whole image",
+    "none": "no resizing",
+}
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,22 @@ class Resizing:
     """It comes before the attack, so eps applies to what it returns."""
 
     size: Size  # What it makes of a square image.
-    function: Resize | None = None  # None scales and centre-crops.
-    description: str = "bicubic scaling and a centre crop"
+    mode: ResizeMode = "crop"
+    function: Resize | None = None  # A model's own pipeline, which `mode` then only describes.
+    pipeline: str | None = None  # The name of that.
+
+    @property
+    def description(self) -> str:
+        return self.pipeline or _MEANINGS[self.mode]
+
+    def scaled(self, image: Image.Image) -> Image.Image:
+        """Without a pipeline. To squash is what torchvision's `Resize((height, width))` does."""
+        height, width = self.size
+        if image.size == (width, height):
+            return image
+        if self.mode == "squash":
+            return image.resize((width, height), Image.Resampling.BILINEAR)
+        return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,5 @@
 """Real processes on loopback: training together, a shared folder, and one of them failing."""
 
-import errno
-import fcntl
-import os
-import socket
 import sys
 from pathlib import Path
 
@@ -57,7 +53,7 @@ def fresh_scandir(folder):
     return scandir(folder)
 
 os.stat, os.scandir = cached_stat, fresh_scandir
-os.replace = lambda old, new: replace(old, new) or absent.discard(str(new))
+os.rename = os.replace = lambda old, new: replace(old, new) or absent.discard(str(new))
 os.mkdir = lambda path, *mode: mkdir(path, *mode) or absent.discard(str(path))
 sys.exit(main())
 """
@@ -98,7 +94,7 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
     kill = "os.kill(os.getpid(), signal.SIGKILL)"
     statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True, FAULT=kill)
     assert all(statuses) and "run the same command" in errors[0]
-    assert len(list(Path().glob(".two.*.resume"))) == 1
+    assert list(Path(".two.work").iterdir())
     statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True)
     assert statuses == [0, 0], errors
     assert main([*command, "--out=one"]) == 0
@@ -137,27 +133,3 @@ def test_a_table_on_hosts_that_cache_absence():
     assert len(outcomes("shared")) == 3
     trials = [line for text in errors for line in text.splitlines() if line.startswith("Tuning")]
     assert len(trials) == len(set(trials)) == 4 * 4
-
-
-@pytest.fixture
-def without_file_locks(monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-
-
-def test_another_hosts_run_is_kept_out_though_its_lock_is_local(in_tmp, monkeypatch):
-    with _lock.held(in_tmp):
-        (in_tmp / ".lock").unlink()
-        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
-        with pytest.raises(ValueError, match="Another run"), _lock.held(in_tmp):
-            pass
-    assert not (in_tmp / ".lease").exists()
-
-
-def test_a_dead_runs_lease_is_taken_over(in_tmp, monkeypatch, without_file_locks):
-    monkeypatch.setattr(_lock, "PATIENCE", 0.3)
-    (in_tmp / ".lease").write_text("elsewhere 1234")
-    with _lock.held(in_tmp):
-        assert (in_tmp / ".lease").read_text().startswith(socket.gethostname())

@@ -58,12 +58,13 @@ class StatedInput:
             CHANNEL_ORDER: self.channel_order,
             CLASS_ORDER: self.classes,
         }
-        labels = int(audited.y.max()) + 1
+        labels, is_inside = int(audited.y.max()) + 1, normalises_itself(as_module(model))
         return InputCheck(
             self.preprocessing,
             lambda better: self._advice(better, labels, audited.num_classes),
             frozenset(name for name, value in values.items() if value is not None),
-            normalises_itself(as_module(model)),
+            recorded=frozenset({CHANNEL_ORDER} if is_inside else ()),
+            normalises_itself=is_inside,
             orders=text_orders(audited.num_classes),
         )
 

@@ -6,15 +6,23 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gccs_adapters.guard import under_attack
-from gccs_plugin.preprocessing.steps import Preprocessing, numbers_text
+from gccs_plugin.preprocessing.steps import Preprocessing, Resizing, numbers_text
 
-from ..data import ImageFiles, Split, load_dataset, narrow_range, sources_of
+from ..data import (
+    ImageFiles,
+    ResizedArrays,
+    Split,
+    load_dataset,
+    narrow_range,
+    resizing_note,
+    sources_of,
+)
 from ..experiment import AuditCommand
 from ..measures import WarningRecord, first_of_each_kind
-from ..models import ClassMapping, ModelOptions, OpenedModel, open_model
+from ..models import ClassMapping, ModelOptions, OpenedModel, open_model, other_resizings
 from ._audit import Audit
 from ._batches import Chunks
 from .attacks.model import ModelUnderAttack
@@ -24,6 +32,8 @@ from .diagnosis.input_check import (
     EVERYTHING,
     MOST_CHECKED,
     NORMALISATION,
+    RESIZING,
+    SIZE,
     Alternative,
     InputCheck,
 )
@@ -38,6 +48,7 @@ class AuditedModel:
     """A model, and the test images on which it is judged."""
 
     opened: OpenedModel
+    stored: Split  # As the data has them.
     images: Split  # As the model takes them.
     sources: list[str] | list[int]
     notes: list[str]
@@ -52,39 +63,45 @@ class AuditedModel:
         warnings: Sequence[WarningRecord] = (),
     ) -> "AuditedModel":
         data, resizing, images = opened.data, opened.reading.resizing, opened.prepared(sample)
-        how = f", by {resizing.description}" if resizing.function else ""
+        is_resizable = isinstance(images.images, ImageFiles | ResizedArrays)
+        how = f", {resizing_note(resizing, images.sizes())}" if is_resizable else ""
         shape = "×".join(map(str, images.shape))
         notes = [f"{data.name}: {len(images):,} test images at {shape}{how}.", *data.notes, *notes]
         if isinstance(files := images.images, ImageFiles):
             notes += files.notes(images.positions)
         flaws = [*data.warnings, *narrow_range(sample, "test")] if data.path else []
         notes = list(dict.fromkeys([*notes, *opened.notes]))
-        return cls(opened, images, sources_of(sample, data), notes, [*warnings, *flaws])
+        return cls(opened, sample, images, sources_of(sample, data), notes, [*warnings, *flaws])
 
     def with_checked_input(self, batch_size: int = 128) -> "AuditedModel":
-        """It raises if the model is more accurate on other input than the user has stated."""
-        opened, options = self.opened, self.opened.options
-        values = {
-            NORMALISATION: options.statistics,
-            CHANNEL_ORDER: options.channel_order,
-            CLASS_ORDER: options.classes,
-        }
-        stated = frozenset(name for name, value in values.items() if value is not None)
+        """It raises if the model does better on other input, unless the user has stated this."""
+        opened, sample = self.opened, self.stored.sample(MOST_CHECKED)
+        source, now = opened.source, replace(opened.steps, resizing=opened.reading.resizing)
+
+        def reread(resizing: Resizing, rows: Tensor) -> Tensor:
+            reading = replace(opened.reading, resizing=resizing)
+            return reading.of(sample[rows], opened.data.name).tensors()[0]
+
         check = InputCheck(
-            opened.steps,
-            lambda better: _flags_for(better, opened.steps, opened.mapping),
-            stated if opened.takes_flags else EVERYTHING,  # No flag could answer an error.
+            now,
+            lambda better: _flags_for(better, now, opened.mapping),
+            _stated(opened),
+            _recorded(opened),
             opened.normalises_itself,
-            likely=[opened.source.own] if opened.source.own else [],
+            likely=[source.own] if source.own else [],
             orders=opened.mapping.other_orders(),
             may_use_other_outputs=not opened.mapping.is_by_name,
+            resizings=other_resizings(
+                source, opened.reading.resizing, opened.options.image_size, sample
+            ),
+            reread=reread,
         )
-        x, y = self.images.sample(MOST_CHECKED).tensors()
+        x, y = opened.prepared(sample).tensors()
         try:
             with under_attack(opened.model, seed=0) as guarded:
                 found = check.run(ModelUnderAttack(guarded, x, y, batch_size))
         except ValueError as error:
-            raise ValueError(f"{opened.source.name}: {error}") from error
+            raise ValueError(f"{source.name}: {error}") from error
         return replace(self, warnings=[*self.warnings, *found])
 
     def findings(self, plan: Audit, surrogate: nn.Module | None = None) -> Findings:
@@ -116,7 +133,8 @@ class AuditedModel:
             source.name,
             source.weights_sha256,
             preprocessing_record(source.network, opened.steps, self.images.shape)
-            | opened.reading.choices.model_dump(exclude={"label_column"}),
+            | opened.reading.choices.model_dump(exclude={"label_column"})
+            | {"resize": opened.reading.resizing.mode},
             plan.effort,
             plan.seed,
             network=source.built_as[0] if source.built_as else None,
@@ -151,8 +169,38 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
     return audited
 
 
+def _stated(opened: OpenedModel) -> frozenset[str]:
+    options = opened.options
+    mode, resizing = options.file_format.resize, opened.reading.resizing
+    is_stated = {
+        SIZE: options.image_size or mode == "none" or (mode and resizing.function),
+        RESIZING: mode,
+        NORMALISATION: options.statistics,
+        CHANNEL_ORDER: options.channel_order,
+        CLASS_ORDER: options.classes,
+    }
+    if not opened.takes_flags:  # No flag could answer an error.
+        return EVERYTHING
+    return frozenset(name for name in is_stated if is_stated[name])
+
+
+def _recorded(opened: OpenedModel) -> frozenset[str]:
+    """A pipeline does not say whether these files have been through it already."""
+    source, resizing = opened.source, opened.reading.resizing
+    if source.origin and source.origin.shape:
+        return EVERYTHING if source.origin.file_format.resize else EVERYTHING - {RESIZING}
+    has_colours = source.is_published or source.stored or opened.normalises_itself
+    found = {NORMALISATION, CHANNEL_ORDER} if has_colours else set()
+    if source.is_published and resizing.function and resizing.size not in opened.data.test.sizes():
+        found |= {SIZE, RESIZING}
+    return frozenset(found)
+
+
 def _flags_for(better: Alternative, now: Preprocessing, mapping: ClassMapping) -> tuple[str, str]:
     change, keep = [], []
+    if not {SIZE, RESIZING}.isdisjoint(better.changes):
+        change.append(_resizing_flags(better.preprocessing))
+        keep.append(_resizing_flags(now))
     if NORMALISATION in better.changes:
         change.append(_statistics_flags(better.preprocessing))
         keep.append(_statistics_flags(now))
@@ -163,6 +211,14 @@ def _flags_for(better: Alternative, now: Preprocessing, mapping: ClassMapping) -
         change.append(_classes_flag(mapping.reordered(better.order)))
         keep.append(_classes_flag(mapping))
     return " ".join(change), " ".join(keep)
+
+
+def _resizing_flags(steps: Preprocessing) -> str:
+    """Without a size, a model's own pipeline is used."""
+    assert steps.resizing
+    (height, width), flags = steps.resizing.size, f"--resize {steps.resizing.mode}"
+    size = height if height == width else f"{height}x{width}"
+    return flags if steps.resizing.function else f"--image-size {size} {flags}"
 
 
 def _statistics_flags(steps: Preprocessing) -> str:

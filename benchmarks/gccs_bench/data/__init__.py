@@ -1,8 +1,16 @@
 """Data sets: built-in ones, arrays and image files."""
 
-from ._dataset import DIGEST_BYTES, Dataset, ImagesInMemory, Shape, Split, narrow_range
+from ._dataset import (
+    DIGEST_BYTES,
+    Dataset,
+    ImagesInMemory,
+    ResizedArrays,
+    Shape,
+    Split,
+    narrow_range,
+)
 from ._feed import Feed, correct, outputs
-from ._images import MAX_SIDE, ImageFiles, check_size
+from ._images import MAX_SIDE, ImageFiles, check_size, resizing_note
 from ._opening import load_dataset, read_as, sources_of, with_validation
 from ._regime import draw_training_images
 from ._splits import TEST, TRAIN, is_number, split_kind
@@ -18,6 +26,7 @@ __all__ = [
     "Feed",
     "ImageFiles",
     "ImagesInMemory",
+    "ResizedArrays",
     "Shape",
     "Split",
     "changed_since",
@@ -31,6 +40,7 @@ __all__ = [
     "outputs",
     "read_as",
     "read_lines",
+    "resizing_note",
     "shared_images",
     "sources_of",
     "split_kind",

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gccs_plugin.preprocessing.steps import Resize, Size
+from gccs_plugin.preprocessing.steps import Resizing, Size
 
 from ..experiment import FileFormat
 from ..measures import WarningRecord
@@ -47,15 +47,17 @@ def as_floats(pixels: Tensor) -> Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels
 
 
-def resized_together(
-    pictures: Iterable[Image.Image], resize: Resize, shape: Sequence[int]
-) -> Tensor:
+def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: Resizing) -> Tensor:
     """A pipeline for colour also serves a network that was adapted to grey images."""
-    images = [resize(picture)[: shape[0]] for picture in pictures]
-    if other := next((one.shape for one in images if one.shape[1:] != tuple(shape[1:])), None):
+
+    def scaled(picture: Image.Image) -> Tensor:
+        return torch.tensor(np.atleast_3d(np.asarray(resizing.scaled(picture)))).permute(2, 0, 1)
+
+    images = [(resizing.function or scaled)(picture)[:channels] for picture in pictures]
+    if other := next((one.shape for one in images if one.shape[1:] != resizing.size), None):
         raise ValueError(
             f"The model's own resizing keeps each image's proportions, and so gives shapes such as "
-            f"{tuple(other[1:])} and {tuple(shape[1:])}. An audit needs one: pass --image-size."
+            f"{tuple(other[1:])} and {resizing.size}. An audit needs one: pass --image-size."
         )
     return torch.stack(images)
 
@@ -110,17 +112,17 @@ class ImagesInMemory:
 
 @dataclass(frozen=True)
 class ResizedArrays:
-    """Images in memory that go through a model's own resizing."""
+    """Images in memory that are resized for a model."""
 
     source: ImagesInMemory
-    shape: tuple[int, int, int]
-    resize: Resize
+    bands: int
+    resizing: Resizing
 
     def read(self, positions: Tensor) -> Tensor:
-        return resized_together(map(self._picture, positions.tolist()), self.resize, self.shape)
+        return resized_together(map(self._picture, positions.tolist()), self.bands, self.resizing)
 
     def digest(self) -> str:
-        return f"{self.source.digest()} at {self.shape}"
+        return f"{self.source.digest()} at {self.bands, *self.resizing.size}"
 
     def facts(self, positions: Tensor) -> list[Facts]:
         return self.source.facts(positions)
@@ -134,7 +136,7 @@ class ResizedArrays:
     def _picture(self, at: int) -> Image.Image:
         pixels = self.source.in_bytes(at)
         picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        return picture.convert("L" if self.shape[0] == 1 else "RGB")
+        return picture.convert("L" if self.bands == 1 else "RGB")
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ from statistics import median
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from gccs_plugin.preprocessing.steps import Resize, Size
+from gccs_plugin.preprocessing.steps import ResizeMode, Resizing, Size
 
 from ..experiment import FileFormat
 from ..rendering import track
 from ._dataset import Facts, image_digest, resized_together
 from ._decoding import FULL_DEPTH, Header, decode, in_bytes, read_header
 
-MAX_SIDE = 512  # Of what a network is given, unless it asks for more itself.
+MAX_SIDE = 512  # Of what a network is given, unless the user or the network asks for more.
 _DEPTH_SAMPLE = 200
 
 
@@ -27,8 +27,8 @@ _DEPTH_SAMPLE = 200
 class ImageFiles:
     paths: list[Path]
     choices: FileFormat = field(default_factory=FileFormat)
-    shape: tuple[int, int, int] = (3, 1, 1)
-    resize: Resize | None = None  # A model's own.
+    bands: int = 3  # With `resizing`, it gives the shape in which images are read.
+    resizing: Resizing = field(default_factory=lambda: Resizing((1, 1)))
     content: str = ""
     deep: bool = False  # Then pixels are read as floats, which lose none of the bits.
     _headers: dict[int, Header] = field(default_factory=dict)
@@ -36,13 +36,13 @@ class ImageFiles:
 
     def read(self, positions: Tensor) -> Tensor:
         images = (decode(self.paths[at], self.choices).image for at in positions.tolist())
-        if self.resize is not None:
+        if self.resizing.function is not None:
             pictures = (in_bytes(image).convert(self._mode) for image in images)
-            return resized_together(pictures, self.resize, self.shape)
+            return resized_together(pictures, self.bands, self.resizing)
         return torch.from_numpy(np.stack(list(map(self._fitted, images)))).permute(0, 3, 1, 2)
 
     def digest(self) -> str:
-        return self.content
+        return f"{self.content} squashed" if self.resizing.mode == "squash" else self.content
 
     def facts(self, positions: Tensor) -> list[Facts]:
         for at in track([at for at in positions.tolist() if at not in self._facts], "Checking"):
@@ -79,22 +79,23 @@ class ImageFiles:
     def inspected(self, size: Size | None) -> "ImageFiles":
         """Decode each image once, so that a broken one is named before any training."""
         everything = torch.arange(len(self.paths))
-        check_size(size, self.sizes(everything))
+        check_size(size, self.choices.resize, self.sizes(everything))
         files, content = self.with_known_depth(everything), hashlib.sha256()
         sizes: Counter[Size] = Counter()
         for at in track(range(len(self.paths)), "Checking"):
             pixels = self._decode(at)
             content.update(pixels.tobytes())
             sizes[pixels.shape[0], pixels.shape[1]] += 1
-        height, width = size or sizes.most_common(1)[0][0]
-        shape = self.channels(everything), height, width
-        return replace(files, shape=shape, content=content.hexdigest())
+        resizing = Resizing(size or sizes.most_common(1)[0][0], self.choices.resize or "crop")
+        bands = self.channels(everything)
+        return replace(files, bands=bands, resizing=resizing, content=content.hexdigest())
 
     def notes(self, positions: Tensor) -> Iterator[str]:
         """What was done to the bits and bands of these files."""
         headers, bits = self.headers(positions), self.choices.bit_depth or FULL_DEPTH
         if count := sum(one.deep and not one.colour for one in headers):
-            rounded = ", and rounded to 8 bits for the model's own resizing" if self.resize else ""
+            rounded = ", and rounded to 8 bits for the model's own resizing"
+            rounded = rounded if self.resizing.function else ""
             yield f"{count:,} 16-bit files are scaled from 0–{2**bits - 1}{rounded}."
         if count := sum(one.deep and one.colour for one in headers):
             yield f"Of {count:,} 16-bit colour files, the top 8 bits are read."
@@ -112,7 +113,7 @@ class ImageFiles:
 
     @property
     def _mode(self) -> str:
-        return "L" if self.shape[0] == 1 else "RGB"
+        return "L" if self.bands == 1 else "RGB"
 
     def _decode(self, at: int) -> np.ndarray:
         image, transparent = decode(self.paths[at], self.choices)
@@ -123,14 +124,11 @@ class ImageFiles:
         return pixels
 
     def _fitted(self, image: Image.Image) -> np.ndarray:
-        channels, height, width = self.shape
         if image.mode not in ("F", self._mode):
             image = image.convert(self._mode)
-        if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-        pixels = np.asarray(image).reshape(height, width, -1)
+        pixels = np.atleast_3d(np.asarray(self.resizing.scaled(image)))
         if image.mode == "F":
-            return pixels.clip(0, 1).repeat(channels, axis=2)
+            return pixels.clip(0, 1).repeat(self.bands, axis=2)
         return pixels / np.float32(255) if self.deep else pixels
 
 
@@ -151,11 +149,20 @@ def check_full_depth(brightest: list[float], what: str) -> None:
     )
 
 
-def check_size(asked: Size | None, found: Counter[Size]) -> None:
-    if asked and max(asked) > MAX_SIDE:
-        raise ValueError(f"--image-size can be at most {MAX_SIDE}; got {max(asked)}.")
+def check_size(asked: Size | None, mode: ResizeMode | None, found: Counter[Size]) -> None:
+    if mode == "none" and len(sizes := list(dict.fromkeys(filter(None, [asked, *found])))) > 1:
+        raise ValueError(
+            "--resize none needs images of one size, but {}×{} and {}×{} differ. Pass --resize "
+            "crop or --resize squash.".format(*sizes[0], *sizes[1])
+        )
     if not asked and max(largest := max(found, key=max)) > MAX_SIDE:
         raise ValueError(
             f"An image of {largest[0]}×{largest[1]} is larger than the limit of {MAX_SIDE} pixels "
             "a side. Pass --image-size."
         )
+
+
+def resizing_note(resizing: Resizing, found: Counter[Size]) -> str:
+    if resizing.function is None and set(found) == {resizing.size}:
+        return "not resized"
+    return f"by {resizing.description} (--resize {resizing.mode})"

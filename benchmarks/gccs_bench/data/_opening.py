@@ -17,7 +17,7 @@ from ._built_in import BUILT_IN, built_in
 from ._class_names import class_counts
 from ._dataset import Dataset, ImagesInMemory, ResizedArrays, Split, narrow_range
 from ._formats import names_image_files
-from ._images import ImageFiles
+from ._images import ImageFiles, resizing_note
 from ._listing import ListedFiles, list_files
 from ._splits import TEST, TRAIN, split_kind
 from ._unseen import shared_images, with_unseen_test_images
@@ -81,18 +81,19 @@ def with_validation(data: Dataset, options: Validation, purpose: Purpose = "trai
     if purpose == "training":
         if isinstance(images.images, ImageFiles):
             images = replace(images, images=images.images.inspected(data.shape[1:]))
-        images = read_as(images, data.shape[0], Resizing(data.shape[1:]), given.name)
+        mode = data.choices.resize or "crop" if isinstance(images.images, ImageFiles) else "none"
+        images = read_as(images, data.shape[0], Resizing(data.shape[1:], mode), given.name)
     return replace(data, validation=images, warnings=(*data.warnings, *given.warnings))
 
 
 def read_as(split: Split, channels: int, resizing: Resizing, name: str) -> Split:
     """The same images, at another size or with other channels. `name` is that of their data."""
-    shape, resize = (channels, *resizing.size), resizing.function
+    shape = channels, *resizing.size
     if isinstance(split.images, ImageFiles):
-        return replace(split, images=replace(split.images, shape=shape, resize=resize))
+        return replace(split, images=replace(split.images, bands=channels, resizing=resizing))
     assert isinstance(split.images, ImagesInMemory)
-    if resize is not None:
-        return replace(split, images=ResizedArrays(split.images, shape, resize))
+    if resizing.function or (resizing.mode != "none" and set(split.sizes()) != {resizing.size}):
+        return replace(split, images=ResizedArrays(split.images, channels, resizing))
     if shape == (stored := split.stored_shape()):
         return split
     if stored != (1, *resizing.size):
@@ -124,7 +125,11 @@ def _read(path: Path, image_size: Size | None, choices: FileFormat, purpose: Pur
         files = _checked_files(splits, image_size, purpose)
         splits = {kind: replace(split, images=files) for kind, split in splits.items()}
         if purpose == "training":
-            notes += tuple(files.notes(torch.arange(len(files.paths))))
+            everything, (height, width) = torch.arange(len(files.paths)), files.resizing.size
+            how = resizing_note(files.resizing, files.sizes(everything))
+            if set(files.sizes(everything)) != {(height, width)}:  # For checkpoints to record.
+                choices = choices.but(resize=files.resizing.mode)
+            notes += (f"Images are read at {height}×{width}, {how}.", *files.notes(everything))
     else:
         splits, names = read_arrays(path, choices)
         notes = tuple(class_counts(splits, names))

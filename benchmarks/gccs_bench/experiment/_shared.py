@@ -59,6 +59,10 @@ class FileFormat(Section):
         Literal["white", "drop"] | None,
         Flag("put a transparent image over white, or drop its fourth band"),
     ] = None
+    resize: Annotated[
+        Literal["crop", "squash", "none"] | None,
+        Flag("scale and cut the centre, scale the whole image, or take the file's pixels"),
+    ] = None
     label_column: Annotated[str | None, Flag("of a CSV, where that is not clear", "NAME")] = None
 
 

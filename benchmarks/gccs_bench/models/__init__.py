@@ -8,6 +8,7 @@ from ._checkpoints import (
     without_normalisation,
 )
 from ._classes import ClassMapping
+from ._input import other_resizings
 from ._networks import BUILT_IN, SmallNetwork, build_network
 from ._opened import OpenedModel, open_model
 from ._options import ModelOptions
@@ -22,6 +23,7 @@ __all__ = [
     "hardened_checkpoint",
     "load",
     "open_model",
+    "other_resizings",
     "plain_checkpoint",
     "trained_checkpoint",
     "without_normalisation",

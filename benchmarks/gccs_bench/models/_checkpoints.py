@@ -54,6 +54,8 @@ def plain_checkpoint(
     model = GCCSClassifier(network, Simplex(len(class_names)), normalize=preprocessing)
     tensors, config = contents(model, shape)
     training: dict[str, Any] = {"model": name, "input_shape": shape, "class_names": class_names}
+    if preprocessing.resizing:
+        training["file_format"] = {"resize": preprocessing.resizing.mode}
     if getattr(network, "transform_input", False):
         training["transform_input"] = True
     config |= {"baseline": True, "recipe": None, "training": training}

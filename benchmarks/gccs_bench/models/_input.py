@@ -7,13 +7,15 @@ from torch import Tensor, nn
 
 from gccs_adapters.guard import Guarded
 from gccs_plugin.preprocessing.shapes import fixed_size
-from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
+from gccs_plugin.preprocessing.steps import Preprocessing, ResizeMode, Resizing
 from gccs_plugin.torch_guards.modules import first_convolution, placement
 
-from ..data import Dataset, ImageFiles, Split, check_size, read_as
+from ..data import MAX_SIDE, Dataset, ImageFiles, Split, check_size, read_as
 from ..experiment import FileFormat, Size
 from ._options import ModelOptions
 from ._sources import ModelSource
+
+_USUAL_SIDES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -48,24 +50,36 @@ def fitting_reading(
     source: ModelSource, model: nn.Module, size: Size | None, choices: FileFormat, data: Dataset
 ) -> tuple[Reading, int]:
     """The likeliest reading that the model runs on, and its number of outputs."""
-    images, failures = data.test, []
-    trained = source.origin and source.origin.shape
-    size = size or (trained[1:] if trained else None)
-    if trained and size != trained[1:]:
-        raise ValueError(f"{source.name} was trained on {trained} images, not at {size}.")
-    resizing = _own_resizing(source, size, images)
-    if resizing is None and size is None and isinstance(images.images, ImageFiles):
-        check_size(None, images.sizes())
-    for channels in _channel_counts(source, images):
-        reading = Reading(
-            channels, resizing or Resizing(size or images.stored_shape()[1:]), choices
-        )
+    resizing, failures = _resizing(source, size, choices.resize, data.test), []
+    for channels in _channel_counts(source, data.test):
+        reading = Reading(channels, resizing, choices)
         try:
-            first = reading.of(images[:2], data.name).tensors()[0]
+            first = reading.of(data.test[:2], data.name).tensors()[0]
             return reading, _count_outputs(model, first, source.name)
         except ValueError as error:
             failures.append(error)
     raise failures[0]
+
+
+def other_resizings(
+    source: ModelSource, now: Resizing, stated_size: Size | None, images: Split
+) -> list[Resizing]:
+    """Those with which the model may have been trained, and which give other pixels."""
+    sizes, own, found = images.sizes(), source.own and source.own.resizing, []
+    if now.function is None and not isinstance(images.images, ImageFiles):
+        return [own] if own and stated_size is None and not source.origin else []
+    if any(abs(width * now.size[0] / height - now.size[1]) >= 1 for height, width in sizes):
+        found = [Resizing(now.size, "crop"), Resizing(now.size, "squash")]
+    elif now.function is not None:  # It may cut a margin off.
+        found = [Resizing(now.size, "none" if set(sizes) == {now.size} else "squash")]
+    if not (stated_size or source.origin or source.is_published):
+        smaller = ((side, side) for side in _USUAL_SIDES if side < min(now.size))
+        found += [Resizing(size, mode) for size in smaller for mode in ("crop", "squash")]
+        found += [own] if own else []
+        stored = next(iter(sizes))
+        if len(sizes) == 1 and stored != now.size and max(stored) <= MAX_SIDE:
+            found.append(Resizing(stored, "none"))
+    return [one for one in found if one != now]
 
 
 def _count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
@@ -92,15 +106,25 @@ def _channel_counts(source: ModelSource, images: Split) -> list[int]:
     return sorted(counts, key=lambda channels: (channels != likely, channels != natural))
 
 
-def _own_resizing(source: ModelSource, asked: Size | None, images: Split) -> Resizing | None:
-    own = source.own.resizing if source.own else None
-    if own is None or not _follows_own(source, images) or asked not in (None, own.size):
-        return None
-    # Images that already have the size were made for it, unless they are files for a pipeline.
-    is_ready = set(images.sizes()) == {own.size}
-    if is_ready and not (source.is_published and isinstance(images.images, ImageFiles)):
-        return None
-    return own
+def _resizing(
+    source: ModelSource, size: Size | None, mode: ResizeMode | None, images: Split
+) -> Resizing:
+    """The flags come first, then a checkpoint's record, then the network's own pipeline."""
+    own, is_files = source.own and source.own.resizing, isinstance(images.images, ImageFiles)
+    if own and size is None and mode != "none" and (mode or _follows_own(source, images)):
+        # Images that already have the size were made for it, unless they are files for a pipeline.
+        is_ready = set(images.sizes()) == {own.size} and not (source.is_published and is_files)
+        if mode == own.mode or not (mode or is_ready):
+            return own
+        size = own.size
+    if source.origin and source.origin.shape:
+        if size not in (None, trained := source.origin.shape[1:]):
+            raise ValueError(f"{source.name} was trained on {trained} images, not at {size}.")
+        size = trained
+    if is_files or mode == "none":
+        check_size(size, mode, images.sizes())
+    usual = own.mode if own else "crop" if is_files else "none"
+    return Resizing(size or images.stored_shape()[1:], mode or usual)
 
 
 def _follows_own(source: ModelSource, images: Split) -> bool:

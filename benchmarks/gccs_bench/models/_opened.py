@@ -12,17 +12,7 @@ from gccs_plugin.preprocessing.normalize import normalises_itself
 from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.torch_guards.modules import placement
 
-from ..data import (
-    TEST,
-    TRAIN,
-    Dataset,
-    ImageFiles,
-    Split,
-    check_size,
-    correct,
-    fifth_held_out_for,
-    split_kind,
-)
+from ..data import TEST, TRAIN, Dataset, ImageFiles, Split, correct, fifth_held_out_for, split_kind
 from ..experiment import file_digest, source_digest
 from ..measures import WarningRecord
 from ._classes import ClassMapping
@@ -126,8 +116,6 @@ def open_model(
 ) -> OpenedModel:
     """`is_alone` says that the flags can be meant for no other model."""
     shape, choices = data.test.stored_shape(), options.file_format_for(target)
-    if options.image_size and isinstance(data.test.images, ImageFiles):
-        check_size(options.image_size, data.test.sizes())
     shape = shape[0], *(options.image_size or shape[1:])
     source = load_source(target, options, shape, len(data.class_names))
     source.network.to(device)

@@ -206,7 +206,11 @@ def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int
     name, sha256 = options.network, file_digest(path)
     if own := published_by_torchvision(name, sha256):
         name = f"torchvision/{name.removeprefix('torchvision/')}"
-    candidates = [(one, size) for one in networks_named(name) for size in _sizes(one, shape[1:])]
+    candidates = [
+        (one, size)
+        for one in networks_named(name)
+        for size in _sizes(one, shape[1:], bool(options.image_size))
+    ]
     fitted = fit_weights(file, candidates, shape[0], classes, options.weights_key)
     network = fitted.network
     if own is None and not timm_config(fitted.name):
@@ -224,13 +228,15 @@ def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int
     )
 
 
-def _sizes(name: str, size: Size) -> list[Size]:
+def _sizes(name: str, size: Size, is_stated: bool) -> list[Size]:
     """Those to build a network for, likeliest first. A transformer's weights fit only one."""
     usual = usual_sizes(name)
-    own = [size] if max(size) <= MAX_SIDE or ":" in name else []
+    own = [size] if is_stated or max(size) <= MAX_SIDE or ":" in name else []
     if not (usual or own):
         raise ValueError(f"Images of {size} are past the limit of {MAX_SIDE}. Pass --image-size.")
-    return list(dict.fromkeys(own + usual if usual and size < usual[0] else usual + own))
+    return list(
+        dict.fromkeys(own + usual if is_stated or size < next(iter(usual), size) else usual + own)
+    )
 
 
 def _stored(file: WeightsFile, fitted: Fitted) -> Preprocessing | None:

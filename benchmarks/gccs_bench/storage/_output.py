@@ -99,7 +99,7 @@ class OutputFolder:
                 _mark(staging / _REMOVED / receipt)
             if self.lease is None or self.lease.compromise:
                 raise InUseError(f"Another run has taken {self.path} over, so nothing was written.")
-            staging.rename(self.staged)  # From here on, a killed command's successor finishes it.
+            staging.replace(self.staged)  # From here on, a killed command's successor finishes it.
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self.finish_replacing()
@@ -108,6 +108,8 @@ class OutputFolder:
     def finish_replacing(self) -> None:
         """A record goes first and comes back last, so no reader finds it among other files."""
         shutil.rmtree(self.staged.with_name(f"{self.staged.name}.partial"), ignore_errors=True)
+        if not self.staged.exists():
+            return
         records = {record.file for record in self.records}
         removed, new = (_files_in(self.staged / part) for part in (_REMOVED, _NEW))
         for name in sorted(removed, key=lambda name: name.name not in records):
@@ -124,7 +126,7 @@ class OutputFolder:
     def _is_inherited(self, name: str) -> bool:
         for folder in Path(name).parents:
             for record in self.records:
-                if record.is_in(self.path / folder):
+                if record.is_in(self.path / folder) and Path(name).name not in record.receipted:
                     record_name = (folder / record.file).as_posix()
                     had_receipts = (self.path / name).with_name(_RECEIPTS).exists()
                     return name == record_name or not (had_receipts or self.is_own(record_name))

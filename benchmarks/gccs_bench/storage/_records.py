@@ -26,6 +26,7 @@ class RecordFormat(Generic[T]):
     version: int
     kind: type[T]
     converted: Callable[[Json], Json] = dict  # From any earlier version to this one.
+    receipted: tuple[str, ...] = ()  # Files beside it that no release wrote without a receipt.
 
     def read(self, path: Path) -> T:
         try:

@@ -12,10 +12,12 @@ from torchvision import transforms
 
 from gccs_bench.data import Dataset, Split
 from gccs_plugin.preprocessing.normalize import IMAGENET, Numbers
+from gccs_plugin.preprocessing.steps import ResizeMode
 
 SIDE = 32
 DATA_SETS = ("cifar10", "fashion-mnist", "mnist")
 NORMALISATIONS = ("none", "halves", "imagenet", "own")
+_MODES: tuple[ResizeMode, ...] = ("crop", "squash")
 _TRAINING_IMAGES = 8000
 
 
@@ -55,7 +57,7 @@ class Subject:
     network: str
     epochs: int
     normalisation: str
-    resize: str
+    resize: ResizeMode
     width: int  # Of its photographs, which are 36 pixels high.
     seed: int
 
@@ -91,6 +93,6 @@ def subjects(seed: int) -> list[Subject]:
     """Each network on each data set, trained briefly and for longer. The rest is drawn."""
     draw = random.Random(seed).choice
     return [
-        Subject(*fixed, draw(NORMALISATIONS), draw(("crop", "squash")), draw((48, 64)), seed)
+        Subject(*fixed, draw(NORMALISATIONS), draw(_MODES), draw((48, 64)), seed)
         for fixed in product(DATA_SETS, NETWORKS, (2, 8))
     ]

@@ -237,7 +237,7 @@ def test_two_values_are_enumerated():
 
     x, y = 0.1 + 0.2 * torch.rand(4, 1, 8, 8), torch.zeros(4).long()
     report = audit(Lock(), x, y, eps=2, norm="l0")
-    assert report.by_attack["square"] > report.by_attack["exhaustive"] == 0
+    assert report.by_attack["margin"] > report.by_attack["exhaustive"] == 0
 
 
 def test_a_cpus_batch_is_bounded_by_its_activations(monkeypatch):

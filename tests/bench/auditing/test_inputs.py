@@ -152,5 +152,5 @@ def test_figures_by_class_and_saving(tmp_path):
 
     report.save(tmp_path / "out")
     (tmp_path / "audit.json").write_text("mine")
-    with pytest.raises(ValueError, match="no audit wrote"):
+    with pytest.raises(ValueError, match="was not written by this command"):
         report.save(tmp_path)

@@ -57,7 +57,7 @@ def test_mistakes_get_a_message_and_leave_no_files(arguments, message, capsys, t
     assert status == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
     history = ["a.history.csv", "a.history.png"] if message == "not finite" else []
-    assert sorted(path.name for path in tmp_path.iterdir()) == history
+    assert sorted(path.name for path in tmp_path.rglob("*.*") if path.is_file()) == history
 
 
 @pytest.mark.parametrize("defense", ["gccs:fine-tuned", "pgd-at"])

@@ -52,8 +52,8 @@ def test_a_file_holds_a_whole_experiment(capsys):
     assert results_in("flags")["runs"][0]["outputs"] == results["runs"][1]["outputs"]
 
     Path("run.toml").write_text(EXPERIMENT.replace("steps = 1", "steps = 2"))
-    assert main(["table", "--config", "run.toml"]) == 2
-    assert "the options of pgd-at were" in capsys.readouterr().err
+    assert main(["table", "--config", "run.toml"]) == 0
+    assert "pgd-at has been edited" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

@@ -11,6 +11,7 @@ import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.hardening import _recipes
 from gccs_bench.hardening._blending import SHARES
+from gccs_bench.hardening._report import HARDENING_RECORD
 from processes import python, two_ranks
 from support import ROOT, accuracy, save_images
 
@@ -104,8 +105,10 @@ def test_the_users_own_code_loads_a_more_robust_model(digits, original, capsys):
     for version in (1, 2):
         stored = json.loads((ROOT / f"tests/data/hardening-{version}.json").read_text())
         assert record().keys() == stored.keys()
+        read = HARDENING_RECORD.read(ROOT / f"tests/data/hardening-{version}.json")
+        assert read.validation.chosen.robust == stored["validation"]["chosen"]["robust"]
     assert record()["format_version"] == 2
-    assert record()["validation"]["chosen"].keys() == stored["validation"]["chosen"].keys()
+    assert record()["validation"]["chosen"].keys() >= stored["validation"]["chosen"].keys()
 
 
 def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
@@ -245,9 +248,10 @@ def test_two_processes_harden_together():
 def test_googlenets_auxiliary_heads_stay_as_the_file_has_them(has_heads):
     from torchvision.models import googlenet
 
-    from gccs_bench.models import ModelOptions, open_model
+    from gccs_bench.models import ModelOptions
+    from gccs_bench.models._sources import load_source
 
     network = googlenet(num_classes=3, aux_logits=has_heads, init_weights=False)
     torch.save(network.state_dict(), "google.pth")
-    opened = open_model("google.pth", ModelOptions("googlenet"), (3, 64, 64), 3)
+    opened = load_source("google.pth", ModelOptions("googlenet"), (3, 64, 64), 3)
     torch.testing.assert_close(opened.network.state_dict(), network.state_dict())

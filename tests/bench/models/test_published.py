@@ -87,7 +87,7 @@ def test_small_images_of_one_size_are_left_as_they_are(gccs_audit):
     save_images("small", torch.rand(4, 3, 32, 32), torch.arange(4) % 2)
     torch.save(timm.create_model("test_resnet", num_classes=2).state_dict(), "weights.pth")
     done = gccs_audit("weights.pth", "--model=test_resnet", "--dataset=small", "--eps=0")
-    assert "at 3×32×32." in done.text and "Normalisation: none" in done.text
+    assert "at 3×32×32, not resized." in done.text and "Normalisation: none" in done.text
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

@@ -27,8 +27,6 @@ def old(request, in_tmp, quick_audit):
     return SimpleNamespace(stored=stored, folder=folder, results=results, command=command)
 
 
-
-
 @pytest.mark.figures
 @pytest.mark.slow
 def test_it_redraws_with_every_figure(old, capsys):

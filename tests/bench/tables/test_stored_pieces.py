@@ -93,7 +93,7 @@ def with_one_bit_changed(content):
 )
 @pytest.mark.slow
 def test_every_damaged_piece_is_made_again(damage, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     command = [*QUICK, *TUNED, "--defenses=cross-entropy,gccs:fine-tuned"]

@@ -197,7 +197,7 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
     assert main(command) == 0
     assert results_in("out")["tuning"] == before["tuning"]
     picks = [0.05 * tuning["eps_factor"] for tuning in before["tuning"].values()]
-    assert radii[::39] == pytest.approx(picks)
+    assert sorted(radii[-3 * 39 :: 39]) == pytest.approx(sorted(picks))
     page = Path("out/report.html").read_text()
     assert "Worst case against clean accuracy" in page and Path("out/trials.pdf").exists()
 

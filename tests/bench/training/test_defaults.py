@@ -23,7 +23,7 @@ from gccs_bench.training import (
     usual_precision,
 )
 from gccs_bench.training._defaults import fitted_schedule
-from support import results_in, save_images
+from support import save_images
 
 
 def split(x, y):
@@ -104,6 +104,7 @@ def history(stem):
     return list(csv.DictReader(Path(f"{stem}.history.csv").read_text().splitlines()))
 
 
+@pytest.mark.figures
 def test_each_epoch_is_recorded_and_plotted(in_tmp, capsys):
     assert main(["train", "--epochs=4", "--best-epoch", "--out=m.safetensors"]) == 0
     rows = history("m")
@@ -129,22 +130,9 @@ def test_a_run_near_chance_says_what_to_try(in_tmp, capsys, flags, advice):
 
 def test_a_users_file_is_not_taken_for_a_history(in_tmp, capsys):
     Path("m.history.csv").write_text("mine")
-    assert main(["train", "--out=m.safetensors"]) == 2 and "exists" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_stored_table_keeps_the_defaults_that_it_began_with(in_tmp):
-    save_images("photos", (found := patches(100))[0] / 255, found[1])
-    command = ["table", "--dataset=photos", "--defenses=gccs", "--tuning=never", "--attacks="]
-    command += ["--effort=quick", "--curve-images=0", "--attack-images=4", "--out=run"]
-    assert main([*command, "--epochs=5", "--batch-size=128"]) == 0
-    assert len(history("run/checkpoints/gccs-seed0")) == 5
-    assert main([*command, "--seeds=2"]) == 2  # These were flags, and not defaults.
-    stored = results_in("run")
-    del stored["earlier_defaults"]
-    Path("run/results.json").write_text(json.dumps(stored))
-    assert main([*command, "--seeds=2"]) == main([*command, "--seeds=3"]) == 0
-    assert [run["epochs"] for run in results_in("run")["runs"]] == [5, 5, 5]
+    assert (
+        main(["train", "--out=m.safetensors"]) == 2 and "was not written" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(

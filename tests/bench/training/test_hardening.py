@@ -7,7 +7,7 @@ from torch import nn
 from gccs_bench.hardening._loss import Anchor, overreaching_examples
 from gccs_bench.hardening._recipes import _before_batch_norm
 from gccs_bench.hardening._selection import Candidate, Selection
-from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.threat_models.norms import NORMS, Ball
 
 
 def network():
@@ -42,7 +42,7 @@ def test_only_images_that_still_stand_leave_the_ball(eps, reach):
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 2))
     model[1].bias.data = torch.tensor([9.0, 0])
     x, y = torch.full((2, 3, 8, 8), 0.5), torch.tensor([0, 1])
-    moved = (overreaching_examples(model, x, y, eps, NORMS["linf"](), 2) - x).abs()
+    moved = (overreaching_examples(model, Ball(x, eps, NORMS["linf"]()), y, 2) - x).abs()
     assert moved.amax(dim=(1, 2, 3)).tolist() == pytest.approx([reach, eps], abs=1e-6)
 
 

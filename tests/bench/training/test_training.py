@@ -7,6 +7,7 @@ from gccs_bench.defenses import Context, Defense
 from gccs_bench.experiment import Schedule, Training
 from gccs_bench.models import build_network
 from gccs_bench.models._shake_shake import shake
+from gccs_bench.storage import Work
 from gccs_bench.training import Replica, Trainer, augment, measure_batch_norm, train
 from support import save_images, tiny_network
 
@@ -98,16 +99,16 @@ def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer, avera
             raise KeyboardInterrupt
         return plain(model, x, y)
 
-    def run(loss, snapshot):
+    def run(loss, work):
         torch.manual_seed(1)
         model = build_network("small", (1, 8, 8), 10)
-        options = {"score": accuracy_on(digits.test), "averaging": averaging, "snapshot": snapshot}
+        options = {"score": accuracy_on(digits.test), "averaging": averaging, "work": work}
         train(model, loss, digits.train, schedule, 0, **options)
         return model.state_dict()
 
     with pytest.raises(KeyboardInterrupt):
-        run(interrupted, tmp_path / "snapshot")
-    resumed = run(interrupted, tmp_path / "snapshot")
+        run(interrupted, Work(tmp_path).under("epochs"))
+    resumed = run(interrupted, Work(tmp_path).under("epochs"))
     assert len(steps) == 15 + 2 * 11
     torch.testing.assert_close(resumed, run(plain, None), rtol=0, atol=0)
 

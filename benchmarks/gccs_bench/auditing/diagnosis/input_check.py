@@ -1,40 +1,38 @@
-"""Is the model more accurate with another normalisation, or order of channels or of classes?
+"""Does the model do better with another resizing, normalisation, or order of channels or classes?
 
-An audit of the wrong input is worth nothing, so this runs before any attack. Most alternatives
-are ruled out on a few of the images that the model has wrong.
+An audit of the wrong input is worth nothing, so this runs before any attack. An alternative wins
+if it is `_LEAST_GAIN` more accurate, has a lower loss, and is well above chance.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from scipy import optimize, stats
-from torch import Tensor
+from torch import Tensor, nn
 
 from gccs_adapters.guard import seeded
 from gccs_plugin.preprocessing.normalize import IMAGENET, Numbers
-from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 from gccs_plugin.torch_guards.weights import is_untrained
 
 from ...measures import WarningRecord
 from ..attacks.model import ModelUnderAttack
 
-NORMALISATION, CHANNEL_ORDER, CLASS_ORDER = "normalisation", "channel order", "class order"
-EVERYTHING = frozenset({NORMALISATION, CHANNEL_ORDER, CLASS_ORDER})
+SIZE, RESIZING, NORMALISATION = "size", "resizing", "normalisation"
+CHANNEL_ORDER, CLASS_ORDER = "channel order", "class order"
+EVERYTHING = frozenset({SIZE, RESIZING, NORMALISATION, CHANNEL_ORDER, CLASS_ORDER})
 
 MOST_CHECKED = 500
-_SCREENED, _LEAST_MENDED, _FINALISTS, _ROUND = 12, 0.25, 3, 40
+_LEAST_GAIN = 0.02  # And never a single image.
+_NEAR_CHANCE = 0.1  # Of the way from guessing to perfect.
 _SIGNIFICANCE = 0.005  # One-sided, and low because there are several alternatives.
-_LEAST_ERRORS = 8  # Fewer cannot be significant.
-# A weak model gains a little from almost any change of contrast. These hold it to more than that.
-_LEAST_GAIN, _LEAST_ERROR_SHARE, _LARGE_GAIN, _LEAST_KAPPA = 0.02, 0.25, 0.15, 0.3
-_LEAST_KAPPA_WHEN_FITTED = 0.4
-# Confidence and accuracy, as shares of the way from guessing to perfect.
-_UNDECIDED, _WEAK, _MISCALIBRATED = 0.2, 0.8, 0.25
-_COST_OF_A_CHANGE = 0.02  # Of two alternatives that are about as good, the simpler is reported.
-_MOST_FITTED_CLASSES = 1000
+_UNDECIDED = 0.2  # Of the way from guessing to certain.
 
+_BATCH = 32
+_MOST_FITTED_CLASSES = 1000
 _CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 _MNIST = (0.1307,), (0.3081,)
 _HALVES, _CENTRED, _BYTES = ((0.5,), (0.5,)), ((0.5,), (1.0,)), ((0.0,), (1 / 255,))
@@ -43,10 +41,59 @@ _CAFFE = Preprocessing((IMAGENET[0][::-1], (1 / 255,) * 3), bgr=True)
 
 @dataclass(frozen=True)
 class Alternative:
+    """One way to give the model its input, and how it does on each image of the sample."""
+
     preprocessing: Preprocessing
-    order: Tensor | None  # For each label, the output that would stand for it.
-    changes: tuple[str, ...]
-    right: Tensor  # On each image of the sample.
+    scores: Tensor
+    wanted: Tensor  # The output that counts as right.
+    changes: tuple[str, ...] = ()
+    order: Tensor | None = None  # For each label, the output that would stand for it.
+
+    @cached_property
+    def right(self) -> Tensor:
+        return self.scores.argmax(dim=1) == self.wanted
+
+    @cached_property
+    def loss(self) -> float:
+        """Cross-entropy at its best temperature, so that mere confidence counts for nothing."""
+        z = self.scores.double().log_softmax(dim=1).clamp_min(-1e30)
+        z = z / z.amin(dim=1).median().neg()
+        sharpened = (factor * z for factor in torch.logspace(-1, 3, 33))
+        return min(float(nn.functional.cross_entropy(one, self.wanted)) for one in sharpened)
+
+    @property
+    def is_near_chance(self) -> bool:
+        """Chance is what these predictions would get on shuffled labels."""
+        chance = float((self.scores.argmax(dim=1)[:, None] == self.wanted).double().mean())
+        by_luck = stats.binom.isf(_SIGNIFICANCE, len(self.wanted), chance)
+        return int(self.right.sum()) <= by_luck + _NEAR_CHANCE * (1 - chance) * len(self.wanted)
+
+    def beats(self, other: "Alternative") -> bool:
+        gain = int(self.right.sum() - other.right.sum())
+        return gain >= other.least_gain and self.loss < other.loss and not self.is_near_chance
+
+    def only_adds_contrast(self, other: "Alternative") -> bool:
+        """Early in training, the biases drown out the image, so any contrast helps.
+
+        Such a model is undecided as it is. With this it stays weak, and is far more or less
+        confident than accurate, which it would not be on the input that it was trained with.
+        """
+        chance, accuracy = 1 / self.scores.shape[1], float(self.right.double().mean())
+        before, after = (float(one.scores.softmax(1).amax(1).mean()) for one in (other, self))
+        gaps = 1 - accuracy, abs(after - accuracy)
+        return before - chance < _UNDECIDED * (1 - chance) < min(gaps)
+
+    def surely_beats(self, other: "Alternative") -> bool:
+        """By McNemar's exact test."""
+        wins, losses = (
+            int((self.right & ~other.right).sum()),
+            int((other.right & ~self.right).sum()),
+        )
+        return stats.binom.sf(wins - 1, wins + losses, 0.5) <= _SIGNIFICANCE
+
+    @property
+    def least_gain(self) -> float:
+        return max(2, _LEAST_GAIN * len(self.wanted))
 
 
 @dataclass(frozen=True)
@@ -56,23 +103,28 @@ class InputCheck:
     preprocessing: Preprocessing  # What the model under attack starts with.
     advice: Callable[[Alternative], tuple[str, str]]
     stated: frozenset[str] = frozenset()  # What the user has said, which is obeyed.
+    recorded: frozenset[str] = frozenset()  # What the model's own files say.
     normalises_itself: bool = False
     likely: Sequence[Preprocessing] = ()  # Besides the usual ones.
     orders: Sequence[Tensor] = ()
     may_use_other_outputs: bool = True  # Whether a label may stand for an output that none does.
+    resizings: Sequence[Resizing] = ()
+    reread: Callable[[Resizing, Tensor], Tensor] | None = None  # These rows of the model's images.
 
     def run(self, model: ModelUnderAttack) -> list[WarningRecord]:
         """It raises where the evidence is against something that the user did not state."""
-        sample = _Sample(model, self.preprocessing)
+        if is_untrained(model.network):
+            return []
         with seeded(0, model.device):  # A random model's draws stay as they would have been.
-            better = self._best(sample)
-        if better is None:
+            search = _Search(self, model)
+            better = search.best()
+        if better is search.first:
             return []
         change, keep = self.advice(better)
+        before, after = (one.right.double().mean() for one in (search.first, better))
         evidence = (
-            f"on {len(sample.labels)} images, the model has {sample.right.double().mean():.1%} "
-            f"right as it is ({self.preprocessing}), but {better.right.double().mean():.1%} with "
-            f"another {' and '.join(better.changes)}"
+            f"on {len(better.wanted)} images, the model has {before:.1%} right as it is "
+            f"({self.preprocessing}), but {after:.1%} with another {' and '.join(better.changes)}"
         )
         if self.stated.issuperset(better.changes):
             return [WarningRecord("doubtful input", f"{evidence}: {change}")]
@@ -81,112 +133,98 @@ class InputCheck:
             f"trained with, which is likely to be {change}\nTo audit it as it is, pass {keep}"
         )
 
-    def _best(self, sample: "_Sample") -> Alternative | None:
-        if int((~sample.right).sum()) < _LEAST_ERRORS or is_untrained(sample.model.network):
-            return None
-        measured = [(self.preprocessing, sample.predictions)]
-        for steps in self._finalists(sample):
-            if (predictions := self._raced(sample, steps)) is not None:
-                measured.append((steps, predictions))
-        found = (one for pair in measured for one in self._in_each_order(sample, *pair))
-        return max(
-            (one for one in found if not self._only_adds_contrast(sample, one)),
-            key=lambda one: one.right.double().mean() - _COST_OF_A_CHANGE * len(one.changes),
-            default=None,
-        )
 
-    def _only_adds_contrast(self, sample: "_Sample", better: Alternative) -> bool:
-        """Early in training, the biases drown out the image, so more contrast helps.
+class _Search:
+    """It changes the colours or the resizing, and goes on from each alternative that wins."""
 
-        Such a model is undecided as it is. With the alternative it stays weak, and is far more or
-        less confident than accurate, which it would not be on the input that it was trained with.
-        """
-        if NORMALISATION not in better.changes:
+    def __init__(self, check: InputCheck, model: ModelUnderAttack) -> None:
+        self.check, self.model = check, model
+        # A fixed random order, since files are often sorted by class.
+        order = torch.randperm(len(model.x), generator=torch.Generator().manual_seed(0))
+        self.rows, self.labels = order[:MOST_CHECKED], model.y[order[:MOST_CHECKED]]
+        self.undo = check.preprocessing.normalize().to(model.device).undo
+        scores = self._scores(check.preprocessing, torch.arange(len(self.rows)))
+        self.first = Alternative(check.preprocessing, scores, self.labels)
+
+    def best(self) -> Alternative:
+        best = self.first
+        while int((~best.right).sum()) >= best.least_gain:
+            measured = ((steps, self._unless_behind(steps, best)) for steps in self._steps(best))
+            found = [
+                one
+                for steps, scores in ((best.preprocessing, best.scores), *measured)
+                if scores is not None
+                for one in self._in_each_order(steps, scores)
+                if self._wins(one, best)
+            ]
+            if not found:
+                break
+            best = min(found, key=lambda one: (len(one.changes), one.loss))
+        return best
+
+    def _wins(self, one: Alternative, best: Alternative) -> bool:
+        """Only a significant gain puts a known fact, or the order of the classes, in doubt."""
+        known = {*self.check.stated, *self.check.recorded, CLASS_ORDER} - set(best.changes)
+        if NORMALISATION in one.changes and one.only_adds_contrast(self.first):
             return False
-        chance = 1 / sample.model.num_classes
-        shares = sample.confidence(self.preprocessing), sample.confidence(better.preprocessing)
-        before, after, accuracy = (
-            (share - chance) / (1 - chance)
-            for share in (*shares, float(better.right.double().mean()))
-        )
-        return before < _UNDECIDED and accuracy < _WEAK and abs(after - accuracy) > _MISCALIBRATED
+        return one.beats(best) and (known.isdisjoint(one.changes) or one.surely_beats(best))
 
-    def _alternatives(self, sample: "_Sample") -> list[Preprocessing]:
-        own, is_colour = self.preprocessing, sample.channels == 3
-        found = [replace(own, bgr=not own.bgr)] if is_colour else []
-        if not self.normalises_itself:
-            usual = [None, _HALVES, IMAGENET if is_colour else _MNIST, sample.statistics()]
+    def _steps(self, best: Alternative) -> list[Preprocessing]:
+        now, is_colour = best.preprocessing, self.model.x.shape[1] == 3
+        found = [replace(now, bgr=not now.bgr)] if is_colour else []
+        if not self.check.normalises_itself:
+            usual = [None, _HALVES, IMAGENET if is_colour else _MNIST, self._statistics()]
             usual += [_CENTRED, _BYTES]
-            found += [*self.likely, *(Preprocessing(one, own.bgr) for one in usual)]
+            found += [*self.check.likely, *(Preprocessing(one, now.bgr) for one in usual)]
             if is_colour:
-                found += [Preprocessing(one, not own.bgr) for one in (None, _HALVES, IMAGENET)]
-                found += [Preprocessing(_CIFAR10, own.bgr), _CAFFE]
-        return [one for one in dict.fromkeys(found) if self._changes(one)]
+                found += [Preprocessing(one, not now.bgr) for one in (None, _HALVES, IMAGENET)]
+                found += [Preprocessing(_CIFAR10, now.bgr), _CAFFE]
+        colours = [replace(one, resizing=now.resizing) for one in dict.fromkeys(found)]
+        resized = [replace(now, resizing=one) for one in self.check.resizings]
+        return [one for one in (*colours, *resized) if _changes(now, one)]
 
-    def _changes(self, steps: Preprocessing) -> tuple[str, ...]:
-        ours, theirs = self.preprocessing.normalize(), steps.normalize()
-        is_same = ours.mean.allclose(theirs.mean, atol=1e-3) and ours.std.allclose(theirs.std, 1e-2)
-        differs = {NORMALISATION: not is_same, CHANNEL_ORDER: steps.bgr != self.preprocessing.bgr}
-        return tuple(name for name in differs if differs[name])
-
-    def _finalists(self, sample: "_Sample") -> list[Preprocessing]:
-        """Those that put most of a few errors right. A very wrong input earns more of them."""
-        errors = (~sample.right).nonzero().squeeze(1)
-        rows = errors[: _SCREENED * (3 if len(errors) > len(sample.right) / 3 else 1)]
-        mended = {}
-        for steps in self._alternatives(sample):
-            predictions = sample.predicted(steps, rows)
-            mended[steps] = self._most_right(predictions, sample.labels[rows]) / len(rows)
-        ranked = sorted(mended, key=mended.__getitem__, reverse=True)
-        return [steps for steps in ranked[:_FINALISTS] if mended[steps] >= _LEAST_MENDED]
-
-    def _raced(self, sample: "_Sample", steps: Preprocessing) -> Tensor | None:
-        """Its predictions on the whole sample, unless it falls behind on the way."""
-        predictions = sample.labels[:0]
-        for rows in torch.arange(len(sample.labels)).split(_ROUND):
-            predictions = torch.cat([predictions, sample.predicted(steps, rows)])
-            seen = slice(len(predictions))
-            right = sample.right[seen]
-            lead = self._most_right(predictions, sample.labels[seen]) - int(right.sum())
-            if lead < int((~right).sum()) * _LEAST_ERROR_SHARE / 2 - 1:
+    def _unless_behind(self, steps: Preprocessing, best: Alternative) -> Tensor | None:
+        """Its scores. The errors come first, so most alternatives are soon out of the running."""
+        order, scores = best.right.int().argsort(stable=True), torch.empty_like(best.scores)
+        errors = int((~best.right).sum())
+        # With so many errors, the classes may be in another order too.
+        may_miss = errors - best.least_gain if 2 * errors < len(order) else len(order)
+        for rows in order.split(_BATCH):
+            try:
+                scores[rows] = self._scores(steps, rows)
+            except (ValueError, RuntimeError, AssertionError, IndexError, OverflowError):
+                return None  # The model cannot take such input.
+            may_miss -= int((scores[rows].argmax(dim=1) != best.wanted[rows]).sum())
+            if may_miss < 0:
                 return None
-        return predictions
+        return scores
 
-    def _most_right(self, predictions: Tensor, labels: Tensor) -> int:
-        wanted = [labels, *(order[labels] for order in self.orders)]
-        return max(int((predictions == one).sum()) for one in wanted)
-
-    def _in_each_order(
-        self, sample: "_Sample", steps: Preprocessing, predictions: Tensor
-    ) -> Iterator[Alternative]:
-        labels, changes = sample.labels, self._changes(steps)
-        for order in (None, *self.orders):
-            wanted = labels if order is None else order[labels]
-            right = predictions == wanted
-            if _kappa(predictions, wanted) >= _LEAST_KAPPA and is_better(right, sample.right):
-                reordered = () if order is None else (CLASS_ORDER,)
-                yield Alternative(steps, order, changes + reordered, right)
+    def _in_each_order(self, steps: Preprocessing, scores: Tensor) -> Iterator[Alternative]:
+        labels, changes = self.labels, _changes(self.check.preprocessing, steps)
+        yield Alternative(steps, scores, labels, changes)
+        changes += (CLASS_ORDER,)
+        for order in self.check.orders:
+            yield Alternative(steps, scores, order[labels], changes, order)
         if len(labels.unique()) > _MOST_FITTED_CLASSES:
             return
         # Any order at all. Each half of the sample is judged by the order that suits the other.
+        predictions = scores.argmax(dim=1)
         wanted, odd = labels.clone(), torch.arange(len(labels)) % 2 == 1
         for half in (odd, ~odd):
-            wanted[half] = self._fitted_order(sample, predictions, ~half)[labels[half]]
-        right = predictions == wanted
-        is_sound = _kappa(predictions, wanted) >= _LEAST_KAPPA_WHEN_FITTED
-        if is_sound and is_better(right, sample.right) and is_better(right, predictions == labels):
-            order = self._fitted_order(sample, predictions, odd | ~odd)
-            yield Alternative(steps, order, (*changes, CLASS_ORDER), predictions == order[labels])
+            wanted[half] = self._fitted_order(predictions, ~half)[labels[half]]
+        order = self._fitted_order(predictions, odd | ~odd)
+        if Alternative(steps, scores, wanted).beats(self.first) and (order[labels] != labels).any():
+            yield Alternative(steps, scores, order[labels], changes, order)
 
-    def _fitted_order(self, sample: "_Sample", predictions: Tensor, rows: Tensor) -> Tensor:
-        classes = sample.labels.unique()
-        outputs = torch.cat([classes, predictions[predictions >= 0]]).unique()
-        outputs = outputs if self.may_use_other_outputs else classes
-        counts = (sample.labels[rows, None] == classes).double().T
+    def _fitted_order(self, predictions: Tensor, rows: Tensor) -> Tensor:
+        classes = self.labels.unique()
+        outputs = torch.cat([classes, predictions]).unique()
+        outputs = outputs if self.check.may_use_other_outputs else classes
+        counts = (self.labels[rows, None] == classes).double().T
         counts = counts @ (predictions[rows, None] == outputs).double()
         stays = 0.1 * (classes[:, None] == outputs)  # For a class that the sample says nothing of.
         _, chosen = optimize.linear_sum_assignment((counts + stays).numpy(), maximize=True)
-        order = torch.arange(sample.model.num_classes)
+        order = torch.arange(self.model.num_classes)
         order[classes] = outputs[chosen]
         # The labels with no image take the outputs that are left.
         absent = ~torch.isin(torch.arange(len(order)), classes)
@@ -194,54 +232,38 @@ class InputCheck:
         order[displaced] = classes[~torch.isin(classes, outputs[chosen])]
         return order
 
+    def _statistics(self) -> tuple[Numbers, Numbers]:
+        images = self.model.images(self.rows[: 4 * _BATCH])
+        std, mean = (part.tolist() for part in torch.std_mean(images, dim=(0, 2, 3)))
+        return tuple(np.round(mean, 3).tolist()), tuple(np.round(std, 3).clip(0.001).tolist())
 
-def is_better(right: Tensor, than: Tensor) -> bool:
-    """Whether one accuracy is higher than another on the same images, beyond doubt and by much."""
-    wins, losses = int((right & ~than).sum()), int((than & ~right).sum())
-    gain, errors = (wins - losses) / len(right), float((~than).double().mean())
-    if gain < max(_LEAST_GAIN, min(_LEAST_ERROR_SHARE * errors, _LARGE_GAIN)):
-        return False
-    return stats.binom.sf(wins - 1, wins + losses, 0.5) <= _SIGNIFICANCE  # McNemar's exact test.
+    def _scores(self, steps: Preprocessing, rows: Tensor) -> Tensor:
+        """As if the model started with these steps instead."""
+        model, normalize = self.model, steps.normalize().to(self.model.device)
+
+        def images(rows: Tensor) -> Tensor:
+            if steps.resizing == self.check.preprocessing.resizing:
+                return model.images(rows)
+            assert self.check.reread and steps.resizing
+            return self.check.reread(steps.resizing, rows).to(model.device)
+
+        batches = map(images, self.rows[rows].split(model.batch_size))
+        if steps != self.check.preprocessing:
+            batches = map(self.undo, map(normalize, batches))
+        return torch.cat(list(map(model.scores, batches)))
+
+
+def _changes(old: Preprocessing, new: Preprocessing) -> tuple[str, ...]:
+    ours, theirs = old.normalize(), new.normalize()
+    is_same = ours.mean.allclose(theirs.mean, atol=1e-3) and ours.std.allclose(theirs.std, 1e-2)
+    differs = {NORMALISATION: not is_same, CHANNEL_ORDER: new.bgr != old.bgr}
+    if old.resizing and new.resizing:
+        differs[SIZE] = old.resizing.size != new.resizing.size
+        differs[RESIZING] = old.resizing.description != new.resizing.description
+    return tuple(name for name in differs if differs[name])
 
 
 def text_orders(labels: int) -> list[Tensor]:
     """For folders 0, 1, 2, … 10 that one side sorted as text, and the other as numbers."""
     as_text = torch.tensor(sorted(range(labels), key=str))
     return [as_text, as_text.argsort()] if labels > 10 else []
-
-
-def _kappa(predictions: Tensor, labels: Tensor) -> float:
-    """Cohen's: 0 for a model that ignores the image, and 1 for one that is always right."""
-    by_chance = float((predictions[:, None] == labels).double().mean())
-    return (float((predictions == labels).double().mean()) - by_chance) / max(1e-9, 1 - by_chance)
-
-
-class _Sample:
-    """Some of the images, in a fixed random order, since files are often sorted by class."""
-
-    def __init__(self, model: ModelUnderAttack, current: Preprocessing) -> None:
-        order = torch.randperm(len(model.x), generator=torch.Generator().manual_seed(0))
-        self.model, self.rows, self.channels = model, order[:MOST_CHECKED], model.x.shape[1]
-        self.labels, self.predictions = model.y[self.rows], model.predictions[self.rows]
-        self.right = self.predictions == self.labels
-        self.undo = current.normalize().to(model.device).undo
-
-    def statistics(self) -> tuple[Numbers, Numbers]:
-        images = self.model.images(self.rows[: 4 * _ROUND])
-        std, mean = (part.tolist() for part in torch.std_mean(images, dim=(0, 2, 3)))
-        return tuple(np.round(mean, 3).tolist()), tuple(np.round(std, 3).clip(0.001).tolist())
-
-    def predicted(self, steps: Preprocessing, rows: Tensor) -> Tensor:
-        """As if the model started with these steps instead. -1 where it cannot take such input."""
-        try:
-            return self._scores(steps, rows).argmax(dim=1)
-        except (ValueError, RuntimeError, AssertionError, IndexError, OverflowError):
-            return torch.full_like(rows, -1)
-
-    def confidence(self, steps: Preprocessing) -> float:
-        z = self._scores(steps, torch.arange(min(_ROUND, len(self.rows))))
-        return float(z.softmax(dim=1).amax(dim=1).mean())
-
-    def _scores(self, steps: Preprocessing, rows: Tensor) -> Tensor:
-        images = self.model.images(self.rows[rows])
-        return self.model.scores(self.undo(steps.normalize().to(images.device)(images)))

@@ -89,7 +89,7 @@ class AuditRecord(Provenance):
     distances: DistanceRecord | None = None
 
 
-AUDIT_RECORD = RecordFormat("audit.json", "gccs-audit", 2, AuditRecord)
+AUDIT_RECORD = RecordFormat("audit.json", "gccs-audit", 2, AuditRecord, receipted=("images.csv",))
 
 
 def preprocessing_record(
