@@ -22,7 +22,7 @@ def is_untrained(network: nn.Module) -> bool:
     """Whether some layer is plainly as it was initialised, and none is plainly not."""
     found = False
     for part in network.modules():
-        weight, bias = (part._parameters.get(name) for name in ("weight", "bias"))
+        weight, bias = map(dict(part.named_parameters(recurse=False)).get, ("weight", "bias"))
         if weight is None or nn.parameter.is_lazy(weight) or weight.is_meta or not weight.numel():
             continue
         if weight.ndim == 1:  # A normalisation layer's scales start out equal.
@@ -39,8 +39,9 @@ def is_untrained(network: nn.Module) -> bool:
 @torch.no_grad()
 def is_trained(network: nn.Module) -> bool:
     """Whether some normalisation layer's scales have moved apart."""
-    scales = (part._parameters.get("weight") for part in network.modules())
-    known = (one for one in scales if one is not None and not nn.parameter.is_lazy(one))
+    named = network.named_parameters()
+    scales = (one for name, one in named if name.rpartition(".")[2] == "weight")
+    known = (one for one in scales if not nn.parameter.is_lazy(one))
     return any(one.ndim == 1 and len(one.unique()) > 1 for one in known)
 
 

@@ -19,6 +19,7 @@ from ..data import (
     narrow_range,
     resizing_note,
     sources_of,
+    without_trained_on,
 )
 from ..experiment import AuditCommand
 from ..measures import WarningRecord, first_of_each_kind
@@ -69,7 +70,7 @@ class AuditedModel:
         notes = [f"{data.name}: {len(images):,} test images at {shape}{how}.", *data.notes, *notes]
         if isinstance(files := images.images, ImageFiles):
             notes += files.notes(images.positions)
-        flaws = [*data.warnings, *narrow_range(sample, "test")] if data.path else []
+        flaws = [*data.warnings, *narrow_range(sample, "test")] if not sample.is_built_in else []
         notes = list(dict.fromkeys([*notes, *opened.notes]))
         return cls(opened, sample, images, sources_of(sample, data), notes, [*warnings, *flaws])
 
@@ -142,6 +143,7 @@ class AuditedModel:
             outputs=opened.mapping.indices if opened.mapping.is_masked else None,
             notes=self.notes,
             sources=self.sources,
+            assumption=opened.assumption,
         )
 
 
@@ -151,6 +153,7 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
     for target in options.target:
         choices = stated.file_format_for(target)
         data = load_dataset(options.dataset, options.data_dir, choices=choices, purpose="audit")
+        data = without_trained_on(data, options.trained_on, options.data_dir)
         models.append(open_model(target, stated, data, device, len(options.target) == 1))
     unseen = [model.unseen() for model in models]
     shared = unseen[0][0].positions

@@ -1,39 +1,44 @@
-"""Data sets: built-in ones, arrays and image files."""
+"""Data sets: built-in ones, arrays, image files and a user's own torch data sets."""
 
 from ._dataset import (
-    DIGEST_BYTES,
     Dataset,
     ImagesInMemory,
     ResizedArrays,
     Shape,
     Split,
+    first_twins,
     narrow_range,
 )
 from ._feed import Feed, correct, outputs
+from ._image_record import ImageRecord
 from ._images import MAX_SIDE, ImageFiles, check_size, resizing_note
 from ._opening import load_dataset, read_as, sources_of, with_validation
 from ._regime import draw_training_images
 from ._splits import TEST, TRAIN, is_number, split_kind
 from ._tables import read_lines
+from ._torch_sets import TorchImages
+from ._trained_on import without_trained_on
 from ._unseen import changed_since, fifth_held_out_for, shared_images
 
 __all__ = [
-    "DIGEST_BYTES",
     "MAX_SIDE",
     "TEST",
     "TRAIN",
     "Dataset",
     "Feed",
     "ImageFiles",
+    "ImageRecord",
     "ImagesInMemory",
     "ResizedArrays",
     "Shape",
     "Split",
+    "TorchImages",
     "changed_since",
     "check_size",
     "correct",
     "draw_training_images",
     "fifth_held_out_for",
+    "first_twins",
     "is_number",
     "load_dataset",
     "narrow_range",
@@ -45,4 +50,5 @@ __all__ = [
     "sources_of",
     "split_kind",
     "with_validation",
+    "without_trained_on",
 ]

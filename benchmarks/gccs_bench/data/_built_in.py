@@ -30,7 +30,9 @@ def _digits() -> Dataset:
 
     digits = load_digits()
     pixels = torch.from_numpy(digits.images / 16).float()[:, None]
-    everything = Split.whole(ImagesInMemory(pixels), torch.from_numpy(digits.target))
+    everything = Split.whole(
+        ImagesInMemory(pixels), torch.from_numpy(digits.target), is_built_in=True
+    )
     return Dataset("digits", *everything.hold_out(_DIGITS_TEST_SHARE), tuple("0123456789"))
 
 
@@ -51,7 +53,7 @@ def _through_torchvision(name: str, data_dir: Path) -> Dataset:
             elif name != "svhn":
                 pixels = pixels.permute(0, 3, 1, 2)
             labels = torch.as_tensor(source.labels if name == "svhn" else source.targets)
-            splits.append(Split.whole(ImagesInMemory(pixels), labels))
+            splits.append(Split.whole(ImagesInMemory(pixels), labels, is_built_in=True))
     except (OSError, RuntimeError, AssertionError) as error:
         cause = " ".join(str(error).split())[:200]
         raise ValueError(

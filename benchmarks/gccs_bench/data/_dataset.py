@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,10 @@ from gccs_plugin.preprocessing.steps import Resizing, Size
 
 from ..experiment import FileFormat
 from ..measures import WarningRecord
+from ..rendering import track
+from ._sketches import as_sketches, sketch
 from ._splits import TEST, TRAIN
+from ._twins import first_equal, first_twin
 
 _STATISTICS_SAMPLE = 2000
 _LEAST_STD = 1e-3
@@ -71,6 +74,11 @@ class Images(Protocol):
 
     def facts(self, positions: Tensor) -> list[Facts]: ...
 
+    def sketches(self, positions: Tensor) -> list[bytes]: ...
+
+    def stored_pixels(self, at: int) -> np.ndarray:
+        """H×W×3 bytes, before any resizing."""
+
     def sizes(self, positions: Tensor) -> Counter[Size]:
         """As the images are stored."""
 
@@ -83,6 +91,7 @@ class ImagesInMemory:
         """`pixels` is N×C×H×W: uint8, or float32 in [0, 1]."""
         self.pixels = pixels.contiguous()
         self._facts: dict[int, Facts] = {}
+        self._sketches: dict[int, bytes] = {}
 
     def read(self, positions: Tensor) -> Tensor:
         return self.pixels.index_select(0, positions)
@@ -93,10 +102,18 @@ class ImagesInMemory:
     def facts(self, positions: Tensor) -> list[Facts]:
         for at in positions.tolist():
             if at not in self._facts:
-                pixels = np.broadcast_to(self.in_bytes(at), (*self.pixels.shape[2:], 3))
+                pixels = self.stored_pixels(at)
                 low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
                 self._facts[at] = Facts(image_digest(pixels), low, high)
         return [self._facts[at] for at in positions.tolist()]
+
+    def sketches(self, positions: Tensor) -> list[bytes]:
+        for at in track([at for at in positions.tolist() if at not in self._sketches], "Checking"):
+            self._sketches[at] = sketch(self.stored_pixels(at))
+        return [self._sketches[at] for at in positions.tolist()]
+
+    def stored_pixels(self, at: int) -> np.ndarray:
+        return np.broadcast_to(self.in_bytes(at), (*self.pixels.shape[2:], 3))
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
         return Counter({(self.pixels.shape[2], self.pixels.shape[3]): len(positions)})
@@ -127,6 +144,12 @@ class ResizedArrays:
     def facts(self, positions: Tensor) -> list[Facts]:
         return self.source.facts(positions)
 
+    def sketches(self, positions: Tensor) -> list[bytes]:
+        return self.source.sketches(positions)
+
+    def stored_pixels(self, at: int) -> np.ndarray:
+        return self.source.stored_pixels(at)
+
     def sizes(self, positions: Tensor) -> Counter[Size]:
         return self.source.sizes(positions)
 
@@ -144,16 +167,17 @@ class Split:
     images: Images
     positions: Tensor
     labels: Tensor
+    is_built_in: bool = False  # Then only equal images are twins, so that its splits are fixed.
 
     @classmethod
-    def whole(cls, images: Images, labels: Tensor) -> "Split":
-        return cls(images, torch.arange(len(labels)), labels.long())
+    def whole(cls, images: Images, labels: Tensor, is_built_in: bool = False) -> "Split":
+        return cls(images, torch.arange(len(labels)), labels.long(), is_built_in)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor | slice) -> "Split":
-        return Split(self.images, self.positions[rows], self.labels[rows])
+        return Split(self.images, self.positions[rows], self.labels[rows], self.is_built_in)
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         pixels = self.images.read(self.positions).to(memory_format=torch.contiguous_format)
@@ -172,15 +196,16 @@ class Split:
         """The commonest, before any resizing."""
         return self.images.channels(self.positions), *self.sizes().most_common(1)[0][0]
 
-    def without(self, digests: Collection[bytes]) -> "Split":
-        kept = [one.digest not in digests for one in self.facts()]
-        return self[torch.tensor(kept, dtype=torch.bool)]
-
     def facts(self) -> list[Facts]:
         return self.images.facts(self.positions)
 
-    def digests(self) -> set[bytes]:
-        return {one.digest for one in self.facts()}
+    def sketches(self) -> list[bytes]:
+        return self.images.sketches(self.positions)
+
+    def has_twin_in(self, other: "Split") -> Tensor:
+        """For each image."""
+        twins = first_twins(other, self)
+        return twins[len(other) :] < len(other)
 
     def renumbered(self, old_names: Sequence[str], new_names: Sequence[str]) -> "Split":
         places = {name: index for index, name in enumerate(new_names)}
@@ -202,7 +227,7 @@ class Split:
 
         Each fold holds the next images, so folds are disjoint until they have used a class up.
         """
-        originals = self._originals() if copies_together else torch.arange(len(self))
+        originals = first_twins(self) if copies_together else torch.arange(len(self))
         order = self._shuffled()
         order = order[originals[order] == order]
         by_class = order[self.labels[order].argsort(stable=True)]
@@ -214,15 +239,19 @@ class Split:
             raise ValueError("Cannot hold out any image: each class has only one, or copies of it.")
         return self[~held[originals]], self[held[originals]]
 
-    def _originals(self) -> Tensor:
-        """For each row, the first that has the same pixels."""
-        first: dict[bytes, int] = {}
-        return torch.tensor(
-            [first.setdefault(one.digest, at) for at, one in enumerate(self.facts())]
-        )
-
     def _shuffled(self, seed: int = 0) -> Tensor:
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+
+
+def first_twins(*splits: Split) -> Tensor:
+    """For each row of the splits, one after another, the first that shows the same picture."""
+    digests = [one.digest for split in splits for one in split.facts()]
+    if all(split.is_built_in for split in splits):
+        return torch.from_numpy(first_equal(digests))
+    sketches = as_sketches(one for split in splits for one in split.sketches())
+    places = [(split.images, at) for split in splits for at in split.positions.tolist()]
+    first = first_twin(digests, sketches, lambda row: places[row][0].stored_pixels(places[row][1]))
+    return torch.from_numpy(first)
 
 
 @dataclass(frozen=True)
@@ -237,9 +266,11 @@ class Dataset:
     validation: Split | None = None
     notes: tuple[str, ...] = ()  # What was done to the user's files.
     choices: FileFormat = field(default_factory=FileFormat)
-    path: Path | None = None  # None for a built-in one.
+    path: Path | None = None  # None for a built-in one, and for a function's.
     # The kinds of split that the user's files have. With none, they are one pool of images.
     stated_splits: frozenset[str] = frozenset({TRAIN, TEST})
+    pool: Split | None = None  # An audit's test images, before any were left out.
+    has_stated_training: bool = False  # Then `test` lacks the images of --trained-on.
 
     def is_built_in(self, *names: str) -> bool:
         """A user's folder may have the same name."""

@@ -15,6 +15,7 @@ from gccs_plugin.torch_guards.modules import in_mode, placement
 from ..rendering import ticking
 from ._dataset import Split, as_floats
 from ._images import ImageFiles
+from ._torch_sets import TorchImages
 
 MOST_RESIDENT_BYTES, MOST_DECODED_BYTES = 2 * 2**30, 2**29  # On an accelerator, and on the host.
 _LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
@@ -25,8 +26,11 @@ class _Batches(Dataset[Tensor]):
     def __init__(self, split: Split) -> None:
         self.split = split
 
-    def __getitem__(self, rows: list[int]) -> Tensor:
-        return self.split.images.read(self.split.positions[rows])
+    def __getitem__(self, batch: tuple[list[int], int]) -> Tensor:
+        (rows, draw), images = batch, self.split.images
+        if isinstance(images, TorchImages):
+            return images.read(self.split.positions[rows], draw)
+        return images.read(self.split.positions[rows])
 
 
 class Feed:
@@ -34,9 +38,11 @@ class Feed:
         """`decoders` is the number of processes that read image files; None chooses."""
         self.split, self.device = split, device
         self._resident: Tensor | None = None  # N×H×W×C, as channels-last training reads it.
-        self._plan: list[list[int]] = []
-        if not isinstance(split.images, ImageFiles):
+        self._plan: list[tuple[list[int], int]] = []
+        if not isinstance(split.images, ImageFiles | TorchImages):
             decoders = 0
+        elif isinstance(split.images, TorchImages) and decoders is None:
+            decoders = 0  # Only its user knows whether it can be shared between processes.
         elif decoders is None:
             decoders = _usual_decoders() if len(split) >= _LEAST_FOR_DECODERS else 0
         self._loader = DataLoader(
@@ -54,7 +60,9 @@ class Feed:
 
     def keep_on_device(self) -> None:
         """If they fit. Files are then decoded only once."""
-        first = _Batches(self.split)[[0]]
+        if isinstance(self.split.images, TorchImages):  # Its transforms may be random.
+            return
+        first = _Batches(self.split)[[0], 0]
         most = MOST_RESIDENT_BYTES
         if self.device.type == "cpu":
             most = MOST_DECODED_BYTES if isinstance(self.split.images, ImageFiles) else 0
@@ -73,15 +81,18 @@ class Feed:
             place.copy_(pixels.permute(0, 2, 3, 1))
         self._resident = kept
 
-    def batches(self, plan: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images in [0, 1] and their labels, for each tensor of rows."""
-        for rows, pixels in zip(plan, self._pixels(plan), strict=True):
+    def batches(self, plan: Sequence[Tensor], draw: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        """Images in [0, 1] and their labels, for each tensor of rows.
+
+        `draw` seeds a user's own random transforms.
+        """
+        for rows, pixels in zip(plan, self._pixels(plan, draw), strict=True):
             yield as_floats(pixels), sent(self.split.labels[rows], self.device)
 
-    def _pixels(self, plan: Sequence[Tensor]) -> Iterator[Tensor]:
+    def _pixels(self, plan: Sequence[Tensor], draw: int = 0) -> Iterator[Tensor]:
         if self._resident is not None:
             return (rows_of(self._resident, rows).permute(0, 3, 1, 2) for rows in plan)
-        self._plan[:] = [rows.tolist() for rows in plan]
+        self._plan[:] = [(rows.tolist(), draw) for rows in plan]
         return (sent(pixels, self.device) for pixels in ticking(self._loader))
 
 

@@ -18,6 +18,7 @@ from ..experiment import FileFormat
 from ..rendering import track
 from ._dataset import Facts, image_digest, resized_together
 from ._decoding import FULL_DEPTH, Header, decode, in_bytes, read_header
+from ._sketches import sketch
 
 MAX_SIDE = 512  # Of what a network is given, unless the user or the network asks for more.
 _DEPTH_SAMPLE = 200
@@ -33,6 +34,7 @@ class ImageFiles:
     deep: bool = False  # Then pixels are read as floats, which lose none of the bits.
     _headers: dict[int, Header] = field(default_factory=dict)
     _facts: dict[int, Facts] = field(default_factory=dict)
+    _sketches: dict[int, bytes] = field(default_factory=dict)
 
     def read(self, positions: Tensor) -> Tensor:
         images = (decode(self.paths[at], self.choices).image for at in positions.tolist())
@@ -49,6 +51,13 @@ class ImageFiles:
             self._decode(at)
         return [self._facts[at] for at in positions.tolist()]
 
+    def sketches(self, positions: Tensor) -> list[bytes]:
+        self.facts(positions)
+        return [self._sketches[at] for at in positions.tolist()]
+
+    def stored_pixels(self, at: int) -> np.ndarray:
+        return np.asarray(in_bytes(decode(self.paths[at], self.choices).image).convert("RGB"))
+
     def headers(self, positions: Tensor) -> list[Header]:
         for at in positions.tolist():
             if at not in self._headers:
@@ -62,7 +71,9 @@ class ImageFiles:
         return 3 if any(self.facts(at)[0].coloured for at in positions.split(1)) else 1
 
     def with_choices(self, choices: FileFormat) -> "ImageFiles":
-        return self if choices == self.choices else replace(self, choices=choices, _facts={})
+        if choices == self.choices:
+            return self
+        return replace(self, choices=choices, _facts={}, _sketches={})
 
     def with_known_depth(self, positions: Tensor) -> "ImageFiles":
         """A file does not say how many of its 16 bits a camera used, so dark ones need a flag."""
@@ -121,6 +132,7 @@ class ImageFiles:
         low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
         coloured = bool((pixels != pixels[..., :1]).any())
         self._facts[at] = Facts(image_digest(pixels), low, high, coloured, transparent)
+        self._sketches[at] = sketch(pixels)
         return pixels
 
     def _fitted(self, image: Image.Image) -> np.ndarray:

@@ -17,9 +17,11 @@ from ._built_in import BUILT_IN, built_in
 from ._class_names import class_counts
 from ._dataset import Dataset, ImagesInMemory, ResizedArrays, Split, narrow_range
 from ._formats import names_image_files
+from ._functions import names_function, read_for_audit, read_for_training
 from ._images import ImageFiles, resizing_note
 from ._listing import ListedFiles, list_files
 from ._splits import TEST, TRAIN, split_kind
+from ._torch_sets import TorchImages
 from ._unseen import shared_images, with_unseen_test_images
 
 # Training gives all images one size. In the other two, the model that is opened decides that.
@@ -37,13 +39,15 @@ def load_dataset(
     path, choices = Path(source).expanduser(), choices or FileFormat()
     if source in BUILT_IN:
         data = built_in(source, data_dir)
+    elif names_function(source):
+        data = _from_function(source, image_size, choices, purpose)
     elif not path.exists():
         raise ValueError(
-            f"The data set {source!r} is not a file, a folder or a built-in name. "
+            f"The data set {source!r} is not a file, a folder, a built-in name or module:function. "
             f"{suggest(source, BUILT_IN)}"
         )
     else:
-        data = _read(path, image_size, choices, purpose)
+        data = read_path(path, image_size, choices, purpose)
         data = with_unseen_test_images(data, decodes_all=purpose != "audit")
     if purpose != "training":
         return data
@@ -52,7 +56,7 @@ def load_dataset(
             f"{source} has {data.shape[1]}×{data.shape[2]} images. Only image folders are "
             f"resized, so it cannot be read at {image_size}."
         )
-    if data.path is None:
+    if data.test.is_built_in:
         return data
     flaws = (*narrow_range(data.test, "test"), *narrow_range(data.train, "training"))
     return replace(data, warnings=(*data.warnings, *flaws))
@@ -60,6 +64,11 @@ def load_dataset(
 
 def with_validation(data: Dataset, options: Validation, purpose: Purpose = "training") -> Dataset:
     """With images that no run trains on: the user's own, or some that are set aside."""
+    if data.validation and (options.hold_out or options.validation_set):
+        raise ValueError(
+            f"{data.name} has validation images of its own. Pass neither --validation-set nor "
+            "--hold-out."
+        )
     if count := options.hold_out:
         if count >= len(data.train):
             raise ValueError(
@@ -72,12 +81,7 @@ def with_validation(data: Dataset, options: Validation, purpose: Purpose = "trai
         return data
     given = _validation_set(options.validation_set, data)
     images = given.test.renumbered(given.class_names, data.class_names)
-    for name, other in (("test", data.test), ("training", data.train)):
-        if count := shared_images(images, other.digests()):
-            raise ValueError(
-                f"{count:,} of the {len(images):,} images in --validation-set "
-                f"{options.validation_set} are {name} images of {data.name}. Remove them."
-            )
+    _check_apart(images, f"--validation-set {options.validation_set}", data)
     if purpose == "training":
         if isinstance(images.images, ImageFiles):
             images = replace(images, images=images.images.inspected(data.shape[1:]))
@@ -89,6 +93,8 @@ def with_validation(data: Dataset, options: Validation, purpose: Purpose = "trai
 def read_as(split: Split, channels: int, resizing: Resizing, name: str) -> Split:
     """The same images, at another size or with other channels. `name` is that of their data."""
     shape = channels, *resizing.size
+    if isinstance(split.images, TorchImages):
+        return replace(split, images=split.images.with_shape(shape))
     if isinstance(split.images, ImageFiles):
         return replace(split, images=replace(split.images, bands=channels, resizing=resizing))
     assert isinstance(split.images, ImagesInMemory)
@@ -113,7 +119,9 @@ def sources_of(split: Split, data: Dataset) -> list[str] | list[int]:
     return [public_path(split.images.paths[at], top) for at in split.positions.tolist()]
 
 
-def _read(path: Path, image_size: Size | None, choices: FileFormat, purpose: Purpose) -> Dataset:
+def read_path(
+    path: Path, image_size: Size | None, choices: FileFormat, purpose: Purpose
+) -> Dataset:
     """One pool of images is an audit's test set, and otherwise the training set."""
     warnings: list[WarningRecord] = []
     notes: tuple[str, ...] = ()
@@ -151,6 +159,32 @@ def _read(path: Path, image_size: Size | None, choices: FileFormat, purpose: Pur
     )
 
 
+def _from_function(
+    reference: str, image_size: Size | None, choices: FileFormat, purpose: Purpose
+) -> Dataset:
+    data = (read_for_audit if purpose == "audit" else read_for_training)(reference, choices)
+    if image_size:
+        read_as(data.test, data.shape[0], Resizing(image_size), reference)
+    if purpose == "training":
+        _check_classes(reference, data.train, data.test, data.class_names)
+    splits: dict[str | None, Split] = {TRAIN: data.train} if len(data.train) else {}
+    data = replace(
+        data, notes=(*data.notes, *class_counts(splits | {TEST: data.test}, data.class_names))
+    )
+    if data.validation:
+        _check_apart(data.validation, 'its "validation" set', data)
+    return with_unseen_test_images(data, decodes_all=True)
+
+
+def _check_apart(validation: Split, what: str, data: Dataset) -> None:
+    for name, other in (("test", data.test), ("training", data.train)):
+        if count := shared_images(validation.has_twin_in(other)):
+            raise ValueError(
+                f"{count:,} of the {len(validation):,} images in {what} are {name} images of "
+                f"{data.name}. Remove them."
+            )
+
+
 def _as_splits(listed: ListedFiles, choices: FileFormat) -> dict[str | None, Split]:
     indices = {name: index for index, name in enumerate(listed.class_names)}
     files, splits = ImageFiles([], choices), {}
@@ -172,8 +206,13 @@ def _check_splits(
         raise ValueError(
             f"{path} has test images only, and no train split. Name data with training images."
         )
-    if purpose == "hardening":
-        return
+    if purpose == "training":
+        _check_classes(path, train, test, names)
+
+
+def _check_classes(
+    path: Path | str, train: Split, test: Split | None, names: tuple[str, ...]
+) -> None:
     if len(names) < 2:
         raise ValueError(f"{path} has one class, {names[0]!r}; a classifier needs two.")
     if test and (unknown := sorted(set(test.labels.tolist()) - set(train.labels.tolist()))):
@@ -200,7 +239,7 @@ def _validation_set(path: Path, data: Dataset) -> Dataset:
     """Its classes are matched by name."""
     if not path.expanduser().exists():
         raise ValueError(f"--validation-set {path} is not a file or a folder.")
-    given = _read(path.expanduser().absolute(), None, data.choices, "audit")
+    given = read_path(path.expanduser().absolute(), None, data.choices, "audit")
     if TRAIN in given.stated_splits:
         raise ValueError(
             f"--validation-set {path} has training images too. Name only the validation images."

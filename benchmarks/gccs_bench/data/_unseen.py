@@ -1,51 +1,71 @@
-"""Keeping training images out of a user's test set."""
+"""Keeping training images, and copies of one another, out of a user's test set."""
 
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ..measures import WarningRecord
-from ._dataset import Dataset, Split
+from ..rendering import track
+from ._dataset import Dataset, Split, first_twins
 from ._images import ImageFiles
 from ._splits import TEST
 
 _TEST_SHARE = 0.2
 _OVERLAP_SHARE = 0.002  # CIFAR-100 itself has about half of this.
-_MOST_DECODED = 50_000  # Of a training split that is read only to find test images in it.
+MOST_COMPARED = 50_000  # Of a training split that is read only to find test images in it.
 
 
 def with_unseen_test_images(data: Dataset, decodes_all: bool) -> Dataset:
-    """With a fifth held out if it has no test images, and otherwise without training images."""
-    if not len(data.train):
-        return data
+    """With a fifth held out if it has no test images, and otherwise without training images.
+
+    Each picture counts once among the test images.
+    """
     if not len(data.test):
         train, test = data.train.hold_out(_TEST_SHARE)
-        return replace(data, train=train, test=test)
-    trained_on = data.train.digests() if decodes_all else _readable_digests(data.train, data.test)
-    if not len(test := data.test.without(trained_on)):
+        return _without_repeats(replace(data, train=train, test=test))
+    if not decodes_all:
+        data = _with_readable_training_images(data)
+    if not len(data.train):
+        return _without_repeats(replace(data, pool=data.test))
+    if (seen := data.test.has_twin_in(data.train)).all():
         raise ValueError(
             f"Every test image in {data.name} is also a training image. Give it test images of "
             "their own, or none, and a fifth is held out."
         )
-    if copies := len(data.test) - len(test):
-        note = f"Left out {copies:,} test images that are copies of training images."
-        return replace(data, test=test, notes=(*data.notes, note))
-    return data
+    if seen.any():
+        note = f"Left out {int(seen.sum()):,} test images that are copies of training images."
+        data = replace(data, test=data.test[~seen], notes=(*data.notes, note))
+    return _without_repeats(data)
 
 
-def shared_images(images: Split, others: Collection[bytes]) -> int:
-    """Zero where they are as few as public data sets have."""
-    count = sum(one.digest in others for one in images.facts())
-    return count if count > _OVERLAP_SHARE * len(images) else 0
+def _without_repeats(data: Dataset) -> Dataset:
+    """A picture with two labels counts once for each, since nothing says which is right."""
+    first: dict[tuple[int, int], int] = {}
+    for at, key in enumerate(
+        zip(first_twins(data.test).tolist(), data.test.labels.tolist(), strict=True)
+    ):
+        first.setdefault(key, at)
+    if not (copies := len(data.test) - len(first)):
+        return data
+    note = f"Left out {copies:,} copies of other test images, so that each picture counts once."
+    test = data.test[torch.tensor(list(first.values()))]
+    return replace(data, test=test, notes=(*data.notes, note))
+
+
+def shared_images(is_shared: Tensor) -> int:
+    """How many. Zero where they are as few as public data sets have."""
+    count = int(is_shared.sum())
+    return count if count > _OVERLAP_SHARE * len(is_shared) else 0
 
 
 def fifth_held_out_for(checkpoint: Path, data: Dataset) -> tuple[Split, list[WarningRecord]]:
     """For a checkpoint that was trained on this pool of images, but does not record which."""
-    rest, fifth = data.test.hold_out(_TEST_SHARE, copies_together=False)
-    return fifth.without(rest.digests()), changed_since(checkpoint, data)
+    rest, fifth = (data.pool or data.test).hold_out(_TEST_SHARE, copies_together=False)
+    is_kept = ~fifth.has_twin_in(rest) & torch.isin(fifth.positions, data.test.positions)
+    return fifth[is_kept], changed_since(checkpoint, data)
 
 
 def changed_since(checkpoint: Path, data: Dataset) -> list[WarningRecord]:
@@ -62,15 +82,18 @@ def changed_since(checkpoint: Path, data: Dataset) -> list[WarningRecord]:
     return [WarningRecord("changed folder", detail)]
 
 
-def _readable_digests(train: Split, test: Split) -> set[bytes]:
+def _with_readable_training_images(data: Dataset) -> Dataset:
     """A broken training image is no concern of an audit's."""
+    train, notes = data.train, data.notes
     if not isinstance(files := train.images, ImageFiles):
-        return train.digests()
-    if len(train) > _MOST_DECODED:  # Then only plain copies are found.
+        return data
+    if len(train) > MOST_COMPARED:
         sizes = torch.tensor([path.stat().st_size for path in files.paths])
-        train = train[torch.isin(sizes[train.positions], sizes[test.positions])]
-    digests = set()
-    for at in range(len(train)):
+        train = train[torch.isin(sizes[train.positions], sizes[data.test.positions])]
+        notes += ("Among so many training images, only plain copies of test images were sought.",)
+    is_readable = torch.zeros(len(train), dtype=torch.bool)
+    for at in track(range(len(train)), "Checking"):
         with suppress(ValueError):
-            digests |= train[at : at + 1].digests()
-    return digests
+            train[at : at + 1].facts()
+            is_readable[at] = True
+    return replace(data, train=train[is_readable], notes=notes)

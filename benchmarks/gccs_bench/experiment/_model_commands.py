@@ -27,6 +27,10 @@ class ModelAndData(GivenWeights, Data):
         Flag("the network of those weights: any name that `gccs table` takes", "NAME", common=True),
     ] = None
     dataset: Annotated[NameOrPath, Flag(f"{DATA_SETS} (required)", "DATA", common=True)]
+    trained_on: Annotated[
+        NameOrPath | None,
+        Flag("its training images, which are left out of the test images", "FOLDER", common=True),
+    ] = None
 
 
 class AuditOutput(Section):

@@ -11,7 +11,7 @@ from ._values import Classes, Count, Location, NameOrPath, PerChannel, Size, Swi
 DEFAULT_TIMEOUT = 1800
 DATA_SETS = (
     "digits, mnist, fashion-mnist, svhn, cifar10, cifar100, an image folder, a CSV of files and "
-    "labels, or an .npz or .npy file"
+    "labels, an .npz or .npy file, or module:function for your own torch data sets"
 )
 
 
@@ -114,7 +114,7 @@ class Processes(Section):
     compile: Annotated[Switch, Flag("train under torch.compile")] = False
     workers: Annotated[
         Annotated[int, whole(0, 256)] | None,
-        Flag("processes that decode a folder (default: up to 8)", "N"),
+        Flag("processes that read images (default: up to 8 for a folder)", "N"),
     ] = None
     timeout: Annotated[
         Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")

@@ -99,7 +99,12 @@ class HardeningReport:
         if self.after:
             remarks = [self.veto_note, *(f"WARNING {warning}" for warning in self.after.warnings)]
             texts.append("\n".join(filter(None, [str(self._test_table()), *remarks])))
-        return "\n\n".join(texts)
+        return "\n\n".join([*texts, *self._assumptions])
+
+    @property
+    def _assumptions(self) -> list[str]:
+        provenance = self.before.provenance
+        return [provenance.assumption] if provenance and provenance.assumption else []
 
     def record(self) -> HardeningRecord:
         return HardeningRecord(
@@ -112,7 +117,7 @@ class HardeningReport:
             {"clean": self.clean, "worst_case": self.worst_case},
             self.selection,
             self.settings,
-            self.notes,
+            [*self.notes, *self._assumptions],
         )
 
     def page(self, figure: bytes | None) -> bytes:

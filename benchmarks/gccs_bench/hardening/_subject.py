@@ -13,7 +13,7 @@ from gccs_plugin.torch_guards.gradients import is_quantised
 from gccs_plugin.torch_guards.weights import load_weights
 
 from ..auditing import AuditedModel, ModelUnderAttack
-from ..data import TEST, Split, load_dataset, with_validation
+from ..data import TEST, ImageRecord, Split, load_dataset, with_validation, without_trained_on
 from ..experiment import HardenCommand
 from ..models import (
     ModelOptions,
@@ -41,13 +41,14 @@ class Subject:
         choices = stated.file_format_for(options.target)
         data = load_dataset(options.dataset, options.data_dir, choices=choices, purpose="hardening")
         data = with_validation(data, options, "hardening")
+        data = without_trained_on(data, options.trained_on, options.data_dir)
         self.opened = opened = open_model(options.target, stated, data, device)
         unseen, notes, warnings = opened.unseen()
         audited = AuditedModel.of(opened, unseen.sample(options.attack_images), notes, warnings)
         self.audited = replace(audited, notes=[*audited.notes, *_remarks(opened)])
         self.network = without_normalisation(opened.source.network)
         self.test = opened.prepared(unseen)
-        self.has_unseen_validation = bool(options.validation_set)
+        self.has_unseen_validation = data.validation is not None and not options.hold_out
         images = _sampled(data.train, options.train_images)
         splits = (images, data.validation) if data.validation else self._with_validation(images)
         self.train, self.validation = map(opened.prepared, splits)
@@ -80,9 +81,9 @@ class Subject:
 
     def checkpoint(self) -> bytes:
         """For a model that came as one of this project's checkpoints."""
-        digests = self.train.digests() | self.validation.digests()
+        trained_on = ImageRecord.of(self.train, self.validation)
         source = Path(self.opened.target).expanduser()
-        return hardened_checkpoint(source, self.opened.source.network, digests)
+        return hardened_checkpoint(source, self.opened.source.network, trained_on)
 
     def _state(self) -> dict[str, Tensor]:
         state = self.network.state_dict()
@@ -93,11 +94,12 @@ class Subject:
         wanted = min(max(_VALIDATION_SHARE * len(images), _LEAST_VALIDATION), _MOST_VALIDATION)
         wanted = min(wanted, _MOST_SHARE * len(images))
         origin = self.opened.source.origin
-        fresh = images.without(origin.trained_on) if origin and origin.trained_on else images[:0]
+        record = origin.trained_on if origin else None
+        fresh = images[~record.recognises(images)] if record else images[:0]
         if len(images) > len(fresh) >= wanted:
             self.has_unseen_validation = True
             validation = fresh.sample(max(1, round(wanted)))
-            return images.without(validation.digests()), validation
+            return images[~images.has_twin_in(validation)], validation
         return images.hold_out(wanted / len(images))
 
     def _trainable(self) -> nn.Module:
@@ -125,10 +127,8 @@ def _sampled(images: Split, count: int | None) -> Split:
 
 
 def _remarks(opened: OpenedModel) -> Iterator[str]:
-    data, origin = opened.data, opened.source.origin
+    data = opened.data
     if TEST not in data.stated_splits:
         yield f"A fifth of {data.name} is held out as test images."
-        if not (origin and origin.trained_on):
-            yield "If the model was trained on them, give it train and test folders."
     if opened.mapping.outputs > len(data.class_names):
         yield "The model will forget the classes that the data has no images of."

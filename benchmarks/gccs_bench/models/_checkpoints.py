@@ -1,8 +1,7 @@
 """The checkpoints of `gccs train`: gccs_plugin's format, plus what the model was trained on."""
 
-import base64
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from gccs_plugin.storage.files import checkpoint_bytes, read_checkpoint, read_co
 from gccs_plugin.storage.limits import built_within, check_classes, check_image_shape
 from gccs_plugin.torch_guards.outputs import logits_in
 
-from ..data import DIGEST_BYTES
+from ..data import ImageRecord
 from ..experiment import FileFormat
 from ._networks import build_network
 
@@ -35,11 +34,11 @@ class PlainClassifier(nn.Module):
 
 
 def trained_checkpoint(
-    model: GCCSClassifier, is_gccs: bool, training: dict[str, Any], trained_on: set[bytes]
+    model: GCCSClassifier, is_gccs: bool, training: dict[str, Any], trained_on: ImageRecord
 ) -> bytes:
-    """It records the digests of its training images, so that no audit counts those."""
+    """It records its training images, so that no audit counts those."""
     tensors, config = contents(model)
-    config |= {"baseline": not is_gccs, "training": training | {"images": _joined(trained_on)}}
+    config |= {"baseline": not is_gccs, "training": training | trained_on.stored()}
     return checkpoint_bytes(tensors, config)
 
 
@@ -67,7 +66,7 @@ def without_normalisation(model: nn.Module) -> nn.Module:
     return model.backbone if isinstance(model, GCCSClassifier | PlainClassifier) else model
 
 
-def hardened_checkpoint(source: Path, model: nn.Module, trained_on: set[bytes]) -> bytes:
+def hardened_checkpoint(source: Path, model: nn.Module, trained_on: ImageRecord) -> bytes:
     """`model` was loaded from `source`, and has since been trained on these images too."""
     old = read_config(source)
     assert old is not None
@@ -77,12 +76,8 @@ def hardened_checkpoint(source: Path, model: nn.Module, trained_on: set[bytes]) 
     if training := old.get("training"):
         config["training"] = training | {"hardened": True}
         if (earlier := _origin(source, old).trained_on) is not None:
-            config["training"]["images"] = _joined(earlier | trained_on)
+            config["training"] |= (earlier | trained_on).stored()
     return checkpoint_bytes(tensors, config)
-
-
-def _joined(digests: Iterable[bytes]) -> str:
-    return base64.b64encode(b"".join(sorted(digests))).decode()
 
 
 @dataclass(frozen=True)
@@ -93,7 +88,7 @@ class Origin:
     dataset: str | None = None
     shape: tuple[int, int, int] | None = None
     classes: int | None = None
-    trained_on: frozenset[bytes] | None = None  # Digests of images.
+    trained_on: ImageRecord | None = None
     file_format: FileFormat = field(default_factory=FileFormat)
     probed_size: tuple[int, int] | None = None  # Of the images that a wrapped model last saw.
 
@@ -114,10 +109,7 @@ def _origin(path: Path, config: dict[str, Any]) -> Origin:
         (channels, height, width), classes = training["input_shape"], len(training["class_names"])
         check_classes(classes, "It")
         check_image_shape((channels, height, width), "It")
-        digests = None
-        if "images" in training:
-            joined, size = base64.b64decode(training["images"]), DIGEST_BYTES
-            digests = frozenset(joined[at : at + size] for at in range(0, len(joined), size))
+        trained_on = ImageRecord.read(training)
         choices = FileFormat(**training.get("file_format", {}))
         # A name with a colon would import code or reach a hub, which a file must not cause.
         needs_backbone = not config["recipe"] and ":" in training["model"]
@@ -130,7 +122,7 @@ def _origin(path: Path, config: dict[str, Any]) -> Origin:
         training.get("dataset"),
         (channels, height, width),
         classes,
-        digests,
+        trained_on,
         choices,
     )
 

@@ -10,7 +10,7 @@ from gccs_plugin.preprocessing.shapes import fixed_size
 from gccs_plugin.preprocessing.steps import Preprocessing, ResizeMode, Resizing
 from gccs_plugin.torch_guards.modules import first_convolution, placement
 
-from ..data import MAX_SIDE, Dataset, ImageFiles, Split, check_size, read_as
+from ..data import MAX_SIDE, Dataset, ImageFiles, Split, TorchImages, check_size, read_as
 from ..experiment import FileFormat, Size
 from ._options import ModelOptions
 from ._sources import ModelSource
@@ -65,6 +65,8 @@ def other_resizings(
     source: ModelSource, now: Resizing, stated_size: Size | None, images: Split
 ) -> list[Resizing]:
     """Those with which the model may have been trained, and which give other pixels."""
+    if isinstance(images.images, TorchImages):
+        return []
     sizes, own, found = images.sizes(), source.own and source.own.resizing, []
     if now.function is None and not isinstance(images.images, ImageFiles):
         return [own] if own and stated_size is None and not source.origin else []
@@ -110,6 +112,8 @@ def _resizing(
     source: ModelSource, size: Size | None, mode: ResizeMode | None, images: Split
 ) -> Resizing:
     """The flags come first, then a checkpoint's record, then the network's own pipeline."""
+    if isinstance(images.images, TorchImages):  # The user's transform has done it.
+        return Resizing(size or images.stored_shape()[1:], "none")
     own, is_files = source.own and source.own.resizing, isinstance(images.images, ImageFiles)
     if own and size is None and mode != "none" and (mode or _follows_own(source, images)):
         # Images that already have the size were made for it, unless they are files for a pipeline.

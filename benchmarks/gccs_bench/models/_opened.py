@@ -69,7 +69,7 @@ class OpenedModel:
         """The test images that it is not known to have been trained on, with any remarks."""
         data, origin, name = self.data, self.source.origin, self.source.name
         if origin and origin.trained_on is not None:
-            if not len(images := data.test.without(origin.trained_on)):
+            if not len(images := data.test[~origin.trained_on.recognises(data.test, data.train)]):
                 raise ValueError(
                     f"{name} was trained on every image in {data.name}. Give it unseen images."
                 )
@@ -78,28 +78,47 @@ class OpenedModel:
         on_disk = isinstance(data.test.images, ImageFiles)
         if data.path is None or len(data.train) or TEST in data.stated_splits:
             return data.test, [], []
-        if origin and on_disk and origin.dataset == data.name:
+        if self._has_known_fifth:
             images, warnings = fifth_held_out_for(Path(self.target).expanduser(), data)
             remark = f"It was trained on {data.name}, so only the held-out fifth is used."
             return images, [remark], warnings
+        if data.has_stated_training:
+            return data.test, [], []
         if data.stated_splits and (data.path.is_dir() or not on_disk):  # Unless it names a CSV.
             raise ValueError(
                 f"{data.name} has labels for a training split only, and an audit of training "
                 "images would flatter the model. Add a test split. If the model never saw these "
                 "images, name their own folder, CSV or .npy file as --dataset."
             )
-        notes, warnings = [], []
-        if origin and origin.dataset and on_disk:
-            notes = [
-                f"It was trained on {origin.dataset}, so all of {data.name} is taken as unseen."
-            ]
+        warnings = []
         if split_kind(data.path.resolve().stem) == TRAIN:
             detail = (
                 f"{data.name} is named like a training split. If the model was trained on these "
                 "images, every figure is inflated."
             )
             warnings = [WarningRecord("training split", detail)]
-        return data.test, notes, warnings
+        return data.test, [], warnings
+
+    @property
+    def assumption(self) -> str | None:
+        """What a result takes on trust: that data with no test split is new to the model."""
+        data, origin = self.data, self.source.origin
+        record = origin.trained_on if origin else None
+        is_known = record.sketches is not None if record else self._has_known_fifth
+        if is_known or data.has_stated_training or TEST in data.stated_splits:
+            return None
+        but = ", but for exact copies of the checkpoint's training images" if record else ""
+        return (
+            f"{data.name} has no test split, so all its images were taken as unseen{but}. If the "
+            "model was trained on some, these figures flatter it: pass --trained-on FOLDER."
+        )
+
+    @property
+    def _has_known_fifth(self) -> bool:
+        """Whether it was trained on this very folder, less the fifth that training holds out."""
+        origin, data = self.source.origin, self.data
+        on_disk = isinstance(data.test.images, ImageFiles)
+        return origin is not None and on_disk and origin.dataset == data.name
 
     def surrogate(self, target: str) -> tuple[nn.Module, list[object]]:
         """It gets this model's normalisation, unless its own is known. The list is its identity."""

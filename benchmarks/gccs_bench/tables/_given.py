@@ -16,6 +16,8 @@ from ..storage import digest
 from ..training import Trainer
 from ._records import Run, checkpoint_name
 
+_ASSUMPTION = "The data has no test split, so the held-out fifth was taken as unseen by this model."
+
 
 @dataclass(frozen=True)
 class GivenRow:
@@ -31,7 +33,8 @@ class GivenRow:
         opened = open_model(target, options, data, trainer.device, is_alone=False)
         origin, mapping, model = opened.source.origin, opened.mapping, opened.model
         # All rows share the test images, so none can be left out for this one.
-        if origin and origin.trained_on and (count := shared_images(data.test, origin.trained_on)):
+        record = origin.trained_on if origin else None
+        if record and (count := shared_images(record.recognises(data.test, data.train))):
             raise ValueError(
                 f"{target} was trained on {count:,} of the {len(data.test):,} test images in "
                 f"{data.name}. Give the data a test split that it has not seen, or use gccs "
@@ -45,7 +48,8 @@ class GivenRow:
             model = SelectedOutputs(model, order)
         elif origin is None:
             model = Guarded(model)
-        audited = AuditedModel.of(opened, data.test, warnings=warnings).with_checked_input()
+        notes = [_ASSUMPTION] if opened.assumption else []
+        audited = AuditedModel.of(opened, data.test, notes, warnings).with_checked_input()
         name = Path(target).name if Path(target).expanduser().exists() else target
         return cls(name, audited, model)
 

@@ -296,7 +296,8 @@ class Reuse:
 def default_folder(plan: TablePlan) -> Path:
     """Named after all that training and tuning depend on, so that other attacks share it."""
     protocol = plan.protocol
-    stem, key = Path(protocol.dataset).stem, [training_key(protocol), tuning_key(protocol)]
+    stem = Path(protocol.dataset).stem.replace(":", "-")  # Windows allows no colon.
+    key = [training_key(protocol), tuning_key(protocol)]
     own = _DEFAULT_PARENT / f"{stem}-{digest(key)[:6]}"
     if own.exists() or plan.experiment.overwrite:
         return own

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from ..data import Split
+from ..data import Split, TorchImages
 from ..experiment import OPTIMIZERS, Schedule
 
 # A run sees at least so many images, within these numbers of epochs.
@@ -56,6 +56,8 @@ def safe_augmentation(images: Split) -> Literal["none", "crop", "crop-flip"]:
 
     That shows when an image's nearest neighbour has its label more often than its mirror's does.
     """
+    if isinstance(images.images, TorchImages) and images.images.is_random:
+        return "none"  # The user's own transforms augment them.
     sample = images.sample(_COMPARED_IMAGES)
     if min(sample[:1].tensors()[0].shape[2:]) < _COMPARED_SIDE:
         return "none"  # A shift of one pixel is already a large change.

@@ -121,7 +121,8 @@ class _Run:
         shares = [(epoch + (step + 0.5) / count) / self.length for step in range(count)]
         shares = [done for done in shares if done < 1]
         batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(shares)]
-        loaded = self.feed.batches([rows[replica.part(len(rows))] for rows in batches])
+        parts = [rows[replica.part(len(rows))] for rows in batches]
+        loaded = self.feed.batches(parts, draw=generator.initial_seed())
         sizes = track([len(rows) for rows in batches], f"  epoch {epoch + 1}")
         losses, right = torch.zeros(2, device=self.feed.device)
         for step, (size, done, (x, y)) in enumerate(zip(sizes, shares, loaded, strict=True), 1):

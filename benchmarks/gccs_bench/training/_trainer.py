@@ -17,7 +17,7 @@ from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.storage.files import parsed_checkpoint
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..data import Dataset, Split, correct, draw_training_images
+from ..data import Dataset, ImageRecord, Split, correct, draw_training_images
 from ..defenses import BASELINE, Context, Defense, Loss
 from ..experiment import Schedule, Training, source_digest
 from ..models import build_network, trained_checkpoint
@@ -64,7 +64,14 @@ class Trainer:
             "schedule": self.schedule(defense).model_dump(mode="json"),
             "file_format": self.data.choices.model_dump(exclude={"label_column"}),
         }
-        return trained_checkpoint(model, defense.is_gccs, training, self.drawn(seed).digests())
+        if seed not in self._trained_on:
+            self._trained_on[seed] = ImageRecord.of(self.drawn(seed))
+        return trained_checkpoint(model, defense.is_gccs, training, self._trained_on[seed])
+
+    @cached_property
+    def _trained_on(self) -> dict[int, ImageRecord]:
+        """By seed. A table's rows share them."""
+        return {}
 
     def restored(self, checkpoint: bytes, seed: int) -> tuple[GCCSClassifier, bool]:
         """The model that `checkpoint` made these bytes of, and whether its loss was GCCS."""

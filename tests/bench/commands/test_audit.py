@@ -178,10 +178,12 @@ def test_flawed_data_is_warned_of(gccs_audit, capsys, flaw, warning):
     assert done.status == bool(warning) and kinds(done.report["warnings"]) >= {warning} - {None}
 
 
-@pytest.mark.parametrize(("flaw", "images"), [("copied", 50), ("copied arrays", 20)])
-def test_a_model_of_unknown_training_gets_the_test_images_as_given(gccs_audit, flaw, images):
-    report = gccs_audit("linear:trained", f"--dataset={flawed_data(flaw)}").report
-    assert len(report["labels"]) == images and "train-test overlap" in kinds(report["warnings"])
+def test_copies_of_training_images_are_left_out_for_a_model_of_unknown_training(gccs_audit):
+    done = gccs_audit("linear:trained", f"--dataset={flawed_data('copied')}")
+    assert_exact(done, torch.arange(50) != 3)
+    assert "Left out 1 test images that are copies of training images" in done.text
+    done = gccs_audit("linear:trained", f"--dataset={flawed_data('copied arrays')}")
+    assert done.status == 2 and "Every test image" in done.text
 
 
 def test_a_training_split_alone_is_no_test_set(gccs_audit):

@@ -113,12 +113,10 @@ class InputCheck:
 
     def run(self, model: ModelUnderAttack) -> list[WarningRecord]:
         """It raises where the evidence is against something that the user did not state."""
-        if is_untrained(model.network):
-            return []
         with seeded(0, model.device):  # A random model's draws stay as they would have been.
             search = _Search(self, model)
             better = search.best()
-        if better is search.first:
+        if better is search.first or is_untrained(model.network):
             return []
         change, keep = self.advice(better)
         before, after = (one.right.double().mean() for one in (search.first, better))

@@ -117,6 +117,8 @@ class DistanceReport:
             f"median      {axis.text(self.median)}",
             *curve_text(axis, self.robust_at, self._measure),
         ]
+        if self.provenance and self.provenance.assumption:
+            lines.append(f"assumed     {self.provenance.assumption}")
         return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
 
 

@@ -39,8 +39,8 @@ class Findings:
 
     def __str__(self) -> str:
         distances = self.distances
-        if distances and self.reports:  # Those have its warnings too.
-            distances = replace(distances, warnings=[])
+        if distances and self.reports:  # Those have its warnings and assumption too.
+            distances = replace(distances, warnings=[], provenance=None)
         return "\n\n".join(map(str, Findings(self.reports, distances).every_report))
 
 

@@ -14,7 +14,7 @@ from ...storage import RecordFormat
 
 @dataclass(frozen=True)
 class Provenance:
-    """All that a paper needs in order to cite the figure. Version 1 has only the last two."""
+    """All that a paper needs in order to cite the figure. Version 1 has only notes and sources."""
 
     model: str | None = None
     weights_sha256: str | None = None
@@ -26,6 +26,7 @@ class Provenance:
     outputs: list[int] | None = None  # The model's output for each label, if the rest are masked.
     notes: list[str] = field(default_factory=list)
     sources: list[str] | list[int] = field(default_factory=list)
+    assumption: str | None = None  # That the images are unseen, where nothing could check it.
 
 
 @dataclass(frozen=True)

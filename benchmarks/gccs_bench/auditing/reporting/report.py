@@ -215,6 +215,8 @@ class AuditReport:
             lines.append(
                 f"AutoAttack  {theirs.robust:.1%}; with the audit {theirs.robust_with_audit:.1%}"
             )
+        if self.provenance and self.provenance.assumption:
+            lines.append(f"assumed     {self.provenance.assumption}")
         return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
 
 
