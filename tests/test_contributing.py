@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from gccs_bench import attacks, audit
+from gccs_bench import audit
 from gccs_bench.cli import main
 from gccs_bench.defenses import Context, Defense, _parts
 from gccs_bench.defenses._kinds import PARTS, Part, Penalty, Setting
+from gccs_bench.tables import _attacks
 from gccs_plugin.threat_models.norms import L2, NORMS, Norm
 from support import ROOT
 
@@ -23,13 +24,13 @@ QUICK += ["--effort=quick"]
 
 @pytest.fixture(autouse=True)
 def scratch_registries(monkeypatch):
-    for registry in (attacks.ATTACKS, PARTS, NORMS):
+    for registry in (_attacks.ATTACKS, PARTS, NORMS):
         monkeypatch.setattr(registry, "classes", dict(registry.classes))
 
 
 def test_the_attack_and_the_defense(tmp_path, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
-    for block, module in zip(blocks, (attacks, _parts), strict=True):
+    for block, module in zip(blocks, (_attacks, _parts), strict=True):
         exec(block, dict(vars(module)))
 
     z, y = torch.randn(8, 3), torch.arange(8) % 3

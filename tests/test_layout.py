@@ -1,6 +1,7 @@
 """import-linter holds the layers. This holds what it cannot say: private names stay at home."""
 
 import ast
+from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
@@ -38,3 +39,10 @@ def test_no_import_reaches_into_another_packages_private_modules(folder):
     for file in files:
         package = ".".join(file.parent.relative_to((ROOT / folder).parent).parts)
         assert not list(private_imports(file.read_text(), package)), file
+
+
+def test_a_public_class_name_has_one_meaning():
+    files = (file for folder in PACKAGES[:3] for file in (ROOT / folder).rglob("*.py"))
+    nodes = (node for file in files for node in ast.parse(file.read_text()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1 and name[0] != "_"]

@@ -13,7 +13,6 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -21,6 +20,7 @@ import torch
 import gccs_bench
 from gccs_bench.data import load_dataset
 from gccs_bench.experiment import Schedule
+from gccs_bench.storage import installed_version
 from gccs_bench.training import fastest_precision
 from gccs_plugin.torch_guards.devices import device_name
 
@@ -107,7 +107,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     parts: dict[str, Record] = {}
     machine = {"device": device_name(device), "system": platform.platform(), "small": options.small}
-    report = machine | {name: version(name) for name in _PACKAGES} | {"parts": parts}
+    report = machine | {name: installed_version(name) for name in _PACKAGES} | {"parts": parts}
     with tempfile.TemporaryDirectory() as folder:
         check = Check(size, device, dataset, options.data_dir, Path(folder))
         for part in (

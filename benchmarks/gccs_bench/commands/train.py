@@ -1,5 +1,7 @@
 """`gccs train`."""
 
+from dataclasses import replace
+
 from ..data import outputs
 from ..defenses import BASELINE, Defense
 from ..experiment import TrainCommand, check_own_options
@@ -13,6 +15,7 @@ from ..training import (
     configured_rows,
     history_files,
     history_names,
+    is_history,
 )
 from ..workers import Workers, chosen_kernels, joined_workers
 
@@ -41,8 +44,7 @@ def _train(
 ) -> str:
     out = options.out
     if workers.is_main:
-        output.refuse_existing(out.name)
-        output.claim(history_names(out.name))
+        _claimed(output, out.name)
     trainer = build_trainer(options)
     trainer.replica.workers = workers
     if workers.is_main:
@@ -59,7 +61,7 @@ def _train(
                 if workers.is_main:
                     output.work.clear()  # Going on from it would only diverge again.
                     if not (output.path / out.name).exists():
-                        output.replace(history_files(out.name, history))
+                        _claimed(output, out.name).replace(history_files(out.name, history))
                 raise ValueError(
                     f"The loss or a weight of {stage.name} was not finite in epoch "
                     f"{outcome.epoch}, so no model was saved. Lower --learning-rate or the "
@@ -69,7 +71,7 @@ def _train(
         return ""
     assert model is not None
     checkpoint = trainer.checkpoint(model, stages[-1], options.seed)
-    output.replace({out.name: checkpoint} | history_files(out.name, history))
+    _claimed(output, out.name).replace({out.name: checkpoint} | history_files(out.name, history))
     test = trainer.data.test
     z = outputs(model, test, options.workers)
     accuracy = ((z.argmax(dim=1) == test.labels) & z.isfinite().all(dim=1)).double().mean()
@@ -78,6 +80,14 @@ def _train(
     if reason := collapse(z, test.labels, diverged=False):
         lines.append(f"WARNING near chance: {reason}. {_advice(history, options, len(test))}")
     return "\n".join(lines)
+
+
+def _claimed(output: OutputFolder, model: str) -> OutputFolder:
+    """The folder, once it is clear that nothing but a history without its model would be lost."""
+    table, figure = history_names(model)
+    for name in [model] if is_history(output.path / table) else [model, table, figure]:
+        output.refuse_existing(name)
+    return replace(output, overwrite=True)
 
 
 def _advice(history: History, options: TrainCommand, test_images: int) -> str:

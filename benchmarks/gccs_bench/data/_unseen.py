@@ -25,7 +25,15 @@ def with_unseen_test_images(data: Dataset, decodes_all: bool) -> Dataset:
     """
     if not len(data.test):
         train, test = data.train.hold_out(_TEST_SHARE)
-        return _without_repeats(replace(data, train=train, test=test))
+        data = _without_repeats(replace(data, train=train, test=test))
+        if not shared_images(~torch.isin(test.positions, data.test.positions)):
+            return data
+        detail = (
+            f"{data.name} holds some pictures more than once, so it is smaller than it looks. The "
+            f"{len(test):,} held-out images are {len(data.test):,} pictures, and no copy of those "
+            "is trained on. Remove the copies, which give their pictures more weight in training."
+        )
+        return replace(data, warnings=(*data.warnings, WarningRecord("repeated images", detail)))
     if not decodes_all:
         data = _with_readable_training_images(data)
     if not len(data.train):

@@ -42,6 +42,7 @@ class OutputFolder:
     staged: Path
     lease: SoftFileLease | None  # Of several processes, the main one alone holds it and writes.
     keeps_work: bool = False
+    has_receipts: bool = True  # Not in a folder that is the user's, as that of a single model is.
 
     def is_own(self, name: str) -> bool:
         path = self.path / name
@@ -84,7 +85,8 @@ class OutputFolder:
         try:
             for name, content in files.items():
                 _write(staging / _NEW / name, content)
-                _mark(staging / _NEW / _receipt(name, staging / _NEW / name))
+                if self.has_receipts:
+                    _mark(staging / _NEW / _receipt(name, staging / _NEW / name))
             for name in staying:
                 if (self.path / name).is_file() and self._is_inherited(name):
                     _mark(staging / _NEW / _receipt(name, self.path / name))
@@ -150,6 +152,7 @@ def output_folder(
     folder, prefix = (path.parent, f".{path.name}") if is_one_file else (path, "")
     work = Work(folder / f"{prefix}.work" if is_one_file else folder / "work" / job, workers)
     output = OutputFolder(folder, work, records, overwrite, folder / f"{prefix}.staged", None)
+    output.has_receipts = not is_one_file
     with ExitStack() as stack:
         if workers.is_main:
             if folder.is_file():

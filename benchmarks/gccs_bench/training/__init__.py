@@ -16,6 +16,7 @@ from ._history import (
     history_files,
     history_names,
     history_table,
+    is_history,
     parsed_history,
 )
 from ._loop import TrainingOutcome, train
@@ -44,6 +45,7 @@ __all__ = [
     "history_files",
     "history_names",
     "history_table",
+    "is_history",
     "measure_batch_norm",
     "parsed_history",
     "rate_factor",

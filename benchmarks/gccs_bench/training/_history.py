@@ -3,6 +3,7 @@
 import csv
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ..rendering import STYLE, csv_file, encoded
@@ -34,6 +35,11 @@ def history_files(checkpoint: str, history: History) -> dict[str, bytes]:
 def history_table(history: History) -> bytes:
     cells = (["" if math.isnan(one) else f"{one:.6g}" for one in record] for record in history)
     return csv_file([_COLUMNS, *([epoch, *row] for epoch, row in enumerate(cells, 1))])
+
+
+def is_history(table: Path) -> bool:
+    header = ",".join(_COLUMNS).encode()
+    return table.is_file() and table.read_bytes().startswith(header)
 
 
 def parsed_history(table: bytes) -> History:

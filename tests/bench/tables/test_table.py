@@ -1,6 +1,8 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -9,12 +11,13 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 
 import gccs_bench
+import linear
 from gccs_bench.cli import main
 from gccs_bench.storage import output_folder
 from gccs_bench.tables import Outcomes
 from gccs_plugin import GCCSClassifier
 from processes import forked, torchrun
-from support import accuracy, csv_in, results_in
+from support import ROOT, accuracy, csv_in, results_in
 
 QUICK = ["table", "--epochs", "4", "--attack-images", "40", "--jsma-images", "10"]
 QUICK += ["--curve-images", "0", "--tuning", "never", "--effort", "quick"]
@@ -244,3 +247,37 @@ def test_balanced_accuracy_on_a_long_tail(tmp_path, digits):
         assert float(row["balanced_worst_case"]) < float(row["worst_case"])
     assert float(rows[1]["balanced_clean"]) > float(rows[0]["balanced_clean"]) + 10
     assert "| Clean | Clean, balanced |" in (tmp_path / "table.md").read_text()
+
+
+@pytest.mark.parametrize("mask", [[], ["--mask-other-classes"]])
+@pytest.mark.figures
+def test_a_checkpoint_is_whatever_the_audit_takes(in_tmp, digits, mask):
+    """Here it is a function, whose model has more outputs than the data has classes."""
+    source = "import linear, torch\ndef load():\n"
+    source += (
+        "    return torch.nn.Sequential(linear.trained(), torch.nn.ConstantPad1d((0, 2), -9.0))"
+    )
+    (in_tmp / "wider.py").write_text(source)
+    flags = ["--defenses=none", "--checkpoint=wider:load", "--attacks=pgd", "--attack-images=50"]
+    assert table("out", *flags, *mask) == 0
+    found = outcomes("out")["wider:load", 0]["clean"]["correct"]
+    assert found == round(450 * accuracy(linear.trained(), *digits.test.tensors()))
+
+
+@pytest.mark.slow
+def test_rows_side_by_side_resume_to_the_same_bytes(in_tmp):
+    def command(out):
+        flags = [*QUICK, *ROWS, f"--out={out}"]
+        return [sys.executable, ROOT / "benchmarks/robustness_table.py", *flags]
+
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    with subprocess.Popen(command("killed"), env=environment) as process:
+        while len(list(in_tmp.glob("killed/work/*/[!.]*.safetensors"))) < 3:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    for out in ("killed", "unbroken"):
+        subprocess.run(command(out), env=environment, check=True)
+    assert results_in("killed")["runs"] == results_in("unbroken")["runs"]
+    for path in in_tmp.glob("unbroken/checkpoints/*"):
+        assert path.read_bytes() == (in_tmp / "killed/checkpoints" / path.name).read_bytes()

@@ -46,3 +46,11 @@ def test_the_page_opens_with_what_the_terminal_says(printed):
     opening = Path("report.html").read_text().partition("<h2>")[0]
     assert said in " ".join(html.unescape(re.sub("<[^>]*>", " ", opening)).split())
     assert "Gain (3 seeds)" in opening
+
+
+def test_progress_lines_wrap_too(in_tmp, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    assert main(["train", "--epochs=1", "--out=m"]) == 0
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) > 2 and max(map(len, lines)) <= 50
+    assert sorted(path.name for path in in_tmp.iterdir()) == ["m", "m.history.csv", "m.history.png"]

@@ -130,9 +130,7 @@ def test_a_run_near_chance_says_what_to_try(in_tmp, capsys, flags, advice):
 
 def test_a_users_file_is_not_taken_for_a_history(in_tmp, capsys):
     Path("m.history.csv").write_text("mine")
-    assert (
-        main(["train", "--out=m.safetensors"]) == 2 and "was not written" in capsys.readouterr().err
-    )
+    assert main(["train", "--out=m.safetensors"]) == 2 and "exists" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -161,3 +159,12 @@ def test_a_cpu_keeps_fp32_where_a_network_may_shrink_images_to_one_pixel():
     assert usual_precision((3, 32, 32), cpu, "resnet18") == "fp32"
     assert usual_precision((3, 64, 64), cpu, "resnet18") == fastest_precision(cpu)
     assert usual_precision((3, 32, 32), cpu, "small") == fastest_precision(cpu)
+
+
+def test_a_users_folder_named_digits_gets_no_built_in_defaults(in_tmp, digits):
+    for name in ("digits", "other"):
+        save_images(f"data/{name}", *digits.train.sample(100).tensors())
+        assert (
+            main(["train", f"--dataset=data/{name}", "--defense=pgd-at", f"--out={name}.st"]) == 0
+        )
+    assert history("digits.st") == history("other.st")
