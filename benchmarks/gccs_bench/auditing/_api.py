@@ -40,8 +40,8 @@ def audit(
 ) -> AuditReport:
     """Find each image's worst case within `eps`. The model and random state stay as they were.
 
-    The model is taken as it is. If it is significantly more accurate with another normalisation,
-    or another order of channels or classes, a `ValueError` says so and nothing is attacked. What
+    The model is taken as it is. If it does better with another normalisation, or with another
+    order of channels or classes, a `ValueError` says so and nothing is attacked. What
     `normalize`, `channel_order` or `classes` states is obeyed, and draws only a warning.
 
     Args:
