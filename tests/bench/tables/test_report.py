@@ -120,7 +120,7 @@ def test_outputs_drawn_from_the_targets_score_as_such():
     assert summary.separability == pytest.approx(7**2 * (3 / 4) / (3 * 0.1**2), rel=0.02)
 
 
-@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("version", [1, 3, 4])
 def test_a_stored_format_still_opens(version, tmp_path, capsys):
     shutil.copy(ROOT / f"tests/data/results-format-{version}.json", tmp_path / "results.json")
     assert main(["report", str(tmp_path)]) == 0
