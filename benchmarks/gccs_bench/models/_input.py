@@ -15,7 +15,7 @@ from ..experiment import FileFormat, Size
 from ._options import ModelOptions
 from ._sources import ModelSource
 
-_USUAL_SIDES = (32, 64, 128)
+_USUAL_SIDES = (32, 64, 128, 224)
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,6 @@ def _follows_own(source: ModelSource, images: Split) -> bool:
     if own is None or own.resizing is None or source.is_published:
         return own is not None and source.is_published
     size = sizes.most_common(1)[0][0]
-    small = len(sizes) == 1 and min(size) < min(own.resizing.size)
+    small = len(sizes) == 1 and max(size) < min(own.resizing.size)
     fixed_elsewhere = fixed_size(source.network) not in (None, size)
     return isinstance(images.images, ImageFiles) and (not small or fixed_elsewhere)

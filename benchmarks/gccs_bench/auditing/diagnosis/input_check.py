@@ -75,13 +75,16 @@ class Alternative:
     def only_adds_contrast(self, other: "Alternative") -> bool:
         """Early in training, the biases drown out the image, so any contrast helps.
 
-        Such a model is undecided as it is. With this it stays weak, and is far more or less
-        confident than accurate, which it would not be on the input that it was trained with.
+        Such a model is undecided as it is. With this it stays weak, and is still undecided or far
+        from calibrated, which it would not be on the input that it was trained with.
         """
+        if NORMALISATION not in self.changes:
+            return False
         chance, accuracy = 1 / self.scores.shape[1], float(self.right.double().mean())
         before, after = (float(one.scores.softmax(1).amax(1).mean()) for one in (other, self))
-        gaps = 1 - accuracy, abs(after - accuracy)
-        return before - chance < _UNDECIDED * (1 - chance) < min(gaps)
+        margin = _UNDECIDED * (1 - chance)
+        is_settled = after >= chance + margin and abs(after - accuracy) <= margin
+        return before < chance + margin and accuracy < 1 - margin and not is_settled
 
     def surely_beats(self, other: "Alternative") -> bool:
         """By McNemar's exact test."""
@@ -155,16 +158,17 @@ class _Search:
                 for one in self._in_each_order(steps, scores)
                 if self._wins(one, best)
             ]
-            if not found:
+            # Of those that are about as good, the simplest and likeliest is reported.
+            unbeaten = (one for one in found if not any(other.beats(one) for other in found))
+            winner = min(unbeaten, key=lambda one: len(one.changes), default=None)
+            if winner is None or winner.only_adds_contrast(self.first):
                 break
-            best = min(found, key=lambda one: (len(one.changes), one.loss))
+            best = winner
         return best
 
     def _wins(self, one: Alternative, best: Alternative) -> bool:
         """Only a significant gain puts a known fact, or the order of the classes, in doubt."""
         known = {*self.check.stated, *self.check.recorded, CLASS_ORDER} - set(best.changes)
-        if NORMALISATION in one.changes and one.only_adds_contrast(self.first):
-            return False
         return one.beats(best) and (known.isdisjoint(one.changes) or one.surely_beats(best))
 
     def _steps(self, best: Alternative) -> list[Preprocessing]:
