@@ -32,7 +32,7 @@ _SCHEMAS: dict[str, type[Command]] = {
     "harden": HardenCommand,
     "report": ReportCommand,
 }
-_POSITIONALS = {"audit": " MODEL [MODEL ...]", "harden": " MODEL", "report": " RESULTS"}
+_POSITIONALS = {"audit": " MODEL [MODEL ...]", "harden": " MODEL", "report": " FOLDER [FOLDER ...]"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 

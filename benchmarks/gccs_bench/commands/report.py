@@ -6,4 +6,4 @@ from ..tables import redraw
 
 def run(options: ReportCommand, command_line: str) -> str:
     check_own_options(options, ())
-    return str(redraw(options.results, options.overwrite))
+    return redraw(options)

@@ -130,14 +130,38 @@ class TrainCommand(TrainingCommand):
 
 
 class ReportCommand(Command):
-    """Redraw a table's report from its results.json, without training."""
+    """Redraw a table's report without training, or join several tables into one."""
 
     heading = "report"
     positional = "results"
 
     results: Annotated[
-        Location, Flag("a results.json, or the folder that holds it", "RESULTS", common=True)
+        NamesOrPaths,
+        Flag(
+            "a table's folder, or its results.json; several are put side by side",
+            "FOLDER",
+            common=True,
+            argparse={"nargs": "+"},
+        ),
     ]
+    rows: Annotated[
+        Names, Flag("these rows alone, in this order, as in gccs,pgd-at", "NAMES", common=True)
+    ] = ()
+    columns: Annotated[
+        Names,
+        Flag(
+            "out of clean, worst-case, gain, published, balanced-clean, balanced-worst-case and "
+            "the attacks' names (default: the main ones, or clean,worst-case for several folders)",
+            "NAMES",
+            common=True,
+        ),
+    ] = ()
+    out: Annotated[
+        Location | None,
+        Flag(
+            "where the files go (default: the folder, if there is one alone)", "FOLDER", common=True
+        ),
+    ] = None
     overwrite: Annotated[
         Switch, Flag("replace files of the report's names, whoever wrote them", common=True)
     ] = False

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,19 +13,27 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a name is only a $.
     "text.usetex": False,
     "font.size": 9,
+    "axes.titley": 1.0,  # Or every drawing measures the axes, to place the title.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
 }
 
 
-def encoded(figure: "Figure", kind: str) -> bytes:
+@contextmanager
+def styled() -> Iterator[None]:
     import matplotlib
 
-    file = io.BytesIO()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's own text has the name.
+        yield
+
+
+def encoded(figure: "Figure", kind: str) -> bytes:
+    file = io.BytesIO()
+    with styled():
         undated = {"CreationDate": None} if kind == "pdf" else {}
         figure.savefig(file, format=kind, dpi=100, metadata=undated)
-    figure.set_layout_engine("none")  # Laying it out takes as long as drawing it, so do that once.
+    # Laying it out takes as long as drawing it, so do that once. "none" would still rehearse it.
+    figure.set_layout_engine(None)
     return file.getvalue()

@@ -1,14 +1,13 @@
-"""Tables for a terminal, Markdown, LaTeX and CSV. Users' text stays text in each."""
+"""Tables for a terminal, Markdown and CSV. Users' text stays text in each."""
 
 import csv
 import io
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from pylatexenc.latexencode import unicode_to_latex
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -29,6 +28,8 @@ class TextTable:
     rows: list[list[str]]
     text_columns: int = 1  # Those after them hold numbers.
     stressed: str | None = None  # The heading of the column that a page makes stand out.
+    attached: frozenset[int] = frozenset()  # Columns that are never parted from the one before.
+    above: dict[int, tuple[str, ...]] = field(default_factory=dict)  # Lines over a heading.
 
     @classmethod
     def of(
@@ -47,36 +48,25 @@ class TextTable:
         """Fitted to the terminal. Columns that do not fit go to a further table below."""
         width = terminal_width()
         widths = self._widths(width)
-        parts = (self._drawn(group, widths) for group in _column_groups(widths, width))
+        groups = column_groups(widths, width, _GAP, self.attached)
+        parts = (self._drawn(group, widths) for group in groups)
         return "\n\n".join([wrapped(self.title), *parts])
 
     def markdown(self) -> str:
         rule = ["---" if at < self.text_columns else "---:" for at in range(len(self.header))]
-        header, *rows = (list(map(markdown_text, row)) for row in (self.header, *self.rows))
+        headings = [", ".join(self._heading(at)) for at in range(len(self.header))]
+        header, *rows = (list(map(markdown_text, row)) for row in (headings, *self.rows))
         lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
         return "\n".join([f"# {markdown_text(self.title)}", "", *lines])
 
-    def latex(self, notes: Sequence[str] = ()) -> str:
-        columns = "l" * self.text_columns + "r" * (len(self.header) - self.text_columns)
-        header, *rows = (
-            " & ".join(map(_latex_text, row)) + r" \\" for row in (self.header, *self.rows)
-        )
-        lines = [
-            r"\begin{table*}",
-            rf"\caption{_latex_text(self.title)}",
-            r"\resizebox{\linewidth}{!}{%",
-            rf"\begin{{tabular}}{{{columns}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}}",
-        ]
-        if notes:
-            text = "\n".join(map(_latex_text, notes))
-            lines.append(rf"\par\smallskip{{\footnotesize {text}\par}}")
-        return "\n".join([*lines, r"\end{table*}"])
+    def _heading(self, at: int) -> list[str]:
+        return [one_line(text) for text in (*self.above.get(at, ()), self.header[at])]
 
     def _widths(self, width: int) -> list[int]:
-        columns = zip(self.header, *self.rows, strict=True)
-        natural = [max(cell_len(one_line(cell)) for cell in column) for column in columns]
+        natural = [
+            max(map(cell_len, [*self._heading(at), *(one_line(row[at]) for row in self.rows)]))
+            for at in range(len(self.header))
+        ]
         if sum(natural) + _GAP * (len(natural) - 1) <= width:
             return natural
         return [min(size, int(_NAME_SHARE * width)) for size in natural]
@@ -85,7 +75,7 @@ class TextTable:
         table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
         for at in columns:
             table.add_column(
-                Text(one_line(self.header[at])),
+                Text("\n".join(self._heading(at))),
                 justify="left" if at < self.text_columns else "right",
                 max_width=widths[at],
                 overflow="fold",
@@ -97,14 +87,17 @@ class TextTable:
         return "\n".join(line.rstrip() for line in console.export_text().splitlines())
 
 
-def _column_groups(widths: list[int], width: int) -> Iterator[list[int]]:
+def column_groups(
+    widths: list[int], width: int, gap: int, attached: Collection[int]
+) -> Iterator[list[int]]:
     """Each begins with the column of names."""
     group = [0]
-    for column in range(1, len(widths)):
-        if group[1:] and sum(widths[at] + _GAP for at in group) + widths[column] > width:
+    for column in (at for at in range(1, len(widths)) if at not in attached):
+        new = [column, column + 1] if column + 1 in attached else [column]
+        if group[1:] and sum(widths[at] + gap for at in group + new) - gap > width:
             yield group
             group = [0]
-        group.append(column)
+        group += new
     yield group
 
 
@@ -130,11 +123,6 @@ def one_line(text: str) -> str:
 def markdown_text(text: str) -> str:
     escaped = re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", one_line(text))
     return re.sub(r"(:(?=//)|(?<=www)\.)", r"\\\1", escaped)  # Or it would become a link.
-
-
-def _latex_text(text: str) -> str:
-    # The braces stop a leading [ or * from being read as an argument of the \\ before it.
-    return "{" + unicode_to_latex(one_line(text), unknown_char_policy="unihex") + "}"
 
 
 def csv_text(text: str) -> str:

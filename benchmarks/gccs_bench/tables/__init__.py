@@ -2,8 +2,9 @@
 
 from ._analysis import describe_outputs
 from ._api import table
-from ._pipeline import TableReport, redraw, run_table
+from ._pipeline import TableReport, run_table
 from ._records import Outcomes
+from ._redrawing import redraw
 from ._results_file import RESULTS_RECORD
 from .tuning import SHIPPED_FOLDER
 

@@ -12,7 +12,7 @@ from ..training import history_names
 from ._records import Results, Run, stored_checkpoint
 from ._results_file import RESULTS_RECORD, leftover_work
 from ._runs import Job, RunStages
-from .report import REPORT_FILES, report_files
+from .report import REPORT_FILES, curve_files, own_report_files, report_files
 
 
 class TableFolder:
@@ -29,10 +29,10 @@ class TableFolder:
         names = [*REPORT_FILES, RESULTS_RECORD.file] if self.output.overwrite else REPORT_FILES
         return not any((self.output.path / name).exists() for name in names)
 
-    def claim(self, jobs: Sequence[Job]) -> None:
+    def claim(self, jobs: Sequence[Job], results: Results) -> None:
         """Refuse, before any work, whatever would cost the user a file."""
         new = [name for job in jobs if job.stored is None for name in job.file_names]
-        self.output.claim([RESULTS_RECORD.file, *REPORT_FILES, *new])
+        self.output.claim([RESULTS_RECORD.file, *REPORT_FILES, *curve_files(results), *new])
         staying = _files_of(job.stored for job in jobs if job.stored)
         self._spare_given({*new, *self.old} - set(staying))
 
@@ -45,6 +45,7 @@ class TableFolder:
         output = self.output
         obsolete = sorted(set(self.old) - set(_files_of(results.runs)))
         obsolete += [name for name in leftover_work(output.path) if not output.is_foreign(name)]
+        obsolete += own_report_files(output)
         self._spare_given(obsolete)
         report = report_files(results)
         if kept := self._write(results, stages, report, [*REPORT_FILES, *obsolete], keeps_earlier):

@@ -18,7 +18,7 @@ from ._records import Results
 from ._results_file import RESULTS_RECORD
 from ._reuse import Reuse, default_folder
 from ._runs import Job, RunStages
-from .report import report_files, table_records, terminal_table
+from .report import table_records, terminal_table
 from .tuning import Tuner, as_tuned
 
 
@@ -49,7 +49,7 @@ def run_table(experiment: Experiment, command: str, workers: Workers) -> TableRe
         reuse = Reuse(plan, plan.empty_results(command), output)
         folder = TableFolder(output, experiment.checkpoint)
         if workers.is_main:
-            folder.claim(reuse.jobs(reuse.tuning))
+            folder.claim(reuse.jobs(reuse.tuning), reuse.results)
             reuse.announce()
 
         tuning = reuse.tuning
@@ -82,24 +82,6 @@ def run_table(experiment: Experiment, command: str, workers: Workers) -> TableRe
         if workers.is_main:
             folder.publish(results, stages, keeps_earlier=replaces)
         return TableReport(output.path, results)
-
-
-def redraw(given: Path, overwrite: bool) -> TableReport:
-    """From a results.json, or the folder that holds one."""
-    path = given / RESULTS_RECORD.file if given.is_dir() else given
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no table's record at {path}.")
-    if path.name != RESULTS_RECORD.file and path.with_name(RESULTS_RECORD.file).exists():
-        raise ValueError(f"{path.parent} holds another table's report. Move {path.name} elsewhere.")
-    with output_folder(path.parent, "report", [RESULTS_RECORD], overwrite) as output:
-        results = RESULTS_RECORD.read(path)
-        if not results.runs and not results.tuning:
-            raise ValueError(f"{path} has no finished run yet.")
-        try:
-            output.replace(report_files(results))
-        except (KeyError, IndexError) as error:
-            raise ValueError(f"{path} is damaged ({error!r}).") from error
-    return TableReport(path.parent, results)
 
 
 @contextmanager

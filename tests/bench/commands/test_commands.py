@@ -105,14 +105,14 @@ def test_a_baseline_does_not_load_as_gccs():
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if PRESETS[name].accuracies])
 @pytest.mark.slow
-def test_every_preset_runs_beside_its_published_figure(preset, capsys):
+def test_every_preset_runs_on_other_data_without_its_published_figure(preset, capsys):
     shortened = "--dataset digits --epochs 1 --train-images 24 --test-images 8 --attack-images 1"
     rest = "--defenses gccs --tuning never --attacks pgd --steps 2 --curve-images 0 --effort quick"
     assert main(["table", "--preset", preset, *shortened.split(), *rest.split()]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert PRESETS[preset].options["model"] in printed
     assert "best on validation" in next(Path().glob("runs/*/table.md")).read_text()
-    assert f" {PRESETS[preset].accuracies[0]:.2f} " in printed
+    assert "Published" not in printed
 
 
 def test_help_imports_no_torch():

@@ -13,11 +13,15 @@ from gccs_bench.cli import main
 from gccs_bench.tables import RESULTS_RECORD, describe_outputs
 from gccs_bench.tables.report._figures import draw
 from gccs_plugin import Simplex
+from latex import compiled
 from support import ROOT, shorten_search
 
 pytestmark = pytest.mark.figures
 
-FILES = ("table.md", "table.tex", "table.csv", "report.html", "curves.pdf", "outputs.pdf")
+FILES = (
+    *("table.md", "table.tex", "table.csv", "report.html", "curves.pdf", "outputs.pdf"),
+    *("curve-pgd.pdf", "curve-jsma.pdf", "curve-worst-case.pdf", "tgsm-and-worst-case.pdf"),
+)
 HOSTILE = r"=1|<script>x</script> *b* [a](b) $\input{x}$ 5% & _"
 
 
@@ -88,7 +92,7 @@ def test_curves_pass_through_the_tables_figures(written):
 def test_rows_that_share_a_title_are_told_apart_in_figures(written):
     results = RESULTS_RECORD.read(written / "results.json")
     twin = replace(results.runs[1], row="gccs=30", setting="mean 30")
-    figure = draw(replace(results, runs=[*results.runs, twin]))["curves"]
+    figure = draw(replace(results, runs=[*results.runs, twin]))["curves"]()
     labels = [text.get_text() for text in figure.legends[0].texts]
     assert labels == ["Cross-entropy", "gccs", "gccs=30"]
 
@@ -109,6 +113,29 @@ def test_names_stay_text_in_latex_and_csv(hostile):
     latex = (hostile / "table.tex").read_text()
     assert r"\input" not in latex and r"5\% \& \_" in latex
     assert list(csv.reader((hostile / "table.csv").read_text().splitlines()))[2][0] == f"'{HOSTILE}"
+
+
+def test_names_stay_text_in_a_compiled_paper(hostile, tmp_path):
+    assert r"\input{x}" in "".join(compiled(tmp_path, hostile).split())
+
+
+def test_the_example_paper_compiles(written, tmp_path):
+    text = " ".join(compiled(tmp_path, written).split())
+    assert "Table 1 compares" in text and "Figure 1:" in text and "over 2 seeds" in text
+
+
+def test_a_redrawing_removes_its_own_stale_curves_alone(written, tmp_path):
+    shutil.copy(ROOT / "tests/data/run-ff03f74/results.json", without := tmp_path / "old.json")
+    assert main(["report", str(written), f"--out={tmp_path / 'out'}"]) == 0
+    (tmp_path / "out/curve-mine.pdf").write_text("mine")
+    assert main(["report", str(without), f"--out={tmp_path / 'out'}"]) == 0
+    assert [path.name for path in tmp_path.glob("out/*curve*")] == ["curve-mine.pdf"]
+
+
+def test_a_users_curve_stops_a_table_before_any_work(tmp_path, capsys):
+    (tmp_path / "curve-pgd.pdf").write_text("mine")
+    assert main(["table", "--defenses=gccs", "--tuning=never", f"--out={tmp_path}"]) == 2
+    assert "curve-pgd.pdf" in capsys.readouterr().err and not list(tmp_path.glob("checkpoints"))
 
 
 def test_outputs_drawn_from_the_targets_score_as_such():
@@ -134,7 +161,7 @@ def test_a_newer_format_is_refused(written, tmp_path, capsys):
     assert "Upgrade" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["table.tex", "curves.pdf"])
+@pytest.mark.parametrize("name", ["table.tex", "curve-pgd.pdf"])
 def test_a_users_file_is_replaced_only_when_told_to(written, tmp_path, name, capsys):
     shutil.copytree(written, tmp_path, dirs_exist_ok=True)
     (tmp_path / name).write_bytes(edited := (written / name).read_bytes() + b"% mine")

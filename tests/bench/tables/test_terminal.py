@@ -29,8 +29,18 @@ def test_it_fits_the_terminal_and_loses_no_figure(printed, columns):
     assert max(map(len, text.splitlines())) <= min(columns, 100)
     figures = [float(figure) for figure in re.findall(r"\d+\.\d\b", text)]
     for row in csv_in("."):
-        for key in ("clean", "pgd", "tgsm", "jsma", "worst_case"):
+        for key in ("clean", "pgd", "tgsm", "jsma", "worst_case", "worst_case_jsma"):
             assert any(abs(float(row[key]) - figure) < 0.056 for figure in figures)
+
+
+@pytest.mark.parametrize("columns", [60, 80, 100])
+def test_jsma_is_never_parted_from_its_worst_case(printed, columns):
+    (heading,) = (line for line in printed(TEN_ROWS, columns).splitlines() if "JSMA" in line)
+    assert heading.endswith("JSMA  Worst case, L0")
+
+
+def test_a_worst_case_that_jsma_lacks_is_declared(printed):
+    assert re.search(r"100\.0 +not run", printed(ROOT / "tests/data/results-format-1.json"))
 
 
 def test_a_gain_at_one_seed_is_not_called_a_result(printed):

@@ -16,9 +16,8 @@ def table_records(results: Results) -> list[dict[str, Any]]:
     return [_record(row) for view in results.by_eps() for row in rows_of(view)]
 
 
-def csv_table(results: Results) -> bytes:
-    records = table_records(results)
-    header = list(records[0])
+def csv_table(records: list[dict[str, Any]]) -> bytes:
+    header = list(dict.fromkeys(key for record in records for key in record))
     rows: list[list[Any]] = [header, *([record.get(key) for key in header] for record in records)]
     return csv_file(map(_cell, row) for row in rows)
 

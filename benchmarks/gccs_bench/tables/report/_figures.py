@@ -1,71 +1,73 @@
 """The report's figures."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ...defenses import FINE_TUNED
-from ...rendering import STYLE, one_line
+from gccs_adapters.attacks import TGSM
+
+from ...rendering import one_line, styled
 from .._records import WORST_CASE, Results, Trial
-from ._summary import RowSummary, attack_columns, rows_of
+from ._curves import ONE_COLUMN, TWO_COLUMNS, curve_names, curves_figure
+from ._names import SLIDES_FIGURE, curve_figure
+from ._summary import RowSummary, rows_of
 from ._trade_off import Point, eps_curves, points
 
 _PANELS_ACROSS = 4
 _TICK_GAPS = 4  # More labels than that run together in a narrow panel.
-_COLOURS, _MARKERS = 10, ".x^s"  # When the colours repeat, the marker changes.
+_WIDTH = 11  # In inches.
 
 
-def draw(results: Results) -> dict[str, Figure]:
+def draw(results: Results) -> dict[str, Callable[[], Figure]]:
+    """A function for each figure, so that several processes can share them. The slow come first."""
     rows = [row for row in rows_of(results) if not row.collapsed]
-    figures = {}
-    with matplotlib.rc_context(STYLE):
-        if rows and rows[0].runs[0].curves:
-            figures["curves"] = _curves(rows, results)
-        if rows:
-            figures["outputs"] = _outputs(rows, results.protocol.data.class_names)
-        tuned = [row for row in rows_of(results) if row.name in results.tuning]
-        if tuned and not results.protocol.settings.tune_for_clean:
-            figures["trials"] = _trials(tuned, results)
-        if curves := eps_curves(results):
-            figures["trade-off"] = _trade_off(curves)
-    return figures
+    figures: dict[str, Callable[[], Figure]] = {}
+    tuned = [row for row in rows_of(results) if row.name in results.tuning]
+    if tuned and not results.protocol.settings.tune_for_clean:
+        figures["trials"] = partial(_trials, tuned, results)
+    if rows:
+        figures["outputs"] = partial(_outputs, rows, results.protocol.data.class_names)
+    rows = [row for row in rows if any(run.curves for run in row.runs)]
+    if names := curve_names(results, rows):
+        figures["curves"] = partial(curves_figure, rows, names, _WIDTH)
+    if TGSM.name in names:
+        figures[SLIDES_FIGURE] = partial(curves_figure, rows, [TGSM.name, WORST_CASE], TWO_COLUMNS)
+    for name in names:
+        figures[curve_figure(name)] = partial(curves_figure, rows, [name], ONE_COLUMN)
+    if curves := eps_curves(results):
+        figures["trade-off"] = partial(_trade_off, curves)
+    return {name: styled()(make) for name, make in figures.items()}
 
 
-def _curves(rows: list[RowSummary], results: Results) -> Figure:
-    texts = {WORST_CASE: ("Worst case", results.protocol.threat.norm.axis_label)}
-    texts |= {column.name: (column.title, column.axis_label) for column in attack_columns(results)}
-    names = [name for name in texts if name in (rows[0].runs[0].curves or {})]
-    figure = Figure(figsize=(11, 3.1 + 0.2 * math.ceil(len(rows) / 4)), layout="constrained")
-    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
-    # A defense and its fine-tuned form share a colour.
-    families = list(dict.fromkeys(row.name.removesuffix(FINE_TUNED) for row in rows))
-    for panel, name in zip(panels, names, strict=True):
-        for row in rows:
-            budgets, accuracies = np.mean(
-                [run.curves[name] for run in row.runs if run.curves], axis=0
-            ).T
-            family = row.name.removesuffix(FINE_TUNED)
-            cycle, colour = divmod(families.index(family), _COLOURS)
-            style = _MARKERS[cycle % len(_MARKERS)] + ("-" if family == row.name else "--")
-            panel.plot(budgets, 100 * accuracies, style, color=f"C{colour}")
-        panel.set(title=one_line(texts[name][0]), xlabel=texts[name][1], ylim=(-2, 102))
-        panel.xaxis.set_major_locator(MaxNLocator(_TICK_GAPS))
-        panel.grid(alpha=0.25)
-    panels[0].set_ylabel("accuracy, %")
-    titles = [one_line(row.label) for row in rows]
-    figure.legend(panels[0].lines, titles, loc="outside lower center", ncols=4, frameon=False)
-    return figure
+def _grid(
+    count: int, height: float, top: float, bottom: float, left: float
+) -> tuple[Figure, list[Axes]]:
+    """Sizes are in inches. Fixed margins spare a layout, which takes as long as the drawing."""
+    down, across = math.ceil(count / _PANELS_ACROSS), min(count, _PANELS_ACROSS)
+    whole, between = top + bottom + height * down, 0.55
+    figure = Figure(figsize=(_WIDTH, whole))
+    grid = figure.add_gridspec(
+        down,
+        across,
+        left=left / _WIDTH,
+        right=0.985,
+        top=1 - (top + between / 2) / whole,
+        bottom=(bottom + between / 2) / whole,
+        hspace=between / (height - between),
+        wspace=0.15,
+    )
+    return figure, [figure.add_subplot(grid[at]) for at in range(count)]
 
 
 def _trials(rows: list[RowSummary], results: Results) -> Figure:
     """A panel for each row's trials, over those of all rows in grey."""
-    down, across = math.ceil(len(rows) / _PANELS_ACROSS), min(len(rows), _PANELS_ACROSS)
-    figure = Figure(figsize=(11, 0.8 + 2.2 * down), layout="constrained")
+    figure, panels = _grid(len(rows), height=2.2, top=0.35, bottom=0.3, left=0.65)
     every = [trial for row in rows for trial in results.tuning[row.name].trials]
     # Collapsed trials go to the left edge, or they would squeeze the rest into a corner.
     left = min((100 * trial.clean for trial in every if not trial.collapsed), default=2) - 2
@@ -74,8 +76,8 @@ def _trials(rows: list[RowSummary], results: Results) -> Figure:
         clean, worst = 100 * np.reshape(points(trials), (-1, 2)).T
         panel.plot(clean.clip(left), worst, marker, **style)
 
-    for position, row in enumerate(rows, 1):
-        panel, tuning = figure.add_subplot(down, across, position), results.tuning[row.name]
+    for panel, row in zip(panels, rows, strict=True):
+        tuning = results.tuning[row.name]
         trials = [trial for trial in tuning.trials if not trial.collapsed]
         plot(panel, every, ".", color="0.8")
         plot(panel, [trial for trial in trials if not trial.warnings], "o", color="C0", ms=4)
@@ -91,9 +93,9 @@ def _trials(rows: list[RowSummary], results: Results) -> Figure:
         )
         panel.set_title(one_line(row.label))
     figure.supxlabel("clean accuracy on validation images, %", fontsize="medium")
-    figure.supylabel("worst case, %", fontsize="medium")
+    figure.supylabel("worst case, %", x=0.005, fontsize="medium")
     kinds = ["all rows", "this row", "drew a warning", "collapsed", "selected"]
-    figure.legend(panel.lines, kinds, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(panel.lines, kinds, loc="upper center", ncols=5, frameon=False)
     return figure
 
 
@@ -111,10 +113,8 @@ def _trade_off(curves: dict[str, list[Point]]) -> Figure:
 
 
 def _outputs(rows: list[RowSummary], class_names: tuple[str, ...]) -> Figure:
-    down = math.ceil(len(rows) / _PANELS_ACROSS)
-    figure = Figure(figsize=(11, 0.6 + 1.7 * down), layout="constrained")
-    for position, row in enumerate(rows, 1):
-        panel = figure.add_subplot(down, min(len(rows), _PANELS_ACROSS), position)
+    figure, panels = _grid(len(rows), height=1.7, top=0, bottom=0.55, left=0.2)
+    for panel, row in zip(panels, rows, strict=True):
         outputs = row.runs[0].outputs
         assert outputs is not None
         steps = {}
@@ -127,5 +127,5 @@ def _outputs(rows: list[RowSummary], class_names: tuple[str, ...]) -> Figure:
         panel.xaxis.set_major_locator(MaxNLocator(_TICK_GAPS))
     titles = [*(one_line(class_names[int(label)])[:24] for label in steps), "best competing class"]
     handles = [*steps.values(), shade]
-    figure.legend(handles, titles, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(handles, titles, loc="lower center", ncols=6, frameon=False)
     return figure

@@ -1,5 +1,6 @@
 """The report in each of its forms: for a terminal, and as files."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -8,11 +9,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ...rendering import BLANK, TextTable, encoded, markdown_text, one_line, page, wrapped
+from ...rendering import (
+    BLANK,
+    PaperTable,
+    TextTable,
+    encoded,
+    markdown_text,
+    one_line,
+    page,
+    wrapped,
+)
 from ...storage import public_command, to_json
 from ...workers import can_fork, run_forked
 from .._records import Results
-from ._csv import csv_table
+from ._caption import caption
+from ._columns import main_table
+from ._csv import csv_table, table_records
+from ._paper import latex_file
 from ._reading import actions, findings
 from ._summary import RowSummary, rows_of
 from ._tables import FullTable, full_table, short_tables
@@ -20,44 +33,56 @@ from ._tables import FullTable, full_table, short_tables
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-REPORT_FILES = (
-    "table.md",
-    "table.tex",
-    "table.csv",
-    "report.html",
-    "curves.pdf",
-    "outputs.pdf",
-    "trials.pdf",
-    "trade-off.pdf",
-)
+_ON_THE_PAGE = ("curves", "outputs", "trials", "trade-off")
 
 
-def terminal_table(results: Results, folder: Path) -> str:
+def terminal_table(results: Results, folder: Path, keys: Sequence[str] = ()) -> str:
     """The short table. The files have the rest."""
-    report = folder / ("report.html" if results.runs else "table.md")
-    lines = [f"{table}\n" for table in short_tables(results)]
-    lines += filter(None, [wrapped(" ".join(findings(results)))])
-    lines += [wrapped(f"Warning: {text}", "  ") for text in actions(results)]
-    return "\n".join([*lines, wrapped(f"The full report is {report}", split_words=False)])
+    ending = f"The full report is {folder / ('report.html' if results.runs else 'table.md')}"
+    return terminal_text(short_tables(results, keys), findings(results), actions(results), ending)
 
 
-def report_files(results: Results) -> dict[str, bytes]:
+def terminal_text(
+    tables: list[TextTable], sentences: list[str], warnings: list[str], ending: str
+) -> str:
+    lines = [f"{table}\n" for table in tables]
+    lines += filter(None, [wrapped(" ".join(sentences))])
+    lines += [wrapped(f"Warning: {text}", "  ") for text in warnings]
+    return "\n".join([*lines, wrapped(ending, split_words=False)])
+
+
+def report_files(results: Results, keys: Sequence[str] = ()) -> dict[str, bytes]:
+    """`keys` choose the columns. table.csv and the page's second table always have them all."""
     from ._figures import draw  # matplotlib takes a second to import.
 
     if not results.runs and not results.tuning:
         return {}
-    tasks = [partial(_in_both_forms, name, figure) for name, figure in draw(results).items()]
+    tasks = [partial(_drawn, name, figure) for name, figure in draw(results).items()]
     processes = min(torch.get_num_threads(), len(tasks)) if can_fork() else 1
     drawn = sorted(run_forked(tasks, processes) if processes > 1 else (task() for task in tasks))
     full, pictures = full_table(results), {name: png for name, png, _ in drawn}
-    files = {"table.md": _markdown(results, full).encode(), "table.tex": _latex(full).encode()}
+    markdown = _chosen_markdown(results, keys) if keys else _markdown(results, full)
+    files = {"table.md": markdown.encode(), "table.tex": latex_file(results, keys)}
     if results.runs:
-        files |= {"table.csv": csv_table(results), "report.html": _page(results, full, pictures)}
+        files["table.csv"] = csv_table(table_records(results))
+        files["report.html"] = _page(results, keys, full, pictures)
     return files | {f"{name}.pdf": pdf for name, _, pdf in drawn}
 
 
-def _in_both_forms(name: str, figure: "Figure") -> tuple[str, bytes, bytes]:
-    return name, encoded(figure, "png"), encoded(figure, "pdf")
+def brief_markdown(tables: list[PaperTable], notes: str, warnings: list[str]) -> str:
+    lines = [f"{table.plain(with_spreads=True).markdown()}\n" for table in tables if table.columns]
+    lines += [markdown_text(notes), ""]
+    return "\n".join([*lines, *(f"- Warning: {markdown_text(text)}\n" for text in warnings)])
+
+
+def _drawn(name: str, make: Callable[[], "Figure"]) -> tuple[str, bytes, bytes]:
+    figure = make()
+    return name, encoded(figure, "png") if name in _ON_THE_PAGE else b"", encoded(figure, "pdf")
+
+
+def _chosen_markdown(results: Results, keys: Sequence[str]) -> str:
+    tables = [main_table(view, keys) for view in results.by_eps()]
+    return brief_markdown(tables, caption([results], keys), actions(results))
 
 
 def _markdown(results: Results, full: FullTable) -> str:
@@ -68,19 +93,14 @@ def _markdown(results: Results, full: FullTable) -> str:
     return "\n".join(lines)
 
 
-def _latex(full: FullTable) -> str:
-    *others, last = full.tables
-    lines = [r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs,graphicx}."]
-    lines += [*(table.latex() for table in others), last.latex([*full.marks, *full.footer])]
-    return "\n".join([*lines, ""])
-
-
-def _page(results: Results, full: FullTable, pictures: dict[str, bytes]) -> bytes:
+def _page(
+    results: Results, keys: Sequence[str], full: FullTable, pictures: dict[str, bytes]
+) -> bytes:
     rows = [row for row in rows_of(results) if not row.collapsed]
     header = ["Separability", "Mean's offset, in target stds", "Std, in target stds", "Kurtosis"]
     return page(
         "table",
-        short_tables=short_tables(results),
+        short_tables=short_tables(results, keys),
         full=full,
         rows=rows,
         geometry=TextTable(

@@ -41,7 +41,7 @@ def footer(results: Results, rows: list[RowSummary]) -> list[str]:
             "step sizes above are for that budget too."
         )
     lines.append(_tuning_text(results))
-    if settings.preset:
+    if any(row.published for row in rows):
         lines.append(
             f"Published: the maximum test accuracy in the GCCS authors' slides for "
             f"{settings.preset}. Ours is not chosen on the test images."

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from ...measures import WarningRecord
 from .._records import Results
 from ._summary import WORST, RowSummary, rows_of
 
@@ -69,17 +70,25 @@ def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
     yield f"Against {results.gain_over}, allowing for seeds and images: {'; '.join(clauses)}."
 
 
-def _on_warnings(results: Results) -> Iterator[str]:
+def doubts(results: Results) -> dict[str, dict[str, RowSummary]]:
+    """By the kind of warning, the rows whose worst case may be too high."""
     by_kind: dict[str, dict[str, RowSummary]] = defaultdict(dict)
-    details: dict[str, str] = {}
+    for row, warning in _open_warnings(results):
+        by_kind[warning.kind][row.name] = row
+    return by_kind
+
+
+def _open_warnings(results: Results) -> Iterator[tuple[RowSummary, WarningRecord]]:
     for row in (row for view in results.by_eps() for row in rows_of(view)):
         for run in row.runs:
             for warning in run.warnings:
                 if warning.kind not in (*_ANSWERED, *run.warned_at_own_budget):
-                    by_kind[warning.kind][row.name] = row
-                    details.setdefault(warning.kind, warning.detail)
-    for kind, rows in by_kind.items():
-        detail = details[kind]
+                    yield row, warning
+
+
+def _on_warnings(results: Results) -> Iterator[str]:
+    for kind, rows in doubts(results).items():
+        detail = next(one.detail for _, one in _open_warnings(results) if one.kind == kind)
         if kind == "flat margins":
             detail = "some images fell only to long attacks, so the true worst case may be lower."
             if results.protocol.settings.effort != "thorough":

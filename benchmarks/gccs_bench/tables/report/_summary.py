@@ -1,10 +1,12 @@
 """From runs to rows: means over seeds, intervals and paired comparisons."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ...experiment import PRESETS
+from ...defenses import BASELINE, FINE_TUNED
+from ...experiment import PRESETS, Regime
 from ...measures import (
     Comparison,
     Interval,
@@ -96,14 +98,31 @@ class RowSummary:
         return found
 
     @property
+    def own_options(self) -> dict[str, Any]:
+        return self.results.row_options.get(self.name, {})
+
+    def has_own(self, part: str) -> bool:
+        """A model or a transform. A fine-tuned row also has that of the row that it starts from."""
+        start = self.results.row_options.get(BASELINE, {}) if self.name.endswith(FINE_TUNED) else {}
+        return part in self.own_options | start
+
+    @property
     def options(self) -> list[str]:
-        options = self.results.row_options.get(self.name)
+        options = self.own_options
         return [f"options {', '.join(f'{k}={v}' for k, v in options.items())}."] if options else []
 
     @property
     def published(self) -> float | None:
-        preset = PRESETS.get(self.results.protocol.settings.preset or "")
-        return preset.published.get(self.name) if preset else None
+        """The slides' figure, if this row has their preset, data and network."""
+        protocol, settings = self.results.protocol, self.results.protocol.settings
+        preset = PRESETS.get(settings.preset or "")
+        if preset is None or self.is_given or self.has_own("model") or self.has_own("transform"):
+            return None
+        theirs = preset.options["dataset"], preset.options["model"]
+        is_altered = settings.pretrained or has_altered_training_set(self.results)
+        if is_altered or (protocol.dataset, settings.model) != theirs:
+            return None
+        return preset.published.get(self.name)
 
     def outcomes(self, measure: Measure) -> np.ndarray | None:
         """Seeds × images."""
@@ -114,14 +133,31 @@ class RowSummary:
         table = np.stack([run.outcomes[measure.outcomes].unpacked() for run in self.runs])
         return table[:, : measure.images]
 
+    def mean(self, measure: Measure) -> float | None:
+        table = self._weighted(measure)
+        return None if table is None else float(table.mean())
+
+    def by_seed(self, measure: Measure) -> np.ndarray | None:
+        table = self._weighted(measure)
+        return None if table is None else table.mean(axis=1)
+
     def accuracy(self, measure: Measure) -> tuple[float, Interval] | None:
+        if (mean := self.mean(measure)) is None:
+            return None
+        table = np.asarray(self.outcomes(measure))
+        return mean, accuracy_interval(table, self._weights(measure, table))
+
+    def _weighted(self, measure: Measure) -> np.ndarray | None:
         table = self.outcomes(measure)
         if table is None or (measure.balanced and self.results.labels is None):
             return None
+        weights = self._weights(measure, table)
+        return table if weights is None else table * weights
+
+    def _weights(self, measure: Measure, table: np.ndarray) -> np.ndarray | None:
         if not measure.balanced:
-            return float(table.mean()), accuracy_interval(table)
-        weights = class_weights(np.asarray(self.results.labels)[: table.shape[1]])
-        return float((table * weights).mean()), accuracy_interval(table, weights)
+            return None
+        return class_weights(np.asarray(self.results.labels)[: table.shape[1]])
 
     @property
     def paired_seeds(self) -> int:
@@ -152,6 +188,10 @@ def rows_of(results: Results) -> list[RowSummary]:
     for run in results.runs:
         groups.setdefault(run.row, []).append(run)
     return [RowSummary(sorted(runs, key=lambda run: run.seed), results) for runs in groups.values()]
+
+
+def has_altered_training_set(results: Results) -> bool:
+    return dict(Regime.of(results.protocol.settings)) != dict(Regime())
 
 
 def attack_columns(results: Results) -> list[Column]:

@@ -1,13 +1,15 @@
 """The full table and the short one, as plain cells and notes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
 from ...measures import Comparison
 from ...rendering import BLANK, TextTable
-from .._records import CLEAN, WORST_CASE, Results
+from .._records import WORST_CASE, Results
+from ._columns import accuracy_cell, gain_scope, main_keys, main_table, title
 from ._footer import footer, tuning_footer
-from ._summary import WORST, Measure, RowSummary, attack_columns, measures_of, rows_of
+from ._summary import WORST, RowSummary, measures_of, rows_of
 from ._trade_off import at_least, eps_curves
 
 _WORST_CASE = "Worst case"
@@ -22,7 +24,7 @@ class FullTable:
 
 def full_table(results: Results) -> FullTable:
     if not results.runs:
-        return FullTable([_selection_table(results)], [], tuning_footer(results))
+        return FullTable([selection_table(results)], [], tuning_footer(results))
     numbered: dict[str, int] = {}
     tables = [_at_one_budget(view, numbered) for view in results.by_eps()]
     marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
@@ -35,35 +37,17 @@ def full_table(results: Results) -> FullTable:
     return FullTable(tables, marks, footer(results, rows))
 
 
-def short_tables(results: Results) -> list[TextTable]:
+def short_tables(results: Results, keys: Sequence[str] = ()) -> list[TextTable]:
     """Without the intervals and settings. The terminal and the page show these first."""
     if not results.runs:
-        return [_selection_table(results)]
-    return [
-        TextTable.of(_title(view), list(map(_short_cells, rows_of(view))), stressed=_WORST_CASE)
-        for view in results.by_eps()
-    ]
+        return [selection_table(results)]
+    tables = (
+        main_table(view, keys or main_keys(view, with_gain=True)) for view in results.by_eps()
+    )
+    return [table.plain() for table in tables if table.columns]
 
 
-def _title(results: Results) -> str:
-    protocol = results.protocol
-    model = protocol.settings.model
-    if protocol.settings.tuning == "never":
-        model += ", untuned"
-    if results.runs and all(row.is_given for row in rows_of(results)):
-        model = "models as given"
-    return f"{protocol.dataset}, {model}: accuracy in % at {protocol.threat}"
-
-
-def _gain_scope(results: Results) -> str:
-    """How many seeds the gains rest on, for their column's heading."""
-    counts = sorted({row.paired_seeds for row in rows_of(results)} - {0}) or [1]
-    if counts == [1]:
-        return "one seed"
-    return f"{counts[0]} seeds" if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
-
-
-def _selection_table(results: Results) -> TextTable:
+def selection_table(results: Results) -> TextTable:
     """What there is to say before any test image is used."""
     protocol, curves, table = results.protocol, eps_curves(results), []
     selected = {name: tuning.selected for name, tuning in results.tuning.items()}
@@ -85,10 +69,10 @@ def _selection_table(results: Results) -> TextTable:
             figure = BLANK if worst is None else f"{100 * worst:.1f}"
             cells[f"Worst case, clean ≥ {100 * level:.1f}"] = figure
         table.append(cells)
-    title = f"{protocol.dataset}, {protocol.settings.model}: validation accuracy in %"
+    heading = f"{protocol.dataset}, {protocol.settings.model}: validation accuracy in %"
     if not protocol.settings.tune_for_clean:
-        title += f" at {protocol.threat}"
-    return TextTable.of(title, table, text_columns=2, stressed=_WORST_CASE)
+        heading += f" at {protocol.threat}"
+    return TextTable.of(heading, table, text_columns=2, stressed=_WORST_CASE)
 
 
 def _at_one_budget(results: Results, numbered: dict[str, int]) -> TextTable:
@@ -100,11 +84,11 @@ def _at_one_budget(results: Results, numbered: dict[str, int]) -> TextTable:
         for mark in (*marks, *(text[0].upper() + text[1:] for text in row.notes)):
             cells["Defense"] += f" [{numbered.setdefault(mark, len(numbered) + 1)}]"
         table.append(cells)
-    return TextTable.of(_title(results), table, text_columns=2, stressed=_WORST_CASE)
+    return TextTable.of(title(results), table, text_columns=2, stressed=_WORST_CASE)
 
 
 def _gain_heading(results: Results) -> str:
-    scope = _gain_scope(results)
+    scope = gain_scope(results)
     covered = "test images only" if scope == "one seed" else "seeds and test images"
     return f"Gain on {results.gain_over}, {scope} (interval over {covered})"
 
@@ -118,14 +102,11 @@ def _cells(row: RowSummary, results: Results) -> dict[str, str]:
         "Published": BLANK if row.published is None else f"{row.published:.2f}",
     }
     for measure in measures_of(results):
-        title, accuracy = measure.title, row.accuracy(measure)
-        cells[title] = BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
-        if measure.key == WORST_CASE:
-            cells[title] = "COLLAPSED"
-            if accuracy is not None:
-                mean, (low, high) = accuracy
-                cells[title] = f"{100 * mean:.1f} ({100 * low:.1f}–{100 * high:.1f})"
-        elif measure.outcomes == WORST_CASE:  # The balanced one, which the gain follows.
+        cells[measure.title] = accuracy_cell(row, measure).text
+        if measure == WORST and (accuracy := row.accuracy(measure)):
+            low, high = accuracy[1]
+            cells[measure.title] += f" ({100 * low:.1f}–{100 * high:.1f})"
+        elif measure.outcomes == WORST_CASE and measure.balanced:  # The gain follows it.
             cells[_gain_heading(results)] = _gain(row.against_baseline(WORST))
     return cells
 
@@ -135,20 +116,3 @@ def _gain(comparison: Comparison | None) -> str:
         return BLANK
     low, high = comparison.interval
     return f"{100 * comparison.difference:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})"
-
-
-def _short_cells(row: RowSummary) -> dict[str, str]:
-    def percent(measure: Measure) -> str:
-        accuracy = row.accuracy(measure)
-        return BLANK if accuracy is None else f"{100 * accuracy[0]:.1f}"
-
-    results, gain = row.results, row.against_baseline(WORST)
-    cells = {"Defense": row.label}
-    cells["Published"] = BLANK if row.published is None else f"{row.published:.2f}"
-    cells["Clean"] = percent(Measure(CLEAN, CLEAN, CLEAN))
-    for column in attack_columns(results):
-        title = f"{column.title} ({column.norm})" if column.has_own_budget else column.title
-        cells[title] = percent(Measure(column.name, title, column.name))
-    cells[_WORST_CASE] = "COLLAPSED" if row.collapsed else percent(WORST)
-    cells[f"Gain ({_gain_scope(results)})"] = f"{100 * gain.difference:+.1f}" if gain else BLANK
-    return cells

@@ -1,0 +1,101 @@
+"""A table's notes for a paper, whose readers have neither the command nor the full report."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from .._records import CLEAN, WORST_CASE, Column, Results
+from ._columns import GAIN, PUBLISHED, seeds_text
+from ._reading import doubts
+from ._summary import has_altered_training_set, measures_of, rows_of
+
+
+def caption(tables: Sequence[Results], keys: Sequence[str]) -> str:
+    """`tables` stand side by side. Where they differ, their values are given in that order."""
+    counts = [[len(row.seeds) for row in rows_of(one)] for one in tables]
+    seeds = f"Mean ± standard deviation over {_each(map(seeds_text, counts))}"
+    sentences = [
+        seeds if max(map(max, counts)) > 1 else "One seed",
+        f"Test images: {', '.join(_images(tables, keys))}",
+        *_definitions(tables, keys),
+    ]
+    if any(map(has_altered_training_set, tables)):
+        sentences.append(f"Training images: {_each(map(_training_images, tables))}")
+    return " ".join(f"{sentence}." for sentence in (*sentences, *_cautions(tables)))
+
+
+def _each(values: Iterable[str]) -> str:
+    texts = list(values)
+    return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
+
+
+def _images(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str]:
+    sizes = [one.protocol.settings for one in tables]
+    if CLEAN in keys:
+        yield f"{_each(f'{one.test_images:,}' for one in sizes)} clean"
+    yield f"{_each(f'{one.attack_images:,}' for one in sizes)} attacked"
+    for title in dict.fromkeys(column.title for _, column in _apart(tables, keys)):
+        counts = (f"{one.protocol.settings.jsma_images:,}" for one, _ in _apart(tables, keys))
+        yield f"{_each(counts)} for {title}"
+
+
+def _apart(tables: Sequence[Results], keys: Sequence[str]) -> list[tuple[Results, Column]]:
+    """The attacks with a budget of their own that are shown, or whose worst case is."""
+    return [
+        (one, column)
+        for one in tables
+        for column in one.columns
+        if column.has_own_budget and {column.name, column.worst_case} & set(keys)
+    ]
+
+
+def _definitions(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str]:
+    described = set()
+    for key in keys:
+        columns = [column for one in tables for column in one.columns if column.name == key]
+        # They differ where eps does, and a caption has no room for each.
+        if len({column.description for column in columns}) == 1:
+            described.add(key)
+            yield f"{columns[0].title}: {columns[0].description}"
+    apart = _apart(tables, keys)
+    budgets = (f"{one.protocol.stock[column.name]['budget']:g}" for one, column in apart)
+    if any(column.name not in described for _, column in apart):
+        yield f"{apart[0][1].norm}: a budget of {_each(budgets)} values"
+    shown = [measure for one in tables for measure in measures_of(one) if measure.key in keys]
+    if apart or any(measure.outcomes == WORST_CASE for measure in shown):
+        yield "Worst case: the images that survive an ensemble of attacks in that norm"
+    if any(measure.balanced for measure in shown):
+        yield "Balanced: the mean over classes"
+    if GAIN in keys:
+        baselines = dict.fromkeys(one.gain_over for one in tables)
+        yield f"Gain: in the worst case, over {' / '.join(baselines)}"
+    if PUBLISHED in keys and any(row.published for one in tables for row in rows_of(one)):
+        yield "Published: the maximum test accuracy that the GCCS authors report"
+
+
+def _training_images(results: Results) -> str:
+    settings, parts = results.protocol.settings, [f"{results.protocol.data.train_images:,}"]
+    if settings.imbalance > 1:
+        parts.append(f"a long tail of {settings.imbalance:g}:1")
+    if settings.wrong_labels:
+        parts.append(f"{100 * settings.wrong_labels:g}% wrong labels")
+    return ", ".join(parts)
+
+
+def _cautions(tables: Sequence[Results]) -> Iterator[str]:
+    rows = [row for one in tables for row in rows_of(one)]
+    groups = {
+        "The worst case may be lower still for": [
+            row for one in tables for found in doubts(one).values() for row in found.values()
+        ],
+        "With a network of its own:": [row for row in rows if row.has_own("model")],
+        "Not trained here:": [row for row in rows if row.is_given],
+        "Not trained or tuned like the other rows:": [row for row in rows if row.caveats],
+        "Collapsed in training:": [row for row in rows if row.collapsed],
+    }
+    for text, group in groups.items():
+        if labels := dict.fromkeys(row.label for row in group):
+            is_all = 1 < len(labels) == len({row.label for row in rows})
+            yield f"{text} {'every row' if is_all else '; '.join(labels)}"
+    if any(one.earlier_tuning for one in tables) or any(row.notes for row in rows):
+        yield "An earlier release measured some rows, so this may not be a fair comparison"
+    if kinds := dict.fromkeys(warning.kind for one in tables for warning in one.data_warnings):
+        yield f"Faults in the data: {', '.join(kinds)}"

@@ -1,0 +1,150 @@
+"""Accuracy against the attacker's budget. Markers and dashes tell the rows apart without colour."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+
+from ...defenses import FINE_TUNED
+from ...rendering import one_line
+from .._records import WORST_CASE, Column, Results
+from ._summary import Measure, RowSummary
+
+# In inches.
+ONE_COLUMN, TWO_COLUMNS = 3.15, 6.45
+_PANEL_HEIGHT, _TOP, _BOTTOM, _LEFT, _RIGHT, _BETWEEN = 2.0, 0.24, 0.42, 0.48, 0.12, 0.25
+_LEGEND_LINE, _HANDLE, _LETTER = 0.15, 0.37, 0.065
+_LEGEND_FONT = 8
+
+_MARKERS = "os^DvP*X<>ph"
+_COLOURS = ("#000000", "#c2410c", "#0b62a4", "#11794f", "#9d3f8f", "#7a5c00", "#555555")
+_HOLLOW = {"mfc": "none", "ms": 6}  # Larger, so that it hides no solid one at the same point.
+_TICKS = _MOST_ACROSS = 5
+# A paper's typeface. It is also embedded in a third of the time that the default takes.
+_STYLE: dict[Any, Any] = {"font.family": ["STIXGeneral", "DejaVu Sans"], "axes.titlesize": 10}
+
+
+def curves_figure(rows: list[RowSummary], names: Sequence[str], width: float) -> Figure:
+    """A panel for each of `names`, over one legend. Fixed margins spare a costly layout."""
+    # The long names of fine-tuned rows then share the legend's last column.
+    rows = sorted(rows, key=lambda row: row.name.endswith(FINE_TUNED))
+    labels = [textwrap.fill(one_line(row.label), int((width - _HANDLE) / _LETTER)) for row in rows]
+    across, lines = _legend_shape(labels, width)
+    legend = 0.12 + _LEGEND_LINE * lines
+    height = _TOP + _PANEL_HEIGHT + _BOTTOM + legend
+    step = (width - _LEFT - _RIGHT + _BETWEEN) / len(names)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(width, height))
+        for at, name in enumerate(names):
+            box = np.array([_LEFT + at * step, legend + _BOTTOM, step - _BETWEEN, _PANEL_HEIGHT])
+            panel = figure.add_axes(tuple(box / [width, height, width, height]))
+            _draw_panel(panel, rows, name)
+            panel.set_yticks(range(0, 101, 20), None if at == 0 else [])
+        figure.axes[0].set_ylabel("accuracy, %", labelpad=1)
+        figure.legend(
+            figure.axes[0].lines[: len(rows)],
+            labels,
+            loc="lower center",
+            ncols=across,
+            frameon=False,
+            fontsize=_LEGEND_FONT,
+            handlelength=2.3,
+            handletextpad=0.4,
+            columnspacing=0.6,
+            labelspacing=0.3,
+            borderpad=0,
+            borderaxespad=0.3,
+        )
+    return figure
+
+
+def _legend_shape(labels: list[str], width: float) -> tuple[int, int]:
+    """The most columns that fit, and the lines of the longest."""
+    font = FontProperties(family=_STYLE["font.family"], size=_LEGEND_FONT)
+
+    def inches(line: str) -> float:
+        return text_to_path.get_text_width_height_descent(line, font, False)[0] / 72
+
+    for across in range(min(len(labels), _MOST_ACROSS), 0, -1):
+        columns = ["\n".join(part).split("\n") for part in np.array_split(labels, across)]
+        if sum(_HANDLE + max(map(inches, lines)) for lines in columns) <= width:
+            break
+    return across, max(map(len, columns))
+
+
+def _draw_panel(panel: Axes, rows: list[RowSummary], name: str) -> None:
+    results, styles = rows[0].results, _styles(rows)
+    norm = results.protocol.threat.norm
+    for row, style in zip(rows, styles, strict=True):
+        budgets, accuracies = np.mean([run.curves[name] for run in row.runs if run.curves], 0).T
+        panel.plot(budgets, 100 * accuracies, **style)
+    column = next((column for column in results.columns if column.name == name), None)
+    ticks = _spaced(budgets)
+    if column and column.has_own_budget:
+        panel.set_xticks(ticks, [f"{tick:.2g}" for tick in ticks])
+        panel.set_xlabel(column.axis_label, labelpad=2, x=0.33)
+        _draw_worst_cases(panel, rows, column, budgets[-1])
+    else:
+        # 0.2 is 51/255, but is not written so among decimals.
+        in_levels = np.allclose(np.round(255 * np.array(ticks)) / 255, ticks)
+        texts = [norm.budget_text(tick) if tick and in_levels else f"{tick:.3g}" for tick in ticks]
+        panel.set_xticks(ticks, texts)
+        panel.set_xlabel(f"{norm.symbol} eps", labelpad=2)
+    panel.set_title(one_line(column.title) if column else "Worst case", pad=4)
+    panel.set_ylim(-3, 103)
+    panel.grid(color="0.9", linewidth=0.5)
+
+
+def _draw_worst_cases(panel: Axes, rows: list[RowSummary], column: Column, end: float) -> None:
+    """In a band beside the curves, since they were measured at the table's budget alone."""
+    protocol = rows[0].results.protocol
+    measure = Measure(column.worst_case, "", column.worst_case)
+    places = end * np.linspace(1.13, 1.47, len(rows) + 2)[1:-1]
+    means = [row.mean(measure) for row in rows]
+    for place, mean, style in zip(places, means, _styles(rows), strict=True):
+        if mean is not None:
+            panel.plot([place], [100 * mean], **style)
+    share = protocol.stock[column.name]["budget"] / math.prod(protocol.data.shape)
+    detail = "not run" if set(means) == {None} else f"at {share:.2g}"
+    panel.axvspan(1.1 * end, 1.5 * end, color="0.93", linewidth=0, zorder=0)
+    panel.text(1.3 * end, -7, f"worst case\n{detail}", ha="center", va="top")
+    panel.set_xlim(-0.05 * end, 1.5 * end)
+
+
+def _styles(rows: list[RowSummary]) -> list[dict[str, Any]]:
+    """A defense and its fine-tuned form share a shape, which is hollow for the second."""
+    families = list(dict.fromkeys(row.name.removesuffix(FINE_TUNED) for row in rows))
+    styles = []
+    for row in rows:
+        at = families.index(row.name.removesuffix(FINE_TUNED))
+        colour, (cycle, shape) = _COLOURS[at % len(_COLOURS)], divmod(at, len(_MARKERS))
+        is_fine_tuned = row.name.endswith(FINE_TUNED)
+        style = {"color": colour, "marker": _MARKERS[shape], "mew": 0.7, "lw": 0.8}
+        dashes = (("-", "--"), (":", "-."))[cycle % 2][is_fine_tuned]
+        styles.append(style | {"ls": dashes} | (_HOLLOW if is_fine_tuned else {"ms": 3.8}))
+    return styles
+
+
+def _spaced(budgets: Sequence[float]) -> list[float]:
+    """Those of the measured budgets whose labels do not run together."""
+    ticks = [budgets[-1]]
+    for budget in reversed(budgets[:-1]):
+        if ticks[-1] - budget >= budgets[-1] / _TICKS:
+            ticks.append(budget)
+    return ticks[::-1]
+
+
+def curve_names(results: Results, rows: list[RowSummary]) -> list[str]:
+    """Those that were measured. The worst case follows the attacks that are part of it."""
+    shared = [column.name for column in results.columns if not column.has_own_budget]
+    apart = [column.name for column in results.columns if column.has_own_budget]
+    curves = [run.curves for row in rows for run in row.runs if run.curves]
+    names = (*shared, WORST_CASE, *apart)
+    return [name for name in names if curves and all(name in one for one in curves)]

@@ -1,0 +1,27 @@
+"""What the report's files are called."""
+
+from ...storage import OutputFolder
+from .._records import WORST_CASE, Results
+from ._columns import slug
+
+SLIDES_FIGURE = "tgsm-and-worst-case"
+REPORT_FILES = (
+    *("table.md", "table.tex", "table.csv", "report.html"),
+    *(f"{name}.pdf" for name in ("curves", "outputs", "trials", "trade-off", SLIDES_FIGURE)),
+)
+
+
+def curve_figure(name: str) -> str:
+    return f"curve-{slug(name)}"
+
+
+def curve_files(results: Results) -> list[str]:
+    """Those that it may write besides, which are named after its attacks."""
+    names = (WORST_CASE, *(column.name for column in results.columns))
+    return [f"{curve_figure(name)}.pdf" for name in names if results.protocol.settings.curve_images]
+
+
+def own_report_files(output: OutputFolder) -> list[str]:
+    """What an earlier report left. A new one removes them, or they would contradict it."""
+    curves = sorted(path.name for path in output.path.glob("curve-*.pdf"))
+    return [name for name in (*REPORT_FILES, *curves) if output.is_own(name)]
