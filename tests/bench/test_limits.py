@@ -112,7 +112,7 @@ def test_oversized_input(in_tmp):
         checkpoint_with(
             ours, "h", lambda c: c["training"].update(input_shape=[1, 2048, 2048])
         ): "limit",
-        "audit m:f --dataset small --image-size 100000": "at most 512",
+        "audit m:f --dataset small --image-size 100000": "at most 2048",
         "table --seeds 10000000000": "limit",
         "table --epochs 10000000000": "limit",
         "table --steps 10000000000": "limit",

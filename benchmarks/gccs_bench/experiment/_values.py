@@ -18,6 +18,7 @@ MAX_COUNT = 10**9
 MAX_REPEATS = 100_000  # Of epochs and of an attack's steps.
 MAX_LISTED = 1000
 _MAX_SEED = 2**63 - 1
+_LARGEST_SIDE = 2048  # A checkpoint holds no larger colour image.
 
 
 def number(value: Any) -> float:
@@ -103,7 +104,10 @@ def _size(value: Any) -> tuple[int, int]:
     sides = [side for one in _each(value) for side in _text(one).lower().split("x")]
     if len(sides) not in (1, 2):
         raise ValueError(f"{value!r} is not a size such as 32 or 32x64")
-    return _whole(sides[0], 1), _whole(sides[-1], 1)
+    size = _whole(sides[0], 1), _whole(sides[-1], 1)
+    if max(size) > _LARGEST_SIDE:
+        raise ValueError(f"a side can be at most {_LARGEST_SIDE}")
+    return size
 
 
 def _classes(value: Any) -> Path | tuple[str, ...]:
