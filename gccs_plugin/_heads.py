@@ -4,7 +4,7 @@ import copy
 
 from torch import fx, nn
 
-from .arguments.checks import suggest
+from .arguments.checks import HeadError, suggest
 from .torch_guards.libraries import is_hugging_face, is_timm, is_torchvision, stock_networks
 
 Layer = nn.Linear | nn.Conv2d
@@ -44,10 +44,11 @@ def find_head(network: nn.Module, name: str | None) -> list[Layer]:
     if name is not None:
         return _named_layers(network, name)
     if layers is None:
-        raise ValueError(
+        raise HeadError(
             f"Cannot tell which layer of this {type(network).__name__} is the head. Pass "
             "head='<name>' to replace one, or feature_width=<n> if the network returns (N, n) "
-            f"features and has no head. {_candidates(network)}"
+            f"features and has no head. {_candidates(network)}",
+            _candidates(network),
         )
     return layers
 
@@ -55,14 +56,16 @@ def find_head(network: nn.Module, name: str | None) -> list[Layer]:
 def _named_layers(network: nn.Module, name: str) -> list[Layer]:
     parts = dict(network.named_modules())
     if name not in parts:
-        raise ValueError(
-            f"head={name!r} is not a submodule. {suggest(name, _layer_names(network))}"
+        raise HeadError(
+            f"head={name!r} is not a submodule. {suggest(name, _layer_names(network))}",
+            _candidates(network),
         )
     layers = _output_layers(parts[name], allow_convolution=True)
     if not layers:
-        raise ValueError(
+        raise HeadError(
             f"head={name!r} is a {type(parts[name]).__name__}, which does not end in a Linear or "
-            f"Conv2d layer. Name one, or pass feature_width= to add a head. {_candidates(network)}"
+            f"Conv2d layer. Name one, or pass feature_width= to add a head. {_candidates(network)}",
+            _candidates(network),
         )
     return layers
 

@@ -3,12 +3,14 @@
 import copy
 import math
 import os
+import random
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,8 +54,10 @@ def contents(
     # Rebuilding draws initial weights, and saving must not change the course of training.
     with torch.random.fork_rng(devices=[]):
         shape = tuple(input_shape or model._input_shape or likely_shape(model.backbone))
+        before = _random_states()
         output = _repeatable_probe(model, shape) if math.prod(shape) <= MAX_IMAGE_VALUES else None
-        if output is not None:
+        # Two draws from a few choices, such as to flip or not, can agree by chance.
+        if output is not None and _random_states() == before:
             tensors[_PROBE_OUTPUT], config["input_shape"] = output, shape
             config["recipe"] = _verified_recipe(model, tensors, config)
     return tensors, config
@@ -177,13 +181,22 @@ def _restore(
 
     if config["input_shape"] is not None:
         model._input_shape = tuple(config["input_shape"])
-        output = _repeatable_probe(model, model._input_shape)
-        if output is None or not _agree(output, tensors[_PROBE_OUTPUT]):
-            raise ValueError(
-                "The weights fit, but the outputs differ from the saved model's. Either the "
-                "backbone is not the same network, or the file is damaged."
-            )
+    if outputs_differ(model, tensors, config):
+        raise ValueError(
+            "The weights fit, but the outputs differ from the saved model's. Either the "
+            "backbone is not the same network, or the file is damaged."
+        )
     return model
+
+
+def outputs_differ(
+    model: GCCSClassifier, tensors: dict[str, Tensor], config: dict[str, Any]
+) -> bool:
+    """From those of the saved model. A random one has none on record."""
+    if config["input_shape"] is None:
+        return False
+    output = _repeatable_probe(model, tuple(config["input_shape"]))
+    return output is None or not _agree(output, tensors[_PROBE_OUTPUT])
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, str]:
@@ -221,6 +234,11 @@ def _repeatable_probe(model: GCCSClassifier, shape: tuple[int, ...]) -> Tensor |
     except (RuntimeError, AssertionError, ValueError):
         return None
     return first if _agree(first, second) else None
+
+
+def _random_states() -> tuple[object, ...]:
+    _, numbers, *position = np.random.get_state()
+    return torch.get_rng_state().tolist(), list(numbers), position, random.getstate()
 
 
 def _agree(output: Tensor, expected: Tensor) -> bool:

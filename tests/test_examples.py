@@ -1,10 +1,11 @@
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support import ROOT, csv_in
 
 
 @pytest.fixture
@@ -53,3 +54,12 @@ def test_torchattacks_attack(figures):
 def test_fine_tune_timm(figures, quick_audit):
     printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
     assert printed["clean"] > max(60, printed["worst case"])
+
+
+@pytest.mark.slow
+def test_own_defense(figures):
+    figures("own_defense.py")
+    worst = {row["row"]: float(row["worst_case"]) for row in csv_in("runs/own-defense")}
+    assert worst["own_defense:logit_pairing"] > worst["cross-entropy"] + 10
+    assert worst["own_defense:cross_entropy"] != worst["cross-entropy"]
+    assert "Logit pairing (ours)" in Path("runs/own-defense/table.md").read_text()

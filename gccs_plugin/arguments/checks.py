@@ -9,6 +9,14 @@ import torch
 from torch import Tensor
 
 
+class HeadError(ValueError):
+    """A network's last layer was not found. A command can advise on that in its own terms."""
+
+    def __init__(self, message: str, candidates: str = "") -> None:
+        super().__init__(message)
+        self.candidates = candidates
+
+
 def check_number(name: str, value: object, *, allow_zero: bool = False) -> float:
     """Return `value` as a float if it is finite and positive (or zero, where allowed)."""
     if isinstance(value, Real) and not isinstance(value, bool):

@@ -9,6 +9,7 @@ from ._toolkits import as_art_attack, as_torchattack
 from ._transfer import transfer_matrix
 from .attacks.model import ModelUnderAttack
 from .attacks.schedule import EFFORTS
+from .diagnosis.advice import TABLE_ADVICE
 from .reporting.distances import DistanceReport
 from .reporting.files import audit_names
 from .reporting.findings import Findings, load_audit
@@ -18,6 +19,7 @@ from .reporting.report import AuditReport, compare
 __all__ = [
     "AUDIT_RECORD",
     "EFFORTS",
+    "TABLE_ADVICE",
     "Audit",
     "AuditReport",
     "AuditedModel",

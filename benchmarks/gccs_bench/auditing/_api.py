@@ -15,6 +15,7 @@ from ._batches import Chunks
 from ._inputs import StatedInput
 from ._targets import Targets
 from .attacks.schedule import DEFAULT_EFFORT
+from .diagnosis.advice import Advice
 from .reporting.distances import DistanceReport
 from .reporting.findings import Findings
 from .reporting.records import Provenance, preprocessing_record
@@ -126,10 +127,19 @@ def distances(
 
 
 def audit_as_it_is(
-    model: nn.Module, x: Tensor, y: Tensor, *, eps: float, norm: str, effort: str, seed: int = 0
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    *,
+    eps: float,
+    norm: str,
+    effort: str,
+    seed: int = 0,
+    advice: Advice | None = None,
 ) -> AuditReport:
     """Without the check of the input, for a model that we trained or have checked already."""
-    return Audit([eps], norm, seed=seed, effort=effort).run(model, Chunks(x, y)).reports[0]
+    plan = Audit([eps], norm, seed=seed, effort=effort, advice=advice or Advice())
+    return plan.run(model, Chunks(x, y)).reports[0]
 
 
 def _chunks(x: Any, y: Any, stated: StatedInput, already_normalized: bool) -> Chunks:

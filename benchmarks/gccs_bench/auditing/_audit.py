@@ -27,6 +27,7 @@ from .attacks.model import ModelUnderAttack
 from .attacks.nearest import NearestExamples
 from .attacks.schedule import DEFAULT_EFFORT, EFFORTS
 from .attacks.search import Search
+from .diagnosis.advice import Advice
 from .diagnosis.examination import Examination
 from .diagnosis.input_check import InputCheck
 from .diagnosis.tally import AttackTally, CleanTally, DistanceTally
@@ -53,6 +54,7 @@ class Audit:
     finds_distances: bool = False  # It does not, for a random model.
     work: Work | None = None  # Keyed by the model and its code.
     tries_stock_pgd: bool = True  # Its only use is a warning.
+    advice: Advice = field(default_factory=Advice)
 
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
@@ -75,7 +77,9 @@ class Audit:
     ) -> Findings:
         """`model` takes images in [0, 1], and `smooth_model` is its surrogate."""
         scales = self.budgets or [_UNKNOWN_SCALE]
-        self.examination = Examination(self.measure, scales, self.seed, smooth_model is not None)
+        self.examination = Examination(
+            self.measure, scales, self.seed, smooth_model is not None, self.advice
+        )
         amount = sum(map(bool, self.tallies)) + _WORK_OF_DISTANCES * self.finds_distances
         with ExitStack() as stack:
             self.meter = stack.enter_context(Meter("Audit", amount * (chunks.count or 0)))
@@ -94,7 +98,7 @@ class Audit:
                     self._attack(audited)
                     batch_size = audited.batch_size
         self.warnings += self.examination.warnings
-        self.warnings += clean_warnings(self.clean, chunks.seem_unnormalised)
+        self.warnings += clean_warnings(self.clean, chunks.seem_unnormalised, self.advice.on_input)
         reports = {budget: self._report(budget) for budget in self.tallies}
         return Findings([reports[budget] for budget in self.budgets], self._distance_report())
 
@@ -171,7 +175,7 @@ class Audit:
 
     def _report(self, budget: float) -> AuditReport:
         tally, examination = self.tallies[budget], self.examination
-        late = attack_warnings(tally, examination.so_far(budget), examination.has_surrogate)
+        late = attack_warnings(tally, examination.so_far(budget), examination.remedy)
         return AuditReport(
             budget,
             self.norm,

@@ -15,9 +15,11 @@ from ..data import (
     ImageFiles,
     ResizedArrays,
     Split,
+    attacked_sample,
     load_dataset,
     narrow_range,
     resizing_note,
+    sample_warnings,
     sources_of,
     without_trained_on,
 )
@@ -166,8 +168,9 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
         if others := len(images) - len(shared):
             notes.append(f"Left out {others:,} images that another model was trained on.")
         images = images[torch.isin(images.positions, shared)]
+        warnings += sample_warnings(images, options.attack_images, options.sample)
         if len(images) > options.attack_images:
-            images = images.sample(options.attack_images)
+            images = attacked_sample(images, options.attack_images, options.sample)
         audited.append(AuditedModel.of(model, images, notes, warnings))
     return audited
 

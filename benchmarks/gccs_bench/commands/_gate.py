@@ -49,8 +49,8 @@ class SavedAudit:
         if not is_same:
             raise ValueError(
                 f"The audit in {self.folder} is of other images ({len(first.labels):,}, where this "
-                f"one has {len(audited.images):,}). Use its --dataset and --attack-images, or save "
-                "a new baseline."
+                f"one has {len(audited.images):,}). Use its --dataset, --attack-images and "
+                "--sample, or save a new baseline."
             )
         targets = {None} if first.targets is None else set(first.targets.tolist())
         if targets != {target}:

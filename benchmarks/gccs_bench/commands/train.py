@@ -25,7 +25,9 @@ _FITTED = 0.8  # A training accuracy.
 def run(options: TrainCommand, command_line: str) -> str:
     options = options.with_preset()
     defense, baseline = configured_rows([options.defense, BASELINE], options)
-    stages = [baseline, defense] if defense.fine_tuned else [defense]
+    stages = [baseline, defense.started_from(baseline)] if defense.fine_tuned else [defense]
+    for stage in stages:
+        stage.refuse_options(("grid", "title"), "gccs train")
     check_own_options(options, [options.defense, *(stage.name for stage in stages)])
     if len(options.eps) > 1:
         raise ValueError("Training takes one --eps.")
@@ -50,6 +52,7 @@ def _train(
     if workers.is_main:
         note(trainer.describe())
 
+    stages = [trainer.with_start_weights(stage) for stage in stages]
     model, history = None, list[EpochRecord]()
     work = output.work.under(trainer.identity, options.seed)
     with workers.process_group(trainer.device):

@@ -14,6 +14,7 @@ from ._image_record import ImageRecord
 from ._images import MAX_SIDE, ImageFiles, check_size, resizing_note
 from ._opening import load_dataset, read_as, sources_of, with_validation
 from ._regime import draw_training_images
+from ._sampling import attacked_sample, sample_warnings
 from ._splits import TEST, TRAIN, is_number, split_kind
 from ._tables import read_lines
 from ._torch_sets import TorchImages
@@ -33,6 +34,7 @@ __all__ = [
     "Shape",
     "Split",
     "TorchImages",
+    "attacked_sample",
     "changed_since",
     "check_size",
     "correct",
@@ -46,6 +48,7 @@ __all__ = [
     "read_as",
     "read_lines",
     "resizing_note",
+    "sample_warnings",
     "shared_images",
     "sources_of",
     "split_kind",

@@ -2,6 +2,7 @@
 
 from ._defense import ALL, BASELINE, FINE_TUNED, RATE_SETTING, SLIDES, Defense, built_in_parts
 from ._kinds import EPS_SETTING, GRID_SIZE, Context, Loss
+from ._network import RowNetwork
 
 __all__ = [
     "ALL",
@@ -14,5 +15,6 @@ __all__ = [
     "Context",
     "Defense",
     "Loss",
+    "RowNetwork",
     "built_in_parts",
 ]

@@ -1,7 +1,7 @@
 """Defense names, such as `gccs+jacobian=0.1:fine-tuned`, and the losses that they stand for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,6 @@ from gccs_plugin.arguments.checks import suggest
 from gccs_plugin.arguments.options import checked_options, option_types
 from gccs_plugin.defaults import DEFAULT_MEAN
 
-from ..experiment import source_digest
 from ._kinds import (
     GRID_SIZE,
     PARTS,
@@ -30,7 +29,9 @@ from ._kinds import (
     WholeLoss,
     Wrapper,
 )
-from ._parts import CrossEntropy, OwnLoss, WeightPerturbation, target_std
+from ._network import NETWORK_OPTIONS, RowNetwork
+from ._own_loss import OwnLoss
+from ._parts import CrossEntropy, WeightPerturbation, target_std
 
 FINE_TUNED = ":fine-tuned"
 
@@ -48,7 +49,10 @@ _ROW_OPTIONS = {
     "weight_decay": NonNegativeFloat,
     "learning_rate": PositiveFloat,
     "grid": list[float],
+    "title": str,
+    **NETWORK_OPTIONS,
 }
+_OWN_LOSS_OPTIONS = _ROW_OPTIONS | {"setting": str, "grid": list[int | float]}
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,10 @@ class Defense:
     weight_decay: float | None = None
     learning_rate: float | None = None
     grid: list[float] | None = field(default=None, hash=False)
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # As the user gave them.
+    network: RowNetwork = field(default_factory=RowNetwork)
+    own_title: str | None = field(default=None, compare=False)
+    # As the user gave them, but for the title, on which no figure depends.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def parse(cls, text: str) -> "Defense":
@@ -85,25 +92,66 @@ class Defense:
 
     def configured(self, options: Mapping[str, Any]) -> "Defense":
         """With options of its own, and those of its parts."""
-        by_part = [_option_types(part) for part in self.parts]
-        types = _ROW_OPTIONS | {key: kind for own in by_part for key, kind in own.items()}
-        checked = checked_options(self.name, options, types)
-        parts = tuple(
-            replace(part, **{key: checked[key] for key in checked.keys() & own})
-            for part, own in zip(self.parts, by_part, strict=True)
-        )
-        own = {key: checked[key] for key in checked.keys() & _ROW_OPTIONS}
-        defense = replace(self, parts=parts, options=checked, **own)
-        if defense.weight_decay is not None and defense.decay_factor is not None:
+        if isinstance(first := self.parts[0], OwnLoss):
+            ours = {key: value for key, value in options.items() if key in _OWN_LOSS_OPTIONS}
+            checked = checked_options(self.name, ours, _OWN_LOSS_OPTIONS)
+            self._check_grid(checked.get("grid"), Setting("setting", (), 0))
+            keywords = {key: value for key, value in options.items() if key not in ours}
+            loss = first.configured(keywords, checked.get("setting"), checked.get("grid"))
+            parts: tuple[Part, ...] = (loss,)
+            checked |= loss.keywords
+        else:
+            by_part = [_option_types(part) for part in self.parts]
+            types = _ROW_OPTIONS | {key: kind for own in by_part for key, kind in own.items()}
+            checked = checked_options(self.name, options, types)
+            self._check_grid(checked.get("grid"), self.open_setting or RATE_SETTING)
+            parts = tuple(
+                replace(part, **{key: checked[key] for key in checked.keys() & keys})
+                for part, keys in zip(self.parts, by_part, strict=True)
+            )
+        if "weight_decay" in checked and self.decay_factor is not None:
             raise ValueError(f"{self.name} has a weight decay in its name and in its options.")
-        if defense.grid is not None:
-            setting = self.open_setting or RATE_SETTING
-            if not len(defense.grid) == len(set(filter(setting.allows, defense.grid))) == GRID_SIZE:
-                raise ValueError(
-                    f"The grid of {self.name} needs {GRID_SIZE} different values of its "
-                    f"{setting.label}, so that every row gets as many trials; got {defense.grid}."
-                )
-        return defense
+        own: dict[str, Any] = {
+            key: checked.get(key) for key in ("weight_decay", "learning_rate", "grid")
+        }
+        title, network = checked.pop("title", None), RowNetwork.of(checked)
+        self._check_network(network)
+        return replace(self, parts=parts, network=network, own_title=title, options=checked, **own)
+
+    def _check_grid(self, grid: list[float] | None, setting: Setting) -> None:
+        if (
+            grid is not None
+            and not len(grid) == len(set(filter(setting.allows, grid))) == GRID_SIZE
+        ):
+            raise ValueError(
+                f"The grid of {self.name} needs {GRID_SIZE} different values of its "
+                f"{setting.label}, none negative, so that every row gets as many trials; "
+                f"got {grid}."
+            )
+
+    def _check_network(self, network: RowNetwork) -> None:
+        if self.fine_tuned and network != RowNetwork(transform=network.transform):
+            raise ValueError(
+                f"{self.name} goes on from the network of {BASELINE}, so give the model, head or "
+                "normalization to that row."
+            )
+        if network.head is not None and network.model is None:
+            raise ValueError(
+                f"The head of {self.name} is for a model of its own. For the table's, pass --head."
+            )
+
+    def refuse_options(self, names: Iterable[str], command: str) -> None:
+        """Those of them that it was given, and for which the command has no use."""
+        given = {*self.options, *(["title"] if self.own_title else [])}
+        if moot := [name for name in names if name in given]:
+            raise ValueError(f"The {moot[0]} of {self.name} would have no effect in {command}.")
+
+    def started_from(self, baseline: "Defense") -> "Defense":
+        """A fine-tuned row has the baseline's network, and its transform unless it has its own."""
+        if not self.fine_tuned:
+            return self
+        transform = self.options.get("transform", baseline.network.transform)
+        return replace(self, network=replace(baseline.network, transform=transform))
 
     @property
     def name(self) -> str:
@@ -112,6 +160,8 @@ class Defense:
 
     @property
     def title(self) -> str:
+        if self.own_title:
+            return self.own_title
         title = " + ".join(part.title for part in self.parts)
         if self.name == BASELINE + FINE_TUNED:
             return f"{title}, trained longer"
@@ -119,14 +169,14 @@ class Defense:
 
     @cached_property
     def source(self) -> str | None:
-        """For a user's function, a digest that changes when its files do."""
-        first = self.parts[0]
-        return source_digest(first.reference) if isinstance(first, OwnLoss) else None
+        """For a user's loss, network or transform, a digest that changes when its files do."""
+        losses = (part.source for part in self.parts if isinstance(part, OwnLoss))
+        return "-".join(filter(None, [*losses, *self.network.digests])) or None
 
     @cached_property
     def loss_value(self) -> float | None:
         """For a built-in loss, its value on a fixed batch. An edit that matters changes that."""
-        if isinstance(self.parts[0], OwnLoss):
+        if self.has_own_loss:
             return None
         with seeded(0), torch.enable_grad():
             layers = nn.Flatten(), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 3)
@@ -141,6 +191,10 @@ class Defense:
         """All that sets its training apart from another row's, for the key of a stored piece."""
         value = None if self.loss_value is None else f"{self.loss_value:.5g}"
         return [self.name, self.options, self.source, value, self.learning_rate, self.weight_decay]
+
+    @property
+    def has_own_loss(self) -> bool:
+        return isinstance(self.parts[0], OwnLoss)
 
     @property
     def is_gccs(self) -> bool:
@@ -213,8 +267,7 @@ def built_in_parts(row: str) -> list[Part]:
 
 
 def _option_types(part: Part) -> dict[str, Any]:
-    own = option_types(part).items()
-    return {} if isinstance(part, OwnLoss) else {k: kind for k, kind in own if k != "given"}
+    return {name: kind for name, kind in option_types(part).items() if name != "given"}
 
 
 def _depth(part: Wrapper) -> tuple[bool, int]:
@@ -225,7 +278,12 @@ def _depth(part: Wrapper) -> tuple[bool, int]:
 def _parse_part(text: str) -> Part:
     name, equals, written = (piece.strip() for piece in text.partition("="))
     if name not in PARTS:
-        if ":" not in name or equals or name.partition(":")[0] in PARTS:
+        if ":" in name and equals and name.partition(":")[0] not in PARTS:
+            raise ValueError(
+                f"{name} takes its keywords from a --config file, in a table that has its name; "
+                f"got {text!r}."
+            )
+        if ":" not in name or name.partition(":")[0] in PARTS:
             raise ValueError(
                 f"Unknown defense {text!r}. {suggest(name, list(PARTS))} A name may end in "
                 f"{FINE_TUNED}."

@@ -21,7 +21,6 @@ from gccs_plugin.adversarial_training.methods import (
 from gccs_plugin.defaults import DEFAULT_MEAN, DEFAULT_STD
 from gccs_plugin.threat_models.norms import Ball
 
-from ..experiment import import_object
 from ._kinds import (
     EPS_SETTING,
     PARTS,
@@ -275,21 +274,6 @@ class WeightPerturbation(Wrapper):
 
     def around(self, inner: Step, context: Context) -> Step:
         return inner
-
-
-@dataclass(frozen=True, kw_only=True)
-class OwnLoss(WholeLoss):
-    """A user's `module:function` from (model, x, y) to a loss."""
-
-    reference: str
-
-    def __post_init__(self) -> None:
-        if not callable(import_object(self.reference)):
-            raise ValueError(f"{self.reference} must be a function from (model, x, y) to a loss.")
-        vars(self).update(name=self.reference, title=self.reference)
-
-    def loss(self, context: Context) -> Loss:
-        return import_object(self.reference)
 
 
 def _squared_jacobian(x: Tensor, z: Tensor) -> Tensor:

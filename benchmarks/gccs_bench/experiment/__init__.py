@@ -8,7 +8,16 @@ from ._flags import add_flags
 from ._model_commands import AuditCommand, HardenCommand
 from ._presets import PRESETS
 from ._reading import check_own_options, flag_name, read_options
-from ._settings import OPTIMIZERS, Measuring, Regime, Schedule, Settings, Training, TuningPlan
+from ._settings import (
+    OPTIMIZERS,
+    Measuring,
+    Normalization,
+    Regime,
+    Schedule,
+    Settings,
+    Training,
+    TuningPlan,
+)
 from ._shared import DEFAULT_TIMEOUT, Command, FileFormat, Validation
 from ._user_code import (
     OUR_PACKAGES,
@@ -30,6 +39,7 @@ __all__ = [
     "FileFormat",
     "HardenCommand",
     "Measuring",
+    "Normalization",
     "Regime",
     "ReportCommand",
     "Schedule",

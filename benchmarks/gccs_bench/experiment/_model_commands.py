@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ._section import Flag, Section
-from ._settings import Effort, NormName, Schedule, Share
+from ._settings import Effort, NormName, Sample, Schedule, Share
 from ._shared import DATA_SETS, Command, Data, Device, GivenWeights, Processes, Validation
 from ._values import (
     Count,
@@ -103,6 +103,7 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
     attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
         1000
     )
+    sample: Sample = "random"
     batch_size: Annotated[Count, Flag("the most images that the model sees at once", "N")] = 128
     seed: Annotated[Seed, Flag("of the attacks' random choices", "N")] = 0
 

@@ -19,6 +19,11 @@ from ._values import Count, Names, Number, Numbers, Repeats, Switch, whole
 OPTIMIZERS = {"adamw": (2e-3, 0.05), "sgd": (0.1, 5e-4)}
 STAGES = ("decay", "rate", "setting", "eps", "shared")
 
+Normalization = Literal["data", "model", "none"]
+Sample = Annotated[
+    Literal["random", "first"],
+    Flag("which test images are attacked; RobustBench takes the first"),
+]
 NormName = Annotated[str, Flag("linf, l2, l1 or l0", "NORM", common=True)]
 Effort = Annotated[
     Literal["quick", "standard", "thorough"], Flag("how hard the audit tries", common=True)
@@ -120,9 +125,15 @@ class Training(Regime, Schedule):
         Switch, Flag("start from a timm model's published weights", common=True)
     ] = False
     normalization: Annotated[
-        Literal["data", "model"],
-        Flag("by the data's statistics or the model's own (default: model with --pretrained)"),
+        Normalization,
+        Flag(
+            "by the data's statistics, by the model's own, or none for pixels in [0, 1] (default: "
+            "model with --pretrained, none for an untrained module:factory, else data)"
+        ),
     ] = "data"
+    head: Annotated[str | None, Flag("the model's last layer, where that is not clear", "NAME")] = (
+        None
+    )
     eps: Annotated[
         Numbers,
         Flag(
@@ -230,8 +241,12 @@ class Measuring(Section):
     attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
         1000
     )
+    sample: Sample = "random"
     jsma_images: Annotated[Count, Flag("how many of those JSMA attacks", "N")] = 100
     curve_images: Annotated[int, whole(), Flag("for the curves; 0 for none", "N")] = 200
+    curve_eps: Annotated[
+        Numbers | None, Flag("the budgets of the curves (default: up to twice --eps)", "LIST")
+    ] = None
 
 
 class Settings(Measuring, TuningPlan, Training):

@@ -108,6 +108,9 @@ def recipes_for(subject: Subject, options: HardenCommand, eps: float) -> list[Re
     strong = Recipe("strong", schedule, eps, norm, steps, _FADED_TO if fades else 1.0)
     if options.defense:
         (defense,) = configured_rows([options.defense], options)
+        defense.refuse_options(
+            ("grid", "title", "model", "normalization", "transform"), "gccs harden"
+        )
         steps = options.train_attack_steps or Training().train_attack_steps
         return [replace(strong, name=defense.name, attack_steps=steps, defense=defense)]
     if "learning_rate" not in given:

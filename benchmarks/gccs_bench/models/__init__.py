@@ -12,13 +12,16 @@ from ._input import other_resizings
 from ._networks import BUILT_IN, SmallNetwork, build_network
 from ._opened import OpenedModel, open_model
 from ._options import ModelOptions
+from ._transforms import PixelTransform, TransformedNetwork, without_transform
 
 __all__ = [
     "BUILT_IN",
     "ClassMapping",
     "ModelOptions",
     "OpenedModel",
+    "PixelTransform",
     "SmallNetwork",
+    "TransformedNetwork",
     "build_network",
     "hardened_checkpoint",
     "load",
@@ -27,4 +30,5 @@ __all__ = [
     "plain_checkpoint",
     "trained_checkpoint",
     "without_normalisation",
+    "without_transform",
 ]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier, Simplex
 from gccs_plugin.checkpoint import contents, reassembled, rebuild, stored_values
+from gccs_plugin.preprocessing.normalize import Normalize
 from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.storage.files import checkpoint_bytes, read_checkpoint, read_config
 from gccs_plugin.storage.limits import built_within, check_classes, check_image_shape
@@ -20,6 +21,7 @@ from gccs_plugin.torch_guards.outputs import logits_in
 from ..data import ImageRecord
 from ..experiment import FileFormat
 from ._networks import build_network
+from ._transforms import PixelTransform, Transform, TransformedNetwork
 
 
 class PlainClassifier(nn.Module):
@@ -127,14 +129,29 @@ def _origin(path: Path, config: dict[str, Any]) -> Origin:
     )
 
 
-def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> nn.Module:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    backbone: nn.Module | None = None,
+    transform: Transform | None = None,
+) -> nn.Module:
     """Read what a command or `gccs_plugin.save` wrote. It comes back on the CPU, in eval mode.
 
     The model's `class_names` and `input_shape` are those of its training data, or None where the
-    file does not say. A network from `module:factory` needs a fresh instance as `backbone`.
+    file does not say. A network from `module:factory` needs a fresh instance as `backbone`, and a
+    row that was trained through a transform needs that as `transform`.
     """
     tensors, config = read_checkpoint(Path(path))
     origin, class_names = _origin(Path(path), config), None
+    transform_name = (config.get("training") or {}).get("transform")
+    if transform_name and transform is None:
+        raise ValueError(
+            f"{path} was trained through the transform {transform_name}, and a file never imports "
+            "code. Call gccs_bench.load(path, transform=...). For a command, return that from a "
+            "function, and name it as module:function."
+        )
+    if transform is not None and not transform_name:
+        raise ValueError(f"{path} was trained without a transform.")
     if origin.shape and origin.classes:
         class_names = tuple(config["training"]["class_names"])
         if backbone is None and not config["recipe"] and not origin.needs_backbone:
@@ -148,6 +165,11 @@ def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> 
                 raise ValueError(f"Cannot load {path}. {error}") from error
         if backbone is not None and config["training"].get("transform_input"):
             backbone.transform_input = True  # type: ignore[assignment]
+    if transform is not None and backbone is not None:
+        normalize = Normalize.stored_in(tensors, "backbone.normalize.") or nn.Identity()
+        backbone = TransformedNetwork(
+            PixelTransform(transform, str(transform_name)), normalize, backbone
+        )
     wrapped = rebuild(Path(path), tensors, config, backbone)
     model = PlainClassifier(wrapped).eval() if config.get("baseline") else wrapped
     model.class_names, model.input_shape = class_names, origin.shape  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
 from gccs_plugin.threat_models.norms import Norm
 
-from ..auditing import Audit, AuditReport, Chunks
+from ..auditing import TABLE_ADVICE, Audit, AuditReport, Chunks
 from ..data import ImagesInMemory, Split, correct, outputs
 from ..measures import WarningRecord, first_of_each_kind
 from ..rendering import track
@@ -110,7 +110,14 @@ class Evaluation:
     def _audited(
         self, budgets: list[float], norm: Norm, rows: Tensor | slice, **options: Any
     ) -> list[AuditReport]:
-        plan = Audit(budgets, norm.name, seed=self.seed, effort=self.settings.effort, **options)
+        plan = Audit(
+            budgets,
+            norm.name,
+            seed=self.seed,
+            effort=self.settings.effort,
+            advice=TABLE_ADVICE,
+            **options,
+        )
         return plan.run(self.model, Chunks(self.x[rows], self.y[rows])).reports
 
     def _audit(self) -> WorstCases:
@@ -143,6 +150,8 @@ class Evaluation:
     def _curves(self, audited: WorstCases) -> Curves:
         threat, count = self.plan.threat, self.settings.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
+        if self.settings.curve_eps:
+            budgets = sorted({0.0, *self.settings.curve_eps})
         # At the table's own budgets, its outcomes are the curve's too.
         known = {one.eps: one.outcomes for one in audited.by_eps}
         still_robust = self._worst_cases_at(budgets, known)

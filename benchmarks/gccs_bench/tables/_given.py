@@ -1,11 +1,12 @@
 """A row that is a user's model, from `--checkpoint`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
 from gccs_adapters.guard import Guarded, SelectedOutputs
+from gccs_plugin.arguments.options import checked_options
 
 from ..auditing import AuditedModel
 from ..data import Split, changed_since, shared_images
@@ -26,6 +27,7 @@ class GivenRow:
     name: str
     audited: AuditedModel
     model: nn.Module
+    own_title: str | None = None
 
     @classmethod
     def of(cls, target: str, options: ModelOptions, trainer: Trainer) -> "GivenRow":
@@ -50,8 +52,12 @@ class GivenRow:
             model = Guarded(model)
         notes = [_ASSUMPTION] if opened.assumption else []
         audited = AuditedModel.of(opened, data.test, notes, warnings).with_checked_input()
-        name = Path(target).name if Path(target).expanduser().exists() else target
-        return cls(name, audited, model)
+        return cls(row_name(target), audited, model)
+
+    @property
+    def title(self) -> str:
+        is_file = Path(self.audited.opened.target).expanduser().is_file()
+        return self.own_title or (Path(self.name).stem if is_file else self.name)
 
     def prepared(self, images: Split) -> Split:
         return self.audited.opened.reading.of(images, self.audited.opened.data.name)
@@ -61,12 +67,11 @@ class GivenRow:
         opened, caveats = self.audited.opened, list(map(str, self.audited.warnings))
         if (shape := self.audited.images.shape) != opened.data.shape:
             caveats.append(f"it takes images of {shape}, where the table's are {opened.data.shape}")
-        is_file = Path(opened.target).expanduser().is_file()
         return Run(
             self.name,
             seed,
             digest(opened.identity),
-            Path(self.name).stem if is_file else self.name,
+            self.title,
             checkpoint=self.checkpoint_name if self._can_be_saved else None,
             caveat=" ".join(caveats).rstrip(".") or None,
             given_input=self.audited.notes,
@@ -103,9 +108,17 @@ class GivenRow:
         return has_all_classes and is_plain
 
 
+def row_name(target: str) -> str:
+    return Path(target).name if Path(target).expanduser().exists() else target
+
+
 def given_rows(experiment: Experiment, trainer: Trainer) -> list[GivenRow]:
     options = ModelOptions.of(experiment)
-    rows = [GivenRow.of(one, options, trainer) for one in dict.fromkeys(experiment.checkpoint)]
+    rows = []
+    for target in dict.fromkeys(experiment.checkpoint):
+        own = experiment.options.get(target, experiment.options.get(row_name(target), {}))
+        title = checked_options(target, own, {"title": str}).get("title")
+        rows.append(replace(GivenRow.of(target, options, trainer), own_title=title))
     names = [row.name for row in rows]
     for row in rows:
         if names.count(row.name) > 1:

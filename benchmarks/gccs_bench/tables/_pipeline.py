@@ -12,11 +12,12 @@ from ..experiment import Experiment
 from ..rendering import note
 from ..storage import OutputFolder, output_folder
 from ..workers import Workers, chosen_kernels
+from ._finding import default_folder
 from ._folder import TableFolder
 from ._plan import TablePlan
 from ._records import Results
 from ._results_file import RESULTS_RECORD
-from ._reuse import Reuse, default_folder
+from ._reuse import Reuse
 from ._runs import Job, RunStages
 from .report import report_files, table_records, terminal_table
 from .tuning import Tuner, as_tuned

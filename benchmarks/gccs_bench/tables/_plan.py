@@ -8,18 +8,22 @@ import torch
 from torch import nn
 
 from gccs_adapters.attacks import Attack, Threat, perturb
+from gccs_adapters.guard import under_attack
 from gccs_plugin import __version__
 from gccs_plugin.arguments.checks import check_choice
-from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.threat_models.norms import NORMS, Norm
+from gccs_plugin.torch_guards.gradients import gradient_failure
 
-from ..data import Split, outputs
+from ..data import Split, attacked_sample, outputs, sample_warnings
 from ..defenses import ALL, BASELINE, SLIDES, Defense
 from ..experiment import Experiment, Settings, TuningPlan, check_own_options
+from ..measures import check_budgets
 from ..storage import public_command
 from ..training import Trainer, build_trainer, configured_rows
 from ..workers import can_fork
 from ._attacks import DEFAULT_ATTACKS, build_attack
-from ._given import GivenRow, given_rows
+from ._given import GivenRow, given_rows, row_name
+from ._moot_options import refuse_moot_options
 from ._records import Column, DataRecord, Protocol, Results
 from .tuning import needs_tuning, usual_repeats
 
@@ -48,6 +52,7 @@ class TablePlan:
         defenses = list({row.name: row for row in rows}.values())
         named = DEFAULT_ATTACKS if experiment.attacks is None else experiment.attacks
         known = [BASELINE, *written, *(row.name for row in rows), *named]
+        known += [*experiment.checkpoint, *map(row_name, experiment.checkpoint)]
         check_own_options(experiment, known + _expanded(experiment.listed_in_config))
         flags, typed = vars(experiment), experiment.overriding
         attacks = [
@@ -63,8 +68,11 @@ class TablePlan:
             check_choice("row for --gain-over", gain_over, [row.name for row in defenses])
         if experiment.tune_only and not any(map(needs_tuning, defenses)):
             raise ValueError("--tune-only found no row with anything to tune.")
+        refuse_moot_options(experiment, defenses, attacks)
 
         trainer = build_trainer(experiment)
+        baseline = trainer.with_start_weights(baseline)
+        defenses = [trainer.with_start_weights(row).started_from(baseline) for row in defenses]
         settings, given = _settings(experiment, trainer), given_rows(experiment, trainer)
         return cls(
             experiment, settings, trainer, tuple(attacks), defenses, baseline, given, gain_over
@@ -79,8 +87,9 @@ class TablePlan:
 
     @property
     def test_split(self) -> Split:
-        """Shuffled, so that each smaller sample is the start of the larger one."""
-        return self.trainer.data.test.sample(self.settings.test_images)
+        """The attacked images are its first."""
+        settings = self.settings
+        return attacked_sample(self.trainer.data.test, settings.test_images, settings.sample)
 
     @cached_property
     def protocol(self) -> Protocol:
@@ -112,16 +121,29 @@ class TablePlan:
         for row in self.defenses:
             trainer.loss(row, data.train)
         images = data.train.sample(_REHEARSAL_IMAGES)
-        if self.defenses:
-            model: nn.Module = self._untrained
-        else:
-            model, images = self.given[0].model, self.given[0].prepared(images)
+        for row, model in self._untrained:
+            self._rehearse(row.name, model, images)
+        for given in self.given:
+            self._rehearse(given.name, given.model, given.prepared(images))
+
+    def _rehearse(self, name: str, model: nn.Module, images: Split) -> None:
         x, y = images.tensors()[0], outputs(model, images).argmax(dim=1)
+        needy = [attack.name for attack in self.attacks if attack.needs_gradient]
+        with under_attack(model, seed=0) as guarded:
+            if needy and (cause := gradient_failure(guarded, x.to(self.trainer.device))):
+                raise ValueError(
+                    f"{name} has no gradient with respect to the images ({cause}), so {needy[0]} "
+                    "cannot run. Give the step that cuts it one, as in "
+                    "x + (step(x.detach()) - x).detach(), or pass --attacks= to leave only the "
+                    "worst case, which needs none."
+                )
         for attack in self.attacks:
             if attack.needs_rehearsal:
                 perturb(attack, model, x, y, self.threat_for(attack))
 
     def empty_results(self, command: str) -> Results:
+        data, settings = self.trainer.data, self.settings
+        sampling = sample_warnings(data.test, settings.attack_images, settings.sample)
         return Results(
             self.protocol,
             commands=[public_command(command)],
@@ -129,25 +151,33 @@ class TablePlan:
             tuning={},
             runs=[],
             labels=self.test_split.labels.tolist(),
-            data_warnings=list(self.trainer.data.warnings),
+            data_warnings=[*data.warnings, *sampling],
             gain_over=self.gain_over,
             version=__version__,
         )
 
     @cached_property
-    def _untrained(self) -> nn.Module:
-        return self.trainer.untrained(self.defenses[0], 0)
+    def _untrained(self) -> list[tuple[Defense, nn.Module]]:
+        """The first row of each network, with its model."""
+        first = {row.network: row for row in reversed(self.defenses)}
+        return [(row, self.trainer.untrained(row, 0)) for row in first.values()]
 
     @property
     def _is_small(self) -> bool:
         if self.given or self.experiment.compile:
             return False
-        weights = sum(weight.numel() for weight in self._untrained.parameters())
+        weights = max(sum(map(torch.numel, model.parameters())) for _, model in self._untrained)
         return weights <= _SMALL_WEIGHTS and math.prod(self.trainer.data.shape) <= _SMALL_IMAGE
 
 
 def _expanded(names: tuple[str, ...]) -> list[str]:
     return [name for text in names for name in _GROUPS.get(text, (text,))]
+
+
+def _check_curve_budgets(budgets: tuple[float, ...], norm: Norm, trainer: Trainer) -> None:
+    check_budgets(budgets, norm, "--curve-eps")
+    if not 0 < max(budgets) <= (most := norm.diameter(math.prod(trainer.data.shape))):
+        raise ValueError(f"--curve-eps needs a budget above zero, and none above {most:g}.")
 
 
 def _settings(experiment: Experiment, trainer: Trainer) -> Settings:
@@ -156,6 +186,9 @@ def _settings(experiment: Experiment, trainer: Trainer) -> Settings:
     elif trainer.data.validation is None:
         repeats = usual_repeats(experiment, len(trainer.drawn(0)))
         experiment = experiment.with_defaults(trial_repeats=repeats)
+    if experiment.curve_eps:
+        _check_curve_budgets(experiment.curve_eps, NORMS[experiment.norm](), trainer)
+        experiment = experiment.but(curve_eps=tuple(sorted(experiment.curve_eps)))
     available = len(trainer.data.test)
     tested = min(experiment.test_images or available, available)
     attacked = min(experiment.attack_images, tested)

@@ -1,18 +1,15 @@
 """What still holds of the table that a folder has, stage by stage."""
 
-import glob
-import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from gccs_plugin import __version__
 
-from ..defenses import BASELINE, FINE_TUNED, Defense
-from ..experiment import Experiment, flag_name
+from ..defenses import BASELINE, FINE_TUNED, Defense, RowNetwork
+from ..experiment import flag_name
 from ..rendering import note
-from ..storage import OutputFolder, digest, from_json, public_command, to_json
+from ..storage import OutputFolder, public_command
+from ._finding import ANOTHER_FOLDER, stored_results
 from ._keys import (
     CODE_KEYS,
     attack_key,
@@ -32,12 +29,9 @@ from ._records import (
     Tuning,
     stored_checkpoint,
 )
-from ._results_file import RESULTS_RECORD
+from ._rows import has_own_network, stored_network, trainable_rows
 from ._runs import Job
 from .tuning import as_tuned, needs_tuning
-
-_DEFAULT_PARENT = Path("runs")
-_ADVICE = "Change --out, or pass --overwrite to replace it."
 
 
 class Reuse:
@@ -51,7 +45,7 @@ class Reuse:
 
     def __init__(self, plan: TablePlan, fresh: Results, output: OutputFolder) -> None:
         self.plan, self.output, experiment = plan, output, plan.experiment
-        self.stored = stored = _stored(output, experiment) or fresh
+        self.stored = stored = stored_results(output, experiment) or fresh
         self.is_earlier = stored.version != __version__
         # Each says why the stored figures of a stage do not hold.
         self.retraining = changes_in(training_key, stored.protocol, fresh.protocol)
@@ -60,9 +54,10 @@ class Reuse:
         if not stored.tuning:
             self.retuning = {key: why for key, why in self.retuning.items() if key == "tuning"}
         self._refuse_another_table()
-        self.rows = self._rows()
+        self.rows = trainable_rows(plan, stored)
         self.edited = self._edited_rows()
         if experiment.reaudit:
+            self._refuse_other_networks()
             self.retraining, self.retuning, self.edited = {}, {}, set()
         if experiment.tune_only:
             self.reattacking = {}
@@ -99,7 +94,9 @@ class Reuse:
             if run and self._is_trained(run, tuning):
                 is_finished = self._is_attacked(run)
                 if is_finished or self._has_checkpoint(run):
-                    job = Job(name, seed, row, run, is_finished)
+                    # Its outcomes say nothing about other images.
+                    kept = run.unattacked() if "sample" in self.reattacking else run
+                    job = Job(name, seed, row, kept, is_finished)
             jobs.append(job)
         return jobs
 
@@ -164,7 +161,7 @@ class Reuse:
             retuning = {key: why for key, why in retuning.items() if key in stated}
         if not (clashes or retuning):
             return
-        advice = _ADVICE
+        advice = ANOTHER_FOLDER
         if list(clashes) == ["eps"]:
             budgets = f"{self.stored.protocol.threat.eps:g},{self.plan.threat.eps:g}"
             advice = f"To attack its models at that budget too, pass --eps {budgets}. {advice}"
@@ -173,21 +170,17 @@ class Reuse:
         reasons = "; ".join([*clashes.values(), *retuning.values()][:4])
         raise ValueError(f"{self.output.path} holds another table: {reasons}. {advice}")
 
-    def _rows(self) -> dict[str, Defense]:
-        """A name in a file never imports a user's code."""
-        plan, stored = self.plan, self.stored
-        trained = (run.row for run in stored.runs if not run.is_given)
-        names = [*stored.tuning, *trained, *stored.pending]
-        rows = {
-            name: Defense.parse(name).configured(stored.row_options.get(name, {}))
-            for name in dict.fromkeys(names)
-            if not Defense.names_user_code(name)
-        }
-        wanted = [*names, *(row.name for row in plan.defenses)]
-        needs_baseline = any(name.endswith(FINE_TUNED) for name in wanted)
-        if needs_baseline and (plan.baseline.options or BASELINE not in rows):
-            rows = {BASELINE: plan.baseline} | rows | {BASELINE: plan.baseline}
-        return rows | {row.name: row for row in plan.defenses}
+    def _refuse_other_networks(self) -> None:
+        """Nothing is trained again, so each checkpoint needs the code that it was trained with."""
+        for name in sorted(self.edited & self.rows.keys()):
+            row = self.rows[name]
+            is_other = RowNetwork.of(row.options) != stored_network(self.stored, name)
+            if is_other or row.network.user_code:
+                raise ValueError(
+                    f"{name} has other options or code than in {self.output.path}, so its "
+                    "checkpoint may no longer be the model that was trained. Repeat the table's "
+                    "own options, or leave out --reaudit to train it again."
+                )
 
     def _edited_rows(self) -> set[str]:
         stored = self.stored
@@ -233,6 +226,8 @@ class Reuse:
                     f"{self.output.path} has no checkpoint of {run.row} at seed {run.seed}. "
                     "Without --reaudit, it is trained again."
                 )
+            if not run.is_given and has_own_network(stored, run.row):
+                can_be_attacked = self._is_attacked(run)  # Only its row can open its checkpoint.
             if run.row not in named and not (
                 can_be_attacked and self._is_trained(run, self.tuning)
             ):
@@ -240,7 +235,7 @@ class Reuse:
         if lost and not self.is_earlier:
             raise ValueError(
                 f"{self.output.path} has the row {min(lost)}, which must be measured again with "
-                "the others. Name it in --defenses or --checkpoint too."
+                "the others. Name it in --defenses or --checkpoint too, with its options."
             )
         return lost
 
@@ -291,49 +286,6 @@ class Reuse:
         return bool(
             name and (self.output.path / name).is_file() and not self.output.is_foreign(name)
         )
-
-
-def default_folder(plan: TablePlan) -> Path:
-    """Named after all that training and tuning depend on, so that other attacks share it."""
-    protocol = plan.protocol
-    stem = Path(protocol.dataset).stem.replace(":", "-")  # Windows allows no colon.
-    key = [training_key(protocol), tuning_key(protocol)]
-    own = _DEFAULT_PARENT / f"{stem}-{digest(key)[:6]}"
-    if own.exists() or plan.experiment.overwrite:
-        return own
-    # The name changes with the options that a release has, so go by what a folder holds.
-    for path in sorted(_DEFAULT_PARENT.glob(glob.escape(stem) + "-" + "[0-9a-f]" * 6)):
-        with suppress(OSError, ValueError):
-            stored = RESULTS_RECORD.read(path / RESULTS_RECORD.file)
-            is_tuned_alike = not changes_in(tuning_key, stored.protocol, protocol)
-            may_retune = plan.experiment.retune or (
-                stored.earlier_tuning and stored.protocol.settings.tuning == plan.settings.tuning
-            )
-            if not changes_in(training_key, stored.protocol, protocol) and (
-                is_tuned_alike or may_retune
-            ):
-                return path
-    return own
-
-
-def _stored(output: OutputFolder, experiment: Experiment) -> Results | None:
-    """As the main process sees it: another host may have an older file in its cache."""
-
-    def read() -> bytes:
-        if experiment.overwrite or not (path := output.path / RESULTS_RECORD.file).exists():
-            return b""
-        try:
-            return to_json(RESULTS_RECORD.read(path)).encode()
-        except ValueError as error:
-            raise ValueError(f"{error} {_ADVICE}") from error
-
-    content = output.work.workers.from_main(read)
-    if not content and experiment.reaudit:
-        raise ValueError(
-            f"{output.path} has no table to audit again. Repeat the table's own command, with its "
-            "folder as --out."
-        )
-    return from_json(Results, json.loads(content)) if content else None
 
 
 def _selected(names: list[str], tuning: Mapping[str, Tuning]) -> list[Hyperparameters | None]:

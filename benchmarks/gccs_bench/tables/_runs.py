@@ -13,7 +13,7 @@ from gccs_plugin import GCCSClassifier, Simplex, __version__
 from gccs_plugin.torch_guards.devices import device_name
 
 from ..data import Split
-from ..defenses import BASELINE, FINE_TUNED, Defense
+from ..defenses import BASELINE, FINE_TUNED, Defense, RowNetwork
 from ..experiment import file_digest
 from ..models import ModelOptions
 from ..rendering import note, tick
@@ -75,7 +75,15 @@ class RunStages:
         return self._run_each(tasks, "Attacking")
 
     def finished(self, job: Job) -> Run | None:
-        return job.stored if job.is_finished else self._attack_work(job).record(Run)
+        """No stage is keyed by a title, so a run gets its own only here."""
+        run = job.stored if job.is_finished else self._attack_work(job).record(Run)
+        if (
+            run is None
+            or job.row is None
+            or (self.plan.experiment.reaudit and not job.row.own_title)
+        ):
+            return run
+        return replace(run, title=job.row.title)
 
     def new_files(self, job: Job) -> dict[str, Content]:
         """Each is read only when it is written, since together they may not fit in memory."""
@@ -120,7 +128,7 @@ class RunStages:
             earlier = self._start_of(job)
             (run, files), (checkpoint, table, _) = self._trained(earlier), earlier.file_names
             start, epochs_before = (
-                trainer.restored(files[checkpoint], job.seed)[0],
+                trainer.restored(files[checkpoint], job.seed, self.baseline.network)[0],
                 int(run.epochs or 0),
             )
             history += parsed_history(files[table])
@@ -160,7 +168,7 @@ class RunStages:
         if job.stored and (name := stored_checkpoint(job.stored)):
             model = [job.stored, file_digest(self.output.path / name)]
         elif isinstance(job.row, GivenRow):
-            model = job.row.run(job.seed)
+            model = replace(job.row, own_title=None).run(job.seed)
         else:
             model = self._training_work(job).key
         key = training_key(self.plan.protocol), attack_key(self.plan.protocol)
@@ -189,7 +197,8 @@ class RunStages:
             simplex = row.model.simplex if isinstance(row.model, GCCSClassifier) else None
             return job.stored or row.run(job.seed), row.model, row.prepared(test), simplex
         run, files = self._trained(job)
-        model, is_gccs = trainer.restored(files[job.file_names[0]], job.seed)
+        network = row.network if row else RowNetwork()
+        model, is_gccs = trainer.restored(files[job.file_names[0]], job.seed, network)
         return run, model, test, model.simplex if is_gccs else None
 
     def _environment(self) -> str:

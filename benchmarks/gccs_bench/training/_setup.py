@@ -8,15 +8,16 @@ from torch import nn
 
 from gccs_plugin.defaults import MANY_CLASSES
 from gccs_plugin.threat_models.norms import NORMS
-from gccs_plugin.torch_guards.weights import is_trained, weights_digest
+from gccs_plugin.torch_guards.weights import weights_digest
 
 from ..data import Dataset, draw_training_images, load_dataset, with_validation
-from ..defenses import Defense
+from ..defenses import Defense, RowNetwork
 from ..experiment import Command, FileFormat, Training, TrainingCommand
 from ..measures import check_budgets
-from ..models import BUILT_IN, build_network
+from ..models import BUILT_IN
 from ..rendering import note
 from ..workers import chosen_device
+from ._building import Blueprint
 from ._defaults import fastest_precision, fitted_schedule
 from ._replica import Replica
 from ._trainer import Trainer
@@ -25,6 +26,9 @@ _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they sav
 # Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
 # in the weights that only ever meet padding.
 _LEAST_SIDE_FOR_DEEP_BF16 = 64
+# The flag that beats each option. None beats a row's network, which is part of its defense.
+_FLAGS_OF_ROWS = {"weight_decay": "weight_decay", "learning_rate": "learning_rate"}
+_FLAGS_OF_PARTS = {"steps": "train_attack_steps"}
 
 
 def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
@@ -33,8 +37,12 @@ def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
     for text in texts:
         row = Defense.parse(text)
         own = options.options.get(text, options.options.get(row.name, {}))
-        flags = {key: "train_attack_steps" if key == "steps" else key for key in own}
-        kept = {key: value for key, value in own.items() if flags[key] not in options.overriding}
+        flags = _FLAGS_OF_ROWS if row.has_own_loss else _FLAGS_OF_ROWS | _FLAGS_OF_PARTS
+        kept = {
+            key: value for key, value in own.items() if flags.get(key) not in options.overriding
+        }
+        if "model" in kept and "normalization" in options.model_fields_set:
+            kept.setdefault("normalization", vars(options)["normalization"])
         rows.append(row.configured(kept))
     return rows
 
@@ -49,7 +57,7 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     device, choices = chosen_device(options.device), FileFormat.of(options)
     data = load_dataset(options.dataset, options.data_dir, options.image_size, choices)
     data = with_validation(data, options)
-    pretrained = _pretrained_network(data, options)
+    pretrained = Blueprint.of(options, RowNetwork()).trained_network(data)
     setup = Training.of(_with_fitted_defaults(options, data, pretrained, device))
     if max(setup.eps) >= norm.diameter(math.prod(data.shape)):
         raise ValueError(
@@ -79,24 +87,14 @@ def _with_fitted_defaults(
     is_narrow = classes >= MANY_CLASSES and not options.gccs_cross_entropy
     return options.with_defaults(
         precision=usual_precision(data.shape, device, options.model),
-        normalization="model" if options.pretrained else "data",
+        normalization=Blueprint.of(options, RowNetwork()).usual_normalization(
+            pretrained is not None
+        ),
         solved_head=pretrained is not None,
         gccs_target="narrow" if is_narrow else "round",
         eps=(data.usual_eps,),
         fine_tune_epochs=math.ceil(options.epochs * 2 / 5),
     ).but(best_epoch=options.best_epoch or options.best_robust_epoch)
-
-
-def _pretrained_network(data: Dataset, options: TrainingCommand) -> torch.nn.Module | None:
-    """A user's factory may load weights of its own accord."""
-    if not options.pretrained and ":" not in options.model:
-        return None
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # Its new head has a say in the learning rate.
-        network = build_network(
-            options.model, data.shape, len(data.class_names), options.pretrained
-        )
-    return network if options.pretrained or is_trained(network) else None
 
 
 def _announce(data: Dataset, setup: Training, device: torch.device) -> None:

@@ -4,31 +4,31 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
-import gccs_plugin
 from gccs_plugin import GCCSClassifier, Simplex
-from gccs_plugin.checkpoint import load_layers
-from gccs_plugin.preprocessing.pipelines import own_preprocessing
-from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.checkpoint import load_layers, outputs_differ
 from gccs_plugin.storage.files import parsed_checkpoint
 from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.weights import weights_digest
 
 from ..data import Dataset, ImageRecord, Split, correct, draw_training_images
-from ..defenses import BASELINE, Context, Defense, Loss
+from ..defenses import BASELINE, Context, Defense, Loss, RowNetwork
 from ..experiment import Schedule, Training, source_digest
-from ..models import build_network, trained_checkpoint
+from ..models import trained_checkpoint, without_transform
 from ..storage import Work
 from ._averaging import measure_batch_norm
+from ._building import Blueprint
 from ._loop import TrainingOutcome, train
 from ._preparing import fastest_layout
 from ._replica import Replica
 from ._selection import RobustScore, accuracy
 
 VALIDATION_SHARE = 0.1
+_OF_THE_NETWORK = ("model", "pretrained", "head", "normalization", "transform")
 _SOLVED_IMAGES, _SOLVING_BATCH, _STATISTICS_BATCHES = 5000, 64, 8
 
 
@@ -64,6 +64,9 @@ class Trainer:
             "schedule": self.schedule(defense).model_dump(mode="json"),
             "file_format": self.data.choices.model_dump(exclude={"label_column"}),
         }
+        if defense.network != RowNetwork():
+            blueprint = vars(Blueprint.of(self.setup, defense.network))
+            training |= {key: blueprint[key] for key in _OF_THE_NETWORK}
         if seed not in self._trained_on:
             self._trained_on[seed] = ImageRecord.of(self.drawn(seed))
         return trained_checkpoint(model, defense.is_gccs, training, self._trained_on[seed])
@@ -73,12 +76,25 @@ class Trainer:
         """By seed. A table's rows share them."""
         return {}
 
-    def restored(self, checkpoint: bytes, seed: int) -> tuple[GCCSClassifier, bool]:
+    def restored(
+        self, checkpoint: bytes, seed: int, own: RowNetwork
+    ) -> tuple[GCCSClassifier, bool]:
         """The model that `checkpoint` made these bytes of, and whether its loss was GCCS."""
         tensors, config = parsed_checkpoint(checkpoint)
-        model = self.untrained(Defense.parse(BASELINE), seed)
-        load_layers(model, tensors)
-        model.head.simplex = Simplex(**config["simplex"])
+        blueprint, training = Blueprint.of(self.setup, own), config["training"]
+        is_same = (blueprint.model, own.transform) == (training["model"], training.get("transform"))
+        if is_same:
+            model = self.untrained(replace(Defense.parse(BASELINE), network=own), seed)
+            load_layers(model, tensors)
+            model.head.simplex = Simplex(**config["simplex"])
+            if own.user_code or self.model_source:  # It may have been edited.
+                is_same = not outputs_differ(model, tensors, config)
+        if not is_same:
+            raise ValueError(
+                f"The checkpoint of {training['defense']} does not give back the model that was "
+                "trained. If its network or transform has changed, leave out --reaudit to train it "
+                "again. If not, register all that they keep as parameters or buffers."
+            )
         return self.for_attacks(model), not config["baseline"]
 
     def for_attacks(self, model: GCCSClassifier) -> GCCSClassifier:
@@ -89,17 +105,24 @@ class Trainer:
     def untrained(self, defense: Defense, seed: int) -> GCCSClassifier:
         """Baselines sit in the same container, so every row has one structure and scaling."""
         torch.manual_seed(seed)
-        classes = len(self.data.class_names)
-        network = build_network(self.setup.model, self.data.shape, classes, self.setup.pretrained)
-        steps = Preprocessing.given(self.data.statistics)
-        if self.setup.normalization == "model":
-            steps = _own_preprocessing(network, self.data.shape, self.setup.model)
-        # A factory may ignore num_classes, so there every objective gets a new head.
-        keep_head = defense.keeps_head and _has_outputs(network, self.data)
-        model = gccs_plugin.wrap(
-            network, classes, keep_head=keep_head, normalize=steps, input_shape=self.data.shape
-        )
-        return model.to(self.device)
+        blueprint = Blueprint.of(self.setup, defense.network)
+        return blueprint.built(self.data, defense.keeps_head).to(self.device)
+
+    def with_start_weights(self, defense: Defense) -> Defense:
+        """So that a row is trained again when its own model comes with other weights."""
+        own = defense.network
+        trained = Blueprint.of(self.setup, own).trained_network(self.data) if own.model else None
+        if trained is None:
+            return defense
+        return replace(defense, network=replace(own, start_weights=weights_digest(trained)))
+
+    def _continued(self, start: GCCSClassifier, defense: Defense, seed: int) -> GCCSClassifier:
+        if "transform" not in defense.options:
+            return copy.deepcopy(start)
+        model = self.untrained(defense, seed)
+        weights = without_transform(start.backbone).state_dict()
+        without_transform(model.backbone).load_state_dict(weights)
+        return model
 
     def splits(self, seed: int = 0) -> tuple[Split, Split | None]:
         """The images to train on, and those that choose the epoch."""
@@ -148,7 +171,12 @@ class Trainer:
         setup = self.setup
         steps = setup.epochs * setup.steps_per_epoch(len(self.splits()[0]))
         start = " The head starts from ridge regression." if setup.solved_head else ""
-        return f"Training: {Schedule.of(setup)}. That is {steps:,} steps.{start}"
+        pixels = ""
+        if setup.normalization == "none":
+            pixels = " The network gets pixels in [0, 1], with no normalisation."
+        elif self.model_source:
+            pixels = f" The network gets normalised images (--normalization {setup.normalization})."
+        return f"Training: {Schedule.of(setup)}. That is {steps:,} steps.{start}{pixels}"
 
     def settings_text(self, defense: Defense) -> str:
         shared, own = Schedule.of(self.setup), self.schedule(defense)
@@ -186,7 +214,10 @@ class Trainer:
         after_epoch: Callable[[torch.nn.Module, int], object] | None = None,
     ) -> tuple[GCCSClassifier, TrainingOutcome]:
         """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
-        model = self.untrained(defense, seed) if start is None else copy.deepcopy(start)
+        if start is None:
+            model = self.untrained(defense, seed)
+        else:
+            model = self._continued(start, defense, seed)
         model.head.simplex = defense.simplex(model.num_classes)
         images, validation = self.splits(seed) if images is None else (images, validation)
         if start is None and self.setup.solved_head:
@@ -208,22 +239,5 @@ class Trainer:
         return model, outcome
 
 
-def _own_preprocessing(
-    network: torch.nn.Module, shape: tuple[int, ...], name: str
-) -> Preprocessing:
-    if (own := own_preprocessing(network, shape)) is None:
-        raise ValueError(f"{name} has no normalisation of its own. Pass --normalization data.")
-    return own
-
-
 def _over(name: str, value: float, shared: float) -> str:
     return f"{name} × {value / shared:g}" if shared else f"{name} {value:g}"
-
-
-@torch.no_grad()
-def _has_outputs(network: torch.nn.Module, data: Dataset) -> bool:
-    try:
-        z = copy.deepcopy(network).eval()(torch.zeros(1, *data.shape))
-    except (RuntimeError, AssertionError):
-        return False  # wrap runs it again, and explains the failure.
-    return getattr(z, "shape", None) == (1, len(data.class_names))

@@ -7,6 +7,7 @@ from gccs_plugin.threat_models.norms import Norm
 
 from ...measures import WarningRecord
 from ..attacks.model import ModelUnderAttack
+from .advice import Advice
 from .gradient_check import Diagnosis, diagnose
 from .warnings import model_warnings, unbounded_warnings
 
@@ -17,21 +18,23 @@ class Examination:
     budgets: list[float]
     seed: int
     has_surrogate: bool
+    advice: Advice
 
     def __post_init__(self) -> None:
+        self.remedy = "" if self.has_surrogate else f" {self.advice.on_gradients}"
         self.diagnoses: dict[float, Diagnosis] = {}
         self.warnings: list[WarningRecord] = []
 
     def glance_at(self, model: ModelUnderAttack) -> None:
-        self.warnings = list(model_warnings(model, Diagnosis(), self.has_surrogate))
+        self.warnings = list(model_warnings(model, Diagnosis(), self.has_surrogate, self.remedy))
 
     def probed(self, model: ModelUnderAttack, budget: float) -> Diagnosis:
         if not self.diagnoses:
             with seeded(self.seed, model.device):
                 found = model.within_memory(lambda: diagnose(model, self.norm, self.budgets))
                 self.warnings = [
-                    *model_warnings(model, found[self.budgets[0]], self.has_surrogate),
-                    *unbounded_warnings(model, self.has_surrogate),
+                    *model_warnings(model, found[self.budgets[0]], self.has_surrogate, self.remedy),
+                    *unbounded_warnings(model, self.remedy),
                 ]
             self.diagnoses = found
         return self.diagnoses[budget]

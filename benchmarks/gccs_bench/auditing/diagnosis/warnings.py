@@ -29,7 +29,7 @@ _UNBOUNDED_SAMPLE, _UNBOUNDED_SHARE, _UNBOUNDED_STEPS = 16, 0.1, 20
 
 
 def model_warnings(
-    model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool
+    model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool, advice: str
 ) -> Iterator[WarningRecord]:
     """Those about how the model works, which the first images are enough to show."""
     if model.gradient_failure:
@@ -41,13 +41,13 @@ def model_warnings(
         yield WarningRecord(
             "no gradient",
             f"the model cannot be differentiated ({model.gradient_failure}), so "
-            f"{ran or 'only '}the gradient-free search ran.{_advice(has_surrogate)}",
+            f"{ran or 'only '}the gradient-free search ran.{advice}",
         )
     elif is_quantised(model.network):
         yield WarningRecord(
             "quantised",
             "gradients do not pass through the quantised layers, so the figure may be "
-            f"too high.{_advice(has_surrogate)}",
+            f"too high.{advice}",
         )
     elif diagnosis.is_wrong:
         yield WarningRecord(
@@ -55,7 +55,7 @@ def model_warnings(
             f"over short steps, the gradient misses the outputs' true change "
             f"by {diagnosis.error:.0%} (threshold {diagnosis.WRONG:.0%}). Part of the model is "
             "detached, under no_grad, outside autograd or rounded. The audit tried ways around "
-            f"that, but the figure may be too high.{_advice(has_surrogate)}",
+            f"that, but the figure may be too high.{advice}",
         )
     if model.gives_probabilities:
         yield WarningRecord(
@@ -78,7 +78,9 @@ def model_warnings(
         )
 
 
-def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[WarningRecord]:
+def clean_warnings(
+    tally: CleanTally, seem_unnormalised: bool, advice: str
+) -> Iterator[WarningRecord]:
     """Those about the clean images, and the outputs for them."""
     saturated = float((tally.top_gaps > _SATURATED_GAP).float().mean())
     if saturated > _SATURATED_SHARE:
@@ -103,8 +105,7 @@ def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[Warni
         yield WarningRecord(
             "near chance",
             f"clean accuracy is {clean:.1%}, where guessing gives {chance:.1%}. The "
-            "model may be untrained or made for other images, or need an unusual normalisation "
-            "(normalize=, or --mean and --std) or another class order (classes=, or --classes).",
+            f"model may be untrained or made for other images, or need {advice}.",
         )
     if tally.brightest <= _DARK:
         yield WarningRecord(
@@ -121,11 +122,7 @@ def clean_warnings(tally: CleanTally, seem_unnormalised: bool) -> Iterator[Warni
         )
 
 
-def _advice(has_surrogate: bool) -> str:
-    return "" if has_surrogate else " Pass a smooth version of the model as surrogate=."
-
-
-def unbounded_warnings(model: ModelUnderAttack, has_surrogate: bool) -> Iterator[WarningRecord]:
+def unbounded_warnings(model: ModelUnderAttack, advice: str) -> Iterator[WarningRecord]:
     if model.gradient_failure:
         return
     search = Search(model, Linf.largest_eps, Linf())
@@ -141,7 +138,7 @@ def unbounded_warnings(model: ModelUnderAttack, has_surrogate: bool) -> Iterator
             "unbounded eps",
             f"{left} of {len(sample)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
             "withstood gradient attacks that could change every pixel at will. The gradients "
-            f"mislead.{_advice(has_surrogate)}",
+            f"mislead.{advice}",
         )
 
 
@@ -156,7 +153,7 @@ def spared_by_stock_pgd(search: Search) -> int:
 
 
 def attack_warnings(
-    tally: AttackTally, diagnosis: Diagnosis, has_surrogate: bool
+    tally: AttackTally, diagnosis: Diagnosis, advice: str
 ) -> Iterator[WarningRecord]:
     """Those that come from how the attacks fared at one eps."""
     total, dead = tally.total, tally.without_gradient / max(1, tally.attacked)
@@ -164,8 +161,7 @@ def attack_warnings(
         yield WarningRecord(
             "dead gradients",
             f"the gradient is zero or not finite on {dead:.0%} of the attacked "
-            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them."
-            + _advice(has_surrogate),
+            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them." + advice,
         )
     still_robust = float(torch.cat(tally.survived).sum()) / total
     if diagnosis.is_rough and not diagnosis.is_wrong and still_robust > _LATE_GAP:
@@ -174,7 +170,7 @@ def attack_warnings(
             f"over a step of {diagnosis.step * 255:.2g}/255, the gradient's "
             f"error is {diagnosis.roughness:.1f} times the outputs' true change (threshold "
             f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
-            f"points, but the figure may be too high.{_advice(has_surrogate)}",
+            f"points, but the figure may be too high.{advice}",
         )
     if LONG not in tally.left_after:  # No gradient attack ran.
         return

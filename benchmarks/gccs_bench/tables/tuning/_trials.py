@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gccs_plugin import GCCSClassifier
 from gccs_plugin.torch_guards.weights import load_weights
 
-from ...auditing import EFFORTS, audit_as_it_is
+from ...auditing import EFFORTS, TABLE_ADVICE, audit_as_it_is
 from ...data import outputs
 from ...defenses import BASELINE, Defense
 from ...experiment import TuningPlan
@@ -130,7 +130,7 @@ class TrialRunner:
         """After a warning, the images that are left get a second audit with the next effort up."""
         eps, norm, efforts = self.settings.training_eps, self.settings.norm, list(EFFORTS)
         effort = self.protocol.trial_effort
-        report = audit_as_it_is(model, x, y, eps=eps, norm=norm, effort=effort)
+        report = audit_as_it_is(model, x, y, eps=eps, norm=norm, effort=effort, advice=TABLE_ADVICE)
         survived = report.survived.clone()
         if report.warnings and survived.any():
             harder = efforts[min(efforts.index(effort) + 1, len(efforts) - 1)]

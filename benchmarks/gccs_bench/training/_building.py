@@ -1,0 +1,113 @@
+"""A row's untrained model: its transform, normalisation, network and head."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import gccs_plugin
+from gccs_plugin import GCCSClassifier
+from gccs_plugin.arguments.checks import HeadError
+from gccs_plugin.preprocessing.pipelines import own_preprocessing
+from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.torch_guards.weights import is_trained
+
+from ..data import Dataset
+from ..defenses import RowNetwork
+from ..experiment import Normalization, Training, import_object
+from ..models import PixelTransform, TransformedNetwork, build_network
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The table's options, with whatever a row has in their place."""
+
+    model: str
+    pretrained: bool
+    head: str | None
+    normalization: str | None  # None leaves it to the network.
+    transform: str | None = None
+    is_the_rows: bool = False  # Then the row's options describe the network, and no flag does.
+
+    @classmethod
+    def of(cls, setup: Training, own: RowNetwork) -> "Blueprint":
+        if own.model is None:
+            normalization = own.normalization or setup.normalization
+            return cls(setup.model, setup.pretrained, setup.head, normalization, own.transform)
+        pretrained = setup.pretrained and ":" not in own.model
+        return cls(own.model, pretrained, own.head, own.normalization, own.transform, True)
+
+    def built(self, data: Dataset, keeps_head: bool) -> GCCSClassifier:
+        network, head = self._network(data), self.head
+        steps = self._preprocessing(network, data)
+        # A factory may ignore num_classes, so there every objective gets a new head.
+        keep_head = keeps_head and _has_outputs(network, data)
+        if self.transform is not None:
+            transform = PixelTransform(import_object(self.transform), self.transform)
+            network = TransformedNetwork(transform, steps.layer(), network)
+            steps, head = Preprocessing(), head and f"network.{head}"
+        try:
+            return gccs_plugin.wrap(
+                network,
+                len(data.class_names),
+                keep_head=keep_head,
+                normalize=steps,
+                head=head,
+                input_shape=data.shape,
+            )
+        except HeadError as error:
+            raise ValueError(self._about_head(error.candidates)) from error
+
+    def trained_network(self, data: Dataset) -> nn.Module | None:
+        """If it comes with trained weights. A user's factory may load some of its own accord."""
+        if not self.pretrained and ":" not in self.model:
+            return None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # Its new head has a say in the learning rate.
+            network = self._network(data)
+        return network if self.pretrained or is_trained(network) else None
+
+    def usual_normalization(self, has_trained_weights: bool) -> Normalization:
+        """A factory may begin with steps that are defined on pixels."""
+        if self.pretrained:
+            return "model"
+        return "none" if ":" in self.model and not has_trained_weights else "data"
+
+    def _network(self, data: Dataset) -> nn.Module:
+        return build_network(self.model, data.shape, len(data.class_names), self.pretrained)
+
+    def _preprocessing(self, network: nn.Module, data: Dataset) -> Preprocessing:
+        kind = self.normalization or self.usual_normalization(is_trained(network))
+        if kind != "model":
+            return Preprocessing.given(data.statistics if kind == "data" else None)
+        advice = f"{self._advice('normalization', 'data')}, or none for pixels in [0, 1]."
+        try:
+            own = own_preprocessing(network, data.shape)
+        except ValueError as error:
+            raise ValueError(f"Cannot tell how {self.model} normalises. {advice}") from error
+        if own is None:
+            raise ValueError(f"{self.model} has no normalisation of its own. {advice}")
+        return own
+
+    def _about_head(self, candidates: str) -> str:
+        cause = f"Cannot tell which layer of {self.model} is the last."
+        if self.head is not None:
+            cause = f"{self.model} has no Linear or Conv2d layer named {self.head!r}."
+        if self.transform is not None:
+            candidates = candidates.replace("'network.", "'")
+        return f"{cause} {self._advice('head', 'NAME')}. {candidates}"
+
+    def _advice(self, option: str, value: str) -> str:
+        if self.is_the_rows:
+            return f'Give its row the option {option} = "{value}"'
+        return f"Pass --{option} {value}"
+
+
+@torch.no_grad()
+def _has_outputs(network: nn.Module, data: Dataset) -> bool:
+    try:
+        z = copy.deepcopy(network).eval()(torch.zeros(1, *data.shape))
+    except (RuntimeError, AssertionError):
+        return False  # wrap runs it again, and explains the failure.
+    return getattr(z, "shape", None) == (1, len(data.class_names))
