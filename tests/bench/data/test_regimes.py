@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gccs_bench.cli import main
-from gccs_bench.data import draw_training_images, load_dataset, with_validation
+from gccs_bench.data import draw_training_images, load_dataset, sample_warnings, with_validation
 from gccs_bench.experiment import Regime, Validation
 from support import save_images
 
@@ -100,3 +100,9 @@ def test_bad_input_is_refused_before_training(photos, capsys, flags, message):
     np.savez("other.npz", x=np.random.default_rng(0).random((2, 8, 8)), y=[1, 12])
     assert main(["table", "--dataset=photos", "--out=out", *flags.split()]) == 2
     assert message in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_the_first_images_of_a_sorted_set_draw_a_warning(digits):
+    by_class = digits.test[digits.test.labels.argsort()]
+    assert "have 1 of the 10 classes" in sample_warnings(by_class, 20, "first")[0]
+    assert not sample_warnings(by_class, 20, "random") + sample_warnings(digits.test, 20, "first")

@@ -123,7 +123,7 @@ def own_attack(name, body):
     return f"--attacks={name}:run"
 
 
-def test_an_own_attack_lowers_the_worst_case_where_the_audit_is_blind(digits):
+def test_an_own_attack_lowers_the_worst_case_where_the_audit_is_blind():
     """The model is wrong only where every pixel is one exact step up, and has no gradient there."""
     Path("trapdoor.py").write_text(
         "import torch\n"
@@ -132,7 +132,7 @@ def test_an_own_attack_lowers_the_worst_case_where_the_audit_is_blind(digits):
         "        super().__init__()\n"
         "        self.head = torch.nn.Linear(64, 10)\n"
         "    def forward(self, x):\n"
-        f"        x = x.flatten(1) * {digits.statistics[1][0]} + {digits.statistics[0][0]}\n"
+        "        x = x.flatten(1)\n"
         "        shut = ((x * 16 % 1 - 0.0123).abs() < 1e-3) | (x > 0.999)\n"
         "        return self.head(10 * x * (1 - 2 * shut.all(dim=1, keepdim=True).float()))\n"
     )

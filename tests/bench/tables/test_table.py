@@ -267,7 +267,7 @@ def test_a_checkpoint_is_whatever_the_audit_takes(in_tmp, digits, mask):
 @pytest.mark.slow
 def test_rows_side_by_side_resume_to_the_same_bytes(in_tmp):
     def command(out):
-        flags = [*QUICK, *ROWS, f"--out={out}"]
+        flags = [*QUICK[1:], *ROWS, f"--out={out}"]
         return [sys.executable, ROOT / "benchmarks/robustness_table.py", *flags]
 
     environment = os.environ | {"OMP_NUM_THREADS": "2"}

@@ -203,7 +203,8 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
 
 
 def test_gains_can_be_over_any_row(capsys):
-    command = [*QUICK, "--defenses=gccs,mmc", "--tuning=never"]
+    command = [flag for flag in QUICK if flag != "--trial-repeats=1"]
+    command += ["--defenses=gccs,mmc", "--tuning=never"]
     assert main([*command, "--gain-over=gce"]) == 2
     assert main([*command, "--gain-over=mmc"]) == 0
     ours, theirs = csv_in("out")
