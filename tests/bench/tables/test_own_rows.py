@@ -295,3 +295,30 @@ def test_other_budgets_for_the_curves_train_nothing(mine):
     for name, curve in run["curves"].items():
         assert [eps for eps, _ in curve] == [0, 0.02, 0.1, 0.3]
         assert curve[2][1] == run["outcomes"][name]["correct"] / 20
+
+
+def test_an_interrupted_table_resumes_through_its_transform(mine, monkeypatch):
+    rows = {"cross-entropy": {"transform": "mine:Gain"}, "gccs:fine-tuned": {}}
+    flags = TUNED | {"tune": "decay", "decay_factors": 1}
+    unbroken, forward = table(rows, **flags, out="unbroken"), mine.Gain.forward
+    for calls in (50, 120):  # In a trial, and then in a run.
+        left = iter(range(calls))
+
+        def interrupted(self, x, left=left):
+            if self.training and next(left, None) is None:
+                raise KeyboardInterrupt
+            return forward(self, x)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(mine.Gain, "forward", interrupted)
+            table(rows, **flags)
+    assert table(rows, **flags) == unbroken
+
+
+def test_a_function_hands_a_transformed_library_network_to_another_table():
+    own = {"model": "test_resnet", "transform": "mine:invert"}
+    run = table({"gccs": own}, epochs=1)["gccs"]
+    call = f"gccs_bench.load('out/{run['checkpoint']}', transform=mine.invert)"
+    Path("saved.py").write_text(f"import gccs_bench, mine\ndef model():\n    return {call}\n")
+    given = table({}, defenses="none", checkpoint="saved:model", out="other")["saved:model"]
+    assert given["outcomes"]["clean"] == run["outcomes"]["clean"]
