@@ -1,5 +1,7 @@
 import re
 import runpy
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,3 +65,12 @@ def test_own_defense(figures):
     assert worst["own_defense:logit_pairing"] > worst["cross-entropy"] + 10
     assert worst["own_defense:cross_entropy"] != worst["cross-entropy"]
     assert "Logit pairing (ours)" in Path("runs/own-defense/table.md").read_text()
+    if shutil.which("pdflatex"):
+        command = ["pdflatex", "-halt-on-error", ROOT / "examples/paper.tex"]
+        for _ in range(2):
+            log = subprocess.run(command, cwd="runs", check=True, capture_output=True).stdout
+        assert (
+            b"undefined" not in log
+            and b"Overfull" not in log
+            and b"curve-worst-case" in log.replace(b"\n", b"")
+        )

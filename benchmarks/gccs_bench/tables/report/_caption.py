@@ -31,7 +31,8 @@ def _images(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str]:
     sizes = [one.protocol.settings for one in tables]
     if CLEAN in keys:
         yield f"{_each(f'{one.test_images:,}' for one in sizes)} clean"
-    yield f"{_each(f'{one.attack_images:,}' for one in sizes)} attacked"
+    first = {"first": "the first ", "random": ""}
+    yield f"{_each(f'{first[one.sample]}{one.attack_images:,}' for one in sizes)} attacked"
     for title in dict.fromkeys(column.title for _, column in _apart(tables, keys)):
         counts = (f"{one.protocol.settings.jsma_images:,}" for one, _ in _apart(tables, keys))
         yield f"{_each(counts)} for {title}"

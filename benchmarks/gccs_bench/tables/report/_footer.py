@@ -10,9 +10,10 @@ def footer(results: Results, rows: list[RowSummary]) -> list[str]:
     settings, threat = protocol.settings, protocol.threat
     seeds = {", ".join(map(str, row.seeds)) for row in rows}
     seed_text = "; ".join(f"{row.label} {row.seeds}" for row in rows)
+    drawn = "the first" if settings.sample == "first" else "a sample of"
     lines = [
-        f"Clean: {settings.test_images:,} test images. The {threat.norm.symbol} attacks share a "
-        f"sample of {settings.attack_images:,}, at eps {threat.norm.budget_text(threat.eps)}. An "
+        f"Clean: {settings.test_images:,} test images. The {threat.norm.symbol} attacks share "
+        f"{drawn} {settings.attack_images:,}, at eps {threat.norm.budget_text(threat.eps)}. An "
         "image counts if it is right both clean and attacked. "
         f"Seeds: {seeds.pop() if len(seeds) == 1 else seed_text}.",
         *(_attack_text(column, protocol, rows) for column in results.columns),
