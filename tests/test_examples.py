@@ -1,12 +1,11 @@
 import re
 import runpy
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from latex import compiled
 from support import ROOT, csv_in
 
 
@@ -59,18 +58,11 @@ def test_fine_tune_timm(figures, quick_audit):
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_own_defense(figures):
     figures("own_defense.py")
     worst = {row["row"]: float(row["worst_case"]) for row in csv_in("runs/own-defense")}
     assert worst["own_defense:logit_pairing"] > worst["cross-entropy"] + 10
     assert worst["own_defense:cross_entropy"] != worst["cross-entropy"]
     assert "Logit pairing (ours)" in Path("runs/own-defense/table.md").read_text()
-    if shutil.which("pdflatex"):
-        command = ["pdflatex", "-halt-on-error", ROOT / "examples/paper.tex"]
-        for _ in range(2):
-            log = subprocess.run(command, cwd="runs", check=True, capture_output=True).stdout
-        assert (
-            b"undefined" not in log
-            and b"Overfull" not in log
-            and b"curve-worst-case" in log.replace(b"\n", b"")
-        )
+    assert "Logit pairing (ours)" in compiled(Path.cwd(), "runs/own-defense")

@@ -29,6 +29,7 @@ class Watch(threading.Thread):
         self.silence = min(timeout, _LONGEST_SILENCE)
         self._stopped, self._beats = threading.Event(), count()
         self._seen: dict[str, tuple[bytes, float]] = {}
+        self._pulse()  # At once, or a process that dies early would seem not to have started.
 
     def stop(self) -> None:
         self._stopped.set()
@@ -61,8 +62,11 @@ class Watch(threading.Thread):
             if reason and not self._stopped.is_set():
                 self.end(reason)
 
-    def _look(self) -> str | None:
+    def _pulse(self) -> None:
         self.store.set(f"pulse/{self.rank}", f"{next(self._beats)} {ticks()}")
+
+    def _look(self) -> str | None:
+        self._pulse()
         if self.store.check([_FAILED]):
             return self.store.get(_FAILED).decode()
         key = f"pulse/{self.next}"
