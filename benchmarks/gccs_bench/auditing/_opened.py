@@ -44,6 +44,7 @@ from .reporting.findings import Findings
 from .reporting.records import Provenance, preprocessing_record
 
 _MOST_NAMED = 100
+_LEAST_CHECKED = 120  # A wrong input hardly shows on the few images of a quick audit.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class AuditedModel:
     """A model, and the test images on which it is judged."""
 
     opened: OpenedModel
-    stored: Split  # As the data has them.
+    checked: Split  # Those for the check of the input, as the data has them.
     images: Split  # As the model takes them.
     sources: list[str] | list[int]
     notes: list[str]
@@ -64,7 +65,11 @@ class AuditedModel:
         sample: Split,
         notes: Sequence[str] = (),
         warnings: Sequence[WarningRecord] = (),
+        unseen: Split | None = None,
     ) -> "AuditedModel":
+        """`unseen` has all the images that `sample` was drawn from."""
+        is_small = len(sample) < _LEAST_CHECKED
+        checked = unseen.sample(_LEAST_CHECKED) if unseen and is_small else sample
         data, resizing, images = opened.data, opened.reading.resizing, opened.prepared(sample)
         is_resizable = isinstance(images.images, ImageFiles | ResizedArrays)
         how = f", {resizing_note(resizing, images.sizes())}" if is_resizable else ""
@@ -74,11 +79,11 @@ class AuditedModel:
             notes += files.notes(images.positions)
         flaws = [*data.warnings, *narrow_range(sample, "test")] if not sample.is_built_in else []
         notes = list(dict.fromkeys([*notes, *opened.notes]))
-        return cls(opened, sample, images, sources_of(sample, data), notes, [*warnings, *flaws])
+        return cls(opened, checked, images, sources_of(sample, data), notes, [*warnings, *flaws])
 
     def with_checked_input(self, batch_size: int = 128) -> "AuditedModel":
         """It raises if the model does better on other input, unless the user has stated this."""
-        opened, sample = self.opened, self.stored.sample(MOST_CHECKED)
+        opened, sample = self.opened, self.checked.sample(MOST_CHECKED)
         source, now = opened.source, replace(opened.steps, resizing=opened.reading.resizing)
 
         def reread(resizing: Resizing, rows: Tensor) -> Tensor:
@@ -169,9 +174,10 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
             notes.append(f"Left out {others:,} images that another model was trained on.")
         images = images[torch.isin(images.positions, shared)]
         warnings += sample_warnings(images, options.attack_images, options.sample)
+        sample = images
         if len(images) > options.attack_images:
-            images = attacked_sample(images, options.attack_images, options.sample)
-        audited.append(AuditedModel.of(model, images, notes, warnings))
+            sample = attacked_sample(images, options.attack_images, options.sample)
+        audited.append(AuditedModel.of(model, sample, notes, warnings, images))
     return audited
 
 

@@ -71,6 +71,12 @@ def test_a_wrong_resizing_stops_and_the_flags_that_it_gives_are_right(gccs_audit
     assert obeyed.report["clean"] < expected - 0.2 and "doubtful input" in obeyed.text
 
 
+def test_an_audit_of_a_few_images_is_checked_on_more(gccs_audit, trained_with):
+    trained_with("squash")
+    done = gccs_audit(*COMMAND, "--image-size=8", "--attack-images=1")
+    assert done.status == 2 and "on 120 images" in done.text
+
+
 def test_the_right_resizing_needs_no_flag(gccs_audit, trained_with):
     expected = trained_with("crop")
     done = gccs_audit(*COMMAND, "--image-size=8")
