@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from ..experiment import FileFormat, import_object, source_digest
 from ._dataset import Dataset, Split
 from ._splits import TEST, TRAIN, VALIDATION
-from ._torch_sets import TorchImages, seeded
+from ._torch_sets import TorchImages, in_draw
 from ._unseen import MOST_COMPARED
 
 _KEYS = (TRAIN, TEST, VALIDATION)
@@ -51,14 +51,14 @@ def read_training_images(reference: str) -> Split:
 
 
 def _call(reference: str, needed: Collection[str]) -> dict[str, Any]:
-    with seeded(0):  # So that a random_split is the same in every run and process.
+    with in_draw(0):  # So that a random_split is the same in every run and process.
         function = import_object(reference)
     try:
         inspect.signature(function).bind()
     except (TypeError, ValueError) as error:
         raise ValueError(f"{reference} must be a function with no arguments. {_WANTED}") from error
     try:
-        with seeded(0):
+        with in_draw(0):
             returned = function()
     except Exception as error:  # The user's own code may raise anything.
         raise ValueError(f"{reference} failed: {type(error).__name__}: {error}") from error

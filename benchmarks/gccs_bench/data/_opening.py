@@ -83,10 +83,11 @@ def with_validation(data: Dataset, options: Validation, purpose: Purpose = "trai
     images = given.test.renumbered(given.class_names, data.class_names)
     _check_apart(images, f"--validation-set {options.validation_set}", data)
     if purpose == "training":
+        resizing = Resizing(data.shape[1:], "none")
         if isinstance(images.images, ImageFiles):
-            images = replace(images, images=images.images.inspected(data.shape[1:]))
-        mode = data.choices.resize or "crop" if isinstance(images.images, ImageFiles) else "none"
-        images = read_as(images, data.shape[0], Resizing(data.shape[1:], mode), given.name)
+            files = images.images.inspected(data.shape[1:])
+            images, resizing = replace(images, images=files), files.resizing
+        images = read_as(images, data.shape[0], resizing, given.name)
     return replace(data, validation=images, warnings=(*data.warnings, *given.warnings))
 
 
@@ -134,8 +135,9 @@ def read_path(
         splits = {kind: replace(split, images=files) for kind, split in splits.items()}
         if purpose == "training":
             everything, (height, width) = torch.arange(len(files.paths)), files.resizing.size
-            how = resizing_note(files.resizing, files.sizes(everything))
-            if set(files.sizes(everything)) != {(height, width)}:  # For checkpoints to record.
+            sizes = files.sizes(everything)
+            how = resizing_note(files.resizing, sizes)
+            if set(sizes) != {(height, width)}:  # For checkpoints to record.
                 choices = choices.but(resize=files.resizing.mode)
             notes += (f"Images are read at {height}×{width}, {how}.", *files.notes(everything))
     else:

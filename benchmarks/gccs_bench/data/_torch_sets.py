@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gccs_adapters.guard import seeded
 from gccs_plugin.preprocessing.steps import Size
 from gccs_plugin.storage.limits import MAX_CLASSES, check_image_shape
 
@@ -24,16 +25,11 @@ _PROBES = 64
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """The three global generators that transforms draw from. They are put back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            _seed(seed)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def in_draw(draw: int) -> Iterator[None]:
+    """For a user's code, which draws from the global generators. They are put back afterwards."""
+    with seeded(draw):
+        _seed(draw)
+        yield
 
 
 def _seed(*numbers: int) -> None:
@@ -57,7 +53,7 @@ class TorchImages:
 
     def read(self, positions: Tensor, draw: int = 0) -> Tensor:
         """Training takes a new draw for each epoch. All else sees draw 0."""
-        with seeded(draw):
+        with in_draw(draw):
             images = [self._item(at, draw)[0] for at in positions.tolist()]
         for at, image in zip(positions.tolist(), images, strict=True):
             self._check_size(at, image)
@@ -97,7 +93,7 @@ class TorchImages:
         `code` is a digest of the user's files, which tells random transforms apart.
         """
         images, content, labels = cls(items, name), hashlib.sha256(), []
-        with seeded(0):
+        with in_draw(0):
             channels, height, width = images._item(0, 0)[0].shape
             check_image_shape((channels, height, width), name)
             images = replace(images, shape=(channels, height, width))
@@ -119,7 +115,7 @@ class TorchImages:
         """Whether another draw gives other pixels. The same draw must not."""
         count = len(self.items)
         varies = False
-        with seeded(0):
+        with in_draw(0):
             for step in range(_PROBES):
                 at = step * count // _PROBES
                 again, other = (

@@ -18,7 +18,7 @@ from gccs_plugin.preprocessing.normalize import IMAGENET, Numbers
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 from gccs_plugin.torch_guards.weights import is_untrained
 
-from ...measures import WarningRecord
+from ...measures import WarningRecord, paired_difference
 from ..attacks.model import ModelUnderAttack
 
 SIZE, RESIZING, NORMALISATION = "size", "resizing", "normalisation"
@@ -87,12 +87,8 @@ class Alternative:
         return before < chance + margin and accuracy < 1 - margin and not is_settled
 
     def surely_beats(self, other: "Alternative") -> bool:
-        """By McNemar's exact test."""
-        wins, losses = (
-            int((self.right & ~other.right).sum()),
-            int((other.right & ~self.right).sum()),
-        )
-        return stats.binom.sf(wins - 1, wins + losses, 0.5) <= _SIGNIFICANCE
+        gain = paired_difference(self.right, other.right)
+        return gain.difference > 0 and gain.p_value / 2 <= _SIGNIFICANCE
 
     @property
     def least_gain(self) -> float:
@@ -175,7 +171,7 @@ class _Search:
         now, is_colour = best.preprocessing, self.model.x.shape[1] == 3
         found = [replace(now, bgr=not now.bgr)] if is_colour else []
         if not self.check.normalises_itself:
-            usual = [None, _HALVES, IMAGENET if is_colour else _MNIST, self._statistics()]
+            usual = [None, _HALVES, IMAGENET if is_colour else _MNIST, self._statistics]
             usual += [_CENTRED, _BYTES]
             found += [*self.check.likely, *(Preprocessing(one, now.bgr) for one in usual)]
             if is_colour:
@@ -234,6 +230,7 @@ class _Search:
         order[displaced] = classes[~torch.isin(classes, outputs[chosen])]
         return order
 
+    @cached_property
     def _statistics(self) -> tuple[Numbers, Numbers]:
         images = self.model.images(self.rows[: 4 * _BATCH])
         std, mean = (part.tolist() for part in torch.std_mean(images, dim=(0, 2, 3)))
