@@ -11,7 +11,6 @@ from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
 from gccs_bench.auditing import EFFORTS, _cascade
-from gccs_bench.auditing.attacks import schedule
 
 ROOT = Path(__file__).parent.parent
 
@@ -78,11 +77,7 @@ def everything_about(model):
 def shorten_search(patch):
     """For tests that are not about the audit's strength. Every stage runs, but briefly."""
     patch.setattr(_cascade, "_MOST_QUERIES", 100)
-    shorter = replace(
-        EFFORTS["standard"],
-        long=schedule._long_rounds(12, 0.05, 1.2),
-        polishing=schedule.Polishing(8, 0.05, 2),
-    )
+    shorter = replace(EFFORTS["standard"], long_steps=(12,), idle_rounds=1)
     patch.setitem(EFFORTS, "standard", shorter)
 
 

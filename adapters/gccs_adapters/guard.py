@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Self
 
@@ -91,9 +91,12 @@ class Guarded(nn.Module):
         return nn.functional.pad(values[:, None], (1, 0))  # Class 0 has a logit of zero.
 
     def _outputs(self, x: Tensor, training: bool) -> Tensor:
-        # Flattened, since toolkits call .view on the gradient of a channels-last model too.
+        dtype = self.fixed_dtype or placement(self.model)[1]
         # Copied, since a model may normalise in place.
-        x = x.reshape(-1).to(self.fixed_dtype or placement(self.model)[1], copy=True).view(x.shape)
+        if self.fixed_dtype and x.ndim == 4 and x.stride(1) == 1:  # Channels last, on purpose.
+            x = x.to(dtype, copy=True)
+        else:  # Flattened, since toolkits call .view on the gradient of a channels-last model too.
+            x = x.reshape(-1).to(dtype, copy=True).view(x.shape)
         if training and self.model.training:
             z = self.model(x)  # As the caller set it up, frozen batch norm included.
         elif training:
@@ -104,10 +107,9 @@ class Guarded(nn.Module):
                 if self.fixed_dtype is None:  # On a small network, these cost as much as the pass.
                     stack.enter_context(in_mode(self.model, training=False))
                     stack.enter_context(frozen(self.model))
+                    stack.enter_context(_without_autocast(x.device))
                 if self.is_recurrent:
                     stack.enter_context(without_cudnn(True))
-                if torch.is_autocast_enabled(kind := x.device.type):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
                 z = call_exactly(self._through_graph if self.is_graph else self._through_layers, x)
         return logits_in(z, self.model)
 
@@ -115,7 +117,8 @@ class Guarded(nn.Module):
     def kept_frozen(self) -> Iterator[None]:
         """The model stays frozen and in eval mode throughout, which spares each call the switch."""
         guards = {part: part.fixed_dtype for part in self.modules() if isinstance(part, Guarded)}
-        with in_mode(self.model, training=False), frozen(self.model):
+        device = placement(self.model)[0]
+        with in_mode(self.model, training=False), frozen(self.model), _without_autocast(device):
             try:
                 for guard in guards:
                     guard.fixed_dtype = placement(guard.model)[1]
@@ -158,6 +161,11 @@ class Guarded(nn.Module):
                 "each batch's statistics. Call .eval() before you export or trace it."
             )
         return z
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 class SelectedOutputs(nn.Module):

@@ -28,6 +28,13 @@ def device_name(device: torch.device) -> str:
     return name_of(device)
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """MPS and the CPU's allocator raise a plain RuntimeError."""
     said = any(words in str(error) for words in ("out of memory", "DefaultCPUAllocator"))

@@ -1,5 +1,6 @@
 """Getting input gradients from models that were built in unusual ways, or saying why not."""
 
+import re
 from itertools import chain
 
 import torch
@@ -7,21 +8,51 @@ from torch import Tensor, nn
 
 from .devices import is_out_of_memory
 
+_NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula")
+
 
 def has_inference_tensors(model: nn.Module) -> bool:
     return any(tensor.is_inference() for tensor in chain(model.parameters(), model.buffers()))
 
 
+def gradient_of(values: Tensor, points: Tensor, keeps_graph: bool = False) -> Tensor:
+    """Of their sum. It is zero where these points have taken a branch that has none."""
+    if not values.requires_grad:
+        return torch.zeros_like(points)
+    return torch.autograd.grad(values.sum(), points, None, keeps_graph, materialize_grads=True)[0]
+
+
 def gradient_failure(model: nn.Module, images: Tensor) -> str | None:
-    """Why a model that returns logits, and runs on these images, cannot be differentiated."""
-    points = images.clone().requires_grad_()
+    """Why a model that returns logits, and runs on these images, has no gradient.
+
+    Any other error of its backward pass is raised, since a weaker attack would hide it.
+    """
+    cause = _lack_of_gradient(model, images.clone().requires_grad_())
+    return "it is quantised" if cause and is_quantised(model) else cause
+
+
+def _lack_of_gradient(model: nn.Module, points: Tensor) -> str | None:
     try:
-        torch.autograd.grad(model(points)[:, -1].sum(), points)
-    except RuntimeError as error:
+        total = model(points)[:, -1].sum()
+    except RuntimeError as error:  # It takes only images that carry no gradient.
         if is_out_of_memory(error):
             raise
-        return "it is quantised" if is_quantised(model) else str(error).splitlines()[0]
-    return None
+        return _first_line(error)
+    try:
+        if total.requires_grad:
+            if torch.autograd.grad(total, points, allow_unused=True)[0] is not None:
+                return None
+    except RuntimeError as error:
+        lacks_kernel = "not implemented for" in str(error)  # For this type or device alone.
+        is_undefined = isinstance(error, NotImplementedError) and not lacks_kernel
+        if not (is_undefined or _NO_DERIVATIVE.search(str(error))):
+            raise
+        return _first_line(error)
+    return "autograd does not lead from its outputs to the images"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def is_quantised(model: nn.Module) -> bool:

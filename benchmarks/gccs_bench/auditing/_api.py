@@ -35,7 +35,7 @@ def audit(
     channel_order: str | None = None,
     classes: Iterable[int] | None = None,
     surrogate: nn.Module | None = None,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> AuditReport:
@@ -60,7 +60,7 @@ def audit(
         classes: The model's output for each label. Its other outputs are masked.
         surrogate: A model whose gradients are followed too, such as a smooth version of `model`.
             It takes the same input.
-        batch_size: The most images that the model sees at once.
+        batch_size: The most images that the model sees at once. The default suits the device.
         seed: Fixes the attacks' random choices.
         effort: "quick" for a first look, "standard", or "thorough" for a figure to publish.
     """
@@ -83,7 +83,7 @@ def curve(
     channel_order: str | None = None,
     classes: Iterable[int] | None = None,
     surrogate: nn.Module | None = None,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> list[AuditReport]:
@@ -109,7 +109,7 @@ def distances(
     channel_order: str | None = None,
     classes: Iterable[int] | None = None,
     surrogate: nn.Module | None = None,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> DistanceReport:

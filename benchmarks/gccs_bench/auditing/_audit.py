@@ -46,7 +46,7 @@ _UNKNOWN_SCALE = 1e3  # As a budget for the gradient check, which then takes its
 class Audit:
     budgets: list[float]
     norm: str
-    batch_size: int = 128
+    batch_size: int | None = None
     seed: int = 0
     effort: str = DEFAULT_EFFORT
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
@@ -59,7 +59,8 @@ class Audit:
     def __post_init__(self) -> None:
         self.measure = NORMS[self.norm]()
         self.budgets = [self.measure.checked(budget) for budget in self.budgets]
-        self.batch_size = check_count("batch_size", self.batch_size)
+        if self.batch_size is not None:
+            self.batch_size = check_count("batch_size", self.batch_size)
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
         self.schedule = EFFORTS[self.effort]
@@ -91,6 +92,7 @@ class Audit:
             for number, (images, labels) in enumerate(chunks):
                 with seeded(self.seed + number, placement(network)[0]):  # A loader may have drawn.
                     audited = ModelUnderAttack(network, images, labels, batch_size, draws)
+                    audited.take_shortcuts()
                     if number == 0:
                         if input_check is not None:
                             self.warnings += input_check(audited).run(audited)

@@ -6,11 +6,12 @@ from functools import partial
 
 from ._sources import indirect_sources, own_source
 from ._stages import Stages
+from .attacks.gradient_source import GradientSource
 from .attacks.nearest import NearestExamples
 from .attacks.schedule import BYPASS, GRADIENT_FREE, Effort
 from .attacks.search import Search
+from .attacks.shortcuts import Network
 from .attacks.shrinking import ShrinkingBalls
-from .attacks.smoothing import Network
 from .attacks.square import square_search
 from .diagnosis.gradient_check import Diagnosis
 
@@ -35,8 +36,8 @@ class DistanceSearch:
         sources = indirect_sources(
             model, self.diagnosis, self.surrogate, nearest.norm, 0, self.effort.draws
         )
-        for name, source in sources.items():
-            other = partial(self._all_rounds, ShrinkingBalls(nearest, source))
+        for name, others in sources.items():
+            other = partial(self._all_rounds, nearest, others)
             stages.run(name, self._search_the_copy if name == BYPASS else other)
         stages.run(GRADIENT_FREE, self._gradient_free)
 
@@ -50,15 +51,16 @@ class DistanceSearch:
         )
         return dict(zip(_SHARES_OF_WORK, rounds, strict=True))
 
-    def _all_rounds(self, balls: ShrinkingBalls) -> None:
-        for stage in self._rounds(balls).values():
-            stage()
+    def _all_rounds(self, nearest: NearestExamples, sources: list[GradientSource]) -> None:
+        for source in sources:
+            for stage in self._rounds(ShrinkingBalls(nearest, source)).values():
+                stage()
 
     def _search_the_copy(self) -> None:
         assert self.diagnosis.bypassed is not None
         model = self.nearest.model.with_network(self.diagnosis.bypassed)
         inner = NearestExamples(model, self.nearest.norm)
-        self._all_rounds(ShrinkingBalls(inner, own_source(model)))
+        self._all_rounds(inner, [own_source(model)])
         self.nearest.offer(inner.points, inner.distances.isfinite())
 
     def _gradient_free(self) -> None:

@@ -8,6 +8,8 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
+from gccs_plugin.torch_guards.devices import has_native_bf16
+
 from ..data import Split, TorchImages
 from ..experiment import OPTIMIZERS, Schedule
 
@@ -81,12 +83,7 @@ _WARM_UP_SHARE = 0.1
 
 
 def fastest_precision(device: torch.device) -> Literal["fp32", "bf16"]:
-    """bf16 only where the hardware has it; emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16" if native else "fp32"
+    return "bf16" if has_native_bf16(device) else "fp32"
 
 
 def rate_factor(progress: float, kind: str = "cosine") -> float:

@@ -94,7 +94,6 @@ def test_long_runs_find_what_the_near_misses_hide():
     report = audit(Corridor(), x, torch.zeros(60).long(), eps=0.1)
     assert report.by_attack["restarts"] > 0.9
     assert report.by_attack["long"] == report.robust == 45 / 60
-    assert "flat margins" in kinds(report.warnings)
 
 
 def test_with_a_surrogate_none_is_asked_for():

@@ -49,9 +49,15 @@ def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
     """None where there is nothing to bypass, or the model will not run that way."""
     try:
         copied = _Bypassed(network)
-        return copied if not gradient_failure(copied, images) and copied.mended else None
+        copied(images.clone().requires_grad_())
     except Exception as error:  # The user's code, run in a way that it was not written for.
         if is_out_of_memory(error):
+            raise
+        return None
+    try:
+        return copied if copied.mended and not gradient_failure(copied, images) else None
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):  # Harmless behind the cut.
             raise
         return None
 
@@ -119,29 +125,60 @@ class _Reconnected(TorchFunctionMode):
         call = Call(func, args, kwargs or {})
         if call.name == "set_grad_enabled":
             return call.run()
-        x, was_enabled = call.input, torch.is_grad_enabled()
-        with torch.enable_grad():
-            if not call.is_differentiated:
-                stand_in = self._stand_in(call)
-                self.mended |= stand_in is not None
-                return self._as_floats_again(call) if stand_in is None else call.run_on(stand_in)
-            if x.ndim in (2, 4):
-                self.latest[x.shape] = x
-            self.mended |= not was_enabled or call.name in _CUTS
-            if call.name in _CUTS:
-                return x
-            if call.name in _LEAVING_TORCH:
-                return call.run_on(x.detach())
-            soft = _soft_form(call)
-            if soft is None:
-                return call.run()
-            hard = call.run_on(x.detach().clone()).detach()
-            if not hard.is_floating_point():
-                self.soft_forms[hard] = soft
-                return hard
-            self.mended = True
-            result = _with_gradient_of(soft, hard)
-            return x.copy_(result) if call.is_in_place else result
+        was_enabled = torch.is_grad_enabled()
+        try:
+            with torch.enable_grad():
+                return self._reconnected(call, was_enabled)
+        except (RuntimeError, TypeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+        with torch.no_grad():  # This step stays cut, and the others are still bypassed.
+            return call.run()
+
+    def _reconnected(self, call: Call, was_enabled: bool) -> Any:
+        x = call.input
+        if call.name == "where" and (chosen := self._where(call)) is not None:
+            return chosen
+        if not call.is_differentiated:
+            stand_in = self._stand_in(call)
+            self.mended |= stand_in is not None
+            return self._as_floats_again(call) if stand_in is None else call.run_on(stand_in)
+        if x.ndim in (2, 4):
+            self.latest[x.shape] = x
+        self.mended |= not was_enabled or call.name in _CUTS
+        if call.name in _CUTS:
+            return x
+        if call.name in _LEAVING_TORCH:
+            return call.run_on(x.detach())
+        soft = _soft_form(call)
+        if soft is None:
+            return self._with_some_derivative(x, call.run())
+        hard = call.run_on(x.detach().clone()).detach()
+        if not hard.is_floating_point():
+            self.soft_forms[hard] = soft
+            return hard
+        self.mended = True
+        result = _with_gradient_of(soft, hard)
+        return x.copy_(result) if call.is_in_place else result
+
+    def _with_some_derivative(self, x: Tensor, result: Any) -> Any:
+        """An operation for which torch has none would fail the whole backward pass."""
+        node = result.grad_fn if isinstance(result, Tensor) else None
+        if node is None or "NotImplemented" not in node.name():
+            return result
+        self.mended = True
+        return _with_gradient_of(x, result.detach()) if result.shape == x.shape else result.detach()
+
+    def _where(self, call: Call) -> Tensor | None:
+        """It takes only a boolean condition, so the condition's gradient is added afterwards."""
+        if len(call.args) != 3:
+            return None
+        first, second, otherwise = call.args
+        condition, then = (first, second) if call.function is torch.where else (second, first)
+        if (soft := self.soft_forms.get(condition)) is None:
+            return None
+        self.mended = True
+        return _with_gradient_of(soft * torch.as_tensor(then - otherwise).detach(), call.run())
 
     def _stand_in(self, call: Call) -> Tensor | None:
         """For images that are back from outside autograd, or a label that was made of logits."""

@@ -1,5 +1,7 @@
 """A random model's expected accuracy. One lucky draw is no break."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -47,7 +49,7 @@ def settle(search: Search, sources: list[GradientSource], images: Tensor, chance
     model = search.model
     candidates = [images, search.worst]
     for source in sources if search.eps else ():
-        candidates.append(_pushed(search, source, candidates[-1]))
+        candidates.append(_pushed(search, replace(source, is_rough=True), candidates[-1]))
     # Chosen on some draws and measured on others, or the choice would pick out luck.
     rough = torch.stack([chances(model, one, _CHOOSING_DRAWS) for one in reversed(candidates)])
     choice = len(candidates) - 1 - rough.argmin(dim=0)

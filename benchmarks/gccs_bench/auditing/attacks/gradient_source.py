@@ -8,13 +8,16 @@ from torch import Tensor
 from gccs_adapters.guard import seeded
 from gccs_plugin.threat_models.ascent import ascend
 from gccs_plugin.threat_models.norms import Ball, Linf, Norm
+from gccs_plugin.torch_guards.gradients import gradient_of
 
 from .aim import Aim
 from .model import ModelUnderAttack, checked
+from .paths import Path
 from .schedule import StepSchedule
-from .smoothing import Network, Smoothing
+from .shortcuts import Network
+from .smoothing import Smoothing
 
-_PROBES = 12
+_PROBES = 8
 _NOISY_MOMENTUM = 0.8
 _MEASURING = (StepSchedule(1, first_step=0.5), StepSchedule(3, width=1))
 
@@ -28,14 +31,28 @@ class GradientSource:
     smoothing: Smoothing | None = None
     draws: int = 1
     blur: float = 0.0  # Each draw moves each value at random, by up to this much.
+    is_rough: bool = False  # Whether the model itself may run in bf16.
 
     @property
     def network(self) -> Network:
-        return self.stand_in or self.model.logits
+        return self.stand_in or (self.model.rough_logits if self.is_rough else self.model.logits)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether its outputs are the model's at the very points, but for rounding and luck."""
+        return self.stand_in is None and not self.blur
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_own and not self.model.is_random and not self.error
+
+    @property
+    def error(self) -> float:
+        return self.model.shortcuts.error if self.is_rough and self.model.shortcuts.bf16 else 0
 
     def momentum(self, schedule: StepSchedule) -> float:
-        """Noisy gradients are averaged over the steps too, as are those of a target's rivals."""
-        is_noisy = self.draws > 1 or self.model.aim.is_targeted
+        """Noisy gradients are averaged over the steps too, as are those with several goals."""
+        is_noisy = self.draws > 1 or self.model.aim.is_targeted or isinstance(self.stand_in, Path)
         return 1 - (1 - schedule.momentum) * (1 - _NOISY_MOMENTUM * is_noisy)
 
     def smoothed_for(self, norm: Norm, eps: float) -> "GradientSource":
@@ -67,10 +84,18 @@ class GradientSource:
         return ascend(ball, start, schedule.sizes(ball.largest_eps), slope, self.momentum(schedule))
 
     def slope(self, points: Tensor, aim: Aim, width: float) -> tuple[Tensor, Tensor]:
-        """The margins' gradient, and the model's true outputs."""
+        """The margins' gradient, and the outputs that it belongs to."""
         gradient, z = self._in_batches(points, aim, width)
-        is_exact = self.stand_in is None and self.draws == 1
-        return gradient, checked(z) if is_exact else self.model.scores(points)
+        return gradient, z.cpu().nan_to_num(0) if self.stand_in else checked(z)
+
+    def true_outputs(self, points: Tensor, z: Tensor) -> Tensor:
+        """The model's, where `slope` gave `z`."""
+        return z if self.is_exact else self.model.scores(points)
+
+    @torch.no_grad()
+    def outputs(self, points: Tensor) -> Tensor:
+        batches = self.model.in_batches(lambda rows: self.network(points[rows]), len(points))
+        return torch.cat(batches).cpu().nan_to_num(0)
 
     def _in_batches(self, points: Tensor, aim: Aim, width: float) -> tuple[Tensor, Tensor]:
         aim = aim.on(points.device)
@@ -80,16 +105,20 @@ class GradientSource:
             if self.blur:
                 near = (near + Linf().noise(near, self.blur)).clamp_(0, 1)
             z = self._outputs(near := near.detach().requires_grad_(), width)
-            return torch.autograd.grad(aim[rows].margins(z).sum(), near)[0], z.detach()
+            follow = self.stand_in.steered if isinstance(self.stand_in, Path) else gradient_of
+            return follow(aim[rows].margins(z), near).contiguous(), z.detach()
 
-        def summed(rows: slice) -> tuple[Tensor, Tensor]:
+        def averaged(rows: slice) -> tuple[Tensor, Tensor]:
             gradient, z = draw(rows)
             for _ in range(self.draws - 1):  # In turn, so that memory stays that of one.
-                gradient = gradient.nan_to_num(0, 0, 0) + draw(rows)[0].nan_to_num(0, 0, 0)
-            return gradient, z
+                next_gradient, next_z = draw(rows)
+                gradient = gradient.nan_to_num(0, 0, 0) + next_gradient.nan_to_num(0, 0, 0)
+                z = z + next_z
+            return gradient, z / self.draws
 
-        gradients, outputs = zip(*self.model.in_batches(summed, len(points)), strict=True)
-        return torch.cat(gradients), torch.cat(outputs)
+        parts = self.model.in_batches(averaged, len(points))
+        gradients, outputs = zip(*parts, strict=True)
+        return parts[0] if len(parts) == 1 else (torch.cat(gradients), torch.cat(outputs))
 
     def _outputs(self, points: Tensor, width: float) -> Tensor:
         if self.smoothing is None:

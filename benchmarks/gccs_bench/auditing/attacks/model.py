@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -17,29 +17,29 @@ from gccs_plugin.torch_guards.gradients import gradient_failure
 from gccs_plugin.torch_guards.modules import placement
 
 from .aim import Aim
+from .batch_sizes import SMALL_BATCH, activation_bytes, free_batch, largest_batch, usual_batch
 from .schedule import MOST_COMPETITORS
+from .shortcuts import Shortcuts, is_worth_shortcuts
 
 T = TypeVar("T")
 
 JITTER = 1e-3  # Of the outputs' size. Rounding moves them less.
 _SUM_TOLERANCE = 1e-3
-_SMALL_BATCH = 12
-# Up to these sizes, in values and in bytes of activations, a call costs little but its overhead.
-_TINY_IMAGE, _TINY_BATCH_BYTES = 256, 2**19
 
 
 class ModelUnderAttack:
     """Images stay where the caller has them; everything small is on the CPU."""
 
     def __init__(
-        self, network: Guarded, x: Tensor, y: Tensor, batch_size: int, draws: int = 1
+        self, network: Guarded, x: Tensor, y: Tensor, batch_size: int | None, draws: int = 1
     ) -> None:
         """If the model is random, its scores are the mean of `draws`."""
-        self.network, self.batch_size = network, batch_size
-        self.device = placement(network)[0]
-        self.x = checked_images(x)
-        if self.device.type == "cpu" and min(batch_size, len(self.x)) > _SMALL_BATCH:
-            self.batch_size = min(batch_size, cpu_batch_size(self.bytes_per_image))
+        self.network, self.device = network, placement(network)[0]
+        self.x, self.shortcuts = checked_images(x), Shortcuts()
+        self.batch_size = batch_size or usual_batch(self.device)
+        may_be_cut = batch_size is None or self.device.type == "cpu"
+        if may_be_cut and min(self.batch_size, len(self.x)) > SMALL_BATCH:
+            self.batch_size = min(self.batch_size, largest_batch(self.device, self.bytes_per_image))
         first = sent(self.x[: self.batch_size], self.device)
         self.gives_probabilities, self.draws = False, 1
         z = self.scores(first)
@@ -74,9 +74,14 @@ class ModelUnderAttack:
     @property
     def free_batch(self) -> int:
         """So many images cost hardly more than one."""
-        if self.x[0].numel() > _TINY_IMAGE:
-            return 1
-        return min(self.batch_size, _TINY_BATCH_BYTES // self.bytes_per_image)
+        return min(self.batch_size, free_batch(self.device, self.bytes_per_image))
+
+    def take_shortcuts(self) -> None:
+        """From now on, the search calls the model in the fastest way that it allows."""
+        if is_worth_shortcuts(self.network, self.bytes_per_image) and not self.gradient_failure:
+            with seeded(0, self.device):
+                images = sent(self.x[: min(2, self.batch_size)], self.device)
+                self.shortcuts = Shortcuts.allowed(self.plain_logits, images, self.jitter)
 
     @property
     def is_exempt(self) -> Tensor:
@@ -108,12 +113,26 @@ class ModelUnderAttack:
     def images(self, rows: Tensor) -> Tensor:
         return sent(rows_of(self.x, rows), self.device)
 
-    def logits(self, points: Tensor) -> Tensor:
+    def plain_logits(self, points: Tensor) -> Tensor:
         """Of one batch, and unchecked."""
         z = self.network(points)
         if self.gives_probabilities:
             return z.clamp_min(torch.finfo(z.dtype).tiny).log()
         return z
+
+    def logits(self, points: Tensor) -> Tensor:
+        return self.plain_logits(self.shortcuts.laid_out(points))
+
+    def rough_logits(self, points: Tensor) -> Tensor:
+        """Good enough for a gradient, but not to judge an example."""
+        return self.shortcuts.roughly(self.plain_logits, points)
+
+    @torch.no_grad()
+    def predict(self, points: Tensor) -> Tensor:
+        """The final word on an example, from the call that a user would make."""
+        plain = copy.copy(self)
+        plain.shortcuts = Shortcuts()
+        return plain.scores(points).argmax(dim=1)
 
     @torch.no_grad()
     def scores(self, points: Tensor, draws: int | None = None) -> Tensor:
@@ -150,11 +169,15 @@ class ModelUnderAttack:
         return seeded(seed, self.device) if self.is_random else nullcontext()
 
     def _survey(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        z, labels = self.scores(self.images(rows)), self.y[rows]
+        z = self.scores(self.images(rows))
         top = z.topk(2).values
-        nearest = competing_outputs(z, labels).topk(min(self.num_classes - 1, MOST_COMPETITORS))
-        gaps = nearest.values - z.gather(1, labels[:, None])
-        return z.argmax(dim=1), top[:, 0] - top[:, 1], nearest.indices, gaps
+        return z.argmax(dim=1), top[:, 0] - top[:, 1], *nearest_classes(z, self.y[rows])
+
+
+def nearest_classes(z: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's competing classes, best first, and their margins."""
+    nearest = competing_outputs(z, labels).topk(min(z.shape[1] - 1, MOST_COMPETITORS))
+    return nearest.indices, nearest.values - z.gather(1, labels[:, None])
 
 
 def checked(z: Tensor) -> Tensor:
@@ -166,27 +189,3 @@ def checked(z: Tensor) -> Tensor:
 
 def _moved(first: Tensor, second: Tensor, scale: Tensor) -> float:
     return float((first - second).abs().max() / scale.abs().max().clamp_min(1e-30))
-
-
-# A process that asks a CPU for too much is usually killed, with no error to recover from.
-_CPU_BYTES = 2**30
-_LEAST_PER_VALUE = 40  # For a model whose activations cannot be seen.
-
-
-def activation_bytes(network: nn.Module, images: Tensor) -> int:
-    """What a backward pass needs kept for each image."""
-    kept: dict[int, int] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            kept[tensor.data_ptr()] = tensor.nbytes
-        return tensor.detach()
-
-    # The model's faults are reported where it first runs plainly.
-    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
-        network(images.clone().requires_grad_())
-    return sum(kept.values()) // len(images) or _LEAST_PER_VALUE * images[0].nbytes
-
-
-def cpu_batch_size(bytes_per_image: int) -> int:
-    return max(2, _CPU_BYTES // bytes_per_image)

@@ -1,6 +1,7 @@
 """For each image, the nearest example that has been found."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from gccs_plugin.torch_guards.devices import rows_of, sent
 
 from .model import ModelUnderAttack
 from .search import POOLED_BATCHES, best_of_each
+from .tf32 import tf32_error
 
 # An example must win by this share of the outputs' size, or another batch could round it back.
-_CLEARANCE = 1e-5
+_LEAST_CLEARANCE = 1e-5
 _BISECTIONS = 10
 
 
@@ -24,6 +26,11 @@ class NearestExamples:
         self.points, self.predictions = model.x.clone(), model.predictions.clone()
         self.distances = torch.where(model.is_open | model.is_exempt, torch.inf, 0.0)
 
+    @cached_property
+    def clearance(self) -> float:
+        """Enough for a GPU too, which by default rounds a convolution's operands to TF32."""
+        return _LEAST_CLEARANCE + tf32_error(self.model)
+
     def rows(self) -> Tensor:
         """The images whose distance may yet fall."""
         return (self.model.is_open & (self.distances > self.norm.is_whole)).nonzero().squeeze(1)
@@ -34,9 +41,14 @@ class NearestExamples:
     def on_device(self, rows: Tensor) -> Tensor:
         return sent(rows_of(self.points, rows), self.model.device)
 
-    def record(self, rows: Tensor, clean: Tensor, points: Tensor, z: Tensor) -> Tensor:
+    def least_margins(self, z: Tensor) -> Tensor:
+        return self.clearance * z.abs().amax(dim=1)
+
+    def record(
+        self, rows: Tensor, clean: Tensor, points: Tensor, z: Tensor, is_clear: bool = False
+    ) -> Tensor:
         """Keep the examples that are nearer than any before; return which points are examples."""
-        wins = self.model.aim[rows].margins(z) > _CLEARANCE * z.abs().amax(dim=1)
+        wins = self.model.aim[rows].margins(z) > (0 if is_clear else self.least_margins(z))
         if not wins.any():
             return wins
         sizes = self.norm.size(points - clean).flatten().cpu()
@@ -50,10 +62,11 @@ class NearestExamples:
         return wins
 
     def offer(self, examples: Tensor, among: Tensor) -> None:
-        """Try images that something else found."""
+        """Take any example that something else found, so that the two never disagree."""
         for rows in self.pools((among & self.model.is_open).nonzero().squeeze(1)):
             points = sent(rows_of(examples, rows), self.model.device)
-            self.record(rows, self.model.images(rows), points, self.model.scores(points))
+            z = self.model.scores(points)
+            self.record(rows, self.model.images(rows), points, z, is_clear=True)
 
     def tighten(self) -> None:
         """Move each example towards its image, as far as it stays one."""
@@ -73,7 +86,7 @@ class NearestExamples:
         """Check every example afresh. An image whose example fails has no distance."""
         found = self.model.is_open & self.distances.isfinite()
         for rows in self.pools(found.nonzero().squeeze(1)):
-            self.predictions[rows] = self.model.scores(self.on_device(rows)).argmax(dim=1)
+            self.predictions[rows] = self.model.predict(self.on_device(rows))
             failed = rows[~self.model.aim[rows].is_met(self.predictions[rows])]
             self._keep(failed, rows_of(self.model.x, failed))
             self.distances[failed] = torch.inf

@@ -5,13 +5,12 @@ The values were chosen on the tuning half of the audit's study, and are the same
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import Literal
 
 # The stages' names.
-MARGIN, TARGETED, LONG, EXHAUSTIVE = "margin", "targeted", "long", "exhaustive"
-WHITE_BOX = (MARGIN, TARGETED, "restarts", LONG)
-TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE = "transfer", "bypass", "averaged", "square"
+WHITE_BOX = MARGIN, TARGETED, RESTARTS, LONG = "margin", "targeted", "restarts", "long"
+TRANSFER, BYPASS, AVERAGED, PATHS = "transfer", "bypass", "averaged", "paths"
+GRADIENT_FREE, EXHAUSTIVE = "square", "exhaustive"
 INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
 
 # The best competing class on the clean image is often not the easiest to reach. A ten-class model
@@ -43,31 +42,6 @@ class StepSchedule:
 
     def _shares(self) -> Iterator[float]:
         return (at / self.steps for at in range(self.steps))
-
-
-@dataclass(frozen=True)
-class RestartRound:
-    """The two shares are runs for each image that is still robust."""
-
-    schedule: StepSchedule
-    least: float
-    most: float
-
-
-@dataclass(frozen=True)
-class Polishing:
-    steps: int  # At first.
-    first_share: float  # Of the images that are still robust.
-    idle_rounds: int  # It ends after this many in a row have broken nothing.
-
-    def runs(self) -> Iterator[tuple[Start, StepSchedule]]:
-        """They grow longer, since ever fewer images are worth one."""
-        for cycle in count():
-            steps = round(self.steps * min(1 + cycle / 2, 4))
-            yield "worst", StepSchedule(steps, 1.5, 0.1, 1, momentum=0.4, last_step=0.01)
-            # Units that are off need wide smoothing, but only at first.
-            yield "random", StepSchedule(2 * steps, 2, 0.6, 0.3, momentum=0.3, last_step=0.01)
-            yield "worst", StepSchedule(self.steps, 0.2, 0.02, 1, momentum=0.7, last_step=0.003)
 
 
 @dataclass(frozen=True)
@@ -103,14 +77,14 @@ def _distance_effort(classes: int, restarts: int, steps: tuple[int, int, int]) -
 
 @dataclass(frozen=True)
 class Effort:
-    margin: StepSchedule  # Most images that fall at all fall here, and then cost nothing more.
-    targeted: StepSchedule
+    margin_steps: int  # Most images that fall at all fall here, and then cost nothing more.
+    targeted_steps: int
     competitors_at_once: int
-    restarts: tuple[RestartRound, ...]  # Ever longer runs on ever fewer near misses.
-    long: tuple[RestartRound, ...]
+    restart_steps: tuple[int, ...]  # Ever longer runs on ever fewer near misses.
+    long_steps: tuple[int, ...]  # The last is repeated while images fall.
+    caution: float  # A pair is worth a run if so many times the last round's gain would break it.
+    steps_for_classes: int  # In a round, an image gets about so many for its classes together.
     idle_rounds: int  # The long rounds end after this many in a row have broken nothing.
-    polishing: Polishing
-    most_steps: int  # For each image on average, at which polishing ends.
     square_images: float  # The share of the images, nearest misses first, that it starts on.
     first_queries: int
     masked_queries: int  # The least that an image gets where gradients cannot be trusted.
@@ -119,63 +93,52 @@ class Effort:
     distances: DistanceEffort
 
 
-def _long_rounds(steps: int, least: float, most: float) -> tuple[RestartRound, ...]:
-    # On a flat margin, small steps along the exact gradient make most of the way. Where units
-    # must be switched on first, the smoothing has to last.
-    exact = StepSchedule(steps, width=0.5, smoothed=0.3, momentum=0.3)
-    smooth = StepSchedule(steps, first_step=1, width=0.3, momentum=0.5)
-    return tuple(RestartRound(schedule, least, most) for schedule in (exact, smooth))
-
-
 EFFORTS = {
     "quick": Effort(
-        margin=StepSchedule(4),
-        targeted=StepSchedule(2),
+        margin_steps=4,
+        targeted_steps=2,
         competitors_at_once=3,
-        restarts=(RestartRound(StepSchedule(10), 0.1, 0.5),),
-        long=(),
+        restart_steps=(10,),
+        long_steps=(),
+        caution=0.5,
+        steps_for_classes=30,
         idle_rounds=0,
-        polishing=Polishing(10, 0, 0),
-        most_steps=0,
         square_images=0.1,
         first_queries=20,
         masked_queries=320,
-        draws=4,
+        draws=2,
         enumerated_bytes=0,
         distances=_distance_effort(3, 1, (5, 10, 15)),
     ),
     "standard": Effort(
-        margin=StepSchedule(5),
-        targeted=StepSchedule(3),
+        margin_steps=5,
+        targeted_steps=3,
         competitors_at_once=9,
-        restarts=(
-            RestartRound(StepSchedule(10), 0.5, 8),
-            RestartRound(StepSchedule(25), 0.15, 1.5),
-        ),
-        long=_long_rounds(60, 0.05, 0.6),
-        idle_rounds=1,
-        polishing=Polishing(40, 0.05, 9),
-        most_steps=290,
-        square_images=0.2,
+        restart_steps=(10, 25),
+        long_steps=(60, 150, 400, 1000),
+        caution=2,
+        steps_for_classes=200,
+        idle_rounds=2,
+        square_images=0.1,
         first_queries=20,
         masked_queries=1280,
-        draws=8,
+        draws=4,
         enumerated_bytes=2e9,
         distances=_distance_effort(9, 2, (10, 20, 108)),
     ),
     "thorough": Effort(
-        margin=StepSchedule(10),
-        targeted=StepSchedule(10),
+        margin_steps=10,
+        targeted_steps=10,
         competitors_at_once=MOST_COMPETITORS,
-        restarts=(RestartRound(StepSchedule(30), 2, 9),),
-        long=_long_rounds(150, 0.2, 2) * 4,
-        idle_rounds=3,
-        polishing=Polishing(100, 0.5, 12),
-        most_steps=4000,
+        restart_steps=(30, 30),
+        long_steps=(100, 100, 300, 300, 1000),
+        caution=5,
+        steps_for_classes=500,
+        idle_rounds=4,
         square_images=1,
         first_queries=320,
         masked_queries=5120,
-        draws=20,
+        draws=16,
         enumerated_bytes=5e10,
         distances=_distance_effort(MOST_COMPETITORS, 8, (25, 80, 200)),
     ),

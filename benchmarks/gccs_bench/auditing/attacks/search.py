@@ -26,7 +26,7 @@ class Search:
 
     SAVED = (
         *("still_robust", "worst", "margin", "predictions", "without_gradient"),
-        *("left_after", "broken_by", "steps", "_confirmed"),
+        *("left_after", "broken_by", "_confirmed"),
     )
 
     still_robust: Tensor
@@ -47,7 +47,6 @@ class Search:
         self.without_gradient = torch.zeros_like(self.still_robust)
         self.left_after: dict[str, float] = {}
         self.broken_by: dict[str, int] = {}
-        self.steps = 0  # Along a gradient, over all the images.
         self._confirmed = ~self.still_robust
 
     def rows(self) -> Tensor:
@@ -102,7 +101,7 @@ class Search:
         for rows in self.pools((~self.still_robust & ~self._confirmed).nonzero().squeeze(1)):
             clean, points = self.model.images(rows), self.on_device(self.worst, rows)
             Threat(self.norm, self.eps).check(points, clean, stage)
-            self.predictions[rows] = self.model.scores(points).argmax(dim=1)
+            self.predictions[rows] = self.model.predict(points)
             fooled = self.model.aim[rows].is_met(self.predictions[rows])
             self._confirmed[rows[fooled]] = True
             self.broken_by[stage] = self.broken_by.get(stage, 0) + int(fooled.sum())

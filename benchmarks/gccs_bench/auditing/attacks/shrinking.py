@@ -116,9 +116,11 @@ class ShrinkingBalls:
         steps = zip(schedule.sizes(1), schedule.widths(), planned.shares(), strict=True)
         for at, (size, width, share) in enumerate(steps):
             gradient, z = source.slope(points, aim, width)
+            z = source.true_outputs(points, z)
             self.nearest.record(rows, clean, points, z)
             gain = norm.gain(ball, points, gradient).cpu().clamp_min(1e-30)
-            missing, share = -aim.margins(z) / gain, share + _LEAST_SHARE
+            missing = (self.nearest.least_margins(z) - aim.margins(z)) / gain
+            share += _LEAST_SHARE
             if start == "clean" and not at:
                 wanted = missing.clamp_max(_FIRST_RADIUS * self.diameter)
             else:

@@ -4,7 +4,7 @@ A unit that is off has no gradient, although the attack could switch it on. So i
 pass each kink is rounded off, over about the distance that the attack moves that layer's inputs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -15,8 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .calls import Call, plain_name
-
-Network = Callable[[Tensor], Tensor]
+from .shortcuts import Network
 
 _RELU, _MAX_POOL = "relu", "max_pool2d"
 # Elementwise functions with kinks, flat stretches or ripples.
@@ -106,7 +105,7 @@ class _Smoothed(_Activations):
         else:
             slope = _slope(call, x, width)  # First, since the call may overwrite x.
             result = call.run()
-            backward = slope.mul if slope.shape == x.shape else None
+            backward = partial(_times, slope) if slope.shape == x.shape else None
         # A view that was changed in place has its base's node, whose gradient has another shape.
         if backward and not result._is_view() and result.grad_fn:
             result.grad_fn.register_hook(partial(self._replace, backward))
@@ -117,6 +116,12 @@ class _Smoothed(_Activations):
         if self.in_forward or of_inputs[0] is None or of_outputs[0] is None:
             return None
         return backward(of_outputs[0]).to(of_inputs[0].dtype), *of_inputs[1:]
+
+
+def _times(slope: Tensor, gradient: Tensor) -> Tensor:
+    """In place where the graph is used once, since fresh memory costs a CPU more than a product."""
+    is_reused = torch._C._autograd._get_current_graph_task_keep_graph()
+    return slope * gradient if is_reused else slope.mul_(gradient)
 
 
 def _slope(call: Call, x: Tensor, width: float) -> Tensor:

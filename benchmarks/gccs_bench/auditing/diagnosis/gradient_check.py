@@ -1,8 +1,9 @@
 """Whether a model's gradient says what its outputs do, by finite differences."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,12 @@ from gccs_plugin.threat_models.norms import Linf, Norm
 from gccs_plugin.torch_guards.devices import sent
 
 from ..attacks.bypass import bypassed, has_steps
-from ..attacks.model import ModelUnderAttack
-from ..attacks.smoothing import Network
+from ..attacks.model import JITTER, ModelUnderAttack
+from ..attacks.paths import other_paths
+from ..attacks.shortcuts import Network
 
 _IMAGES, _DIRECTIONS = 12, 4
+_IMAGES_FOR_PATHS = 7  # Unlike a usual number of members, so that the two are not confused.
 # A right gradient agrees at one of these: the shorter steps cross fewer kinks, and the longer
 # ones drown less in rounding.
 _SHORT_STEPS = (1e-3, 1e-4, 1e-5)
@@ -32,6 +35,7 @@ class Diagnosis:
     roughness: float = 0.0  # Over `step`.
     step: float = 0.0  # Of the size that attacks take. Over longer ones, any deep network is rough.
     bypassed: nn.Module | None = None
+    paths: Sequence[Network] = ()  # Where the model chooses among several.
 
     WRONG, ROUGH = 0.15, 1.5
 
@@ -57,8 +61,10 @@ def diagnose(
 ) -> dict[float, Diagnosis]:
     """For each budget. Only the roughness differs between them."""
     x = model.images(torch.arange(min(_IMAGES, model.batch_size, len(model.x))))
+    paths = other_paths(model.plain_logits, x[:_IMAGES_FOR_PATHS], partial(model.same_draw, 0))
     if model.gradient_failure:
-        return dict.fromkeys(budgets, Diagnosis(bypassed=bypassed(model.network, x[:2])))
+        copy = bypassed(model.network, x[:2])
+        return dict.fromkeys(budgets, Diagnosis(bypassed=copy, paths=paths))
     probe, errors = _Probe(model, x), []
     for step in _SHORT_STEPS:
         errors.append(probe.error(step))
@@ -75,7 +81,7 @@ def diagnose(
         error, copy = (own, copy) if is_cut else (error, None)
     steps = {eps: min(norm.spread_evenly(eps, x[0].numel()), _LONGEST_STEP) for eps in budgets}
     roughness = {step: probe.error(step) for step in sorted(set(steps.values()))}
-    return {eps: Diagnosis(error, roughness[step], step, copy) for eps, step in steps.items()}
+    return {eps: Diagnosis(error, roughness[at], at, copy, paths) for eps, at in steps.items()}
 
 
 class _Probe:
@@ -94,18 +100,22 @@ class _Probe:
     def error(self, step: float, stand_in: nn.Module | None = None) -> float:
         """Along random directions, since a missing part may be at right angles to the rest."""
         gradient = self._gradient(stand_in)[0] if stand_in else self.gradient
-        true, predicted = [], []
-        for direction in self.directions:
-            change = step * direction
-            ahead, behind = self.points + change, self.points - change
-            with torch.no_grad():
-                true.append(self._margins(ahead)[0] - self._margins(behind)[0])
-            predicted.append((gradient * (ahead - behind)).flatten(1).sum(dim=1))
-        actual, expected = torch.stack(true), torch.stack(predicted)
+        changes = step * torch.stack(self.directions)
+        ahead, behind = self.points + changes, self.points - changes
+        actual = self._true_margins(ahead) - self._true_margins(behind)
+        expected = (gradient * (ahead - behind)).flatten(2).sum(dim=2)
         missed = (actual - expected).norm(dim=0)
         seen = torch.maximum(actual.norm(dim=0), missed) > 10 * self.rounding
         errors = (missed / actual.norm(dim=0).clamp_min(self.rounding))[seen]
         return float(errors.median()) if len(errors) > len(seen) // 4 else torch.nan
+
+    @torch.no_grad()
+    def _true_margins(self, groups: Tensor) -> Tensor:
+        if self.model.jitter > JITTER:  # Only a batch of the same shape gets the same draw.
+            return torch.stack([self._margins(points)[0] for points in groups])
+        z = sent(self.model.scores(groups.flatten(0, 1)), groups.device)
+        labels, competitors = (one.repeat(len(groups)) for one in (self.labels, self.competitors))
+        return margins(z, labels, competitors).view(groups.shape[:2])
 
     def _gradient(self, network: Network) -> tuple[Tensor, Tensor]:
         points = self.points.clone().requires_grad_()

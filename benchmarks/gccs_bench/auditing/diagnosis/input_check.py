@@ -187,7 +187,7 @@ class _Search:
         errors = int((~best.right).sum())
         # With so many errors, the classes may be in another order too.
         may_miss = errors - best.least_gain if 2 * errors < len(order) else len(order)
-        for rows in order.split(_BATCH):
+        for rows in order.split(max(_BATCH, self.model.free_batch)):
             try:
                 scores[rows] = self._scores(steps, rows)
             except (ValueError, RuntimeError, AssertionError, IndexError, OverflowError):

@@ -12,7 +12,7 @@ from ..attacks.expectation import MEASURING_DRAWS
 from ..attacks.gradient import ascend_margin, survivors_of_stock_pgd
 from ..attacks.gradient_source import GradientSource
 from ..attacks.model import JITTER, ModelUnderAttack
-from ..attacks.schedule import INDIRECT, LONG, WHITE_BOX, StepSchedule
+from ..attacks.schedule import INDIRECT, LONG, PATHS, WHITE_BOX, StepSchedule
 from ..attacks.search import Search
 from .gradient_check import Diagnosis
 from .tally import AttackTally, CleanTally
@@ -129,7 +129,7 @@ def unbounded_warnings(model: ModelUnderAttack, advice: str) -> Iterator[Warning
     sample = search.rows()[:_UNBOUNDED_SAMPLE]
     source = GradientSource(model, draws=model.draws)
     for first_step in (0.25, 1.0, 0.1):
-        ascend_margin(search, sample, StepSchedule(_UNBOUNDED_STEPS, first_step), source=source)
+        ascend_margin(search, sample, StepSchedule(_UNBOUNDED_STEPS, first_step), source)
         if search.still_robust[sample].any() and not source.smoothing:
             source = source.smoothed_for(search.norm, search.eps)
     left = int(search.still_robust[sample].sum())
@@ -145,11 +145,12 @@ def unbounded_warnings(model: ModelUnderAttack, advice: str) -> Iterator[Warning
 def spared_by_stock_pgd(search: Search) -> int:
     """Zero without a run, where too few images are broken for the answer to matter."""
     broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
-    matters = len(broken) >= _LEAST_IMAGES and len(broken) / len(search.still_robust) > _STOCK_GAP
+    least = _STOCK_GAP * len(search.still_robust)
+    matters = len(broken) >= _LEAST_IMAGES and len(broken) > least
     model = search.model
     is_unusual = model.gradient_failure or model.is_random or model.aim.is_targeted
     applies = not (is_unusual or search.norm.is_sparse)
-    return survivors_of_stock_pgd(search, broken) if matters and applies else 0
+    return survivors_of_stock_pgd(search, broken, least) if matters and applies else 0
 
 
 def attack_warnings(
@@ -172,16 +173,15 @@ def attack_warnings(
             f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
             f"points, but the figure may be too high.{advice}",
         )
+    if elsewhere := tally.broken_by[PATHS]:
+        yield WarningRecord(
+            "several paths",
+            "the model chooses a path by its input, and attacks on the paths that it had not taken "
+            f"broke {elsewhere / total:.1%} of the images. Attacks that follow its own gradient "
+            "alone overstate its robustness.",
+        )
     if LONG not in tally.left_after:  # No gradient attack ran.
         return
-    late = tally.broken_by[LONG]
-    if late >= _LEAST_IMAGES and late / total > _LATE_GAP:
-        yield WarningRecord(
-            "flat margins",
-            f"{late / total:.1%} of the images (threshold {_LATE_GAP:.0%}) fell only "
-            "to long runs, after short ones had made little headway. Finding such examples takes "
-            "luck, so the true figure may be lower still: repeat with the thorough effort.",
-        )
     missed = sum(tally.broken_by[stage] for stage in INDIRECT)
     if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
         yield WarningRecord(

@@ -1,0 +1,69 @@
+"""Faster ways to call a convolutional network: channels last, and bf16 for gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin.torch_guards.devices import has_native_bf16, is_out_of_memory
+
+Network = Callable[[Tensor], Tensor]
+
+_LEAST_BYTES = 50_000  # Of an image's activations. Below it, the conversions eat up the gain.
+_MOST_ERROR = 0.05  # Of the outputs' spread.
+
+
+def has_convolutions(network: nn.Module) -> bool:
+    return any(weight.ndim == 4 for weight in network.parameters())
+
+
+def is_worth_shortcuts(network: nn.Module, bytes_per_image: int) -> bool:
+    return bytes_per_image >= _LEAST_BYTES and has_convolutions(network)
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    channels_last: bool = False
+    bf16: bool = False
+    error: float = 0.0  # Of a margin in bf16.
+
+    @classmethod
+    def allowed(cls, network: Network, images: Tensor, jitter: float) -> "Shortcuts":
+        """Those with which the model runs, and gives about the same outputs."""
+        with torch.no_grad():
+            z = network(images)
+        spread = (z.amax(dim=1) - z.amin(dim=1)).mean()
+        allowance = float(_MOST_ERROR * spread + 4 * jitter * z.abs().max())
+        types = (True, False) if has_native_bf16(images.device) else (False,)
+        for trial in (cls(last, bf16) for bf16 in types for last in (True, False) if last or bf16):
+            error = _error(partial(trial.roughly, network), images, z)
+            if error <= allowance:
+                return cls(trial.channels_last, trial.bf16, error)
+        return cls()
+
+    def laid_out(self, points: Tensor) -> Tensor:
+        """A GPU's kernels gain from channels last only at a lower precision."""
+        is_faster = self.channels_last and (
+            points.is_cpu or torch.is_autocast_enabled(points.device.type)
+        )
+        return points.to(memory_format=torch.channels_last) if is_faster else points
+
+    def roughly(self, network: Network, points: Tensor) -> Tensor:
+        if not self.bf16:
+            return network(self.laid_out(points))
+        with torch.autocast(points.device.type, torch.bfloat16):
+            return network(self.laid_out(points))
+
+
+def _error(network: Network, images: Tensor, z: Tensor) -> float:
+    points = images.clone().requires_grad_()
+    try:
+        rough = network(points)
+        (gradient,) = torch.autograd.grad(rough[:, -1].sum(), points)
+    except Exception as error:  # The user's code, run in a way that it was not written for.
+        if is_out_of_memory(error):
+            raise
+        return torch.inf
+    return float((rough.detach() - z).abs().max()) if gradient.isfinite().all() else torch.inf
