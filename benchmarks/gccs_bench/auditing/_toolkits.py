@@ -1,5 +1,7 @@
 """The audit as an attack of torchattacks or of ART. A toolkit is imported only when asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,8 @@ def as_torchattack(
     """A torchattacks `Attack` that returns the audit's worst version of each image.
 
     It has the toolkit's targeted modes and `set_normalization_used`, and leaves the model as it
-    is. After a call, its `report` holds that batch's `AuditReport`.
+    is. It can join other attacks on the same `model` in a `MultiAttack`. After a call, its `report`
+    holds that batch's `AuditReport`.
     """
     Audit([eps], norm, batch_size, seed, effort)  # It checks them.
 
@@ -38,6 +41,15 @@ def as_torchattack(
             super().__init__("GCCSAudit", Guarded(model))
             self.eps, self.norm, self.effort = eps, norm, effort
             self.supported_mode = ["default", "targeted"]
+            self.set_model(model)  # MultiAttack wants all its attacks to hold the same object.
+
+        def __call__(self, *arguments: Any, **options: Any) -> Any:
+            with _guarding(self):
+                return super().__call__(*arguments, **options)
+
+        def save(self, *arguments: Any, **options: Any) -> Any:
+            with _guarding(self):
+                return super().save(*arguments, **options)
 
         def forward(self, images: Tensor, labels: Tensor) -> Tensor:
             images, labels, network = images.to(self.device), labels.to(self.device), self.model
@@ -54,6 +66,17 @@ def as_torchattack(
             return self.report.adversarial
 
     return AuditAttack()
+
+
+@contextmanager
+def _guarding(attack: Any) -> Iterator[None]:
+    """While it runs, torchattacks sets the mode of its model, and expects plain logits from it."""
+    given = attack.model
+    attack.model = Guarded(given)
+    try:
+        yield
+    finally:
+        attack.model = given
 
 
 def as_art_attack(

@@ -11,7 +11,7 @@ from torch import nn
 
 import linear
 import optima
-from gccs_adapters import to_art
+from gccs_adapters import to_art, to_torchattacks
 from gccs_bench import as_art_attack, as_torchattack
 from linear import EPS, MEAN, STD, X, Y
 from support import Then, everything_about
@@ -21,15 +21,32 @@ def right(z):
     return torch.as_tensor(z).argmax(dim=1) == Y
 
 
-def test_it_joins_a_torchattacks_ensemble():
+def test_it_is_an_attack_of_torchattacks():
     model = linear.trained().train()
     before, attack = everything_about(model), as_torchattack(model, eps=EPS)
     assert isinstance(attack, torchattacks.attack.Attack)
     examples = attack(X, Y)
     assert everything_about(model) == before and "eps=0.1" in repr(attack)
     assert torch.equal(right(model(examples)), linear.survivors())
-    ensemble = torchattacks.MultiAttack([torchattacks.FGSM(attack.model, eps=EPS), attack])
+
+
+@pytest.mark.parametrize("prepared", [to_torchattacks, lambda model: model])
+def test_it_joins_a_multi_attack(prepared):
+    model = prepared(linear.trained())
+    weak = torchattacks.FGSM(model, eps=EPS / 4)
+    ensemble = torchattacks.MultiAttack([weak, as_torchattack(model, eps=EPS)])
+    assert right(model(weak(X, Y))).sum() > linear.survivors().sum()
     assert torch.equal(right(model(ensemble(X, Y))), linear.survivors())
+
+
+def test_the_toolkit_never_sets_the_models_mode():
+    model = Then(linear.trained(), after=lambda z: {"logits": z}).train()
+    next(model.children()).eval()
+    before, attack = everything_about(model), as_torchattack(model, eps=EPS, effort="quick")
+    attack(X, Y)
+    accuracy, *_ = attack.save([(X, Y)], verbose=False, return_verbose=True)
+    assert everything_about(model) == before and attack.model is model
+    assert accuracy == pytest.approx(100 * linear.survivors().double().mean().item())
 
 
 def test_torchattacks_normalisation():
