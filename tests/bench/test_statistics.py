@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gccs_bench.measures import accuracy_interval, paired_difference
+from gccs_bench.measures import Comparison, accuracy_interval, in_points, paired_difference
 
 
 def test_wilson_interval_of_a_textbook_case():
@@ -13,6 +13,10 @@ def test_mcnemar_counts_only_the_images_that_differ():
     first, second = np.arange(100) < 60, np.arange(100) < 54
     assert paired_difference(first, second).p_value == pytest.approx(2 * 0.5**6)
     assert paired_difference(first, first).p_value == 1
+
+
+def test_an_intervals_end_is_never_printed_as_zero():
+    assert in_points(Comparison(-0.01, (-0.02, -0.0003), 0.05)) == "-1.0 (-2.0 to -0.03)"
 
 
 @pytest.mark.parametrize("seeds", [1, 3])

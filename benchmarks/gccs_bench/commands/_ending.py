@@ -12,6 +12,8 @@ class Failure(Exception):
 
 def show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
+    if not "∞".encode(encoding, "ignore"):  # A budget must not read "L? 2/255".
+        text = text.replace("∞", "inf")
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # As under `| head`. Anything further would fail again.

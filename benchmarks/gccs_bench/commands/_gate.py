@@ -8,9 +8,7 @@ from torch import Tensor
 
 from ..auditing import AuditedModel, AuditReport, Findings, load_audit
 from ..experiment import AuditCommand
-from ..measures import Comparison, in_points, paired_difference
-
-_SIGNIFICANCE = 0.05
+from ..measures import Comparison, budget_text, eps_text, in_points, paired_difference
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,8 @@ class SavedAudit:
         home = folder.parent if folder.is_file() else folder
         if options.out and options.out.resolve() == home.resolve():
             raise ValueError("--out would replace the --baseline. Give it another folder.")
-        reports = {one.eps: one for one in load_audit(folder) if one.norm == options.norm}
+        budgets = (one for one in load_audit(folder) if isinstance(one, AuditReport))
+        reports = {one.eps: one for one in budgets if one.norm == options.norm}
         if not reports:
             raise ValueError(f"The audit in {folder} has no budget in --norm {options.norm}.")
         return cls(folder, reports)
@@ -37,8 +36,8 @@ class SavedAudit:
     def check(self, audited: AuditedModel, budgets: list[float], target: int | None) -> None:
         if missing := [eps for eps in budgets if eps not in self.reports]:
             raise ValueError(
-                f"The audit in {self.folder} has eps {', '.join(map(repr, self.reports))}, but not "
-                f"{missing[0]!r}. Leave --eps out to use its budgets."
+                f"The audit in {self.folder} has eps {', '.join(map(eps_text, self.reports))}, but "
+                f"not exactly {eps_text(missing[0])}. Leave --eps out to use its budgets."
             )
         first = next(iter(self.reports.values()))
         sources = first.provenance and first.provenance.sources
@@ -60,7 +59,8 @@ class SavedAudit:
         pairs = [(report, self.reports[report.eps]) for report in findings.reports]
         outcomes = {"clean accuracy": [one.correct for one in pairs[0]]}
         for pair in pairs:
-            outcomes[f"the worst case at eps {pair[0].eps:.4g}"] = list(map(_survivors, pair))
+            budget = budget_text(pair[0].norm, pair[0].eps)
+            outcomes[f"the worst case at {budget}"] = list(map(_survivors, pair))
         return {name: paired_difference(*sides) for name, sides in outcomes.items()}
 
     def summary(self, findings: Findings) -> str:
@@ -75,11 +75,14 @@ def reasons_to_fail(
     if options.min_clean is not None and clean < options.min_clean:
         yield f"clean accuracy, {clean:.1%}, is below {options.min_clean:.1%}"
     if options.min_robust is not None:
-        worst = min(int(_survivors(one).sum()) / len(one.survived) for one in findings.reports)
+        worst, budget = min(
+            (int(_survivors(one).sum()) / len(one.survived), budget_text(one.norm, one.eps))
+            for one in findings.reports
+        )
         if worst < options.min_robust:
-            yield f"the worst case, {worst:.1%}, is below {options.min_robust:.1%}"
+            yield f"the worst case at {budget}, {worst:.1%}, is below {options.min_robust:.1%}"
     for name, change in baseline.changes(findings).items() if baseline else ():
-        if change.difference < 0 and change.p_value < _SIGNIFICANCE:
+        if change.interval[1] < 0:  # The interval that `summary` prints.
             yield f"{name} is {-100 * change.difference:.1f} points below the baseline's"
     kinds = dict.fromkeys(one.kind for report in findings.every_report for one in report.warnings)
     if options.fail_on_warning and kinds:

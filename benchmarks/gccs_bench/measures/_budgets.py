@@ -1,8 +1,28 @@
-"""The budgets that a command accepts."""
+"""The budgets that a command accepts, and how they read."""
 
+import math
 from collections.abc import Sequence
 
-from gccs_plugin.threat_models.norms import Norm
+from gccs_plugin.threat_models.norms import NORMS, Norm
+
+LEVELS = 255  # Of a byte, in which small budgets are quoted.
+
+
+def eps_text(eps: float) -> str:
+    """As a person would have typed it: 0.2, 2/255 or 0.5/255."""
+    if _is_short(eps * LEVELS) and not _is_short(eps):
+        return f"{eps * LEVELS:g}/{LEVELS}"
+    return f"{eps:g}"
+
+
+def budget_text(norm: str, eps: float) -> str:
+    """Such as "L∞ 2/255"."""
+    return f"{NORMS[norm].symbol} {eps_text(eps)}"
+
+
+def _is_short(number: float) -> bool:
+    # A budget may have been through a float32 tensor.
+    return math.isclose(number, float(f"{number:.4g}"), rel_tol=1e-7)
 
 
 def check_budgets(given: Sequence[float] | None, norm: Norm, flag: str = "--eps") -> None:

@@ -20,7 +20,12 @@ class Comparison:
 
 def in_points(change: Comparison) -> str:
     low, high = (100 * end for end in change.interval)
-    return f"{100 * change.difference:+.1f} ({low:+.1f} to {high:+.1f})"
+    return f"{100 * change.difference:+.1f} ({_signed(low)} to {_signed(high)})"
+
+
+def _signed(end: float) -> str:
+    """An interval's end is never rounded to zero, since verdicts rest on its side."""
+    return f"{end:+.1g}" if 0 < abs(end) < 0.05 else f"{end:+.1f}"
 
 
 def class_weights(labels: ArrayLike) -> np.ndarray:
