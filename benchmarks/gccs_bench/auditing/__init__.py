@@ -10,11 +10,14 @@ from ._transfer import transfer_matrix
 from .attacks.model import ModelUnderAttack
 from .attacks.schedule import EFFORTS
 from .diagnosis.advice import TABLE_ADVICE
+from .reporting.conclusion import Conclusion
 from .reporting.distances import DistanceReport
 from .reporting.files import audit_names
 from .reporting.findings import Findings, load_audit
+from .reporting.plain_warnings import plain_warnings
 from .reporting.records import AUDIT_RECORD
-from .reporting.report import AuditReport, compare
+from .reporting.report import AuditReport, compare, twins_of
+from .reporting.visibility import change_in_words, visibility
 
 __all__ = [
     "AUDIT_RECORD",
@@ -24,6 +27,7 @@ __all__ = [
     "AuditReport",
     "AuditedModel",
     "Chunks",
+    "Conclusion",
     "DistanceReport",
     "Findings",
     "ModelUnderAttack",
@@ -34,9 +38,13 @@ __all__ = [
     "audit_as_it_is",
     "audit_names",
     "audited_models",
+    "change_in_words",
     "compare",
     "curve",
     "distances",
     "load_audit",
+    "plain_warnings",
     "transfer_matrix",
+    "twins_of",
+    "visibility",
 ]

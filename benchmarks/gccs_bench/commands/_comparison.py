@@ -6,7 +6,7 @@ from itertools import combinations
 
 from ..auditing import AuditedModel, AuditReport, Findings, transfer_matrix
 from ..experiment import AuditCommand
-from ..measures import Comparison, in_points, paired_difference
+from ..measures import Comparison, budget_text, in_points, paired_difference
 from ..rendering import BLANK, TextTable, one_line
 from ..storage import RecordFormat
 
@@ -16,6 +16,23 @@ _LONGEST_NAME = 60
 def folder_names(models: list[AuditedModel]) -> list[str]:
     names = (re.sub(r"[^\w.-]+", "-", one.opened.source.name)[-_LONGEST_NAME:] for one in models)
     return [f"{number}-{name.strip('.-')}" for number, name in enumerate(names, 1)]
+
+
+def beside_the_others(names: list[str], found: list[Findings], own: int) -> list[TextTable]:
+    """For the page of model number `own`, a table at each budget."""
+    tables = []
+    for reports in zip(*(findings.reports for findings in found), strict=True):
+        attacked = "Under attack" if reports[own].targets is None else "Off target"
+        rows = []
+        for at, (name, report) in enumerate(zip(names, reports, strict=True)):
+            low, high = paired_difference(report.survived, reports[own].survived).interval
+            verdict = "Better" if low > 0 else "Worse" if high < 0 else "No clear gap"
+            shares = f"{report.clean:.1%}", f"{report.robust:.1%}"
+            rows.append([name, "This model" if at == own else verdict, *shares])
+        title = f"On the same images, at {budget_text(reports[own].norm, reports[own].eps)}"
+        header = ["Model", "Beside this one", "Accuracy", attacked]
+        tables.append(TextTable(title, header, rows, text_columns=2, stressed=attacked))
+    return tables
 
 
 @dataclass(frozen=True)
@@ -57,7 +74,8 @@ class AtOneBudget:
         return cls(reports[0].norm, reports[0].eps, differences, transfer)
 
     def __str__(self) -> str:
-        lines = [f"Paired differences at {self.norm} eps {self.eps:.4g}, in points, 95% intervals"]
+        budget = budget_text(self.norm, self.eps)
+        lines = [f"Paired differences at {budget}, in points, 95% intervals"]
         lines += [
             f"{one.second} minus {one.first}   clean {in_points(one.clean)}, "
             f"worst case {in_points(one.robust)}"

@@ -27,7 +27,7 @@ from ..experiment import AuditCommand, check_own_options
 from ..measures import check_budgets
 from ..storage import Content, OutputFolder, Work, cached_work, output_folder
 from ..workers import chosen_device, chosen_kernels
-from ._comparison import COMPARISON_RECORD, ModelComparison, folder_names
+from ._comparison import COMPARISON_RECORD, ModelComparison, beside_the_others, folder_names
 from ._ending import Failure, show
 from ._gate import SavedAudit, reasons_to_fail
 
@@ -61,8 +61,9 @@ def run(options: AuditCommand, command_line: str) -> str:
         if baseline:
             texts.append(baseline.summary(found[0]))
         if output:
-            for folder, findings in zip(folders, found, strict=True):
-                files |= findings.files(folder)
+            for at, folder in enumerate(folders):
+                others = beside_the_others(names, found, at) if models[1:] else []
+                files |= found[at].files(folder, others)
             texts.append(_saved(output, files, old, "\n\n".join(texts)))
     reasons = [
         f"{name}: {reason}" if models[1:] else reason

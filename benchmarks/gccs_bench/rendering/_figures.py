@@ -29,11 +29,11 @@ def styled() -> Iterator[None]:
         yield
 
 
-def encoded(figure: "Figure", kind: str) -> bytes:
+def encoded(figure: "Figure", kind: str, dpi: int = 100) -> bytes:
     file = io.BytesIO()
     with styled():
         undated = {"CreationDate": None} if kind == "pdf" else {}
-        figure.savefig(file, format=kind, dpi=100, metadata=undated)
+        figure.savefig(file, format=kind, dpi=dpi, metadata=undated)
     # Laying it out takes as long as drawing it, so do that once. "none" would still rehearse it.
     figure.set_layout_engine(None)
     return file.getvalue()

@@ -48,7 +48,7 @@ def test_an_image_that_cannot_fall_is_infinitely_far():
     model = Then(linear.trained(2), after=lambda z: z + torch.tensor([1e3, 0]))
     report = distances(model, linear.X[:3], torch.zeros(3).long(), effort="quick")
     assert report.distances.isinf().all() and torch.equal(report.adversarial, linear.X[:3])
-    assert report.to_dict()["median"] is None and "inf" in str(report)
+    assert report.to_dict()["median"] is None and "not reached" in str(report)
 
 
 def test_a_model_that_returns_only_its_label():

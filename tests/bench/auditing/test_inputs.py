@@ -146,9 +146,10 @@ def test_figures_by_class_and_saving(tmp_path):
     examples = safetensors.torch.load_file(tmp_path / "out/examples.safetensors")
     assert torch.equal(examples["adversarial.0"], report.adversarial)
     page = (tmp_path / "out/audit.html").read_text()
-    order = [expected[int(label)] for label in re.findall(r"<h3>(\d)", page)]
+    order = [expected[int(label)] for label in re.findall(r'"text">class (\d)', page)]
     assert order == sorted(expected.values())
-    assert page.count("<img") == 2 * (report.correct & ~report.survived).sum() > 0
+    fallen = y[report.correct & ~report.survived].bincount()
+    assert page.count('alt="Attacked"') == fallen.clamp_max(4).sum() > 0
 
     report.save(tmp_path / "out")
     (tmp_path / "audit.json").write_text("mine")

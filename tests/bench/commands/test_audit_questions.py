@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -46,8 +47,24 @@ def test_without_a_budget_it_draws_the_curve_and_keeps_the_usual_one(capsys):
 
 def test_a_norm_without_a_usual_budget_has_the_curve_alone():
     assert main([*COMMAND, "good.pt", "--norm=l2", "--effort=quick", "--out=out"]) == 0
-    assert gccs_bench.load_audit("out") == [] and len(lines_of("out")) == 50
-    assert main([*COMMAND, "good.pt", "--norm=l2", "--min-robust=0.1"]) == 2
+    (report,) = gccs_bench.load_audit("out")
+    found = [float(line["distance"]) for line in lines_of("out")]
+    assert len(found) == 50 and report.distances.tolist() == pytest.approx(found)
+    for gate in ("--min-robust=0.1", "--baseline=out"):
+        assert main([*COMMAND, "good.pt", "--norm=l2", gate]) == 2
+
+
+def test_saved_distances_load_whole_even_without_their_examples():
+    x, y = linear.X[:8], linear.Y[:8]
+    report = gccs_bench.distances(linear.trained(), x, y, norm="l2", targets=3, effort="quick")
+    report.save("out")
+    (loaded,) = gccs_bench.load_audit("out")
+    assert loaded.to_dict() == report.to_dict() and loaded.distances[3].isinf()
+    assert torch.equal(loaded.adversarial, report.adversarial)
+    Path("out/examples.safetensors").unlink()
+    (loaded,) = gccs_bench.load_audit("out")
+    loaded.save("again")
+    assert str(loaded) == str(report) and lines_of("again") == lines_of("out")
 
 
 def test_a_line_for_each_image_in_which_names_stay_text():
@@ -79,7 +96,7 @@ def test_a_target_class_by_name(capsys):
 def test_several_models_are_paired_and_attack_one_another(capsys):
     shutil.copy("good.pt", "twin.pt")
     assert main([*COMMAND, "good.pt", "weak.pt", "twin.pt", "--eps=0.2", "--out=out"]) == 0
-    assert "2 minus 1" in capsys.readouterr().out
+    assert "at L∞ 0.2, in points, 95% intervals\n2 minus 1" in capsys.readouterr().out
     record = json.loads(Path("out/comparison.json").read_text())
     good, weak, _ = (gccs_bench.load_audit(Path("out", one))[0] for one in record["folders"])
     (budget,) = record["budgets"]
@@ -92,6 +109,17 @@ def test_several_models_are_paired_and_attack_one_another(capsys):
     exact = float(linear.survivors(eps=0.2).double().mean())
     assert budget["transfer"][0][0] == exact == pytest.approx(budget["transfer"][0][2])
     assert budget["transfer"][1][0] > exact
+
+
+def test_each_models_page_sets_it_beside_the_others():
+    shutil.copy("good.pt", "twin.pt")
+    assert main([*COMMAND, "good.pt", "weak.pt", "twin.pt", "--eps=0", "--out=out"]) == 0
+    for folder, expected in {
+        "1-good.pt": ["This model", "Worse", "No clear gap"],
+        "2-weak.pt": ["Better", "This model", "Better"],
+    }.items():
+        page = Path("out", folder, "audit.html").read_text()
+        assert re.findall(r'\.pt</td><td class="text">([\w ]+)', page) == expected
 
 
 def test_the_gate(capsys):
@@ -113,6 +141,22 @@ def test_the_gate_notices_lost_robustness_alone(capsys):
     assert main([*COMMAND, "brittle.pt", "--eps=0.1", "--baseline=before"]) == 1
     reason = capsys.readouterr().err
     assert "worst case" in reason and "clean accuracy" not in reason
+
+
+def test_the_gate_fails_exactly_when_its_interval_is_below_zero(capsys):
+    command = [*COMMAND, "good.pt", "--effort=quick"]
+    assert main([*command, "--eps=0.2", "--out=before"]) == 0
+    record, statuses = json.loads(Path("before/audit.json").read_text()), []
+    survived = record["reports"][0]["survived"]
+    for lost in range(1, 7):  # McNemar's test first finds a loss at 6 images.
+        survived[survived.index(False)] = True
+        Path("before/audit.json").write_text(json.dumps(record))
+        if lost > 3:
+            capsys.readouterr()
+            statuses.append(main([*command, "--baseline=before"]))
+            (high,) = re.findall(r"worst case at L∞ 0.2 .* to (\S+)\)", capsys.readouterr().out)
+            assert statuses[-1] == (float(high) < 0)
+    assert statuses == [0, 1, 1]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,42 +1,51 @@
 """The curve of accuracy against the budget, as text and as a picture."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from gccs_plugin.threat_models.norms import Norm
 
-from ...rendering import STYLE, encoded
+from ...measures import LEVELS, eps_text
+from ...rendering import encoded, styled
 
 _MOST_STEPS, _COVERED, _BAR_WIDTH = 12, 0.95, 50
-_LEVELS, _MOST_LEVELS = 255, 24  # Small budgets in L∞ are quoted in levels of a byte.
+_MOST_LEVELS = 24  # Small budgets in L∞ are quoted in levels of a byte.
+_MOST_TICKS = 6  # More would collide on a phone.
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Round budgets, up to one at which nearly every image has fallen."""
+    """Round budgets, from zero."""
 
     symbol: str
     in_levels: bool
     budgets: list[float]
 
     @classmethod
-    def covering(cls, distances: Tensor, norm: Norm) -> "Axis":
-        found = distances[distances.isfinite() & (distances > 0)].numpy()
+    def covering(cls, distances: np.ndarray, norm: Norm) -> "Axis":
+        """Up to a budget at which nearly every image has fallen."""
+        found = distances[np.isfinite(distances) & (distances > 0)]
         end = float(np.quantile(found, _COVERED)) if len(found) else 1.0
-        in_levels = norm.has_usual_eps and end * _LEVELS <= _MOST_LEVELS
-        scale = _LEVELS if in_levels else 1
-        least = max(end * scale / _MOST_STEPS, norm.is_whole)
+        return cls.up_to(end, norm, _is_in_levels(end, norm), _MOST_STEPS)
+
+    @classmethod
+    def up_to(cls, end: float, norm: Norm, in_levels: bool, most_steps: int) -> "Axis":
+        scale = LEVELS if in_levels else 1
+        least = max(end * scale / most_steps, norm.is_whole)
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * digit for digit in (1, 2, 5, 10) if power * digit >= least) / scale
-        return cls(norm.symbol, in_levels, [at * step for at in range(math.ceil(end / step) + 1)])
+        steps = math.ceil(round(end / step, 6))
+        return cls(norm.symbol, in_levels, [at * step for at in range(steps + 1)])
 
     def text(self, eps: float) -> str:
-        is_fraction = self.in_levels and 0 < eps < math.inf
-        return f"{eps * _LEVELS:.3g}/{_LEVELS}" if is_fraction else f"{eps:.4g}"
+        return f"{eps * LEVELS:.3g}/{LEVELS}" if self.in_levels and eps else f"{eps:.4g}"
+
+
+def _is_in_levels(eps: float, norm: Norm) -> bool:
+    return norm.has_usual_eps and eps * LEVELS <= _MOST_LEVELS
 
 
 def curve_text(axis: Axis, robust_at: Callable[[float], float], measure: str) -> list[str]:
@@ -45,21 +54,34 @@ def curve_text(axis: Axis, robust_at: Callable[[float], float], measure: str) ->
         f"{eps:<12}{share:>6.1%}  {'█' * round(_BAR_WIDTH * share)}".rstrip()
         for eps, share in shares.items()
     )
-    return [f"{'eps':<12}{measure}", *bars]
+    return [f"{axis.symbol:<12}{measure}", *bars]
 
 
-def curve_png(axis: Axis, distances: Tensor, measure: str) -> bytes:
-    import matplotlib
+def curve_png(
+    norm: Norm, measure: str, audited: Mapping[float, float], distances: np.ndarray | None
+) -> bytes:
+    """A point for each budget that was `audited`, and the whole curve if there are distances."""
     from matplotlib.figure import Figure
 
-    ordered, end = np.sort(distances.numpy()), axis.budgets[-1]
-    budgets = np.unique([0, *ordered[ordered < end], end])
-    left = 100 * (1 - np.searchsorted(ordered, budgets, side="right") / len(ordered))
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(8, 3.6), layout="constrained")
-        panel = figure.add_subplot(xlabel=f"{axis.symbol} eps", ylabel=f"{measure}, %")
-        panel.step(budgets, left, where="post")
-        panel.set(xlim=(0, end), ylim=(0, 101))
+    end = max(audited)
+    in_levels = any("/" in eps_text(eps) for eps in audited)
+    if distances is not None:
+        covering = Axis.covering(distances, norm)
+        end, in_levels = max(end, covering.budgets[-1]), covering.in_levels
+    axis = Axis.up_to(end, norm, in_levels, _MOST_TICKS)
+    end = axis.budgets[-1]
+    with styled():
+        figure = Figure(figsize=(4.6, 2.7), layout="constrained")
+        panel = figure.add_subplot(xlabel=f"Size of the change, in {axis.symbol}")
+        if distances is not None:
+            ordered = np.sort(distances)
+            budgets = np.unique([0, *ordered[ordered < end], end])
+            left = 1 - np.searchsorted(ordered, budgets, side="right") / len(ordered)
+            panel.step(budgets, 100 * left, where="post", color="C0", clip_on=False)
+        shares = [100 * share for share in audited.values()]
+        line = ":" if distances is None else ""  # Nothing is known between the points.
+        panel.plot(list(audited), shares, f"o{line}", color="C0", clip_on=False)
+        panel.set(xlim=(0, end), ylim=(0, 100), ylabel=f"{measure}, %")
         panel.set_xticks(axis.budgets, list(map(axis.text, axis.budgets)))
         panel.grid(alpha=0.25)
-    return encoded(figure, "png")
+    return encoded(figure, "png", dpi=220)

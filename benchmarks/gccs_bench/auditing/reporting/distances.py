@@ -16,10 +16,11 @@ from gccs_plugin.threat_models.norms import NORMS
 
 from ...measures import WarningRecord
 from ...storage import to_json
-from .curve import Axis, curve_png, curve_text
+from .curve import Axis, curve_text
 from .files import ReportFiles, audit_files, save_audit
+from .gallery import BrokenImages
 from .image_table import ImageOutcomes
-from .records import DistanceRecord, Provenance
+from .records import DistanceRecord, Provenance, image_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class DistanceReport:
     targets: Tensor | None = field(default=None, repr=False)
     class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
     _predictions: tuple[Tensor, Tensor] = field(kw_only=True, repr=False)  # Clean, attacked.
+    _broken_images: BrokenImages = field(default_factory=dict, kw_only=True, repr=False)
     provenance: Provenance | None = field(default=None, repr=False)
 
     @property
@@ -64,7 +66,8 @@ class DistanceReport:
         """The share of the images that have no example within `eps`."""
         budget = check_number("eps", eps, allow_zero=True)
         if budget:
-            budget = NORMS[self.norm]().with_rounding(budget, self.adversarial[0].numel())
+            values = math.prod(image_shape(self.adversarial, self.provenance))
+            budget = NORMS[self.norm]().with_rounding(budget, values)
         return int((self.distances > budget).sum()) / len(self.distances)
 
     def to_dict(self) -> dict[str, Any]:
@@ -74,14 +77,6 @@ class DistanceReport:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the files that `AuditReport.save` does. The page has the curve."""
         save_audit(Path(folder), audit_files(self.provenance, [self._part()]))
-
-    @property
-    def _axis(self) -> Axis:
-        return Axis.covering(self.distances, NORMS[self.norm]())
-
-    @property
-    def _measure(self) -> str:
-        return "accuracy" if self.targets is None else "off target"
 
     def _record(self) -> DistanceRecord:
         return DistanceRecord(
@@ -105,17 +100,17 @@ class DistanceReport:
             self.adversarial,
             self.labels,
             ImageOutcomes(self.labels, clean, found, attacked, self.distances, self.class_names),
-            "Smallest perturbations",
-            str(self),
-            figure=curve_png(self._axis, self.distances, self._measure),
+            self._broken_images,
         )
 
     def __str__(self) -> str:
-        axis = self._axis
+        norm = NORMS[self.norm]()
+        axis = Axis.covering(self.distances.numpy(), norm)
+        median = axis.text(self.median) if math.isfinite(self.median) else "not reached"
         lines = [
-            f"{len(self.distances)} images, smallest perturbations in {self.norm}",
-            f"median      {axis.text(self.median)}",
-            *curve_text(axis, self.robust_at, self._measure),
+            f"{len(self.distances)} images, smallest perturbations in {norm.symbol}",
+            f"median      {median}",
+            *curve_text(axis, self.robust_at, "accuracy" if self.targets is None else "off target"),
         ]
         if self.provenance and self.provenance.assumption:
             lines.append(f"assumed     {self.provenance.assumption}")

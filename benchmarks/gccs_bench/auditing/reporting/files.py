@@ -1,6 +1,5 @@
 """Saving audits: audit.json, the examples, a table of the images, and a page that shows them."""
 
-import io
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -8,31 +7,28 @@ from typing import NamedTuple
 
 import safetensors.torch
 import torch
-from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
 from gccs_plugin import __version__
 
-from ...rendering import page
+from ...rendering import TextTable
 from ...storage import Content, output_folder
-from .gallery import BrokenImage
+from .gallery import BrokenImages
 from .image_table import ImageOutcomes, image_table
-from .records import AUDIT_RECORD, AuditRecord, BudgetRecord, DistanceRecord, Provenance
+from .outcome import Outcome
+from .page import audit_page
+from .records import (
+    AUDIT_RECORD,
+    AuditRecord,
+    BudgetRecord,
+    DistanceRecord,
+    Provenance,
+    image_shape,
+)
 
 EXAMPLES, _PAGE, _TABLE = "examples.safetensors", "audit.html", "images.csv"
 AUDIT_FILES = AUDIT_RECORD.file, EXAMPLES, _PAGE, _TABLE
-_CLASSES_SHOWN = 50
-
-
-class ClassSection(NamedTuple):
-    """What the page shows of one class."""
-
-    name: int | str
-    robust: float
-    clean: float
-    images: int
-    broken: list[tuple[BrokenImage, int | str]]  # Each with the class that it was taken for.
 
 
 class ReportFiles(NamedTuple):
@@ -42,13 +38,12 @@ class ReportFiles(NamedTuple):
     examples: Tensor
     labels: Tensor
     outcomes: ImageOutcomes | None
-    heading: str
-    text: str
-    classes: Sequence[ClassSection] = ()
-    figure: bytes = b""  # A PNG file.
+    broken_images: BrokenImages
 
 
-def audit_files(provenance: Provenance | None, parts: Sequence[ReportFiles]) -> dict[str, Content]:
+def audit_files(
+    provenance: Provenance | None, parts: Sequence[ReportFiles], others: Sequence[TextTable] = ()
+) -> dict[str, Content]:
     """A search for distances comes before the budgets."""
     nearest = parts[0].record if isinstance(parts[0].record, DistanceRecord) else None
     budgets = parts[1:] if nearest else parts
@@ -60,10 +55,11 @@ def audit_files(provenance: Provenance | None, parts: Sequence[ReportFiles]) -> 
     )
     examples = {f"adversarial.{at}": part.examples for at, part in enumerate(budgets)}
     examples |= {"nearest": parts[0].examples} if nearest else {}
+    found = [Outcome.of(part.record, part.broken_images) for part in parts]
     files: dict[str, Content] = {
         AUDIT_RECORD.file: AUDIT_RECORD.encoded(record),
         EXAMPLES: partial(_write_examples, examples | {"labels": parts[0].labels}),
-        _PAGE: page("audit", parts=parts, record=record, as_png=_png, most=_CLASSES_SHOWN),
+        _PAGE: audit_page(record, found, image_shape(parts[0].examples, provenance), others),
     }
     if outcomes := [part.outcomes for part in parts if part.outcomes]:
         fell = torch.stack([one.fell for one in outcomes[-len(budgets) :]]).any(dim=0)
@@ -81,12 +77,6 @@ def _write_examples(tensors: dict[str, Tensor], path: Path) -> None:
         safetensors.torch.save_file({key: one.cpu() for key, one in tensors.items()}, path)
     except SafetensorError as error:  # Such as a full disk.
         raise OSError(str(error)) from error
-
-
-def _png(image: Tensor) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(image.permute(1, 2, 0).numpy()).save(file, "PNG")
-    return file.getvalue()
 
 
 def audit_names(folder: str = "") -> list[str]:

@@ -1,5 +1,6 @@
 """All that one run of the audit found, and reading a saved one."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -11,10 +12,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ...rendering import TextTable
 from ...storage import Content
 from .distances import DistanceReport
 from .files import EXAMPLES, audit_files
-from .records import AUDIT_RECORD, BudgetRecord, Provenance
+from .records import AUDIT_RECORD, BudgetRecord, DistanceRecord, Provenance
 from .report import AuditReport
 
 
@@ -31,10 +33,10 @@ class Findings:
         reports = [replace(report, **fields) for report in self.reports]
         return Findings(reports, self.distances and replace(self.distances, **fields))
 
-    def files(self, folder: str = "") -> dict[str, Content]:
-        """By their names from a command's output folder."""
+    def files(self, folder: str = "", others: Sequence[TextTable] = ()) -> dict[str, Content]:
+        """By their names from a command's output folder. `others` compare it with other models."""
         parts = [report._part() for report in self.every_report]
-        files = audit_files(self.every_report[0].provenance, parts)
+        files = audit_files(self.every_report[0].provenance, parts, others)
         return {PurePosixPath(folder, name).as_posix(): one for name, one in files.items()}
 
     def __str__(self) -> str:
@@ -44,9 +46,10 @@ class Findings:
         return "\n\n".join(map(str, Findings(self.reports, distances).every_report))
 
 
-def load_audit(folder: str | os.PathLike[str]) -> list[AuditReport]:
+def load_audit(folder: str | os.PathLike[str]) -> list[AuditReport] | list[DistanceReport]:
     """The reports that `gccs audit --out` or `AuditReport.save` wrote, one for each eps.
 
+    An audit of distances alone has no eps, and gives a list of its one `DistanceReport`.
     If `audit.json` was kept without `examples.safetensors`, `adversarial` is empty.
     """
     path = Path(folder).expanduser()
@@ -59,6 +62,8 @@ def load_audit(folder: str | os.PathLike[str]) -> list[AuditReport]:
     except SafetensorError as error:
         raise ValueError(f"{examples_file} is damaged ({error}).") from error
     provenance = Provenance(**{one.name: getattr(record, one.name) for one in fields(Provenance)})
+    if record.distances and not record.reports:
+        return [_distances(record.distances, examples.get("nearest", torch.zeros(0)), provenance)]
     return [
         _report(budget, examples.get(f"adversarial.{at}", torch.zeros(0)), provenance)
         for at, budget in enumerate(record.reports)
@@ -83,6 +88,22 @@ def _report(record: BudgetRecord, adversarial: Tensor, provenance: Provenance) -
         _chances=_pair(record.chances, torch.float64),
         provenance=provenance,
         survived_autoattack=_tensor(record.autoattack.survived if record.autoattack else None),
+    )
+
+
+def _distances(record: DistanceRecord, nearest: Tensor, provenance: Provenance) -> DistanceReport:
+    clean, attacked = map(torch.tensor, record.predictions)
+    return DistanceReport(
+        record.norm,
+        torch.tensor([math.inf if one is None else one for one in record.distances]),
+        nearest,
+        torch.tensor(record.correct),
+        torch.tensor(record.labels),
+        record.warnings,
+        _tensor(record.targets),
+        record.class_names,
+        _predictions=(clean, attacked),
+        provenance=provenance,
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from gccs_plugin.preprocessing.normalize import Normalize
 from gccs_plugin.preprocessing.steps import Preprocessing
@@ -82,6 +82,10 @@ class DistanceRecord:
     targets: list[int] | None
     predictions: tuple[list[int], list[int]]
 
+    def __post_init__(self) -> None:
+        if not len(self.distances) == len(self.correct) == len(self.labels):
+            raise ValueError("its lists differ in length")
+
 
 @dataclass(frozen=True, kw_only=True)
 class AuditRecord(Provenance):
@@ -91,6 +95,12 @@ class AuditRecord(Provenance):
 
 
 AUDIT_RECORD = RecordFormat("audit.json", "gccs-audit", 2, AuditRecord, receipted=("images.csv",))
+
+
+def image_shape(examples: Tensor, provenance: Provenance | None) -> tuple[int, ...]:
+    """A stored audit may lack its examples. It is empty if that one records no shape either."""
+    recorded = provenance.preprocessing.get("shape", ()) if provenance else ()
+    return tuple(examples.shape[1:] or recorded)
 
 
 def preprocessing_record(

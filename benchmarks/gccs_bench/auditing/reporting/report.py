@@ -11,10 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...measures import Comparison, Interval, WarningRecord, accuracy_interval, paired_difference
+from ...measures import (
+    Comparison,
+    Interval,
+    WarningRecord,
+    accuracy_interval,
+    budget_text,
+    paired_difference,
+)
 from ...storage import to_json
-from .files import ClassSection, ReportFiles, audit_files, save_audit
-from .gallery import BrokenImage
+from .files import ReportFiles, audit_files, save_audit
+from .gallery import BrokenImages, Twins
 from .image_table import ImageOutcomes
 from .records import AutoAttackRecord, BudgetRecord, Provenance
 
@@ -25,7 +32,6 @@ class _ClassResult(NamedTuple):
     robust: float
     clean: float
     label: int
-    images: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +49,7 @@ class AuditReport:
         by_attack: The accuracy left after each attack, in the order in which they ran.
         adversarial: The worst version found of each image. Accuracy on these is `robust`.
         warnings: Signs that the figure is not real; empty for a sound model. Each is a string
-            that also has a `kind`, such as "flat margins", and a `detail`.
+            that also has a `kind`, such as "no gradient", and a `detail`.
         labels: Each image's true class.
         class_names: The classes' names, where `gccs audit` knows them.
         targets: In a targeted audit, each image's target. `survived` and `robust` then count the
@@ -65,7 +71,7 @@ class AuditReport:
     targets: Tensor | None = field(default=None, repr=False)
     _predictions: tuple[Tensor, Tensor] | None = field(default=None, repr=False)  # Clean, attacked.
     _sizes: Tensor | None = field(default=None, repr=False)  # Of the changes in `adversarial`.
-    _broken_images: Mapping[int, list[BrokenImage]] = field(default_factory=dict, repr=False)
+    _broken_images: BrokenImages = field(default_factory=dict, repr=False)
     _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
     provenance: Provenance | None = field(default=None, repr=False)
     survived_autoattack: Tensor | None = field(default=None, repr=False)
@@ -149,30 +155,15 @@ class AuditReport:
             outcomes = ImageOutcomes(
                 self.labels, clean, ~self.survived, attacked, distances, self.class_names
             )
-        heading = f"{self.norm} eps {self.eps:.4g}"
-        shown = heading, str(self), self._class_sections()
-        return ReportFiles(self._record(), self.adversarial, self.labels, outcomes, *shown)
+        return ReportFiles(
+            self._record(), self.adversarial, self.labels, outcomes, self._broken_images
+        )
 
     def _autoattack(self) -> AutoAttackRecord | None:
         if (theirs := self.survived_autoattack) is None:
             return None
         alone, both = (int(one.sum()) / len(theirs) for one in (theirs, theirs & self.survived))
         return AutoAttackRecord(alone, both, theirs.tolist())
-
-    def _class_sections(self) -> list[ClassSection]:
-        return [
-            ClassSection(
-                self._name(one.label),
-                one.robust,
-                one.clean,
-                one.images,
-                [
-                    (image, self._name(image.prediction))
-                    for image in self._broken_images.get(one.label, [])
-                ],
-            )
-            for one in self._weakest_first()
-        ]
 
     def _right(self) -> tuple[Tensor, Tensor]:
         """How often the model is right on each image, clean and attacked."""
@@ -187,24 +178,19 @@ class AuditReport:
         sizes = self.labels.bincount().tolist()
         clean, robust = (self.labels.bincount(right).tolist() for right in self._right())
         return [
-            _ClassResult(robust[label] / size, clean[label] / size, label, size)
+            _ClassResult(robust[label] / size, clean[label] / size, label)
             for label, size in enumerate(sizes)
             if size
         ]
 
-    def _weakest_first(self) -> list[_ClassResult]:
-        return sorted(self._classes())
-
     def __str__(self) -> str:
-        stages = ", ".join(f"{name} {left:.1%}" for name, left in self.by_attack.items())
         title = "worst case" if self.targets is None else "off target"
         lines = [
-            f"{len(self.correct)} images, {self.norm} eps {self.eps:.4g}, 95% intervals",
+            f"{len(self.correct)} images, {budget_text(self.norm, self.eps)}, 95% intervals",
             "clean       {:.1%} ({:.1%} to {:.1%})".format(self.clean, *self.clean_interval),
             "{}  {:.1%} ({:.1%} to {:.1%})".format(title, self.robust, *self.robust_interval),
-            f"left after  {stages or 'no attack'}",
         ]
-        if weakest := self._weakest_first()[:_WEAKEST_PRINTED]:
+        if weakest := sorted(self._classes())[:_WEAKEST_PRINTED]:
             classes = ", ".join(f"{self._name(one.label)} at {one.robust:.1%}" for one in weakest)
             lines += [
                 f"balanced    {self.balanced_clean:.1%} unattacked, "
@@ -228,6 +214,11 @@ def _listed_pair(pair: tuple[Tensor, Tensor] | None) -> tuple[list[Any], list[An
     return None if pair is None else (pair[0].tolist(), pair[1].tolist())
 
 
+def twins_of(report: AuditReport) -> Twins | None:
+    """The pair of images for a page's conclusion. A report that was loaded has none."""
+    return Twins.leading(report._broken_images, report.class_names)
+
+
 def compare(first: AuditReport, second: AuditReport) -> Comparison:
     """The first report's worst-case accuracy minus the second's, paired image by image."""
     # A stored audit may lack its images' digest.
@@ -236,8 +227,8 @@ def compare(first: AuditReport, second: AuditReport) -> Comparison:
         raise ValueError("A paired comparison needs the same images and labels, in the same order.")
     if (first.eps, first.norm) != (second.eps, second.norm):
         raise ValueError(
-            f"The reports have different budgets: {first.norm} {first.eps:g} and "
-            f"{second.norm} {second.eps:g}."
+            f"The reports have different budgets: {budget_text(first.norm, first.eps)} and "
+            f"{budget_text(second.norm, second.eps)}."
         )
     if _listed(first.targets) != _listed(second.targets):
         raise ValueError("The reports have different targets.")
