@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .devices import is_out_of_memory
 
+_CUT = "autograd does not lead from its outputs to the images"
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula")
 
 
@@ -38,17 +39,17 @@ def _lack_of_gradient(model: nn.Module, points: Tensor) -> str | None:
         if is_out_of_memory(error):
             raise
         return _first_line(error)
+    if not total.requires_grad:
+        return _CUT
     try:
-        if total.requires_grad:
-            if torch.autograd.grad(total, points, allow_unused=True)[0] is not None:
-                return None
+        (gradient,) = torch.autograd.grad(total, points, allow_unused=True)
     except RuntimeError as error:
         lacks_kernel = "not implemented for" in str(error)  # For this type or device alone.
         is_undefined = isinstance(error, NotImplementedError) and not lacks_kernel
         if not (is_undefined or _NO_DERIVATIVE.search(str(error))):
             raise
         return _first_line(error)
-    return "autograd does not lead from its outputs to the images"
+    return _CUT if gradient is None else None
 
 
 def _first_line(error: Exception) -> str:

@@ -62,7 +62,7 @@ def audit(
             It takes the same input.
         batch_size: The most images that the model sees at once. The default suits the device.
         seed: Fixes the attacks' random choices.
-        effort: "quick" for a first look, "standard", or "thorough" for a figure to publish.
+        effort: "quick" for a first look, "standard", or "thorough" at several times the cost.
     """
     stated = StatedInput.checked(normalize, channel_order, classes)
     plan = Audit([eps], norm, batch_size, seed, effort, targets=Targets.checked(targets, x))

@@ -67,7 +67,7 @@ class Audit:
         self.clean, self.warnings = CleanTally(), list[WarningRecord]()
         self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
         self.galleries = {budget: Gallery() for budget in self.budgets}
-        self.distances = DistanceTally()
+        self.distances, self.nearest_gallery = DistanceTally(), Gallery()
 
     def run(
         self,
@@ -170,6 +170,7 @@ class Audit:
         nearest.tighten()
         nearest.confirm()
         self.distances.add(nearest)
+        self.nearest_gallery.add_nearest(nearest)
         for search in searches:
             within = self.measure.with_rounding(search.eps, nearest.points[0].numel())
             search.offer(nearest.points, nearest.distances <= within)
@@ -209,6 +210,7 @@ class Audit:
             list(self.warnings),
             self.targets.for_all(len(self.clean.labels)) if self.targets else None,
             _predictions=(self.clean.predictions, torch.cat(self.distances.predictions)),
+            _broken_images=dict(self.nearest_gallery.by_class),
         )
 
 

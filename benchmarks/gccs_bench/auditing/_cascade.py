@@ -10,17 +10,27 @@ from ._sources import indirect_sources, own_source
 from ._stages import Stages
 from .attacks.enumeration import enumerate_changes, is_affordable
 from .attacks.gradient_source import GradientSource
-from .attacks.mixing import MIXED_AT_ONCE, best_mixture
+from .attacks.mixing import mix_worst_points
 from .attacks.restarts import Restarts
-from .attacks.schedule import EXHAUSTIVE, GRADIENT_FREE, LONG, MARGIN, RESTARTS, TARGETED, Effort
+from .attacks.schedule import (
+    BYPASS,
+    EXHAUSTIVE,
+    GRADIENT_FREE,
+    LONG,
+    MARGIN,
+    RESTARTS,
+    TARGETED,
+    Effort,
+)
 from .attacks.search import Search
 from .attacks.shortcuts import Network
 from .attacks.square import square_search
 from .diagnosis.gradient_check import Diagnosis
 
 # The search grows to about AutoAttack's 5,000 queries while it breaks an image, or beats the
-# gradients' margin on this share of them.
+# gradients' margin on this share of them. It then starts afresh for as long as images fall.
 _QUERY_GROWTH, _MOST_QUERIES, _OUTDONE_SHARE, _LEAST_SEARCHED = 4, 5120, 0.1, 20
+_NEAR = 0.08  # Of the clean margin.
 _SHARES_OF_WORK = {MARGIN: 0.07, TARGETED: 0.4, RESTARTS: 0.18, LONG: 0.3, GRADIENT_FREE: 0.05}
 
 Stage = Callable[[], None]
@@ -46,15 +56,18 @@ class Cascade:
             share = _SHARES_OF_WORK.get(name, in_their_place)
             stages.run(name, partial(self._finished, name, stage), share)
 
-        own = {} if model.gradient_failure else self._gradient_stages(restarts)
+        own = {} if model.gradient_failure else _gradient_stages(restarts)
         if own:
             run(MARGIN, own.pop(MARGIN))
         # If plain gradients break every image, they cannot be hiding anything.
         if search.left_after.get(MARGIN, 1) or model.is_random:
             self.diagnosis = self.examine()
-        indirect = {
-            name: partial(self._follow, sources) for name, sources in self._indirect().items()
+        indirect: dict[str, Stage] = {
+            name: partial(self._follow, search, sources)
+            for name, sources in self._indirect().items()
         }
+        if BYPASS in indirect and not model.is_random:
+            indirect[BYPASS] = self._attack_the_copy
         if is_affordable(search, self.effort.enumerated_bytes):
             # It tries all that the gradient-free search would, and leaves long runs little to do.
             later = {TARGETED: own[TARGETED]} if own else {}
@@ -81,32 +94,21 @@ class Cascade:
             stage()
         self.search.finish(name)
 
-    def _gradient_stages(self, restarts: Restarts) -> dict[str, Stage]:
-        def long() -> None:
-            restarts.run_long_rounds()
-            if self.search.model.aim.is_targeted and self.search.still_robust.any():
-                self._mix(restarts.plain_source)
-
-        return {
-            MARGIN: restarts.try_the_best_class,
-            TARGETED: restarts.try_each_class,
-            RESTARTS: restarts.run_short_rounds,
-            LONG: long,
-        }
-
-    def _follow(self, sources: list[GradientSource]) -> None:
+    def _follow(self, search: Search, sources: list[GradientSource]) -> None:
         """All the gradient stages again, with each of these gradients."""
         for source in sources:
-            for stage in self._gradient_stages(Restarts(self.search, source, self.effort)).values():
-                if self.search.still_robust.any():
+            for stage in _gradient_stages(Restarts(search, source, self.effort)).values():
+                if search.still_robust.any():
                     stage()
 
-    def _mix(self, source: GradientSource) -> None:
+    def _attack_the_copy(self) -> None:
+        """It predicts as the model does, so its own outputs can steer the whole search."""
+        assert self.diagnosis.bypassed is not None
         search = self.search
-        for rows in search.rows().split(MIXED_AT_ONCE):
-            start, aim = search.on_device(search.worst, rows), search.model.aim[rows]
-            points = best_mixture(source, search.ball(rows), start, aim)
-            search.record(rows, points, search.model.scores(points))
+        inner = Search(search.model.with_network(self.diagnosis.bypassed), search.eps, search.norm)
+        inner.still_robust &= search.still_robust
+        self._follow(inner, [own_source(inner.model)])
+        search.offer(inner.worst)
 
     def _gradient_free(self) -> None:
         """A short search that grows while it finds what the gradients missed."""
@@ -123,13 +125,42 @@ class Cascade:
         # On a random model, a lucky draw would pass for progress.
         chosen[white_box[rows].argsort(descending=True)[:sample]] |= not search.model.is_random
         rows = rows[chosen]
-        while len(rows) and queries <= _MOST_QUERIES:
+        while len(rows):
             outdone = square_search(search, rows, queries) > white_box[rows]
-            pays = not search.still_robust[rows].all() or outdone.float().mean() >= _OUTDONE_SHARE
+            has_broken = not search.still_robust[rows].all()
+            pays = has_broken or outdone.float().mean() >= _OUTDONE_SHARE
             rows = search.rows()
             if not pays or search.model.is_random:
                 rows = rows[least[rows] > queries * search.model.draws]
-            queries *= _QUERY_GROWTH
-        if self.diagnosis.is_misleading and not search.model.is_random:
-            # What is right in the gradient has already been used there.
+            if queries >= _MOST_QUERIES and not has_broken:
+                break
+            queries = min(_QUERY_GROWTH * queries, _MOST_QUERIES)
+        if search.model.is_random:
+            return
+        if self.diagnosis.is_misleading:  # What is right in the gradient has been used there.
             square_search(search, search.rows(), effort.masked_queries, from_worst=True)
+        if self.diagnosis.bypassed:
+            self._search_near_misses()
+
+    def _search_near_misses(self) -> None:
+        """A gradient that bypasses a model's steps cannot pick the last of them."""
+        search = self.search
+        while len(rows := search.rows()):
+            rows = rows[search.margin[rows] > _NEAR * search.model.margin[rows]]
+            square_search(search, rows, self.effort.masked_queries // 2, from_worst=True)
+            if search.still_robust[rows].all():
+                return
+
+
+def _gradient_stages(restarts: Restarts) -> dict[str, Stage]:
+    def long() -> None:
+        restarts.run_long_rounds()
+        if restarts.search.model.aim.is_targeted:
+            mix_worst_points(restarts.search, restarts.plain_source)
+
+    return {
+        MARGIN: restarts.try_the_best_class,
+        TARGETED: restarts.try_each_class,
+        RESTARTS: restarts.run_short_rounds,
+        LONG: long,
+    }

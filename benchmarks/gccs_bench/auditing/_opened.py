@@ -81,7 +81,7 @@ class AuditedModel:
         notes = list(dict.fromkeys([*notes, *opened.notes]))
         return cls(opened, checked, images, sources_of(sample, data), notes, [*warnings, *flaws])
 
-    def with_checked_input(self, batch_size: int = 128) -> "AuditedModel":
+    def with_checked_input(self, batch_size: int | None = None) -> "AuditedModel":
         """It raises if the model does better on other input, unless the user has stated this."""
         opened, sample = self.opened, self.checked.sample(MOST_CHECKED)
         source, now = opened.source, replace(opened.steps, resizing=opened.reading.resizing)

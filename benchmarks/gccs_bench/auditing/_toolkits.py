@@ -24,7 +24,7 @@ def as_torchattack(
     *,
     eps: float,
     norm: str = "linf",
-    batch_size: int = 128,
+    batch_size: int | None = None,
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> Any:
@@ -85,7 +85,7 @@ def as_art_attack(
     eps: float,
     norm: str = "linf",
     targeted: bool = False,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> Any:
@@ -119,7 +119,7 @@ def as_art_attack(
                 raise ValueError(f"The audit does not take {', '.join(options)}.")
             if y is None and self.targeted:
                 raise ValueError("A targeted attack needs the targets, as y.")
-            predictions = _indices(classifier.predict(x, batch_size=batch_size), cut=0)
+            predictions = _indices(classifier.predict(x, batch_size=batch_size or 128), cut=0)
             given = predictions if y is None else _indices(np.asarray(y), cut=0.5)
             plan = self._plan(given if self.targeted else None)
             chunks = Chunks(network.as_images(x), predictions if self.targeted else given)

@@ -31,6 +31,9 @@ DIGEST_BYTES = 8
 Shape = tuple[int, int, int]
 
 
+_USUAL_BATCH = 128
+
+
 class Facts(NamedTuple):
     """About one image as it is stored, before any resizing."""
 
@@ -212,7 +215,8 @@ class Split:
         moved = torch.tensor([places[name] for name in old_names])
         return replace(self, labels=moved[self.labels])
 
-    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        size = size or _USUAL_BATCH
         for start in range(0, len(self), size):
             yield self[start : start + size].tensors()
 

@@ -104,7 +104,9 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
         1000
     )
     sample: Sample = "random"
-    batch_size: Annotated[Count, Flag("the most images that the model sees at once", "N")] = 128
+    batch_size: Annotated[
+        Count | None, Flag("the most images in one call (default: chosen for the device)", "N")
+    ] = None
     seed: Annotated[Seed, Flag("of the attacks' random choices", "N")] = 0
 
 

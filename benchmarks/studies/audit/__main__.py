@@ -8,9 +8,10 @@ keys under each name:
 
     layers, mean, std    lists of a class in torch.nn and its arguments, unless networks.py builds
                          the model; and its normalisation
-    dataset, images      MNIST, FashionMNIST or CIFAR10, and indices into its test set
+    arguments, random    instead, those of resnet20.py, and whether the model draws noise
+    dataset, images      MNIST, FashionMNIST, CIFAR10 or cifar100, and indices into its test set
     norm, eps            the budget; eps_is_ours is true if the model's authors report none
-    repo, path, commit, licence        its source
+    repo or source, path, commit, licence        its source
     broken_by_solver, proved_robust    optional indices, from a verifier
 """
 
@@ -21,26 +22,26 @@ from pathlib import Path
 from gccs_plugin.threat_models.norms import NORMS
 
 from ..records import Record, Records, study_parser
-from .cases import Case, Published, Sources, all_cases
+from .cases import Case, Published, PublishedResNet, Sources, all_cases
 from .distances import measure_distances, print_distances
 from .measuring import AUDIT, Contest
-from .peers import PEERS
 from .tables import print_tables
 
 _WITHOUT_GRADIENTS = ("mnist_thresholded_cnn", "mnist_binarised_mlp")  # adv-lib needs them.
 
 
 def measure(case: Case, known_peers: Record | None = None) -> Record:
-    contest = Contest(case.model(), *case.images(), case.norm, case.eps)
+    contest = Contest(case.model(), *case.images(), case.norm, case.eps, case.is_random)
     replace(contest, x=contest.x[:8], y=contest.y[:8]).audit("quick")  # Warms the kernels for all.
     record = {
         "half": case.half,
+        "random": case.is_random,
         "images": len(contest.x),
-        "clean": int(contest.standing(contest.x).sum()),
+        "clean": contest.count(contest.standing(contest.x)),
         AUDIT: contest.audit(),
-        "peers": known_peers or {name: contest.peer(name) for name in PEERS[case.norm]},
+        "peers": known_peers or {name: contest.peer(name) for name in contest.peers},
     }
-    if not NORMS[case.norm].is_sparse:
+    if not (NORMS[case.norm].is_sparse or case.is_random):
         record |= {effort: contest.audit(effort) for effort in ("quick", "thorough")}
     if not isinstance(case, Published):
         return record
@@ -48,8 +49,8 @@ def measure(case: Case, known_peers: Record | None = None) -> Record:
         x, y = case.images(key)
         broken = len(replace(contest, x=x, y=y).audit()["fallen"])
         record[key] = {"images": len(x), "broken": broken}
-    credit = ("repo", "path", "commit", "licence")
-    return record | {"source": {key: case.entry[key] for key in credit}}
+    credit = ("repo", "source", "path", "commit", "licence")
+    return record | {"source": {key: case.entry[key] for key in credit if key in case.entry}}
 
 
 def measure_untimed(case: Case, earlier: Records) -> Record:
@@ -79,6 +80,7 @@ def main() -> None:
     parser.add_argument("--published", type=Path, metavar="FOLDER", help="other people's models")
     parser.add_argument("--norms", nargs="+", choices=list(NORMS), default=list(NORMS))
     parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
+    parser.add_argument("--cifar100", default="cifar100", help="likewise")
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--models", type=Path, default=Path("runs/audit-models"))
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="measure these models alone")
@@ -90,7 +92,9 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    sources = Sources(options.data_dir, options.cifar10, options.models, options.published)
+    sources = Sources(
+        options.data_dir, options.cifar10, options.cifar100, options.models, options.published
+    )
     distances = distances_beside(options.records)
     measured = partial(measure_untimed, earlier=options.untimed) if options.untimed else measure
     for norm in options.norms:
@@ -98,7 +102,7 @@ def main() -> None:
             if case.norm == norm and case.name in (options.only or [case.name]):
                 key = {"model": case.name, "norm": norm}
                 options.records.once(key | {"eps": case.eps}, measured, case)
-                if case.name not in _WITHOUT_GRADIENTS:
+                if case.name not in _WITHOUT_GRADIENTS and not isinstance(case, PublishedResNet):
                     known = known_distances(case, options.untimed)
                     distances.once(key, measure_distances, case, known)
     print_tables(options.records)

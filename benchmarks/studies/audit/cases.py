@@ -20,10 +20,14 @@ from gccs_plugin.preprocessing.steps import Preprocessing
 
 from ..models import trained
 from .networks import LAYERS
+from .resnet20 import resnet20
 
 TUNING, HELD_OUT = "tuning", "held-out"
 
-_TUNED_ON = ("mnist_madry_tiny", "fmnist_wk_0.1", "cifar_cnn_a_adv", "mnist_trades")
+_TUNED_ON = (
+    *("mnist_madry_tiny", "fmnist_wk_0.1", "cifar_cnn_a_adv", "mnist_trades"),
+    *("mnist_thresholded_cnn", "mnist_binarised_mlp", "cifar_resnet20_rse"),
+)
 _DATASETS = {"MNIST": "mnist", "FashionMNIST": "fashion-mnist", "CIFAR10": "cifar10"}
 # Small enough to leave images standing; at JSMA's usual budget hardly any does.
 _SPARSE_BUDGETS = {
@@ -45,17 +49,20 @@ _OWN = (
 )
 # The peers take hours, so a budget that no paper reports gets fewer images.
 _IMAGES, _FEWER_IMAGES = 200, 100
+_IMAGES_OF_RANDOM = 40  # AutoAttack takes 20 draws for each of their gradients.
 
 
 @dataclass(frozen=True)
 class Sources:
     data_dir: Path
     cifar10: str
+    cifar100: str
     own_models: Path
     published: Path | None
 
     def dataset(self, name: str) -> Dataset:
-        return _loaded(self.cifar10 if name == "cifar10" else name, self.data_dir)
+        given = {"cifar10": self.cifar10, "cifar100": self.cifar100}
+        return _loaded(given.get(name, name), self.data_dir)
 
 
 _loaded = cache(load_dataset)
@@ -69,6 +76,10 @@ class Case(ABC):
     norm: str
     eps: float
     sources: Sources
+
+    @property
+    def is_random(self) -> bool:
+        return False
 
     @abstractmethod
     def model(self) -> nn.Module: ...
@@ -121,15 +132,33 @@ class Published(Case):
         return bool(self.entry.get(key)) and self.norm == self.entry["norm"]
 
 
+@dataclass(frozen=True)
+class PublishedResNet(Published):
+    @property
+    def is_random(self) -> bool:
+        return self.entry["random"]
+
+    def model(self) -> nn.Module:
+        network = resnet20(**self.entry["arguments"]).eval()
+        network.load_state_dict(safetensors.torch.load_file(self.weights))
+        return network
+
+    def images(self, key: str = "images") -> tuple[Tensor, Tensor]:
+        count = _IMAGES_OF_RANDOM if self.is_random else _FEWER_IMAGES
+        return self.sources.dataset(self.dataset).test[:count].tensors()
+
+
 def all_cases(sources: Sources) -> list[Case]:
     cases: list[Case] = []
     for index in sorted(sources.published.rglob("index.json")) if sources.published else ():
         for name, entry in json.loads(index.read_text()).items():
-            half, data = TUNING if name in _TUNED_ON else HELD_OUT, _DATASETS[entry["dataset"]]
+            half = TUNING if name in _TUNED_ON else HELD_OUT
+            data = _DATASETS.get(entry["dataset"], entry["dataset"])
+            kind = PublishedResNet if "arguments" in entry else Published
             weights = index.with_name(f"{name}.safetensors")
             sparse = _SPARSE_BUDGETS[data] if "layers" in entry else {}
             for norm, eps in ({entry["norm"]: entry["eps"]} | sparse).items():
-                cases.append(Published(name, half, data, norm, eps, sources, weights, entry))
+                cases.append(kind(name, half, data, norm, eps, sources, weights, entry))
     for half, data, defense, steps, norm, budget, count in _OWN:
         name = f"{data} {defense}{', one step' * (steps == 1)}"
         eps = float(Fraction(budget))

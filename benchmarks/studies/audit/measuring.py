@@ -16,9 +16,10 @@ from gccs_adapters.guard import seeded
 from gccs_plugin.threat_models.norms import NORMS
 
 from ..records import Record, fair_clock
-from .peers import PEERS
+from .peers import PEERS, PEERS_OF_RANDOM, Peer
 
 AUDIT = "audit"
+_DRAWS, _JUDGES_SEED = 100, 10**6  # No attack has used that seed.
 
 
 @dataclass(frozen=True)
@@ -28,35 +29,54 @@ class Contest:
     y: Tensor
     norm: str
     eps: float
+    is_random: bool = False
 
     @property
     def threat(self) -> Threat:
         return Threat(NORMS[self.norm](), self.eps)
 
+    @property
+    def peers(self) -> dict[str, Peer]:
+        return PEERS_OF_RANDOM if self.is_random else PEERS[self.norm]
+
     def audit(self, effort: str = "standard") -> Record:
         said: list[str] = []
+        left: dict[str, int] = {}
 
         def attack() -> Tensor:
             report = gccs_bench.audit(
                 self.model, self.x, self.y, eps=self.eps, norm=self.norm, effort=effort
             )
             said.extend(report.warnings)
+            left.update({name: round(len(self.x) * at) for name, at in report.by_attack.items()})
             return report.adversarial
 
-        return self._measured(attack) | {"warnings": said}
+        return self._measured(attack) | {"warnings": said, "left_after": left}
 
     def peer(self, name: str) -> Record:
         with seeded(0, self.x.device), _overheard() as said:
-            attack = PEERS[self.norm][name]
+            attack = self.peers[name]
             record = self._measured(lambda: attack(self.model, self.x.clone(), self.y, self.threat))
         return record | {"warnings": list(dict.fromkeys(said))}
 
     @torch.no_grad()
     def standing(self, examples: Tensor) -> Tensor:
-        """An example counts only within the budget; some peers seek the smallest that works."""
+        """An example counts only within the budget; some peers seek the smallest that works.
+
+        For a random model it is the share of draws in which the image is right.
+        """
         examples = examples.detach().clamp(0, 1)
-        judged = (self.x, examples.where(self.threat.allows(examples, self.x), self.x))
-        return torch.stack([self.model(one).argmax(dim=1) == self.y for one in judged]).all(dim=0)
+        examples = examples.where(self.threat.allows(examples, self.x), self.x)
+        if not self.is_random:
+            return self._right(self.x) & self._right(examples)
+        with seeded(_JUDGES_SEED, self.x.device):
+            return torch.stack([self._right(examples) for _ in range(_DRAWS)]).double().mean(dim=0)
+
+    def count(self, standing: Tensor) -> float:
+        return round(standing.sum().item(), 2)
+
+    def _right(self, images: Tensor) -> Tensor:
+        return self.model(images).argmax(dim=1) == self.y
 
     def _measured(self, attack: Callable[[], Tensor]) -> Record:
         clock = fair_clock(self.x.device)
@@ -66,8 +86,8 @@ class Contest:
             seconds = clock() - began
         standing = self.standing(examples.to(self.x.device))
         return {
-            "standing": int(standing.sum()),
-            "fallen": (~standing).nonzero().flatten().tolist(),
+            "standing": self.count(standing),
+            "fallen": (standing == 0).nonzero().flatten().tolist(),
             "passes": sum(passes),
             "seconds": round(seconds, 2),
         }

@@ -53,6 +53,20 @@ def _autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tenso
     return perturb(AutoAttack(), model, x, y, threat)
 
 
+def _autoattack_with_eot(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """The version that its authors ask for on a random model."""
+    reference = importlib.import_module("pyautoattack").AutoAttack(
+        Guarded(model),
+        eps=threat.eps,
+        norm=threat.norm.name.capitalize(),
+        seed=0,
+        device=x.device,
+        version="rand",
+    )
+    return reference.run_standard_evaluation(x, y, batch_size=128)[0]
+
+
+PEERS_OF_RANDOM: dict[str, Peer] = {f"{REFERENCE} rand": _autoattack_with_eot}
 _AUTOATTACK: dict[str, Peer] = {REFERENCE: _autoattack}
 PEERS: dict[str, dict[str, Peer]] = {
     "linf": _AUTOATTACK,

@@ -1,10 +1,20 @@
 """What the study prints."""
 
+from collections import Counter
+from collections.abc import Callable
+
 from ..records import Record, Records, print_table
 from .cases import HELD_OUT, TUNING
 from .measuring import AUDIT
 
 _GROUPS = {"L∞ and L2": ("linf", "l2"), "L1": ("l1",), "L0": ("l0",)}
+_PARTS: dict[str, Callable[[Record], bool]] = {
+    HELD_OUT: lambda case: case["half"] == HELD_OUT,
+    TUNING: lambda case: case["half"] == TUNING,
+    "random": lambda case: case["random"],
+    "not random": lambda case: not case["random"],
+    "all": lambda case: True,
+}
 
 
 def best_peer(case: Record) -> tuple[str, Record]:
@@ -20,11 +30,12 @@ def print_tables(records: Records) -> None:
         if cases := [case for case in everything if case["norm"] in norms]:
             print(f"{title}. Each pair is the audit, then its best peer.\n")
             print_table(map(_row, cases))
-            for half in (HELD_OUT, TUNING, "all"):
-                if chosen := [case for case in cases if half in (case["half"], "all")]:
-                    totals.append({"norm": title, "half": half} | _total(chosen))
+            for part, belongs in _PARTS.items():
+                if chosen := list(filter(belongs, cases)):
+                    totals.append({"norm": title, "models": part} | _total(chosen))
     print_table(totals)
     print_table(_effort(everything, name) for name in ("quick", AUDIT, "thorough"))
+    print_table(_stages(everything, half) for half in (TUNING, HELD_OUT))
     for case in everything:
         for remark in _remarks(case):
             print(f"- {case['model']}, {case['norm']}: {remark}")
@@ -37,8 +48,8 @@ def _row(case: Record) -> Record:
         "eps": f"{case['eps']:.3g}",
         "images": case["images"],
         "peer": name,
-        "standing": f"{ours['standing']}, {theirs['standing']}",
-        "after all attacks": _left_by_all(case),
+        "standing": f"{_count(ours['standing'])}, {_count(theirs['standing'])}",
+        "after all attacks": "" if case["random"] else _left_by_all(case),
         "passes per image": ", ".join(
             f"{one['passes'] / case['images']:,.0f}" for one in (ours, theirs)
         ),
@@ -70,7 +81,7 @@ def _total(cases: list[Record]) -> Record:
     )
     return {
         "images": _sum(cases, "images"),
-        "standing": f"{_sum(ours, 'standing')}, {_sum(theirs, 'standing')}",
+        "standing": ", ".join(_count(_sum(runs, "standing")) for runs in (ours, theirs)),
         "worst gap, points": f"{max(gaps):+.1f}",
         "times fewer passes (least)": ratios("passes"),
         "times faster (least)": ratios("seconds"),
@@ -86,6 +97,20 @@ def _effort(everything: list[Record], name: str) -> Record:
         "standing": _sum(runs, "standing"),
         "passes per image": round(_sum(runs, "passes") / max(images, 1)),
     }
+
+
+def _stages(everything: list[Record], half: str) -> Record:
+    """The images that each stage of the audit broke, in any norm."""
+    broken: Counter[str] = Counter()
+    for case in (case for case in everything if case["half"] == half and not case["random"]):
+        before = case["clean"]
+        for stage, left in case[AUDIT]["left_after"].items():
+            broken[stage], before = broken[stage] + before - left, left
+    return {"broken in": half, **broken}
+
+
+def _count(images: float) -> str:
+    return f"{images:,}" if isinstance(images, int) else f"{images:,.1f}"
 
 
 def _remarks(case: Record) -> list[str]:

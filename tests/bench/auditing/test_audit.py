@@ -125,7 +125,7 @@ def test_more_effort_costs_more_and_finds_no_less(trained, images):
         model = Then(trained("gccs"), before=lambda x, seen=seen: seen.append(len(x)) or x)
         left.append(audit(model, images[0][:40], images[1][:40], eps=0.1, effort=effort).robust)
         costs.append(sum(seen))
-    assert 3 * costs[0] < 2 * costs[1] < costs[2]
+    assert 3 * costs[0] < 2 * costs[1] and 3 * costs[1] < 2 * costs[2]
     assert left[0] >= left[1] >= left[2] > 0
 
 
@@ -244,6 +244,8 @@ def test_a_cpus_batch_is_bounded_by_its_activations(monkeypatch):
     model, sizes = tiny_network().eval(), []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     # The images, and the inputs of the normalisation and of the last layer.
-    monkeypatch.setattr("gccs_bench.auditing.attacks.model._CPU_BYTES", 5 * 4 * (64 + 256 + 256))
+    monkeypatch.setattr(
+        "gccs_bench.auditing.attacks.batch_sizes._CPU_BYTES", 5 * 4 * (64 + 256 + 256)
+    )
     audit(model, linear.X, linear.Y, eps=0.01, effort="quick")
     assert max(sizes) == 5

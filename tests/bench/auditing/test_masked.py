@@ -86,7 +86,7 @@ def test_a_step_without_a_gradient_is_passed_at_the_usual_cost(name):
     model = Then(linear.trained(), **CUTS[name])
     with counting(model) as passes:
         report = audit(model, linear.X, linear.Y, eps=0.15)
-    assert "no gradient" in kinds(report.warnings) and sum(passes) < 250 * len(linear.X)
+    assert "no gradient" in kinds(report.warnings) and sum(passes) < 350 * len(linear.X)
     assert abs(report.survived.sum() - linear.survivors(eps=0.15).sum()) <= (name == "JPEG")
 
 

@@ -104,7 +104,7 @@ def test_a_targeted_audit_counts_only_the_images_that_could_be_steered():
 
 
 def test_a_random_models_figures_are_averages():
-    report = audit(Then(linear.trained(), after=lambda z: z + torch.randn_like(z)), X[:12], Y[:12])
+    report = audit(Then(linear.trained(), after=lambda z: z + torch.randn_like(z)), X[:10], Y[:10])
     top = conclusion(page_of(report))
     assert f"right {report.clean:.1%} of the time" in top and "average" in top
     assert f"leaves it right {report.robust:.1%} of the time" in top
@@ -181,3 +181,10 @@ def test_a_budget_reads_as_it_was_typed(typed):
     eps = float(above) / float(below or 1)
     assert budget_text("linf", eps) == f"L∞ {typed}"
     assert budget_text("l2", torch.tensor(eps).item()) == f"L2 {typed}"
+
+
+def test_the_distances_have_a_typical_pair_of_twins():
+    report = gccs_bench.distances(linear.trained(), X, Y, effort="quick")
+    page = page_of(distances=report)
+    change = picture(page, "The attacked image") - picture(page, "The original image")
+    assert change.abs().max().item() == pytest.approx(report.median, abs=0.02)

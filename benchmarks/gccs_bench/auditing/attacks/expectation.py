@@ -14,7 +14,7 @@ from .search import Search
 
 EXPECTED = "expected"
 MEASURING_DRAWS = 100
-_CHOOSING_DRAWS = 30
+_CHOOSING_DRAWS = 16
 _PUSH = StepSchedule(20, first_step=0.5)
 
 

@@ -18,11 +18,19 @@ from gccs_plugin.torch_guards.devices import rows_of
 from .aim import Aim
 from .gradient_source import GradientSource
 from .nearest import per_image
+from .search import Search
 
 _ROUNDS = 30
 _ACROSS = 1e3  # A step of this many eps ends in a corner.
 _MOST_RIVALS = 50
 MIXED_AT_ONCE = 32  # Images. Each keeps a point from every round.
+
+
+def mix_worst_points(search: Search, source: GradientSource) -> None:
+    for rows in search.rows().split(MIXED_AT_ONCE) if search.still_robust.any() else ():
+        start, aim = search.on_device(search.worst, rows), search.model.aim[rows]
+        points = best_mixture(source, search.ball(rows), start, aim)
+        search.record(rows, points, search.model.scores(points))
 
 
 def best_mixture(source: GradientSource, ball: Ball, start: Tensor, aim: Aim) -> Tensor:

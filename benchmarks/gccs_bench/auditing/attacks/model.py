@@ -81,7 +81,8 @@ class ModelUnderAttack:
         if is_worth_shortcuts(self.network, self.bytes_per_image) and not self.gradient_failure:
             with seeded(0, self.device):
                 images = sent(self.x[: min(2, self.batch_size)], self.device)
-                self.shortcuts = Shortcuts.allowed(self.plain_logits, images, self.jitter)
+                noise = self.jitter if self.is_random else 0
+                self.shortcuts = Shortcuts.allowed(self.plain_logits, images, noise)
 
     @property
     def is_exempt(self) -> Tensor:
@@ -105,6 +106,7 @@ class ModelUnderAttack:
 
     def with_network(self, network: nn.Module) -> "ModelUnderAttack":
         other = ModelUnderAttack(Guarded(network), self.x, self.y, self.batch_size)
+        other.take_shortcuts()
         return other.aimed_at(self.aim.classes) if self.aim.is_targeted else other
 
     def batches(self) -> tuple[Tensor, ...]:

@@ -169,7 +169,7 @@ def other_paths(
     if not choices.made:
         return []
     is_looped = any(choice.is_single for choice in choices.made)
-    seen, paths = [], list[Network]()
+    seen, paths = list[Tensor](), list[Network]()
     for path in _candidates(network, images, z.shape[1], is_looped):
         with same_draw():
             outputs = _differentiable_outputs(path, images)

@@ -21,13 +21,15 @@ from .search import Search
 _FIRST_REACH = 0.2  # What is assumed until a gain has been measured.
 _LARGE_GAIN = 0.9  # A quantile of a round's gains.
 _CAUTION_FOR_FALLS = 4  # A pair that falls shows only part of its gain.
+_ALLOWANCE = 1.1  # On the largest such part.
 _LEAST_CONTINUED = 100  # From so many steps, each image's best point is improved as well.
 _REMEMBERED = 0.6  # Of the reach of such a round in the next, since its gains come by luck.
 _SETTLING = 0.6  # A run's last step, times its length.
 _LEAST_STEPS = 3  # That a round takes for each image that is still robust.
 _LEAST_RUNS = 4  # Both of the nearest misses and of the pairs that gained most.
-# No long round is spent on a smaller share of the images.
-_NEGLIGIBLE, _NEGLIGIBLE_AFTER_NO_FALL = 0.005, 0.02
+# Shares of the images. Once few fall in a round, the next needs this many within its reach.
+_FEW, _FEW_WITHIN_REACH = 0.005, 0.02
+_REPEATS = 4  # Of the nearest misses, where a batch has room to spare.
 _MOST_ROUGH_STEPS = 30  # Longer runs make gains that bf16 cannot resolve.
 
 
@@ -60,8 +62,8 @@ class Restarts:
         search, effort = self.search, self.effort
         for group in torch.arange(self.gaps.shape[1]).split(effort.competitors_at_once):
             before = search.rows()
-            ranks, rows = torch.cartesian_prod(group, before).T
-            self._run(rows, ranks, StepSchedule(effort.targeted_steps))
+            pairs = torch.cartesian_prod(group, before).flip(1)  # The nearest classes go first.
+            self._run(pairs, StepSchedule(effort.targeted_steps))
             if len(search.rows()) == len(before):
                 break  # These competing classes broke nothing, so farther ones are unlikely to.
 
@@ -75,11 +77,12 @@ class Restarts:
         if search.model.is_random or not lengths:  # Its luck would pass for progress.
             return
         for steps in chain(lengths, repeat(lengths[-1])):
-            idle = 0 if self._round(steps) else idle + 1
+            fallen = self._round(steps) / len(search.still_robust)
+            idle = 0 if fallen else idle + 1
             # Where a stand-in is fooled and the model is not, a longer run is no cure.
             hopeful = self._within_reach() & (self.gap_closed < 1)
             within_reach = float(hopeful.any(dim=1).double().mean())
-            negligible = _NEGLIGIBLE_AFTER_NO_FALL if idle else _NEGLIGIBLE
+            negligible = _FEW if fallen > _FEW else _FEW_WITHIN_REACH
             if idle >= self.effort.idle_rounds or within_reach <= negligible:
                 return
 
@@ -94,11 +97,11 @@ class Restarts:
         # Units that are off need the smoothing, but only at first.
         last_step = min(StepSchedule.last_step, _SETTLING / steps)
         schedule = StepSchedule(steps, smoothed=0.3, momentum=0.3, last_step=last_step)
-        self._run(*chosen.nonzero().T, schedule)
+        self._run(self._filling_a_batch(chosen), schedule)
         if is_slow_climb := steps >= _LEAST_CONTINUED:
             leading = self.gap_closed == self.gap_closed.amax(dim=1, keepdim=True)
             schedule = replace(schedule, steps=steps // 2, first_step=1.2, width=0)
-            self._run(*(leading & self._within_reach()).nonzero().T, schedule, "worst")
+            self._run((leading & self._within_reach()).nonzero(), schedule, "worst")
         self.gains = (self.gap_closed - before).where(chosen, self.gains)
         fallen = standing - len(self.search.rows())
         remembered = _REMEMBERED * self.reach if is_slow_climb else 0
@@ -114,14 +117,14 @@ class Restarts:
         # However rare it is, a gain that broke one image may break another.
         has_fallen = (self.gap_closed >= 1) & ~self.search.still_robust[:, None]
         breaking = float(self.gains.where(is_typical & has_fallen, 0).max())
-        return max(caution * float(gains.quantile(_LARGE_GAIN)), 1.1 * breaking)
+        return max(caution * float(gains.quantile(_LARGE_GAIN)), _ALLOWANCE * breaking)
 
     def _chosen(self, steps: int) -> Tensor:
         """The pairs within reach, though the longer the runs, the fewer classes of one image."""
-        search, rows = self.search, self.search.rows()
+        rows = self.search.rows()
         places = self.gap_closed.argsort(dim=1, descending=True).argsort(dim=1)
         chosen = self._within_reach() & (places * steps < self.effort.steps_for_classes)
-        least = max(_LEAST_STEPS * len(rows) // steps, search.model.free_batch - _LEAST_RUNS)
+        least = max(_LEAST_STEPS * len(rows) // steps, self.search.model.free_batch // _REPEATS)
         # The near misses of a model may be of another kind than the pairs that are still rising.
         rising = self.gains + 1e-6 * torch.rand_like(self.gains)
         for worth, count in ((self.gap_closed, least), (rising, 0)):
@@ -130,14 +133,20 @@ class Restarts:
             chosen[rows[at], ranks] = True
         return chosen
 
-    def _run(
-        self, rows: Tensor, ranks: Tensor, schedule: StepSchedule, start: Start = "random"
-    ) -> None:
+    def _filling_a_batch(self, chosen: Tensor) -> Tensor:
+        """A row and a rank for each run. Restarts side by side stand in for longer runs."""
+        pairs = chosen.nonzero()[self.gap_closed[chosen].argsort(descending=True)]
+        spare = max(0, self.search.model.free_batch - len(pairs))
+        return torch.cat([pairs, pairs.repeat_interleave(_REPEATS, dim=0)[:spare]])
+
+    def _run(self, pairs: Tensor, schedule: StepSchedule, start: Start = "random") -> None:
+        rows, ranks = pairs.T
         source = replace(self.source, is_rough=schedule.steps <= _MOST_ROUGH_STEPS)
         competitors = self.competitors[rows, ranks]
         reached = ascend_margin(self.search, rows, schedule, source, competitors, start)
         closed = 1 + reached.clamp_max(0) / self.gaps[rows, ranks]
-        self.gap_closed[rows, ranks] = self.gap_closed[rows, ranks].maximum(closed)
+        places = rows * self.gaps.shape[1] + ranks
+        self.gap_closed.view(-1).scatter_reduce_(0, places, closed, "amax")
 
     def _clean_margins(self) -> tuple[Tensor, Tensor]:
         """The competing classes and their margins, as the source sees them."""

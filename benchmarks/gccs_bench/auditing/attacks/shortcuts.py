@@ -30,14 +30,16 @@ class Shortcuts:
     error: float = 0.0  # Of a margin in bf16.
 
     @classmethod
-    def allowed(cls, network: Network, images: Tensor, jitter: float) -> "Shortcuts":
+    def allowed(cls, network: Network, images: Tensor, noise: float) -> "Shortcuts":
         """Those with which the model runs, and gives about the same outputs."""
         with torch.no_grad():
             z = network(images)
         spread = (z.amax(dim=1) - z.amin(dim=1)).mean()
-        allowance = float(_MOST_ERROR * spread + 4 * jitter * z.abs().max())
+        allowance = float(_MOST_ERROR * spread + 4 * noise * z.abs().max())
         types = (True, False) if has_native_bf16(images.device) else (False,)
-        for trial in (cls(last, bf16) for bf16 in types for last in (True, False) if last or bf16):
+        # A CPU draws noise for channels-last activations several times more slowly.
+        layouts = (False,) if noise and images.is_cpu else (True, False)
+        for trial in (cls(last, bf16) for bf16 in types for last in layouts if last or bf16):
             error = _error(partial(trial.roughly, network), images, z)
             if error <= allowance:
                 return cls(trial.channels_last, trial.bf16, error)

@@ -89,10 +89,6 @@ def _open_warnings(results: Results) -> Iterator[tuple[RowSummary, WarningRecord
 def _on_warnings(results: Results) -> Iterator[str]:
     for kind, rows in doubts(results).items():
         detail = next(one.detail for _, one in _open_warnings(results) if one.kind == kind)
-        if kind == "flat margins":
-            detail = "some images fell only to long attacks, so the true worst case may be lower."
-            if results.protocol.settings.effort != "thorough":
-                detail += " Check it with --effort thorough."
         yield f"{kind} in {_named(list(rows.values()))}: {detail}"
 
 
