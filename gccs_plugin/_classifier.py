@@ -80,7 +80,7 @@ class GCCSClassifier(nn.Module):
     def forward(
         self,
         x: Tensor | None = None,
-        *,
+        # Not keyword-only, since the tracing ONNX exporter passes every default by position.
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
     ) -> Any:

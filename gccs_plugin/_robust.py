@@ -1,5 +1,7 @@
 """Adversarial training in a user's own loop."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -61,23 +63,32 @@ def robust_loss(
     awp = check_number("awp", awp, allow_zero=True)
     _check(criterion, x, y)
     in_range = _in_range(x)
-    x = sent(x, placement(model)[0]) if x.is_cpu else x
-    ball, step = Ball(x.detach(), eps, measure), plain_step(criterion)
-
-    if method == "walls":
-        recipe = WallRecipe(criterion, wall_weight)
-        adversary = partial(recipe.examples, steps=steps)
-        loss = pgd_at(model, ball, y, plain_step(recipe.loss), adversary, awp).loss
-    elif method == "pgd-at":
-        adversary = partial(pgd_examples, steps=steps, criterion=criterion)
-        loss = pgd_at(model, ball, sent(y, x.device), step, adversary, awp).loss
-    else:
-        ball, y = Ball(x, eps, measure), sent(y, x.device)
-        is_summed = getattr(criterion, "reduction", None) == "sum"
-        loss = trades(
-            model, ball, y, step, steps=steps, beta=beta, awp=awp, is_summed=is_summed
-        ).loss
+    with _outside_inference_mode():
+        x, y = (one.clone() if one.is_inference() else one for one in (x, y))
+        x = sent(x, placement(model)[0]) if x.is_cpu else x
+        ball, step = Ball(x.detach(), eps, measure), plain_step(criterion)
+        if method == "walls":
+            recipe = WallRecipe(criterion, wall_weight)
+            adversary = partial(recipe.examples, steps=steps)
+            loss = pgd_at(model, ball, y, plain_step(recipe.loss), adversary, awp).loss
+        elif method == "pgd-at":
+            adversary = partial(pgd_examples, steps=steps, criterion=criterion)
+            loss = pgd_at(model, ball, sent(y, x.device), step, adversary, awp).loss
+        else:
+            ball, y = Ball(x, eps, measure), sent(y, x.device)
+            is_summed = getattr(criterion, "reduction", None) == "sum"
+            loss = trades(
+                model, ball, y, step, steps=steps, beta=beta, awp=awp, is_summed=is_summed
+            ).loss
     return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """Lightning tests and validates in that mode, where no adversary can take a gradient."""
+    had_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(had_gradients):
+        yield
 
 
 def _check(criterion: Criterion, x: Tensor, y: Tensor) -> None:

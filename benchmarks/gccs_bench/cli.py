@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (options and options.traceback) or not _is_explained(error):
             raise
-        print(f"gccs {name}: error: {error}", *_notes(error), file=sys.stderr)
+        print(f"gccs {name}: error: {_explanation(error)}", *_notes(error), file=sys.stderr)
         return _BAD_INPUT
     if text:
         show(text)
@@ -92,11 +92,20 @@ def _is_explained(error: Exception) -> bool:
     """Whether its message is written for the user. Any other error is a fault of ours."""
     if isinstance(error, ValueError | OSError | ModuleNotFoundError):
         return True
-    from torch import OutOfMemoryError
-
     from gccs_adapters.attacks import AttackError
+    from gccs_plugin.torch_guards.devices import is_out_of_memory
 
-    return isinstance(error, AttackError | OutOfMemoryError)
+    return isinstance(error, AttackError) or is_out_of_memory(error)
+
+
+def _explanation(error: Exception) -> str:
+    if not isinstance(error, RuntimeError | MemoryError):
+        return str(error)
+    from gccs_plugin.torch_guards.devices import is_out_of_memory
+
+    if not is_out_of_memory(error):
+        return str(error)
+    return f"Memory ran out. Lower --batch-size or --image-size. {error}".rstrip()
 
 
 class _Parser(argparse.ArgumentParser):

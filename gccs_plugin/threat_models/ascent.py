@@ -23,6 +23,8 @@ Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 # A number, or a function from the gradient to a size for each point.
 StepSize = float | Callable[[Tensor], Tensor]
 
+_FP16_SCALE = 16  # Of the outputs' gradient. It leaves room to grow, and more to shrink.
+
 
 def ascend(
     ball: Ball, start: Tensor, step_sizes: Iterable[StepSize], slope: Slope, momentum: float = 0
@@ -94,7 +96,8 @@ def training_examples(
             raise ValueError(
                 f"The model was exported for other shapes ({error}). Export it with dynamic_shapes."
             ) from error
-        values = score(logits_in(output, model))
+        z = logits_in(output, model)
+        values = _scaled_for_fp16(score, z) if _ran_in_fp16(z) else score(z)
         if not values.requires_grad:
             raise ValueError("Adversarial training needs gradients; the model's outputs have none.")
         return values
@@ -105,3 +108,23 @@ def training_examples(
         without_cudnn(is_recurrent(model)),
     ):
         return ascend(ball, ball.project(ball.centre + noise), sizes, slope_of(scored))
+
+
+def _ran_in_fp16(z: Tensor) -> bool:
+    kind = z.device.type
+    is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+    return z.requires_grad and (is_cast or z.dtype == torch.float16)
+
+
+def _scaled_for_fp16(score: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """A score with the same gradients, each image's scaled so that fp16 does not flush it to zero.
+
+    A user's GradScaler never sees this pass, and the steps follow only a gradient's direction.
+    """
+    outputs = z.detach().float().requires_grad_()
+    (slope,) = torch.autograd.grad(score(outputs).sum(), outputs)
+    rows = slope.reshape(len(slope) if slope.ndim else 1, -1)
+    rows = rows / rows.abs().amax(dim=1, keepdim=True).clamp_min(1e-37)
+    # Where fp16 has rounded the score flat, any direction leads off the plateau.
+    rows = rows.where(rows.any(dim=1, keepdim=True), torch.randn_like(rows))
+    return z.float() * (_FP16_SCALE * rows.view_as(slope))

@@ -110,3 +110,12 @@ def test_onnxruntime_gives_the_same_logits(exportable, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (logits,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     torch.testing.assert_close(torch.tensor(logits), model(x).detach(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_the_tracing_onnx_exporter(colours, tmp_path):
+    model, x = gccs_plugin.wrap(NETWORKS["timm"](), 3, normalize=(0.4, 0.3)).eval(), colours[0][:2]
+    torch.onnx.export(model, (x,), path := str(tmp_path / "model.onnx"), dynamo=False)
+    session = onnxruntime.InferenceSession(path)
+    (logits,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    torch.testing.assert_close(torch.tensor(logits), model(x).detach(), atol=1e-4, rtol=0)

@@ -124,11 +124,13 @@ class _Run:
         parts = [rows[replica.part(len(rows))] for rows in batches]
         loaded = self.feed.batches(parts, draw=generator.initial_seed())
         sizes = track([len(rows) for rows in batches], f"  epoch {epoch + 1}")
+        # Dropout and the adversary draw from the host's generator on a CPU alone.
+        augmenting = torch.Generator().manual_seed(generator.initial_seed() ^ 1)
         losses, right = torch.zeros(2, device=self.feed.device)
         for step, (size, done, (x, y)) in enumerate(zip(sizes, shares, loaded, strict=True), 1):
             if self.before_step:
                 self.before_step(done)
-            x = augment(x, schedule.augmentation, generator, size, replica.part(size))
+            x = augment(x, schedule.augmentation, augmenting, size, replica.part(size))
             replica.weight = len(x) * replica.workers.size / size
             rate = schedule.learning_rate * rate_factor(done, schedule.rate_schedule)
             loss, batch_right = self._update(x.to(memory_format=self.layout), y, rate)

@@ -64,6 +64,9 @@ def build_trainer(options: TrainingCommand) -> Trainer:
             f"--eps {max(setup.eps):g} in {norm.symbol} lets any image of {data.name} become "
             "any other. Budgets are on the scale of [0, 1] pixels."
         )
+    is_default = setup.solved_head and "solved_head" not in options.model_fields_set
+    if is_default and not Trainer(data, setup, device).can_solve_head():
+        setup = setup.but(solved_head=False)
     _announce(data, setup, device)
     replica = Replica(decoders=options.workers, compile=options.compile)
     start_weights = None if pretrained is None else weights_digest(pretrained)

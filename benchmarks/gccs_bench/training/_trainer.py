@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -144,8 +143,19 @@ class Trainer:
         batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
         first = batches[:_STATISTICS_BATCHES]
         measure_batch_norm(model, (one.tensors()[0].to(self.device) for one in first))
-        with suppress(ValueError):  # A head that cannot be solved is trained from its small start.
+        try:
             model.solve_head(one.tensors() for one in batches)
+        except ValueError as error:
+            raise ValueError(f"{error} --no-solved-head trains it from a small start.") from error
+
+    def can_solve_head(self) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            model = self.untrained(Defense.parse(BASELINE), seed=0)
+        try:
+            model.solve_head(self.data.train[:2].tensors())
+        except ValueError:
+            return False
+        return True
 
     def _epoch_score(self, validation: Split) -> Callable[[torch.nn.Module], float]:
         setup, decoders = self.setup, self.replica.decoders
