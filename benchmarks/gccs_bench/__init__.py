@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         distances,
         load_audit,
     )
+    from .hardening import HardeningReport, harden
     from .measures import Comparison
     from .models import load
     from .tables import TableReport, table
@@ -23,6 +24,7 @@ __all__ = [
     "AuditReport",
     "Comparison",
     "DistanceReport",
+    "HardeningReport",
     "TableReport",
     "as_art_attack",
     "as_torchattack",
@@ -30,6 +32,7 @@ __all__ = [
     "compare",
     "curve",
     "distances",
+    "harden",
     "load",
     "load_audit",
     "table",
@@ -41,6 +44,7 @@ _HOMES = {
     **dict.fromkeys(("DistanceReport", "distances", "load_audit"), "auditing"),
     **dict.fromkeys(("as_art_attack", "as_torchattack"), "auditing"),
     **dict.fromkeys(("TableReport", "table"), "tables"),
+    **dict.fromkeys(("HardeningReport", "harden"), "hardening"),
     "Comparison": "measures",
     "load": "models",
 }

@@ -1,20 +1,13 @@
 """`gccs harden`."""
 
-from gccs_plugin.threat_models.norms import NORMS
-
-from ..experiment import HardenCommand, check_own_options
-from ..hardening import PAGE, WEIGHTS, run_hardening
-from ..measures import check_budgets
-from ..workers import chosen_kernels, joined_workers
+from ..experiment import HardenCommand
+from ..hardening import PAGE, run_hardening
+from ..workers import joined_workers
 from ._ending import Failure
 
 
 def run(options: HardenCommand, command_line: str) -> str:
-    check_own_options(options, [options.defense] if options.defense else [])
-    check_budgets(None if options.eps is None else [options.eps], NORMS[options.norm]())
-    if options.eps == 0:
-        raise ValueError("--eps must be above zero.")
-    with chosen_kernels(options.deterministic), joined_workers(options.timeout) as workers:
+    with joined_workers(options.timeout) as workers:
         report = run_hardening(options, workers)
     if report is None:
         return ""
@@ -25,4 +18,6 @@ def run(options: HardenCommand, command_line: str) -> str:
             f"in {options.out / 'work'}, so a larger --max-clean-drop repeats none of it.",
             1,
         )
-    return f"{report}\n\nWrote {options.out / WEIGHTS} and {options.out / PAGE}"
+    names = dict.fromkeys(name.partition("/")[0] for name in report.files)
+    written = ", ".join(str(options.out / name) for name in names)
+    return f"{report}\n\nWrote {written} and {options.out / PAGE}"

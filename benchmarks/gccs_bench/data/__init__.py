@@ -12,13 +12,13 @@ from ._dataset import (
 from ._feed import Feed, correct, outputs
 from ._image_record import ImageRecord
 from ._images import MAX_SIDE, ImageFiles, check_size, resizing_note
-from ._opening import load_dataset, read_as, sources_of, with_validation
+from ._opening import dataset_in_memory, load_dataset, read_as, sources_of, with_validation
 from ._regime import draw_training_images
 from ._sampling import attacked_sample, sample_warnings
 from ._splits import TEST, TRAIN, is_number, split_kind
 from ._tables import read_lines
 from ._torch_sets import TorchImages
-from ._trained_on import without_trained_on
+from ._trained_on import training_images, without_trained_on
 from ._unseen import changed_since, fifth_held_out_for, shared_images
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "changed_since",
     "check_size",
     "correct",
+    "dataset_in_memory",
     "draw_training_images",
     "fifth_held_out_for",
     "first_twins",
@@ -52,6 +53,7 @@ __all__ = [
     "shared_images",
     "sources_of",
     "split_kind",
+    "training_images",
     "with_validation",
     "without_trained_on",
 ]

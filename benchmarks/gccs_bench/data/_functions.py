@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from ._torch_sets import TorchImages, in_draw
 from ._unseen import MOST_COMPARED
 
 _KEYS = (TRAIN, TEST, VALIDATION)
+_IN_MEMORY = (
+    "your data"  # In place of a function's name, for data sets that were passed as they are.
+)
 _WANTED = 'It must return {"train": ..., "test": ...} of torch data sets; "validation" is optional.'
 
 
@@ -29,14 +32,20 @@ def read_for_audit(reference: str, choices: FileFormat) -> Dataset:
     """Its training images are read only to find them among the test images."""
     sets = _call(reference, [TEST])
     sets.pop(VALIDATION, None)
-    if len(sets.get(TRAIN, ())) <= MOST_COMPARED:
+    if not isinstance(sets.get(TRAIN), Sized) or len(sets[TRAIN]) <= MOST_COMPARED:
         return _as_dataset(reference, sets, choices)
     note = f"The {len(sets.pop(TRAIN)):,} training images are too many to look for copies of."
     return _as_dataset(reference, sets, choices, note)
 
 
 def read_for_training(reference: str, choices: FileFormat) -> Dataset:
-    data = _as_dataset(reference, _call(reference, [TRAIN, TEST]), choices)
+    return from_torch_sets(_call(reference, [TRAIN, TEST]), choices, reference)
+
+
+def from_torch_sets(
+    sets: dict[str, Any], choices: FileFormat, reference: str = _IN_MEMORY
+) -> Dataset:
+    data = _as_dataset(reference, sets, choices)
     for kind, split in ((TEST, data.test), (VALIDATION, data.validation)):
         if split and split.shape != data.shape:
             raise ValueError(
@@ -47,7 +56,8 @@ def read_for_training(reference: str, choices: FileFormat) -> Dataset:
 
 
 def read_training_images(reference: str) -> Split:
-    return _inspected(reference, TRAIN, _call(reference, [TRAIN])[TRAIN])
+    _check_kind(items := _call(reference, [TRAIN])[TRAIN], _name(reference, TRAIN))
+    return _inspected(reference, TRAIN, items)
 
 
 def _call(reference: str, needed: Collection[str]) -> dict[str, Any]:
@@ -69,8 +79,6 @@ def _call(reference: str, needed: Collection[str]) -> dict[str, Any]:
     sets = {key: returned[key] for key in _KEYS if returned.get(key) is not None}
     if missing := [key for key in needed if key not in sets]:
         raise ValueError(f'{reference} returned no "{missing[0]}". {_WANTED}')
-    for key, items in sets.items():
-        _check_kind(items, _name(reference, key))
     return sets
 
 
@@ -89,6 +97,8 @@ def _check_kind(items: Any, name: str) -> None:
 
 
 def _as_dataset(reference: str, sets: dict[str, Any], choices: FileFormat, *notes: str) -> Dataset:
+    for key, items in sets.items():
+        _check_kind(items, _name(reference, key))
     names = _stated_classes(reference, sets)
     splits = {key: _inspected(reference, key, items) for key, items in sets.items()}
     for key, split in splits.items():
@@ -111,11 +121,12 @@ def _as_dataset(reference: str, sets: dict[str, Any], choices: FileFormat, *note
 
 
 def _inspected(reference: str, key: str, items: Any) -> Split:
-    return TorchImages.inspected(items, _name(reference, key), source_digest(reference))
+    code = None if reference == _IN_MEMORY else source_digest(reference)
+    return TorchImages.inspected(items, _name(reference, key), code)
 
 
 def _name(reference: str, key: str) -> str:
-    return f'{reference}()["{key}"]'
+    return f"the {key} set" if reference == _IN_MEMORY else f'{reference}()["{key}"]'
 
 
 def _stated_classes(reference: str, sets: dict[str, Any]) -> tuple[str, ...]:

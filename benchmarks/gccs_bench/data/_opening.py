@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -17,7 +17,7 @@ from ._built_in import BUILT_IN, built_in
 from ._class_names import class_counts
 from ._dataset import Dataset, ImagesInMemory, ResizedArrays, Split, narrow_range
 from ._formats import names_image_files
-from ._functions import names_function, read_for_audit, read_for_training
+from ._functions import from_torch_sets, names_function, read_for_audit, read_for_training
 from ._images import ImageFiles, resizing_note
 from ._listing import ListedFiles, list_files
 from ._splits import TEST, TRAIN, split_kind
@@ -169,6 +169,15 @@ def _from_function(
         read_as(data.test, data.shape[0], Resizing(image_size), reference)
     if purpose == "training":
         _check_classes(reference, data.train, data.test, data.class_names)
+    return _with_splits_apart(data)
+
+
+def dataset_in_memory(sets: dict[str, Any]) -> Dataset:
+    """From torch data sets, under the keys that a `module:function` would give them."""
+    return _with_splits_apart(from_torch_sets(sets, FileFormat()))
+
+
+def _with_splits_apart(data: Dataset) -> Dataset:
     splits: dict[str | None, Split] = {TRAIN: data.train} if len(data.train) else {}
     data = replace(
         data, notes=(*data.notes, *class_counts(splits | {TEST: data.test}, data.class_names))

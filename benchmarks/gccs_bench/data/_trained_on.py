@@ -18,7 +18,7 @@ def without_trained_on(data: Dataset, source: str | None, data_dir: Path) -> Dat
     """Without the test images that show a picture of `source`."""
     if source is None:
         return data
-    seen = data.test.has_twin_in(_training_images(source, data, data_dir))
+    seen = data.test.has_twin_in(training_images(source, data, data_dir))
     if seen.all():
         raise ValueError(
             f"Every test image of {data.name} is among those of --trained-on {source}. Name "
@@ -28,7 +28,8 @@ def without_trained_on(data: Dataset, source: str | None, data_dir: Path) -> Dat
     return replace(data, test=data.test[~seen], notes=(*data.notes, note), has_stated_training=True)
 
 
-def _training_images(source: str, data: Dataset, data_dir: Path) -> Split:
+def training_images(source: str, data: Dataset, data_dir: Path) -> Split:
+    """Those that `--trained-on` names."""
     path = Path(source).expanduser()
     if source in BUILT_IN:
         return built_in(source, data_dir).train

@@ -128,8 +128,21 @@ class HardenCommand(ModelAndData, Command, Processes, Device, Validation, Schedu
     ] = None
     norm: NormName = "linf"
     max_clean_drop: Annotated[
-        Share, Flag("the clean accuracy that may be given up", "SHARE", common=True)
+        Share,
+        Flag("the clean accuracy, plain or balanced, that may be given up", "SHARE", common=True),
     ] = 0.03
+    validation_set: Annotated[
+        Location | None,
+        Flag(
+            "a folder or .npz that the model has not seen (default: half of the test images)",
+            "PATH",
+            common=True,
+        ),
+    ] = None
+    hold_out: Annotated[Count | None, Flag("validate on this many of the test images", "N")] = None
+    mask_other_classes: Annotated[
+        Switch, Flag("drop the classes that the data lacks, so that they are never predicted")
+    ] = False
     out: Annotated[
         Location, Flag("a folder for the weights and the report (required)", "FOLDER", common=True)
     ]

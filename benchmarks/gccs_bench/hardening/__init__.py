@@ -1,7 +1,18 @@
 """Adversarial fine-tuning of a model that a user already has. docs/harden.md has the method."""
 
-from ._pipeline import PAGE, WEIGHTS, run_hardening
-from ._recipes import ATTACK_STEPS, hardening_epochs
-from ._report import Change
+from ._api import harden
+from ._pipeline import PAGE, run_hardening
+from ._recipes import ATTACK_STEPS, Ingredients, hardening_epochs
+from ._record import Change
+from ._report import HardeningReport
 
-__all__ = ["ATTACK_STEPS", "PAGE", "WEIGHTS", "Change", "hardening_epochs", "run_hardening"]
+__all__ = [
+    "ATTACK_STEPS",
+    "PAGE",
+    "Change",
+    "HardeningReport",
+    "Ingredients",
+    "harden",
+    "hardening_epochs",
+    "run_hardening",
+]

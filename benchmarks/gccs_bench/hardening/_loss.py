@@ -1,19 +1,17 @@
-"""The recipes' own loss: on adversarial examples, and close to the given model's features."""
+"""The parts of the recipes' own loss: the adversary, and the given model's features."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
-from gccs_plugin.adversarial_training.methods import pgd_at, pgd_examples, plain_step
+from gccs_plugin.adversarial_training.methods import pgd_examples
 from gccs_plugin.threat_models.norms import Ball
-from gccs_plugin.torch_guards.modules import in_mode
 
-_LABEL_SMOOTHING, _FEATURE_WEIGHT = 0.1, 10
+from ._given import copied
+
 _LAST_STEP = 1.25  # In units of eps.
 _MOST_EXCESS_PER_VALUE = 2.5 / 255  # A large budget is already as much as the images can bear.
 
@@ -40,47 +38,26 @@ def overreaching_examples(model: nn.Module, ball: Ball, y: Tensor, steps: int) -
 class Anchor:
     """The given model's features, which hold what it learnt from far more images than are here."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        # Its weights alone, since a pruned or weight-normalised model cannot be copied.
-        named = *model.named_parameters(), *model.named_buffers()
-        self._given = {name: value.detach().clone() for name, value in named}
-        self._latest: Tensor | None = None
+    def __init__(self, model: nn.Module, head: str) -> None:
+        """The features are the input of the layer `head`."""
+        self._given = copied(model).eval()
+        self._heads = model.get_submodule(head), self._given.get_submodule(head)
+        self._latest: list[Tensor] = []
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        head = _last_layer(self._model)
-        with head.register_forward_pre_hook(self._keep) if head else nullcontext():
+        # A function, since a copy of the model would copy a method's whole object with its hook.
+        def keep(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            self._latest[:] = [inputs[0].to(torch.float32, copy=True)]
+
+        trained, given = self._heads
+        with trained.register_forward_pre_hook(keep), given.register_forward_pre_hook(keep):
             yield
 
-    def distance(self, x: Tensor) -> Tensor | float:
+    def distance(self, x: Tensor) -> Tensor:
         """From the model's latest features to the given model's for `x`, relative to their size."""
-        if (trained := self._taken()) is None:  # A traced or exported graph shows no layers.
-            return 0.0
-        with torch.no_grad(), in_mode(self._model, training=False):
-            functional_call(self._model, self._given, x.clone())
-        given = self._taken()
-        if given is None or given.shape != trained.shape:  # A head that serves training alone.
-            return 0.0
+        trained = self._latest.pop()
+        with torch.no_grad():
+            self._given(x)
+        given = self._latest.pop()
         return (trained - given).square().mean() / given.square().mean().clamp_min(1e-12)
-
-    def _keep(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._latest = inputs[0].to(torch.float32, copy=True) if inputs else None
-
-    def _taken(self) -> Tensor | None:
-        features, self._latest = self._latest, None
-        return features
-
-
-def hardening_loss(
-    model: nn.Module, ball: Ball, y: Tensor, steps: int, anchor: Anchor, clean_share: float
-) -> Tensor:
-    step = plain_step(partial(cross_entropy, label_smoothing=_LABEL_SMOOTHING))
-    loss = pgd_at(model, ball, y, step, partial(overreaching_examples, steps=steps)).loss
-    loss = loss + _FEATURE_WEIGHT * anchor.distance(ball.centre)
-    return loss.lerp(step(model, ball.centre, y).loss, clean_share) if clean_share else loss
-
-
-def _last_layer(model: nn.Module) -> nn.Module | None:
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    return layers[-1] if layers else None

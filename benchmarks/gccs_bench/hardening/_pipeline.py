@@ -1,114 +1,173 @@
-"""Hardening from start to end: audit, train, choose a blend, audit again, and write."""
+"""Hardening from start to end: audit, train, choose a blend, write it, and audit the files."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import safetensors.torch
+from torch import Tensor, nn
 
-from gccs_plugin.torch_guards.weights import weights_digest
+from gccs_adapters.guard import under_attack
+from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.kernels import uncompiled
 
 from ..auditing import AUDIT_RECORD, Audit, AuditedModel, AuditReport, Findings, audit_names
 from ..data import correct
-from ..experiment import HardenCommand
+from ..experiment import HardenCommand, check_own_options
+from ..measures import check_budgets
+from ..models import CHECKPOINT, MODEL_FOLDER, WEIGHTS, OpenedModel
 from ..rendering import note, tick
 from ..storage import Content, OutputFolder, Work, output_folder
 from ..training import history_figure, history_table
-from ..workers import Workers, chosen_device
-from ._report import HARDENING_RECORD, Change, HardeningReport
+from ..workers import Workers, chosen_device, chosen_kernels
+from ._delivery import Delivery, delivery_in
+from ._given import FromFlags, FromMemory
+from ._images import divide
+from ._page import hardening_page
+from ._recipes import Ingredients
+from ._record import HARDENING_RECORD
+from ._report import HardeningReport
 from ._search import RecipeSearch
 from ._subject import Subject
 
-WEIGHTS, PAGE = "weights.safetensors", "report.html"
-_CHECKPOINT, _HISTORY_TABLE, _HISTORY_FIGURE = (
-    "checkpoint.safetensors",
-    "history.csv",
-    "history.png",
-)
+PAGE, _HISTORY_TABLE, _HISTORY_FIGURE = "report.html", "history.csv", "history.png"
 _BEFORE, _AFTER = "before", "after"
 _FILES = [
-    *(WEIGHTS, PAGE, _CHECKPOINT, _HISTORY_TABLE, _HISTORY_FIGURE, HARDENING_RECORD.file),
+    *(WEIGHTS, PAGE, CHECKPOINT, _HISTORY_TABLE, _HISTORY_FIGURE, HARDENING_RECORD.file),
     *audit_names(_BEFORE),
     *audit_names(_AFTER),
 ]
 
 
-def run_hardening(options: HardenCommand, workers: Workers) -> HardeningReport | None:
-    """None in every process but the main one."""
-    records = HARDENING_RECORD, AUDIT_RECORD
-    with output_folder(options.out, "hardening", records, options.overwrite, workers) as output:
+def run_hardening(
+    options: HardenCommand,
+    workers: Workers,
+    in_memory: FromMemory | None = None,
+    ingredients: Ingredients | None = None,
+) -> HardeningReport | None:
+    """None in every process but the main one. `in_memory` replaces the model and data named."""
+    _check_options(options)
+    given, records = in_memory or FromFlags(), (HARDENING_RECORD, AUDIT_RECORD)
+    with (
+        chosen_kernels(options.deterministic),
+        output_folder(options.out, "hardening", records, options.overwrite, workers) as output,
+    ):
         if workers.is_main:
-            _claim(output, options.target)
-        subject = Subject(options, chosen_device(options.device))
-        eps = options.eps or subject.opened.data.usual_eps
-        search = RecipeSearch(subject, options, eps, output.work)
-        if not workers.is_main:
-            search.run(given_right=None)
-            return None
-        for text in subject.audited.notes:
-            note(text)
+            _claim(output, [] if in_memory else [options.target, options.model])
+        opened = given.open(options, device := chosen_device(options.device))
+        # Attacks keep changing the batch size and the mode, and each change would compile again.
+        with nullcontext() if options.compile else uncompiled():
+            subject = Subject(opened, divide(opened, options), device)
+            eps = options.eps or opened.data.usual_eps
+            search = RecipeSearch(subject, options, eps, output.work, ingredients or Ingredients())
+            if not workers.is_main:
+                search.run()
+                return None
+            with delivery_in(output.path, subject, given) as delivery:
+                report = _hardened(search, delivery, output, eps)
+                _write(report, delivery, output)
+    return report
 
-        before = _audit(subject.audited.with_checked_input(), options, eps, output.work)
-        right_before = correct(subject.model.eval(), subject.test)
-        selection = search.run(right_before)
-        report = HardeningReport(
-            subject.opened.source.name,
-            subject.audited.notes,
-            search.settings,
-            options.max_clean_drop,
-            selection,
-            search.history(selection.chosen),
-            before,
-        )
-        if selection.chosen:
-            right_after = search.adopt(selection.chosen)
-            after = _audit(_as_hardened(subject), options, eps, output.work)
-            report = replace(report, after=after, clean=Change.of(right_before, right_after))
 
-        # Earlier weights must not be taken for this run's, nor be lost if this run has none.
-        keeps_earlier = (output.path / WEIGHTS).exists() or not options.overwrite
-        output.replace(_files(report, subject), _FILES, keeps_earlier)
-        output.keeps_work = report.failure is not None
+def _hardened(
+    search: RecipeSearch, delivery: Delivery, output: OutputFolder, eps: float
+) -> HardeningReport:
+    subject, options = search.subject, search.options
+    given = _audited(subject.opened, options)
+    for text in given.notes:
+        note(text)
+    given = given.with_checked_input()
+    _rehearse(search, delivery, output)
+
+    work = output.work.under("audit", subject.opened.identity, subject.division.kept)
+    before, was_right = _audit(given, options, eps, work), _right(subject.opened)
+    selection = search.run()
+    names, kept = subject.opened.output_names, set(subject.division.kept)
+    report = HardeningReport(
+        subject.opened.source.name,
+        options.max_clean_drop,
+        selection,
+        search.settings,
+        search.history(selection.chosen),
+        given.notes,
+        subject.division.description,
+        [name for at, name in enumerate(names) if at not in kept],
+        before,
+    )
+    if (chosen := selection.chosen) is None:
         return report
 
+    search.adopt(chosen.recipe, chosen.share)
+    written = delivery.write()
+    after = _audit(_audited(written, options), options, eps, search.work.under("audit", chosen))
+    labels = written.prepared(written.data.test).labels
+    report = report._with_result(after, was_right, _right(written), labels)
+    return replace(report, model=written.source.network, files=list(delivery.files()))
 
-def _claim(output: OutputFolder, target: str) -> None:
+
+def _check_options(options: HardenCommand) -> None:
+    check_own_options(options, [options.defense] if options.defense else [])
+    check_budgets(None if options.eps is None else [options.eps], NORMS[options.norm]())
+    if options.eps == 0:
+        raise ValueError("--eps must be above zero.")
+
+
+def _claim(output: OutputFolder, inputs: list[str | None]) -> None:
     """Refuse, before any work, whatever would cost the user a file."""
-    given = Path(target).expanduser().resolve()
-    places = ((output.path / name).resolve() for name in (*_FILES, _BEFORE, _AFTER))
-    if any(given.is_relative_to(place) for place in places):
-        raise ValueError(f"--out {output.path} would replace {target}. Choose another folder.")
+    places = [(output.path / name).resolve() for name in (*_FILES, MODEL_FOLDER, _BEFORE, _AFTER)]
+    for name in filter(None, inputs):
+        path = Path(name).expanduser().resolve()
+        is_the_folder = path == output.path.resolve() and (path / WEIGHTS).exists()
+        if path.exists() and (is_the_folder or any(map(path.is_relative_to, places))):
+            raise ValueError(f"--out {output.path} would replace {name}. Choose another folder.")
+    if (output.path / MODEL_FOLDER).is_file():
+        raise ValueError(f"{output.path / MODEL_FOLDER} is a file. Move it, or use another folder.")
     output.refuse_existing(WEIGHTS)
     output.claim(_FILES)
 
 
-def _as_hardened(subject: Subject) -> AuditedModel:
-    source = subject.opened.source
-    source = replace(
-        source, name=f"{source.name}, hardened", weights_sha256=weights_digest(subject.network)
-    )
-    return replace(subject.audited, opened=replace(subject.opened, source=source))
+def _rehearse(search: RecipeSearch, delivery: Delivery, output: OutputFolder) -> None:
+    """One step of training and one delivery, so that neither can fail after the long work."""
+    subject = search.subject
+    with subject.refusing("cannot be trained"):
+        search.try_a_step()
+    with subject.refusing("cannot be written as it came"):
+        delivery.check()
+    output.claim(delivery.files())
+    subject.restore(subject.original)
+    subject.publish()
+
+
+def _audited(opened: OpenedModel, options: HardenCommand) -> AuditedModel:
+    test = opened.data.test
+    return AuditedModel.of(opened, test.sample(options.attack_images), unseen=test)
 
 
 def _audit(audited: AuditedModel, options: HardenCommand, eps: float, work: Work) -> AuditReport:
-    work = work.under("audit", audited.opened.identity)
     plan = Audit([eps], options.norm, seed=options.seed, effort=options.effort, work=work)
-    with audited.opened.model.register_forward_pre_hook(tick):
-        return audited.findings(plan).reports[0]
+    watched = nn.Sequential(audited.opened.model)  # A scripted model takes no hook itself.
+    watched.register_forward_pre_hook(tick)
+    return replace(audited, opened=replace(audited.opened, model=watched)).findings(plan).reports[0]
 
 
-def _files(report: HardeningReport, subject: Subject) -> dict[str, Content]:
+def _right(opened: OpenedModel) -> Tensor:
+    """For each test image."""
+    with under_attack(opened.model, seed=0) as guarded:
+        return correct(guarded, opened.prepared(opened.data.test))
+
+
+def _write(report: HardeningReport, delivery: Delivery, output: OutputFolder) -> None:
     figure = history_figure(report.history) if report.history else None
     files: dict[str, Content] = {
-        HARDENING_RECORD.file: HARDENING_RECORD.encoded(report.record()),
-        PAGE: report.page(figure),
+        HARDENING_RECORD.file: HARDENING_RECORD.encoded(report._record()),
+        PAGE: hardening_page(report, figure),
         **Findings([report.before]).files(_BEFORE),
     }
     if figure:
         files |= {_HISTORY_TABLE: history_table(report.history), _HISTORY_FIGURE: figure}
     if report.after:
-        files |= Findings([report.after]).files(_AFTER)
-    if not report.failure:
-        files[WEIGHTS] = safetensors.torch.save(subject.weights(), {"format": "pt"})
-        if subject.opened.source.origin:
-            files[_CHECKPOINT] = subject.checkpoint()
-    return files
+        files |= Findings([report.after]).files(_AFTER) | delivery.files()
+    found = (f"{MODEL_FOLDER}/{path.name}" for path in output.path.glob(f"{MODEL_FOLDER}/*"))
+    # Earlier weights must not be taken for this run's, nor be lost if this run has none.
+    keeps_earlier = (output.path / WEIGHTS).exists() or not output.overwrite
+    output.replace(files, [*_FILES, *filter(output.is_own, found)], keeps_earlier)
+    output.keeps_work = report.failure is not None

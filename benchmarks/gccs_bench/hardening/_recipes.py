@@ -1,20 +1,22 @@
 """The ways to harden a model: a strong one, and a gentle one for where that fails."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
+from gccs_plugin.adversarial_training.methods import pgd_at, pgd_examples, plain_step
 from gccs_plugin.threat_models.norms import NORMS, Ball, Norm
-from gccs_plugin.torch_guards.modules import in_mode
 
 from ..data import ImagesInMemory, Split, correct
 from ..defenses import Context, Defense, Loss
 from ..experiment import OPTIMIZERS, HardenCommand, Schedule, Training
+from ..models import without_normalisation
 from ..training import (
     Replica,
     augment,
@@ -22,20 +24,33 @@ from ..training import (
     fine_tuning_rate,
     fitted_batch_size,
     rate_factor,
+    row_schedule,
     safe_augmentation,
     usual_precision,
 )
-from ._loss import Anchor, hardening_loss
+from ._layers import SHRUNK_TO
+from ._loss import Anchor, overreaching_examples
 from ._subject import Subject
 
 _IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 22_500, 10, 100
-_RATE_FACTOR = 3  # On the rate of plain fine-tuning, since robust features are other features.
 ATTACK_STEPS = 2
-_RAMP = 0.25  # The share of the run over which eps rises from zero.
-_FADED_TO = 0.2
 _GENTLE_RATE, _GENTLE_CLEAN_SHARE = 0.25, 0.5
 # Warps are used if the model keeps this much of its lead over guessing on so many warped images.
 _KEPT_UNDER_WARPS, _WARPED_IMAGES = 0.6, 200
+
+
+@dataclass(frozen=True)
+class Ingredients:
+    """What the recipe adds to plain PGD-AT. No option sets them. A study leaves each out."""
+
+    rate_factor: float = 3  # On the rate of plain fine-tuning, since robust features are others.
+    label_smoothing: float = 0.1
+    feature_weight: float = 10
+    overreaches: bool = True
+    ramp: float = 0.25  # The share of the run over which eps rises from zero.
+    warps: bool = True
+    shrinks: bool = True
+    first_lag: float = 3  # In a blend, the power on the given weights' share of the first filters.
 
 
 @dataclass
@@ -45,36 +60,68 @@ class Recipe:
     eps: float
     norm: Norm
     attack_steps: int
-    faded_to: float = 1.0  # What the run leaves of the given weights before a batch norm.
+    ingredients: Ingredients
+    head: str | None  # The layer whose input stays close to the given model's.
+    shrinking: list[str]  # The names of those weights.
     clean_share: float = 0.0
     defense: Defense | None = None  # A table's loss, in place of the recipes' own.
     _done: float = 0.0
     _steps: int = 1
-    _fading: list[Tensor] = field(default_factory=list)
+    _shrinking: list[Tensor] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("attack_steps", "faded_to", "clean_share")}
-        given = {"defense": self.defense.identity} if self.defense else {}
-        return self.schedule.model_dump() | own | given
+        """Only what has an effect."""
+        shared = self.schedule.model_dump() | {
+            "attack_steps": self._steps_taken,
+            "faded_to": SHRUNK_TO if self.shrinking else 1.0,
+            "faded_layers": len(self.shrinking),
+        }
+        if defense := self.defense:
+            own = {"options": defense.options, "settings": defense.settings_texts}
+            return shared | {"defense": defense.identity} | own
+        parts = self.ingredients
+        return shared | {
+            "clean_share": self.clean_share,
+            "label_smoothing": parts.label_smoothing,
+            "feature_weight": parts.feature_weight if self.head else 0,
+            "overreaches": parts.overreaches and self.attack_steps > 1,
+            "ramp": parts.ramp,
+        }
+
+    @property
+    def _steps_taken(self) -> int | None:
+        """A row may have its own number, or no adversary that we know of."""
+        if self.defense is None:
+            return self.attack_steps
+        adversaries = (part for part in self.defense.parts if part.is_adversarial)
+        return next((getattr(one, "steps", None) or self.attack_steps for one in adversaries), None)
 
     @contextmanager
     def prepared_loss(self, subject: Subject, replica: Replica) -> Iterator[Loss]:
         """The subject must have its given weights."""
         self._steps = self.schedule.epochs * self.schedule.steps_per_epoch(len(subject.train))
-        self._fading = _before_batch_norm(subject.network)
+        weights = dict(subject.model.named_parameters())
+        self._shrinking = [weights[name] for name in self.shrinking]
         if self.defense:
             yield self.defense.loss(self._context(subject, replica))
             return
-        anchor = Anchor(subject.opened.model)
+        anchor = Anchor(subject.model, self.head) if self.head else None
+        with anchor.listening() if anchor else nullcontext():
+            yield partial(self._loss, anchor)
 
-        def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-            eps = self.norm.scaled(self.eps, min(1, self._done / _RAMP))
-            ball = Ball(x, eps, self.norm)
-            return hardening_loss(model, ball, y, self.attack_steps, anchor, self.clean_share)
-
-        with anchor.listening():
-            yield loss
+    def _loss(self, anchor: Anchor | None, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        parts = self.ingredients
+        risen = min(1, self._done / parts.ramp) if parts.ramp else 1
+        ball = Ball(x, self.norm.scaled(self.eps, risen), self.norm)
+        step = plain_step(partial(cross_entropy, label_smoothing=parts.label_smoothing))
+        adversary = partial(pgd_examples, steps=self.attack_steps, in_eval_mode=False)
+        if parts.overreaches:
+            adversary = partial(overreaching_examples, steps=self.attack_steps)
+        loss = pgd_at(model, ball, y, step, adversary).loss
+        if anchor:
+            loss = loss + parts.feature_weight * anchor.distance(x)
+        return loss.lerp(step(model, x, y).loss, self.clean_share) if self.clean_share else loss
 
     @torch.no_grad()
     def advance(self, done: float) -> None:
@@ -83,53 +130,69 @@ class Recipe:
         That removes the directions that no training image uses, and that an attacker would.
         """
         self._done = done
-        if self._fading and self.faded_to < 1:
+        if self._shrinking:
             # In step with the learning rate, whose factor has a mean of a half.
-            torch._foreach_mul_(
-                self._fading, self.faded_to ** (2 * rate_factor(done) / self._steps)
-            )
+            torch._foreach_mul_(self._shrinking, SHRUNK_TO ** (2 * rate_factor(done) / self._steps))
 
     def _context(self, subject: Subject, replica: Replica) -> Context:
-        counts = subject.train.labels.bincount(minlength=subject.opened.outputs).to(subject.device)
+        counts = subject.train.labels.bincount().to(subject.device)
         weight = None if replica.is_alone else lambda: replica.weight
         context = Context(self.eps, self.norm, self.attack_steps, class_counts=counts)
         return replace(context, part_weight=weight)
 
     def __str__(self) -> str:
-        return f"{self.schedule}, and an adversary of {self.attack_steps} steps"
+        steps = self._steps_taken
+        return (
+            f"{self.schedule}, and an adversary of {steps} steps" if steps else str(self.schedule)
+        )
 
 
-def recipes_for(subject: Subject, options: HardenCommand, eps: float) -> list[Recipe]:
+def recipes_for(
+    subject: Subject, options: HardenCommand, eps: float, ingredients: Ingredients
+) -> list[Recipe]:
     """A flag holds for every recipe."""
-    schedule, norm = Schedule.of(_with_defaults(subject, options)), NORMS[options.norm]()
+    schedule = Schedule.of(_with_defaults(subject, options, ingredients))
     given, steps = options.model_fields_set, options.train_attack_steps or ATTACK_STEPS
     # Under SGD, smaller weights would raise the effective rate by the square.
-    fades = options.optimizer == "adamw" and "weight_decay" not in given
-    strong = Recipe("strong", schedule, eps, norm, steps, _FADED_TO if fades else 1.0)
+    shrinks = ingredients.shrinks and options.optimizer == "adamw" and "weight_decay" not in given
+    head = subject.layers.head if ingredients.feature_weight else None
+    shrinking = subject.layers.shrinkable if shrinks else []
+    norm = NORMS[options.norm]()
+    strong = Recipe("strong", schedule, eps, norm, steps, ingredients, head, shrinking)
     if options.defense:
-        (defense,) = configured_rows([options.defense], options)
-        defense.refuse_options(
-            ("grid", "title", "model", "normalization", "transform"), "gccs harden"
-        )
-        steps = options.train_attack_steps or Training().train_attack_steps
-        return [replace(strong, name=defense.name, attack_steps=steps, defense=defense)]
+        return [_with_defense(strong, options.defense, options)]
     if "learning_rate" not in given:
         schedule = schedule.but(learning_rate=_GENTLE_RATE * schedule.learning_rate)
-    return [strong, Recipe("gentle", schedule, eps, norm, steps, clean_share=_GENTLE_CLEAN_SHARE)]
+    gentle = replace(strong, name="gentle", schedule=schedule, shrinking=[])
+    return [strong, replace(gentle, clean_share=_GENTLE_CLEAN_SHARE)]
+
+
+def _with_defense(recipe: Recipe, name: str, options: HardenCommand) -> Recipe:
+    (defense,) = configured_rows([name], options)
+    defense.refuse_options(("grid", "title", "model", "normalization", "transform"), "gccs harden")
+    has_own_decay = defense.weight_decay is not None or defense.decay_factor is not None
+    return replace(
+        recipe,
+        name=defense.name,
+        schedule=row_schedule(recipe.schedule, defense),
+        attack_steps=options.train_attack_steps or Training().train_attack_steps,
+        shrinking=[] if has_own_decay else recipe.shrinking,
+        defense=defense,
+    )
 
 
 def hardening_epochs(images: int) -> int:
     return min(max(round(_IMAGES_SEEN / images), _LEAST_EPOCHS), _MOST_EPOCHS)
 
 
-def _with_defaults(subject: Subject, options: HardenCommand) -> HardenCommand:
-    images = subject.train
+def _with_defaults(subject: Subject, options: HardenCommand, parts: Ingredients) -> HardenCommand:
+    images, network = subject.train, without_normalisation(subject.opened.source.network)
     return options.with_defaults(
         epochs=hardening_epochs(len(images)),
         batch_size=fitted_batch_size(len(images)),
-        learning_rate=_RATE_FACTOR * fine_tuning_rate(subject.network, options.optimizer),
+        learning_rate=parts.rate_factor * fine_tuning_rate(network, options.optimizer),
         weight_decay=OPTIMIZERS[options.optimizer][1],
-        augmentation=_augmentation(subject),
+        augmentation=_augmentation(subject) if parts.warps else safe_augmentation(images),
         precision=usual_precision(images.shape, subject.device, options.model),
     )
 
@@ -148,13 +211,3 @@ def _augmentation(subject: Subject) -> str:
         for one in (images, Split.whole(ImagesInMemory(x), images.labels))
     )
     return warps if warped >= _KEPT_UNDER_WARPS * plain else kind
-
-
-def _before_batch_norm(network: nn.Module) -> list[Tensor]:
-    with in_mode(network, training=True):
-        return [
-            layer.weight
-            for layer, following in pairwise(network.modules())
-            if isinstance(layer, nn.Conv2d) and isinstance(following, nn.BatchNorm2d)
-            if following.training  # Frozen statistics would not make up for the shrinking.
-        ]

@@ -7,21 +7,24 @@ from torch import Tensor
 
 from gccs_plugin.threat_models.norms import NORMS
 
-from ..data import correct
-from ..experiment import HardenCommand
+from ..data import Split, correct
+from ..experiment import HardenCommand, Schedule
 from ..rendering import note
 from ..storage import Work
-from ..training import History, Replica, RobustScore, TrainingOutcome, train
+from ..training import History, Replica, RobustScore, TrainingOutcome, accuracy, train
 from ._blending import SHARES, blend
-from ._recipes import Recipe, recipes_for
-from ._selection import ROUNDING, Candidate, Selection
+from ._recipes import Ingredients, Recipe, recipes_for
+from ._selection import Candidate, Selection
 from ._subject import Subject
 
 _ATTACKED_IMAGES = 200
 
 
 class RecipeSearch:
-    """Every process trains. The main one alone scores, keeps files and decides."""
+    """Every process trains. The main one alone scores, keeps files and decides.
+
+    It never sees a test image.
+    """
 
     def __init__(
         self,
@@ -29,35 +32,40 @@ class RecipeSearch:
         options: HardenCommand,
         eps: float,
         work: Work,
+        ingredients: Ingredients,
     ) -> None:
         self.subject, self.options, self.workers = subject, options, work.workers
-        self.recipes = recipes_for(subject, options, eps)
+        self.ingredients = ingredients
+        self.recipes = recipes_for(subject, options, eps, ingredients)
         attacked = subject.validation.sample(_ATTACKED_IMAGES)
         self.attacked = RobustScore(attacked, eps, NORMS[options.norm](), balanced=False)
-        self.settings: dict[str, Any] = {
-            "seed": options.seed,
-            "training_images": len(subject.train),
-            "recipes": {recipe.name: recipe.settings for recipe in self.recipes},
+        recipes = [recipe.settings for recipe in self.recipes]
+        self.work = work.under(subject.identity(), options.norm, eps, options.seed, recipes)
+        self._tried: list[Recipe] = []
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Of what has run."""
+        return {
+            "seed": self.options.seed,
+            "training_images": len(self.subject.train),
+            "trained": "adapter" if self.subject.is_adapter else "network",
+            "recipes": {recipe.name: recipe.settings for recipe in self._tried},
         }
-        self.work = work.under(subject.identity(), options.norm, eps, self.settings)
-        self._given_right: Tensor | None = None
-        self._right: dict[Candidate, Tensor] = {}
 
-    def run(self, given_right: Tensor | None) -> Selection:
-        """`given_right` says which test images the model had right as it came.
+    def try_a_step(self) -> None:
+        """On one batch, so that a network or a loss that cannot be trained fails at once."""
+        recipe = self.recipes[0]
+        images = self.subject.train.sample(recipe.schedule.batch_size)
+        if self._fit(recipe, images, recipe.schedule.but(epochs=1), Replica(), "Trial").diverged:
+            self.subject.restore(self.subject.original)
 
-        The model may know the validation images by heart, so the test images check the limit.
-        """
-        self._given_right = given_right
-        original = self._scored("as given", 0)
-        accuracy = original.clean
-        if given_right is not None and not self.subject.has_unseen_validation:
-            # Hardening erases that memory, which is no loss.
-            accuracy = min(accuracy, float(given_right.double().mean()))
-        floor = accuracy - self.options.max_clean_drop
-        selection = Selection(len(self.subject.validation), floor, original)
+    def run(self) -> Selection:
+        original, limit = self._scored("as given", 0), self.options.max_clean_drop
+        selection = Selection.within(limit, original, len(self.subject.validation))
         with self.workers.process_group(self.subject.device):
             for recipe in self.recipes:
+                self._tried.append(recipe)
                 if not self._from_main(self._outcome(recipe.name) is not None):
                     self._train(recipe)
                 if self.workers.is_main:
@@ -66,12 +74,9 @@ class RecipeSearch:
                     break
         return selection
 
-    def adopt(self, candidate: Candidate) -> Tensor:
-        """Give the subject its weights, and return which test images it has right."""
-        blend(self.subject, self._trained(candidate.recipe), candidate.share)
-        if candidate not in self._right:
-            self._right[candidate] = correct(self.subject.model, self.subject.test)
-        return self._right[candidate]
+    def adopt(self, recipe: str, share: float) -> None:
+        """Give the subject that blend's weights."""
+        blend(self.subject, self._trained(recipe), share, self.ingredients.first_lag)
 
     def history(self, candidate: Candidate | None) -> History:
         """Of its recipe, or else of the first."""
@@ -84,32 +89,18 @@ class RecipeSearch:
             return selection
         for share in SHARES:
             latest = self._candidate(recipe, share)
-            selection = selection.updated(candidates=[latest])
-            if share == SHARES[-1] or _is_past_the_best(latest, selection):
-                selection = self._within_the_limit(selection)
-                if _is_past_the_best(latest, selection):
-                    break
-        return selection
-
-    def _within_the_limit(self, selection: Selection) -> Selection:
-        assert self._given_right is not None
-        while selection.chosen:
-            if selection.chosen not in self._right:
-                self.adopt(selection.chosen)
-            right = self._right[selection.chosen]
-            drop = float((self._given_right.double() - right.double()).mean())
-            if drop <= self.options.max_clean_drop + ROUNDING:
+            selection = selection.updated(latest)
+            chosen = selection.chosen
+            if chosen and chosen.recipe == recipe and chosen.robust > latest.robust:
                 break
-            note(f"Share {selection.chosen.share:g} loses {100 * drop:.1f} points on test images.")
-            selection = selection.updated(vetoed=[selection.chosen])
         return selection
 
     def _candidate(self, recipe: str, share: float) -> Candidate:
         def scored() -> Candidate:
-            blend(self.subject, self._trained(recipe), share)
+            self.adopt(recipe, share)
             return self._scored(recipe, share)
 
-        one = self.work.under(recipe, share).once(Candidate, scored)
+        one = self.work.under(recipe, share, self.ingredients.first_lag).once(Candidate, scored)
         note(f"Share {share:g}: validation accuracy {one.clean:.1%}, {one.robust:.1%} under PGD.")
         return one
 
@@ -126,21 +117,9 @@ class RecipeSearch:
         subject, options = self.subject, self.options
         if self.workers.is_main:
             note(f"Recipe {recipe.name}, on {len(subject.train):,} images: {recipe}.")
-        subject.restore(subject.original)
         replica = Replica(self.workers, options.workers, options.compile)
         epochs = self.work.under(recipe.name, "epochs")
-        with recipe.prepared_loss(subject, replica) as loss:
-            outcome = train(
-                subject.model,
-                loss,
-                subject.train,
-                recipe.schedule,
-                options.seed,
-                work=epochs,
-                label=recipe.name,
-                replica=replica,
-                before_step=recipe.advance,
-            )
+        outcome = self._fit(recipe, subject.train, recipe.schedule, replica, recipe.name, epochs)
         if not self.workers.is_main:
             return
         if outcome.diverged:
@@ -148,15 +127,35 @@ class RecipeSearch:
         self.work.under(recipe.name).write(subject.weights(), outcome)
         epochs.discard()
 
+    def _fit(
+        self,
+        recipe: Recipe,
+        images: Split,
+        schedule: Schedule,
+        replica: Replica,
+        label: str,
+        work: Work | None = None,
+    ) -> TrainingOutcome:
+        subject = self.subject
+        subject.restore(subject.original)
+        with recipe.prepared_loss(subject, replica) as loss:
+            return train(
+                subject.model,
+                loss,
+                images,
+                schedule,
+                self.options.seed,
+                work=work,
+                label=label,
+                replica=replica,
+                before_step=recipe.advance,
+            )
+
     def _scored(self, recipe: str, share: float) -> Candidate:
-        model = self.subject.model
-        clean = float(correct(model, self.subject.validation).double().mean())
-        return Candidate(recipe, share, clean, self.attacked(model))
+        model, images = self.subject.model, self.subject.validation
+        right = correct(model, images)
+        clean, balanced = (accuracy(right, images.labels, even) for even in (False, True))
+        return Candidate(recipe, share, clean, self.attacked(model), balanced)
 
     def _from_main(self, verdict: bool) -> bool:
         return json.loads(self.workers.from_main(lambda: json.dumps(verdict).encode()))
-
-
-def _is_past_the_best(latest: Candidate, selection: Selection) -> bool:
-    chosen = selection.chosen
-    return chosen is not None and chosen.recipe == latest.recipe and chosen.robust > latest.robust

@@ -1,6 +1,5 @@
 """Choosing among the blends of given and trained weights, by their validation scores."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 ROUNDING = 1e-9
@@ -13,6 +12,7 @@ class Candidate:
     share: float  # Of the trained weights.
     clean: float
     robust: float
+    balanced: float | None = None  # The mean of the classes' clean accuracies, since version 3.
     epoch: int | None = None  # Version 1 of the record chose an epoch, and did not blend.
 
 
@@ -21,31 +21,29 @@ class Selection:
     images: int
     floor: float  # On clean accuracy.
     original: Candidate
+    balanced_floor: float = 0.0
     candidates: list[Candidate] = field(default_factory=list)
     chosen: Candidate | None = None
-    vetoed: list[Candidate] = field(default_factory=list)  # They lost too much on the test images.
 
-    def updated(
-        self, candidates: Sequence[Candidate] = (), vetoed: Sequence[Candidate] = ()
-    ) -> "Selection":
-        """With these too, and with the most robust one that is allowed."""
-        new = replace(
-            self, candidates=[*self.candidates, *candidates], vetoed=[*self.vetoed, *vetoed]
+    @classmethod
+    def within(cls, limit: float, original: Candidate, images: int) -> "Selection":
+        return cls(images, original.clean - limit, original, (original.balanced or 0) - limit)
+
+    def updated(self, candidate: Candidate) -> "Selection":
+        """With this one too, and with the most robust one that is allowed."""
+        candidates = [*self.candidates, candidate]
+        allowed = (
+            one for one in candidates if self.keeps_limit(one) and one.robust > self.original.robust
         )
-        allowed = filter(new._allows, new.candidates)
-        return replace(new, chosen=max(allowed, key=_merit, default=None))
+        chosen = max(allowed, key=lambda one: (one.robust, one.clean), default=None)
+        return replace(self, candidates=candidates, chosen=chosen)
+
+    def keeps_limit(self, one: Candidate) -> bool:
+        margins = one.clean - self.floor, (one.balanced or 0) - self.balanced_floor
+        return min(margins) >= -ROUNDING
 
     @property
     def is_satisfying(self) -> bool:
         """Whether the limit has left a fair part of the robustness that training found."""
         best = max((one.robust for one in self.candidates), default=0)
         return self.chosen is not None and self.chosen.robust >= _FAIR_PART * best
-
-    def _allows(self, one: Candidate) -> bool:
-        is_better = one.clean >= self.floor - ROUNDING and one.robust > self.original.robust
-        return is_better and one not in self.vetoed
-
-
-def _merit(one: Candidate) -> tuple[float, float]:
-    """Of two equals, the one nearer the given weights may only remember the images better."""
-    return one.robust, one.share

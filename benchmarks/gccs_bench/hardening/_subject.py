@@ -1,62 +1,93 @@
-"""The model to harden, with its training, validation and test images."""
+"""The model to harden, as it is trained and as it is delivered, with its images."""
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import Guarded, under_attack
-from gccs_plugin.torch_guards.gradients import is_quantised
-from gccs_plugin.torch_guards.weights import load_weights
+from gccs_adapters.guard import preprocessed
+from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
+from gccs_plugin.torch_guards.devices import is_out_of_memory
+from gccs_plugin.torch_guards.gradients import gradient_failure, is_quantised
+from gccs_plugin.torch_guards.kernels import is_recurrent, without_cudnn
 
-from ..auditing import AuditedModel, ModelUnderAttack
-from ..data import TEST, ImageRecord, Split, load_dataset, with_validation, without_trained_on
-from ..experiment import HardenCommand
-from ..models import (
-    ModelOptions,
-    OpenedModel,
-    hardened_checkpoint,
-    open_model,
-    without_normalisation,
-)
+from ..data import Split
+from ..models import OpenedModel, adapter_weights, without_normalisation
+from ._given import copied, load
+from ._images import Division
+from ._layers import Layers
+from ._logits import DroppedClasses, Logits
 
-# Fewer validation images say little, and more are taken from a small training set.
-_VALIDATION_SHARE, _LEAST_VALIDATION, _MOST_VALIDATION, _MOST_SHARE = 0.1, 50, 1000, 0.2
-_PROBES = 8
-
-
-class _Logarithm(nn.Module):
-    def forward(self, probabilities: Tensor) -> Tensor:
-        return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
+PROBES = 8
 
 
 class Subject:
-    """`model` takes images in [0, 1] and gives logits. Training it changes the user's `network`."""
+    """`model` is a float32 copy to train, from images in [0, 1] to the logits of the kept classes.
 
-    def __init__(self, options: HardenCommand, device: torch.device) -> None:
-        stated, self.device = ModelOptions.of(options), device
-        choices = stated.file_format_for(options.target)
-        data = load_dataset(options.dataset, options.data_dir, choices=choices, purpose="hardening")
-        data = with_validation(data, options, "hardening")
-        data = without_trained_on(data, options.trained_on, options.data_dir)
-        self.opened = opened = open_model(options.target, stated, data, device)
-        unseen, notes, warnings = opened.unseen()
-        sample = unseen.sample(options.attack_images)
-        audited = AuditedModel.of(opened, sample, notes, warnings, unseen)
-        self.audited = replace(audited, notes=[*audited.notes, *_remarks(opened)])
-        self.network = without_normalisation(opened.source.network)
-        self.test = opened.prepared(unseen)
-        self.has_unseen_validation = data.validation is not None and not options.hold_out
-        images = _sampled(data.train, options.train_images)
-        splits = (images, data.validation) if data.validation else self._with_validation(images)
-        self.train, self.validation = map(opened.prepared, splits)
-        self.model = self._trainable()
-        self._dtypes = {name: value.dtype for name, value in self._state().items()}
-        self.network.float()
+    `network` is the user's own, with any adapter unmerged. `publish` gives it the copy's weights.
+    """
+
+    def __init__(self, given: OpenedModel, division: Division, device: torch.device) -> None:
+        source, self.division, self.device = given.source, division, device
+        self.network = source.unmerged().to(device) if source.unmerged else source.network
+        self.opened = replace(
+            given,
+            model=preprocessed(self.network, given.steps),
+            data=division.data,
+            notes=_notes(given, division.kept),
+        )
+        self.train = self._labelled(division.data.train)
+        self.validation = self._labelled(division.validation)
+        self.probe = self.train.sample(PROBES).tensors()[0].to(device)
+        with self.refusing("cannot be hardened"):
+            self._prepare()
         self.original = self.weights()
+        self.publish()
+
+    def _prepare(self) -> None:
+        if is_quantised(self.network):
+            raise ValueError("it is quantised. Harden its float form")
+        network = copied(self.network).float()
+        for part in network.modules():
+            if isinstance(part, nn.DataParallel):
+                part.device_ids = []  # It then only calls its module.
+        self._trained = without_normalisation(network)
+        adapter = adapter_weights(network)
+        self.is_adapter = bool(adapter)
+        weights = _unfrozen(network, adapter)
+        # A probe in train mode moves batch norm's statistics. An adapter cannot deliver those.
+        given = {name: one.clone() for name, one in network.named_buffers()}
+        model = preprocessed(network, self.opened.steps)
+        self.model = Logits(model, self.probe, keeps_statistics=self.is_adapter)
+        for name, buffer in network.named_buffers():
+            buffer.copy_(given.get(name, buffer))
+        with without_cudnn(is_recurrent(model)):
+            failure = gradient_failure(partial(call_without_checkpoints, self.model), self.probe)
+        if failure:
+            raise ValueError(f"it has no gradient ({failure}). Harden it without that step")
+        self._dropped = None
+        if len(kept := self.division.kept) < self.opened.mapping.outputs:
+            self._dropped = DroppedClasses(self.model, weights, kept, self.probe)
+            self._dropped.switch_off()
+            self.model.kept = torch.tensor(kept, device=self.device)
+        self.layers = Layers.of(self.model, self.probe)
+        for weight in weights.values():
+            _keep_zeros(weight)
+
+    @contextmanager
+    def refusing(self, complaint: str) -> Iterator[None]:
+        """For a trial of the user's own network, which may raise anything."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, OSError):
+                raise
+            cause = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+            raise ValueError(f"{self.opened.source.name} {complaint}: {cause}.") from error
 
     def identity(self) -> list[object]:
         """All that training and validation see."""
@@ -64,72 +95,64 @@ class Subject:
         for images in (self.train, self.validation):
             digest.update(b"".join(one.digest for one in images.facts()))
             digest.update(images.labels.numpy().tobytes())
-            digest.update(images[:_PROBES].tensors()[0].numpy().tobytes())
-        return [self.opened.identity, digest.hexdigest()]
+            digest.update(images[:PROBES].tensors()[0].numpy().tobytes())
+        return [self.opened.identity, self.division.kept, digest.hexdigest()]
 
     def weights(self) -> dict[str, Tensor]:
-        """Under the keys, and in the types, of the user's own network."""
         layout = torch.contiguous_format
         return {
-            name: value.to("cpu", self._dtypes[name], copy=True, memory_format=layout)
-            for name, value in self._state().items()
+            name: value.to("cpu", copy=True, memory_format=layout)
+            for name, value in self.model.state_dict().items()
+            if isinstance(value, Tensor)
         }
 
+    @torch.no_grad()
     def restore(self, weights: dict[str, Tensor]) -> None:
-        load_weights(self.network, self.network.state_dict() | weights)
-        self.opened.model.to(memory_format=torch.contiguous_format).eval()
-        self.model.eval()
+        load(self.model, weights)
+        if self._dropped:  # Weight decay wears their bias down.
+            self._dropped.switch_off()
+        # The pass renews what pruning computes, without the graph that would prevent a copy.
+        self.model.to(memory_format=torch.contiguous_format).eval()(self.probe)
 
-    def checkpoint(self) -> bytes:
-        """For a model that came as one of this project's checkpoints."""
-        trained_on = ImageRecord.of(self.train, self.validation)
-        source = Path(self.opened.target).expanduser()
-        return hardened_checkpoint(source, self.opened.source.network, trained_on)
+    def publish(self) -> None:
+        """The copy is left rounded to the types of the user's network."""
+        own = without_normalisation(self.network)
+        load(own, self._trained.state_dict())
+        load(self._trained, own.state_dict())
 
-    def _state(self) -> dict[str, Tensor]:
-        state = self.network.state_dict()
-        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
-
-    def _with_validation(self, images: Split) -> tuple[Split, Split]:
-        """Images that the model is known not to have seen are the best judges."""
-        wanted = min(max(_VALIDATION_SHARE * len(images), _LEAST_VALIDATION), _MOST_VALIDATION)
-        wanted = min(wanted, _MOST_SHARE * len(images))
-        origin = self.opened.source.origin
-        record = origin.trained_on if origin else None
-        fresh = images[~record.recognises(images)] if record else images[:0]
-        if len(images) > len(fresh) >= wanted:
-            self.has_unseen_validation = True
-            validation = fresh.sample(max(1, round(wanted)))
-            return images[~images.has_twin_in(validation)], validation
-        return images.hold_out(wanted / len(images))
-
-    def _trainable(self) -> nn.Module:
-        name = self.opened.source.name
-        weights = [weight for weight in self.network.parameters() if weight.is_floating_point()]
-        if is_quantised(self.network) or not weights:
-            raise ValueError(f"{name} has no weights that can be trained. Harden its float form.")
-        with under_attack(self.opened.model, seed=0) as guarded:
-            probe = ModelUnderAttack(guarded, *self.validation.sample(_PROBES).tensors(), _PROBES)
-        if probe.gradient_failure:
-            raise ValueError(
-                f"{name} cannot be trained, since it has no gradient ({probe.gradient_failure}). "
-                "Harden the network without that step."
-            )
-        for weight in weights:  # The first layers, which are often frozen, have to change most.
-            weight.requires_grad_()
-        model = Guarded(self.opened.model)
-        return nn.Sequential(model, _Logarithm()) if probe.gives_probabilities else model
+    def _labelled(self, images: Split) -> Split:
+        """By their places among the kept outputs."""
+        images = self.opened.prepared(images)
+        places = torch.searchsorted(torch.tensor(self.division.kept), images.labels)
+        return replace(images, labels=places)
 
 
-def _sampled(images: Split, count: int | None) -> Split:
-    if count and count > len(images):
-        raise ValueError(f"--train-images is {count:,}; there are only {len(images):,}.")
-    return images.sample(count) if count else images
+def _unfrozen(network: nn.Module, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter's weights, or else all: the first layers, often frozen, have to change most."""
+    in_adapter = {tensor.data_ptr() for tensor in adapter.values()}
+    network.requires_grad_(False)
+    weights: dict[str, Tensor] = {
+        name: weight.requires_grad_()
+        for name, weight in without_normalisation(network).named_parameters()
+        if weight.is_floating_point() and (not adapter or weight.data_ptr() in in_adapter)
+    }
+    if not weights:
+        raise ValueError("it has no weights that can be trained. Harden it before it is frozen")
+    return weights
 
 
-def _remarks(opened: OpenedModel) -> Iterator[str]:
-    data = opened.data
-    if TEST not in data.stated_splits:
-        yield f"A fifth of {data.name} is held out as test images."
-    if opened.mapping.outputs > len(data.class_names):
-        yield "The model will forget the classes that the data has no images of."
+def _keep_zeros(weight: Tensor) -> None:
+    """They were pruned, unless the whole tensor is still as it was initialised."""
+    if (is_zero := weight == 0).any() and not is_zero.all():
+        weight.register_hook(lambda gradient: gradient.masked_fill(is_zero, 0))
+
+
+def _notes(given: OpenedModel, kept: list[int]) -> tuple[str, ...]:
+    mapping = given.mapping
+    if not (dropped := mapping.outputs - len(kept)):
+        return given.notes
+    text = (
+        f"Classes, {mapping.matching}: {mapping.pairs()}. The {dropped:,} outputs with no "
+        "training images are switched off, both before and after."
+    )
+    return tuple(text if one == str(mapping) else one for one in given.notes)

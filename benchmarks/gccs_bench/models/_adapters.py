@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,11 +10,10 @@ from torch import nn
 from gccs_plugin.storage.limits import check_classes
 
 from ._extra_keys import some
-from ._hugging_face import failing_as, has_file, library, pretrained
+from ._hugging_face import PROCESSOR_FILES, failing_as, file_in, library, pretrained
 from ._weights_file import Weights
 
 ADAPTER_CONFIG = "adapter_config.json"
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # As transformers' classifiers name it.
 _HEAD = re.compile(r"((cls_)?classifier(\.\d+)?|timm_model\.(fc|classifier|head(\.fc)?))\.weight")
 
@@ -45,7 +43,7 @@ class PeftAdapter:
         """With the head that the adapter has, and with its image processor if it has one."""
         transformers = library("transformers", base)
         advice = "Give its folder or name with --model."
-        if has_file(base, ADAPTER_CONFIG):
+        if file_in(base, ADAPTER_CONFIG):
             raise ValueError(f"The base of {self.name}, {base}, is an adapter too. {advice}")
         options: dict[str, Any] = {}
         if base == self.base_name and self._config.revision:
@@ -53,7 +51,7 @@ class PeftAdapter:
         with failing_as(f"Cannot read {base}, the base model of the adapter {self.name}", advice):
             # The names of a new head's classes are only kept if its config was saved too.
             source, where = (
-                (self.name, {}) if has_file(self.name, "config.json") else (base, options)
+                (self.name, {}) if file_in(self.name, "config.json") else (base, options)
             )
             config = transformers.AutoConfig.from_pretrained(
                 source, trust_remote_code=False, **where
@@ -72,7 +70,7 @@ class PeftAdapter:
                 f"Neither the adapter {self.name} nor its base {base} has {some(missing)}. Save "
                 "the adapter with those layers in modules_to_save, or save the merged model."
             )
-        if any(has_file(self.name, file) for file in _PROCESSOR_FILES):
+        if any(file_in(self.name, file) for file in PROCESSOR_FILES):
             network.name_or_path = self.name  # type: ignore[assignment]
         return network
 
@@ -82,8 +80,8 @@ class PeftAdapter:
             network.reset_classifier(classes)
             network.pretrained_cfg = network.pretrained_cfg | {"label_names": None}
 
-    def merged_into(self, base: nn.Module) -> nn.Module:
-        """In float32, since 16 bits would round much of the adapter away."""
+    def on(self, base: nn.Module) -> Any:
+        """PEFT's model, in float32, since 16 bits would round much of the adapter away."""
         advice = "If it was trained on another model, give that one with --model."
         with failing_as(f"The adapter {self.name} does not fit its base model", advice):
             options = {"torch_device": "cpu", "strict_adapter_check": "ignore"}
@@ -95,7 +93,7 @@ class PeftAdapter:
             extra = [key for key in keys.unexpected_keys if ".modules_to_save." not in key]
             if faults := [*keys.missing_keys, *extra]:
                 raise ValueError(f"only one of them has {some(faults)}")
-            return adapted.merge_and_unload()
+            return adapted
 
     def _classes(self, heads: list[str]) -> int | None:
         counts = [len(self._weights[key]) for key in heads if key in self._weights]
@@ -115,7 +113,19 @@ def _quiet(logging: Any) -> Iterator[None]:
 
 
 def is_adapter(name: str) -> bool:
-    folder = Path(name)
-    return (
-        (folder / ADAPTER_CONFIG).is_file() if folder.is_dir() else has_file(name, ADAPTER_CONFIG)
-    )
+    return file_in(name, ADAPTER_CONFIG) is not None
+
+
+def adapter_weights(network: nn.Module) -> Weights:
+    """All that PEFT would save of the adapters in it. The tensors are the network's own."""
+    has_layers = any(hasattr(part, "base_layer") for part in network.modules())
+    owner: Any = next((part for part in network.modules() if "peft_config" in dir(part)), None)
+    if owner is None or not has_layers:
+        return {}
+    from peft import get_peft_model_state_dict
+
+    state, saved = owner.state_dict(keep_vars=True), Weights()
+    for at, name in enumerate(owner.peft_config):
+        own = get_peft_model_state_dict(owner, dict(state), name, save_embedding_layers=False)
+        saved |= {f"{name}.{key}" if at else key: tensor for key, tensor in own.items()}
+    return saved

@@ -68,6 +68,15 @@ def without_normalisation(model: nn.Module) -> nn.Module:
     return model.backbone if isinstance(model, GCCSClassifier | PlainClassifier) else model
 
 
+def inner_preprocessing(model: nn.Module) -> Preprocessing:
+    """The steps that `without_normalisation` takes off."""
+    layer = None if without_normalisation(model) is model else model.normalize
+    if not isinstance(layer, Normalize):
+        return Preprocessing()
+    mean, std = (tuple(part.flatten().tolist()) for part in (layer.mean, layer.std))
+    return Preprocessing((mean, std), layer.order is not None)
+
+
 def hardened_checkpoint(source: Path, model: nn.Module, trained_on: ImageRecord) -> bytes:
     """`model` was loaded from `source`, and has since been trained on these images too."""
     old = read_config(source)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..data import is_number
+from ._model_source import ModelSource
 from ._published import IMAGENET_CLASSES, ClassNames, imagenet_names
-from ._sources import ModelSource
 
 _SHOWN = 20
 

@@ -4,6 +4,7 @@ import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from ._extra_keys import is_record, passed_over, some
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _FOR_PRETRAINING = re.compile(r"(.*\.)?(pooler\.dense\.(weight|bias)|mask_token)")
 
 
@@ -32,13 +34,15 @@ def failing_as(complaint: str, advice: str = "") -> Iterator[None]:
         raise ValueError(f"{complaint}: {cause}. {advice}".strip()) from error
 
 
-def has_file(name: str, file: str) -> bool:
-    """In a folder, or in a repository of the hub or its cached copy."""
+def file_in(name: str, file: str) -> str | None:
+    """Its path, from a folder, or from a repository of the hub or its cached copy."""
+    if Path(name).is_dir():
+        return str(path) if (path := Path(name, file)).is_file() else None
     cached_file = library("transformers", name).utils.cached_file
     try:
-        return cached_file(name, file) is not None
+        return cached_file(name, file)
     except (OSError, ValueError):
-        return False
+        return None
 
 
 def pretrained(classifiers: Any, name: str, **options: Any) -> tuple[nn.Module, dict[str, Any]]:

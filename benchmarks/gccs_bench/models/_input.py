@@ -12,8 +12,8 @@ from gccs_plugin.torch_guards.modules import first_convolution, placement
 
 from ..data import MAX_SIDE, Dataset, ImageFiles, Split, TorchImages, check_size, read_as
 from ..experiment import FileFormat, Size
+from ._model_source import ModelSource
 from ._options import ModelOptions
-from ._sources import ModelSource
 
 _USUAL_SIDES = (32, 64, 128, 224)
 

@@ -13,12 +13,14 @@ from gccs_plugin.preprocessing.steps import Preprocessing
 from gccs_plugin.torch_guards.modules import placement
 
 from ..data import TEST, TRAIN, Dataset, ImageFiles, Split, correct, fifth_held_out_for, split_kind
-from ..experiment import file_digest, source_digest
+from ..experiment import FileFormat, file_digest, source_digest
 from ..measures import WarningRecord
 from ._classes import ClassMapping
+from ._hardened import find_hardened
 from ._input import Reading, colour_steps, fitting_reading
+from ._model_source import ModelSource
 from ._options import ModelOptions
-from ._sources import ModelSource, load_source, names_factory
+from ._sources import load_source, names_factory, source_in_memory
 
 _COMPARED = 200  # Images, to choose between two readings.
 
@@ -27,7 +29,7 @@ _COMPARED = 200  # Images, to choose between two readings.
 class OpenedModel:
     """`model` takes what `prepared` gives: images in [0, 1], labelled by its outputs."""
 
-    target: str  # As the user named it.
+    target: str  # As the user named it, or the model in a hardening's folder. Empty if in memory.
     source: ModelSource
     options: ModelOptions
     model: nn.Module
@@ -46,6 +48,20 @@ class OpenedModel:
     @property
     def class_names(self) -> dict[int, str]:
         return dict(zip(self.mapping.labels, self.data.class_names, strict=True))
+
+    @property
+    def output_names(self) -> list[str]:
+        """A name for every output, including those whose classes the data lacks."""
+        outputs, used = self.mapping.outputs, set(self.data.class_names)
+        own = (
+            [names[0] for names in one] for one in self.source.class_names if len(one) == outputs
+        )
+        others = self.options.classes or next(own, list(map(str, range(outputs))))
+        names = dict(zip(self.mapping.indices, self.data.class_names, strict=True))
+        return [
+            names.get(at, f"output {at}" if other in used else other)
+            for at, other in enumerate(others)
+        ]
 
     @property
     def outputs(self) -> int:
@@ -67,14 +83,15 @@ class OpenedModel:
 
     def unseen(self) -> tuple[Split, list[str], list[WarningRecord]]:
         """The test images that it is not known to have been trained on, with any remarks."""
-        data, origin, name = self.data, self.source.origin, self.source.name
-        if origin and origin.trained_on is not None:
-            if not len(images := data.test[~origin.trained_on.recognises(data.test, data.train)]):
+        data, name = self.data, self.source.name
+        if (record := self.source.seen) is not None:
+            how = "trained or chosen" if self.source.hardened else "trained"
+            if not len(images := data.test[~record.recognises(data.test, data.train)]):
                 raise ValueError(
-                    f"{name} was trained on every image in {data.name}. Give it unseen images."
+                    f"{name} was {how} on every image in {data.name}. Give it unseen images."
                 )
             seen = len(data.test) - len(images)
-            return images, [f"Left out {seen:,} images that it was trained on."] if seen else [], []
+            return images, [f"Left out {seen:,} images that it was {how} on."] if seen else [], []
         on_disk = isinstance(data.test.images, ImageFiles)
         if data.path is None or len(data.train) or TEST in data.stated_splits:
             return data.test, [], []
@@ -134,9 +151,31 @@ def open_model(
     target: str, options: ModelOptions, data: Dataset, device: torch.device, is_alone: bool = True
 ) -> OpenedModel:
     """`is_alone` says that the flags can be meant for no other model."""
-    shape, choices = data.test.stored_shape(), options.file_format_for(target)
+    if found := find_hardened(target):
+        options = options.reading_as(found.record)
+    shape = data.test.stored_shape()
     shape = shape[0], *(options.image_size or shape[1:])
     source = load_source(target, options, shape, len(data.class_names))
+    target = str(found.path) if found else target
+    return _fitted(target, source, options, options.file_format_for(target), data, device, is_alone)
+
+
+def open_in_memory(
+    network: nn.Module, options: ModelOptions, data: Dataset, device: torch.device
+) -> OpenedModel:
+    """It moves `network` to the device."""
+    return _fitted("", source_in_memory(network), options, options.file_format, data, device, True)
+
+
+def _fitted(
+    target: str,
+    source: ModelSource,
+    options: ModelOptions,
+    choices: FileFormat,
+    data: Dataset,
+    device: torch.device,
+    is_alone: bool,
+) -> OpenedModel:
     source.network.to(device)
     takes_flags = is_alone or source.origin is None
     if not takes_flags:
@@ -197,7 +236,7 @@ def _with_better_alpha(opened: OpenedModel) -> OpenedModel:
 def _settle_transform_input(opened: OpenedModel) -> list[str]:
     """torchvision sets it with its published weights, and no state dict records it."""
     source, network = opened.source, opened.source.network
-    if source.built_as is None or not getattr(network, "transform_input", False):
+    if source.built_as is None or source.hardened or not getattr(network, "transform_input", False):
         return []
     when_on = _count_right(opened)
     network.transform_input = False  # type: ignore[assignment]

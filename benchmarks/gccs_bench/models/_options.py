@@ -1,6 +1,6 @@
 """What a user's flags say about a model that was trained elsewhere."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
@@ -8,6 +8,7 @@ from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
 from ..data import read_lines
 from ..experiment import AuditCommand, Experiment, FileFormat, HardenCommand, Size
 from ._checkpoints import read_origin
+from ._hardened import Hardened, find_hardened
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class ModelOptions:
     def file_format_for(self, target: str) -> FileFormat:
         """A checkpoint's images are read as in its training, unless a flag says otherwise."""
         path, usual = Path(target).expanduser(), FileFormat(alpha="drop")
+        if found := find_hardened(target):
+            return self.reading_as(found.record).file_format
         if path.is_file() and (origin := read_origin(path)) and origin.shape:
             usual = origin.file_format
         return usual.but(**self.file_format.model_dump(exclude_none=True))
+
+    def reading_as(self, hardened: Hardened) -> "ModelOptions":
+        """With the images read as in hardening, unless a flag says otherwise."""
+        usual = hardened.file_format.but(resize=None) if self.image_size else hardened.file_format
+        return replace(
+            self,
+            image_size=self.image_size or hardened.image_size,
+            file_format=usual.but(**self.file_format.model_dump(exclude_none=True)),
+        )

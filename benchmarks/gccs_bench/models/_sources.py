@@ -1,8 +1,9 @@
-"""From what a user names on the command line to a network, and all that its files say about it."""
+"""From what a user names on the command line to a network."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -10,15 +11,18 @@ from gccs_adapters.guard import as_module
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing, Size
 from gccs_plugin.torch_guards.libraries import is_hugging_face, stock_networks
+from gccs_plugin.torch_guards.modules import in_mode
 from gccs_plugin.torch_guards.weights import is_untrained, weights_digest
 
 from ..data import MAX_SIDE, Shape
 from ..experiment import file_digest
 from ..storage import public_path
 from ._adapters import ADAPTER_CONFIG, PeftAdapter, is_adapter
-from ._checkpoints import Origin, load, read_origin
-from ._fitting import Fitted, fit_weights
+from ._checkpoints import Origin, inner_preprocessing, load, read_origin, without_normalisation
+from ._fitting import Fitted, fill_network, fit_weights
+from ._hardened import HardenedPath, find_hardened
 from ._hugging_face import read_hugging_face
+from ._model_source import Kind, ModelSource
 from ._networks import build_network, networks_named, timm_config
 from ._options import ModelOptions
 from ._published import (
@@ -39,46 +43,84 @@ _TIMM_FOLDER = "local-dir:"  # As timm names one.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    name: str  # With no absolute path.
-    network: nn.Module
-    weights_sha256: str | None  # Of its file, or else of its state dict.
-    class_names: list[ClassNames]  # Those with as many names as it has outputs count.
-    own: Preprocessing | None = None  # That of its library's pipeline.
-    is_published: bool = False  # Then its weights were trained with that pipeline.
-    stored: Preprocessing | None = None  # What its file says that it was trained with.
-    origin: Origin | None = None  # For this project's own checkpoints.
-    built_as: tuple[str, Shape] | None = None  # For a file of plain weights.
-    notes: list[str] = field(default_factory=list)
-
-
 def load_source(target: str, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
     """`shape` and `classes` are the data's, for a network that must be built to fit it."""
-    target = target.removeprefix(_TIMM_FOLDER)
-    path, classes = Path(target).expanduser(), max(2, classes)
+    target, classes = target.removeprefix(_TIMM_FOLDER), max(2, classes)
+    if found := find_hardened(target):
+        source = _hardened(found, options, shape)
+        return replace(source, name=public_path(Path(target).expanduser()))
+    return _source(target, options, shape, classes)
+
+
+def source_in_memory(network: nn.Module) -> ModelSource:
+    """It is taken as it is, so no library's pipeline is put in front of it."""
+    names = _listed(own_class_names(network))
+    return ModelSource(type(network).__name__, network, weights_digest(network), names)
+
+
+def _source(
+    target: str, options: ModelOptions, shape: Shape, classes: int, ancestor: str | None = None
+) -> ModelSource:
+    """`ancestor` is the digest of the file that a hardened model was made from."""
+    path = Path(target).expanduser()
     if path.is_file():
         if origin := read_origin(path):
             return _checkpoint(path, origin, options, shape, classes)
-        return _plain_weights(path, options, shape, classes)
-    notes: list[str] = []
+        return _plain_weights(path, options, shape, classes, ancestor)
     if names_factory(target):
         network = as_module(build_network(target, shape, classes))
-        is_published = _looks_published(network)
-    elif _is_published(target, path):
-        network, notes = _from_library(_located(target), options, shape, classes)
-        is_published = True
-    else:
+        return _built(target, network, options, _looks_published(network))
+    if not _is_published(target, path):
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+    return _from_library(_located(target), options, shape, classes)
+
+
+def _built(name: str, network: nn.Module, options: ModelOptions, is_published: bool) -> ModelSource:
     return ModelSource(
-        public_path(path) if path.is_dir() else target,
+        _shown(name),
         network,
         weights_digest(network),
         _listed(own_class_names(network)),
         _own_unless_stated(network, options),
         is_published,
-        notes=notes,
+        location=name,
     )
+
+
+def _shown(name: str) -> str:
+    return public_path(Path(name)) if Path(name).is_dir() else name
+
+
+def _hardened(found: HardenedPath, options: ModelOptions, shape: Shape) -> ModelSource:
+    """As the model that it was made from was opened."""
+    path, record = found
+    classes, network = len(record.class_names), options.network or record.network
+    if options.network is None and (":" in (network or "") or record.model is None):
+        raise ValueError(
+            f"{path} needs the function that builds its network, and a file never imports code. "
+            f"Pass --model {network or 'module:function'}."
+        )
+    is_copy = record.model is not None and path.as_posix().endswith(record.model)
+    key = options.weights_key or (record.weights_key if is_copy else None)
+    statistics = options.statistics or record.statistics
+    options = replace(options, network=network, weights_key=key, statistics=statistics)
+    if record.model is None and network and names_factory(network):
+        source = _source(network, options, shape, classes)
+        advice = "Name the function that built the model which was hardened."
+        file, inside = read_weights(path), without_normalisation(source.network)
+        with in_mode(inside, training=True):  # Some layers keep a cache in eval mode.
+            fill_network(file, inside, None, network, advice)
+        source = replace(source, weights_sha256=file_digest(path))
+    else:
+        source = _source(str(path), options, shape, classes, record.given_sha256)
+    if hasattr(inside := without_normalisation(source.network), "transform_input"):
+        inside.transform_input = record.transform_input  # type: ignore[assignment]
+    inner = inner_preprocessing(source.network)
+    stored = Preprocessing(
+        None if inner.statistics else record.statistics, record.bgr != inner.bgr, "as in hardening"
+    )
+    names = [[[name] for name in record.class_names]]
+    return replace(source, class_names=names, stored=stored, hardened=record)
 
 
 def names_factory(name: str) -> bool:
@@ -113,18 +155,27 @@ def _from_timm(name: str, key: str | None) -> tuple[nn.Module, list[str]] | None
     return (download_from_timm(name), []) if timm_config(name) else None
 
 
-def _from_library(
-    name: str, options: ModelOptions, shape: Shape, classes: int
-) -> tuple[nn.Module, list[str]]:
-    """The library that wrote it reads it. The list has the notes."""
+def _from_library(name: str, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
+    """The library that wrote it reads it."""
+    unmerged = None
     if (Path(name).is_dir() or not timm_config(name)) and is_adapter(name):
-        return _adapted(PeftAdapter(name), options.network, shape, classes)
-    return _from_timm(name, options.weights_key) or read_hugging_face(name)
+
+        def unmerged() -> nn.Module:
+            return _adapted(PeftAdapter(name), options.network, shape, classes)[0]
+
+        adapted, notes = _adapted(PeftAdapter(name), options.network, shape, classes)
+        kind, network = Kind.ADAPTER, adapted.merge_and_unload()
+    elif from_timm := _from_timm(name, options.weights_key):
+        kind, (network, notes) = Kind.TIMM, from_timm
+    else:
+        kind, (network, notes) = Kind.HUGGING_FACE, read_hugging_face(name)
+    source = _built(name, network, options, is_published=True)
+    return replace(source, notes=notes, kind=kind, unmerged=unmerged)
 
 
 def _adapted(
     adapter: PeftAdapter, stated: str | None, shape: Shape, classes: int
-) -> tuple[nn.Module, list[str]]:
+) -> tuple[Any, list[str]]:
     base = _located(_base_name(adapter, stated))
     if names_factory(base) and base == stated:  # A file must not name code to import.
         network, notes = as_module(build_network(base, shape, classes)), list[str]()
@@ -133,8 +184,7 @@ def _adapted(
         adapter.resize_timm_head(network)
     else:
         network, notes = adapter.hugging_face_base(base), []
-    shown = public_path(Path(base)) if Path(base).is_dir() else base
-    return adapter.merged_into(network), [f"The adapter is merged into {shown}.", *notes]
+    return adapter.on(network), [f"The adapter's base model is {_shown(base)}.", *notes]
 
 
 def _base_name(adapter: PeftAdapter, stated: str | None) -> str:
@@ -192,10 +242,13 @@ def _checkpoint(
         fits = usual and usual.resizing and usual.resizing.size == size
         own = Preprocessing(resizing=usual.resizing if usual and fits else Resizing(size))
     names = _listed(own_class_names(model))
-    return ModelSource(public_path(path), model, file_digest(path), names, own, origin=origin)
+    source = ModelSource(public_path(path), model, file_digest(path), names, own, origin=origin)
+    return replace(source, kind=Kind.CHECKPOINT, location=str(path))
 
 
-def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
+def _plain_weights(
+    path: Path, options: ModelOptions, shape: Shape, classes: int, ancestor: str | None
+) -> ModelSource:
     file = read_weights(path)
     if options.network is None:
         folder = f" Or give its folder, {path.parent}." if _describes_model(path.parent) else ""
@@ -204,7 +257,7 @@ def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int
             f"--model module:factory.{folder}"
         )
     name, sha256 = options.network, file_digest(path)
-    if own := published_by_torchvision(name, sha256):
+    if own := published_by_torchvision(name, ancestor or sha256):
         name = f"torchvision/{name.removeprefix('torchvision/')}"
     candidates = [
         (one, size)
@@ -225,6 +278,8 @@ def _plain_weights(path: Path, options: ModelOptions, shape: Shape, classes: int
         None if options.statistics and not fitted.bgr else _stored(file, fitted),
         built_as=(fitted.name, fitted.shape),
         notes=fitted.notes,
+        kind=Kind.WEIGHTS,
+        location=str(path),
     )
 
 

@@ -33,6 +33,7 @@ class WeightSet:
 
     place: str
     weights: Weights = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # The file's, for each of those names.
     extra: Weights = field(default_factory=dict)
     auxiliary: Weights = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
@@ -55,7 +56,8 @@ def weight_sets(file: WeightsFile, network: nn.Module) -> dict[str, WeightSet]:
         for key, tensor in file.weights[place].items():
             name = bare(key)
             if name.startswith(prefix) and name.removeprefix(prefix) in own:
-                found.weights[own[name.removeprefix(prefix)]] = tensor
+                ours = own[name.removeprefix(prefix)]
+                found.weights[ours], found.keys[ours] = tensor, key
             elif AUXILIARY.match(name):
                 found.auxiliary[name.removeprefix(prefix)] = tensor
             elif name.endswith(SETTINGS_KEYS) or any(

@@ -1,6 +1,7 @@
-"""Reading a file of weights as people save it, without running anything in it."""
+"""Reading and rewriting a file of weights as people save it, without running anything in it."""
 
 import pickle
+import pkgutil
 import re
 import zipfile
 from collections import OrderedDict
@@ -11,8 +12,10 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from ._hardened import METADATA_KEY
 
 Weights = dict[str, Tensor]
 
@@ -25,12 +28,27 @@ _MOST_UNPACKED_RATIO, _ALWAYS_UNPACKED = 4, 2**28
 class _Skipped:
     """Stands in for a run's settings and scores, so that the real classes are never called."""
 
+    stands_for: str
     state: object = None
 
-    def __init__(self, *_: object) -> None: ...
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         self.state = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is written back as it was read."""
+        arguments = (
+            one.original() if isinstance(one, type) and issubclass(one, _Skipped) else one
+            for one in vars(self).get("arguments", ())
+        )
+        return self.original(), tuple(arguments), self.state
+
+    @classmethod
+    def original(cls) -> object:
+        name = cls.stands_for.replace("._local", "").replace("numpy.core", "numpy._core")
+        return pkgutil.resolve_name(name)
 
 
 class _SkippedDict:
@@ -87,14 +105,35 @@ def read_weights(path: Path) -> WeightsFile:
     return WeightsFile(path, dict(weights), settings)
 
 
-def _read(path: Path) -> object:
+def write_weights(path: Path, like: Path, changes: Mapping[str, Weights]) -> None:
+    """A copy of the file `like`, with some tensors replaced in each of these dicts."""
+    content: Any = _read(like)
+    for name, mapping in list(_dicts(content, "", _MOST_NESTING, set())):
+        mapping.update(changes.get(name, {}))  # type: ignore[attr-defined]
+    if not _is_safetensors(like):
+        torch.save(content, path)
+        return
+    with safe_open(like, framework="pt") as file:
+        metadata = {
+            key: text for key, text in (file.metadata() or {}).items() if key != METADATA_KEY
+        }
+    safetensors.torch.save_file(content, path, metadata or None)
+
+
+def _is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
-        if file.read(9)[8:] == b"{":  # Its header follows the header's length.
-            try:
-                return safetensors.torch.load_file(path)
-            except SafetensorError as error:
-                raise ValueError(f"{path} is truncated or damaged ({error}).") from error
-    stand_ins: list[Any] = [(_Skipped, name) for name in _SKIPPED]
+        return file.read(9)[8:] == b"{"  # Its header follows the header's length.
+
+
+def _read(path: Path) -> object:
+    if _is_safetensors(path):
+        try:
+            return safetensors.torch.load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated or damaged ({error}).") from error
+    stand_ins: list[Any] = [
+        (type("_Skipped", (_Skipped,), {"stands_for": name}), name) for name in _SKIPPED
+    ]
     stand_ins += [(_SkippedDict, name) for name in _SKIPPED_DICTS]
     try:
         mapped = zipfile.is_zipfile(path) and _is_plain_archive(path)

@@ -35,7 +35,7 @@ class GivenRow:
         opened = open_model(target, options, data, trainer.device, is_alone=False)
         origin, mapping, model = opened.source.origin, opened.mapping, opened.model
         # All rows share the test images, so none can be left out for this one.
-        record = origin.trained_on if origin else None
+        record = opened.source.trained_on
         if record and (count := shared_images(record.recognises(data.test, data.train))):
             raise ValueError(
                 f"{target} was trained on {count:,} of the {len(data.test):,} test images in "

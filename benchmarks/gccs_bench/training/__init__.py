@@ -23,7 +23,7 @@ from ._loop import TrainingOutcome, train
 from ._replica import Replica
 from ._selection import RobustScore, accuracy, collapse
 from ._setup import build_trainer, configured_rows, usual_precision
-from ._trainer import VALIDATION_SHARE, Trainer
+from ._trainer import VALIDATION_SHARE, Trainer, row_schedule
 
 __all__ = [
     "VALIDATION_SHARE",
@@ -49,6 +49,7 @@ __all__ = [
     "measure_batch_norm",
     "parsed_history",
     "rate_factor",
+    "row_schedule",
     "safe_augmentation",
     "train",
     "usual_precision",

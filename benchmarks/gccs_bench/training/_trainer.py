@@ -157,15 +157,8 @@ class Trainer:
 
     def schedule(self, defense: Defense) -> Schedule:
         """The table's, with whatever the row has of its own."""
-        shared, decay = Schedule.of(self.setup), defense.weight_decay
-        if decay is None:
-            factor = defense.decay_factor
-            decay = shared.weight_decay * (1 if factor is None else factor)
-        return shared.but(
-            epochs=self.setup.fine_tune_epochs if defense.fine_tuned else shared.epochs,
-            learning_rate=defense.learning_rate or shared.learning_rate,
-            weight_decay=decay,
-        )
+        own = row_schedule(Schedule.of(self.setup), defense)
+        return own.but(epochs=self.setup.fine_tune_epochs) if defense.fine_tuned else own
 
     def describe(self) -> str:
         setup = self.setup
@@ -237,6 +230,14 @@ class Trainer:
             after_epoch=after_epoch,
         )
         return model, outcome
+
+
+def row_schedule(shared: Schedule, defense: Defense) -> Schedule:
+    """With the learning rate and the weight decay that the row has of its own."""
+    if (decay := defense.weight_decay) is None:
+        decay = shared.weight_decay * (1 if defense.decay_factor is None else defense.decay_factor)
+    rate = defense.learning_rate or shared.learning_rate
+    return shared.but(learning_rate=rate, weight_decay=decay)
 
 
 def _over(name: str, value: float, shared: float) -> str:

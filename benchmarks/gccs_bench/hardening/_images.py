@@ -1,0 +1,157 @@
+"""The images that hardening trains on, chooses on and reports on."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..data import TEST, Dataset, Split, training_images, with_validation
+from ..experiment import HardenCommand
+from ..models import OpenedModel
+
+_VALIDATION_SHARE, _MOST_VALIDATION = 0.5, 2000
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Division:
+    """The model is not known to have seen any validation or test image, and no two sets overlap."""
+
+    data: Dataset
+    validation: Split
+    kept: list[int]  # The outputs whose classes have training images.
+    description: str  # Of where the validation images come from.
+
+
+def divide(opened: OpenedModel, options: HardenCommand) -> Division:
+    data = opened.data
+    if data.validation or options.validation_set:
+        data = with_validation(data, options, "hardening")
+    classes = data.train.labels.unique()
+    kept = sorted(opened.mapping.indices[at] for at in classes.tolist())
+    _check_kept(opened, kept, options.mask_other_classes)
+
+    data = _unseen(opened, data, options)
+    test = _of_classes(data.test, classes)
+    validation = _of_classes(data.validation or data.test[:0], classes)
+    notes = list(data.notes)
+    if left_out := len(data.test) + len(data.validation or ()) - len(test) - len(validation):
+        notes.append(f"Left out {left_out:,} images of the classes that are dropped.")
+    if test and validation:
+        _check_has_all(validation, classes, data, "validation")
+        description = f"The choice is made on the {len(validation):,} validation images."
+    else:
+        unseen, kind = (test, "test") if test else (validation, "validation")
+        test, validation = _halved(unseen, options.hold_out, opened)
+        description = (
+            f"The {len(unseen):,} {kind} images are split: the choice is made on "
+            f"{len(validation):,} of them, and the report on the other {len(test):,}."
+        )
+    _check_has_all(test, classes, data, "unseen test")
+    if lacking := _lacking(validation, classes, data):
+        notes.append(f"The limit cannot protect {lacking}, for lack of validation images.")
+
+    train = _sampled(data.train, options.train_images)
+    _check_has_all(train, classes, data, "sampled training")
+    data = replace(data, train=train, test=test, validation=validation, notes=(*notes, description))
+    return Division(data, validation, kept, description)
+
+
+def _check_kept(opened: OpenedModel, kept: list[int], may_drop: bool) -> None:
+    name, outputs = opened.source.name, opened.mapping.outputs
+    if len(kept) < outputs and not may_drop:
+        others = sorted(set(range(outputs)) - set(kept))
+        names = opened.output_names
+        raise ValueError(
+            f"{name} has {outputs:,} classes, and {opened.data.name} has no training images of "
+            f"{_listed([names[at] for at in others])}, which hardening would make it forget. Add "
+            "images of them, or pass --mask-other-classes to drop them from the model."
+        )
+    if len(kept) < 2:
+        raise ValueError(f"Hardening needs two classes or more; {opened.data.name} has one.")
+
+
+def _unseen(opened: OpenedModel, data: Dataset, options: HardenCommand) -> Dataset:
+    """With only those test and validation images that the model is known not to have seen."""
+    source, notes = opened.source, list(data.notes)
+    stated = (
+        training_images(options.trained_on, data, options.data_dir) if options.trained_on else None
+    )
+
+    def unseen(images: Split, kind: str) -> Split:
+        is_seen = torch.zeros(len(images), dtype=torch.bool)
+        if stated is not None:
+            is_seen |= images.has_twin_in(stated)
+        if (record := source.seen) is not None:
+            is_seen |= record.recognises(images, data.train)
+        if is_seen.any():
+            notes.append(f"Left out {int(is_seen.sum()):,} {kind} images that it has seen.")
+        return images[~is_seen]
+
+    has_record = source.origin is not None and source.origin.trained_on is not None
+    is_known = stated is not None or has_record or opened.assumption is None
+    test = unseen(data.test, "test") if is_known else data.test[:0]
+    validation = unseen(data.validation, "validation") if data.validation else None
+    data = replace(data, has_stated_training=stated is not None)
+    if TEST not in data.stated_splits and test:
+        notes.append(f"A fifth of {data.name} is held out as test images.")
+    elif TEST not in data.stated_splits:  # The fifth is of no use as test images.
+        train = _joined(data.train, data.test)
+        data = replace(data, train=train, stated_splits=data.stated_splits | {TEST})
+    if not (test or validation):
+        cause = f"Nothing says which images of {data.name} are new to {source.name}"
+        other = " If it was trained on other images, name those as --trained-on."
+        if is_known:
+            cause, other = f"{source.name} has seen every test image of {data.name}", ""
+        raise ValueError(
+            f"{cause}, and a model can know its training images by heart. Name a folder of images "
+            f"that it has not seen as --validation-set.{other}"
+        )
+    return replace(data, test=test, validation=validation, notes=tuple(notes))
+
+
+def _halved(unseen: Split, count: int | None, opened: OpenedModel) -> tuple[Split, Split]:
+    """Into test and validation images, class by class."""
+    if count and count >= len(unseen):
+        raise ValueError(f"--hold-out {count} leaves none of the {len(unseen):,} test images.")
+    if len(unseen) == len(unseen.labels.unique()):
+        raise ValueError(
+            f"Hardening needs two images of a class that {opened.source.name} has not seen, one "
+            "to choose on and one to report on. Add test images, or pass --validation-set."
+        )
+    wanted = count or min(_VALIDATION_SHARE * len(unseen), _MOST_VALIDATION)
+    return unseen.hold_out(wanted / len(unseen))
+
+
+def _sampled(images: Split, count: int | None) -> Split:
+    if count and count > len(images):
+        raise ValueError(f"--train-images is {count:,}; there are only {len(images):,}.")
+    return images.sample(count) if count else images
+
+
+def _joined(first: Split, second: Split) -> Split:
+    """Two parts of one pool."""
+    positions = torch.cat([first.positions, second.positions])
+    return replace(first, positions=positions, labels=torch.cat([first.labels, second.labels]))
+
+
+def _of_classes(images: Split, classes: torch.Tensor) -> Split:
+    return images[torch.isin(images.labels, classes)]
+
+
+def _check_has_all(images: Split, classes: torch.Tensor, data: Dataset, kind: str) -> None:
+    if lacking := _lacking(images, classes, data):
+        raise ValueError(
+            f"There are no {kind} images of {lacking}, so hardening could give that up unnoticed. "
+            "It needs some of every class."
+        )
+
+
+def _lacking(images: Split, classes: torch.Tensor, data: Dataset) -> str:
+    absent = classes[~torch.isin(classes, images.labels)].tolist()
+    return _listed([data.class_names[at] for at in absent]) if absent else ""
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    noun = "class" if len(names) == 1 else "classes"
+    return f"the {noun} {', '.join(map(repr, names[:_NAMED]))}{more}"

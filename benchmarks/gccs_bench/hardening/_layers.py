@@ -1,0 +1,135 @@
+"""The layers that the recipe treats apart, found by following a few images through the network."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gccs_adapters.guard import seeded
+from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
+
+from ._given import copied
+
+SHRUNK_TO = 0.2
+_MOST_CHANGE = 0.01  # Of the outputs' spread, when the weights shrink that far.
+
+
+@dataclass(frozen=True)
+class Layers:
+    """By their names in the model."""
+
+    head: str | None  # Its input is the features. A scripted or exported graph shows none.
+    shrinkable: list[str]  # The weights whose size the outputs do not depend on in training.
+    first: list[str]  # The weights of the convolutions that see the image.
+
+    @classmethod
+    def of(cls, model: nn.Module, probe: Tensor) -> "Layers":
+        model = copied(model)  # A pass in train mode moves batch norm's statistics.
+        head = _head(model, probe)
+        model.train()
+        with torch.jit.optimized_execution(False):  # Or TorchScript fuses the graph's nodes.
+            nodes = list(_graph(call_without_checkpoints(model, probe)))
+        names = {id(weight): name for name, weight in model.named_parameters()}
+        uses = Counter(earlier for node in nodes for earlier in _inputs(node))
+        convolutions = {
+            node: names[id(weight.variable)]
+            for node in nodes
+            if node.name().startswith("ConvolutionBackward")
+            and hasattr(weight := _inputs(node)[1], "variable")
+            and id(weight.variable) in names
+            and uses[weight] == 1
+        }
+        normalised = {_inputs(node)[0] for node in nodes if "BatchNorm" in node.name()}
+        alone = [
+            name for node, name in convolutions.items() if node in normalised and uses[node] == 1
+        ]
+        first = [name for node, name in convolutions.items() if _inputs(node)[0] is None]
+        return cls(head, _harmless_to_shrink(model, alone, probe), first)
+
+
+def _graph(output: Tensor) -> Iterator[Any]:
+    """Each node of autograd's graph, once."""
+    waiting, seen = [output.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += _inputs(node)
+            yield node
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [earlier for earlier, _ in node.next_functions]
+
+
+@torch.no_grad()
+def _harmless_to_shrink(model: nn.Module, names: list[str], probe: Tensor) -> list[str]:
+    """Frozen statistics, or a variance near batch norm's eps, do not make up for the shrinking."""
+
+    def outputs() -> Tensor:
+        with seeded(0, probe.device):  # For dropout.
+            z = model(probe)
+        return z - z.mean(dim=1, keepdim=True)
+
+    given, weights, harmless = outputs(), dict(model.named_parameters()), []
+    for name in names:
+        weights[name].mul_(SHRUNK_TO)
+        if (outputs() - given).norm() <= _MOST_CHANGE * given.norm():
+            harmless.append(name)
+        else:
+            weights[name].div_(SHRUNK_TO)
+    return harmless
+
+
+def _head(model: nn.Module, probe: Tensor) -> str | None:
+    """The last layer to run that makes the outputs in both modes, from an input that can learn."""
+    in_eval, in_training = (_layer_inputs(model.train(mode), probe) for mode in (False, True))
+    for name, features in reversed(in_training.items()):
+        fits = name in in_eval and in_eval[name].shape == features.shape and features.requires_grad
+        if fits and all(_reaches_outputs(model.train(mode), name, probe) for mode in (False, True)):
+            return name
+    return None
+
+
+def _layer_inputs(model: nn.Module, probe: Tensor) -> dict[str, Tensor]:
+    """In the order of each layer's last call."""
+    found: dict[str, Tensor] = {}
+
+    def keep(name: str, _layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and isinstance(inputs[0], Tensor) and inputs[0].is_floating_point():
+            found.pop(name, None)
+            found[name] = inputs[0]
+
+    with ExitStack() as hooks:
+        for name, layer in _layers(model):
+            hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
+        model(probe)
+    return found
+
+
+def _layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Those with a matrix of weights. A layer with an adapter counts as one."""
+    for name, part in model.named_children():
+        if isinstance(part, torch.jit.ScriptModule):  # It takes no hooks.
+            continue
+        is_adapted = "base_layer" in dict(part.named_children())
+        has_matrix = any(weight.ndim > 1 for weight in part.parameters(recurse=False))
+        if is_adapted or has_matrix or isinstance(part, nn.Linear | nn.Conv2d):
+            yield prefix + name, part
+        if not is_adapted:
+            yield from _layers(part, f"{prefix}{name}.")
+
+
+@torch.no_grad()
+def _reaches_outputs(model: nn.Module, name: str, probe: Tensor) -> bool:
+    def spoil(_layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return inputs[0] + 1 + inputs[0].abs(), *inputs[1:]
+
+    with seeded(0, probe.device):
+        given = model(probe)
+    with seeded(0, probe.device), model.get_submodule(name).register_forward_pre_hook(spoil):
+        return not torch.allclose(model(probe), given, atol=1e-5)

@@ -1,0 +1,99 @@
+"""What `gccs harden` records in its weights, so that its output opens as the given model did."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
+from gccs_plugin.preprocessing.steps import Size
+from gccs_plugin.storage.limits import check_classes, check_image_shape
+
+from ..data import ImageRecord
+from ..experiment import FileFormat
+from ..storage import from_json, to_json
+
+WEIGHTS, CHECKPOINT, MODEL_FOLDER = "weights.safetensors", "checkpoint.safetensors", "model"
+METADATA_KEY, _VERSION = "gccs_hardening", 1
+# A file must not point outside its own folder.
+_MODEL_PATH = re.compile(rf"{re.escape(CHECKPOINT)}|{MODEL_FOLDER}(/(?!\.\.$)[^/\\]+)?")
+
+
+@dataclass(frozen=True)
+class Hardened:
+    """docs/formats.md describes each field."""
+
+    model: str | None  # The copy in the format that was given. A function's model has none.
+    network: str | None
+    weights_key: str | None
+    given_sha256: str | None
+    statistics: tuple[Numbers, Numbers] | None  # For the weights' own network, with no wrapper.
+    bgr: bool
+    transform_input: bool
+    image_size: Size | None  # None where the model's own pipeline resizes.
+    file_format: FileFormat
+    class_names: list[str]
+    trained_on: dict[str, str]
+    chosen_on: dict[str, str]
+    format_version: int = _VERSION
+
+    def __post_init__(self) -> None:
+        if self.model is not None and not _MODEL_PATH.fullmatch(self.model):
+            raise ValueError(f"it names the model {self.model!r}")
+        if self.statistics:
+            checked_statistics(self.statistics)
+        check_classes(len(self.class_names), "It")
+        check_image_shape((1, *(self.image_size or (1, 1))), "It")
+
+    def training_images(self) -> ImageRecord:
+        return ImageRecord.read(self.trained_on) or ImageRecord(frozenset())
+
+    def validation_images(self) -> ImageRecord:
+        return ImageRecord.read(self.chosen_on) or ImageRecord(frozenset())
+
+    def metadata(self) -> dict[str, str]:
+        return {"format": "pt", METADATA_KEY: to_json(self)}
+
+
+class HardenedPath(NamedTuple):
+    path: Path  # The file or folder to open.
+    record: Hardened
+
+
+def find_hardened(target: str) -> HardenedPath | None:
+    """`target` may be the output folder, its weights, or the model beside them."""
+    path = Path(target).expanduser()
+    is_other_model = any((path / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if not is_other_model and (record := _read(path / WEIGHTS)):
+        return HardenedPath(path / (record.model or WEIGHTS), record)
+    if record := _read(path):
+        return HardenedPath(path, record)
+    for folder in path.absolute().parents[:2] if path.exists() else ():
+        name = path.absolute().relative_to(folder).as_posix()
+        record = _read(folder / WEIGHTS) if _MODEL_PATH.fullmatch(name) else None
+        if record and record.model == name:
+            return HardenedPath(path, record)
+    return None
+
+
+def _read(path: Path) -> Hardened | None:
+    if not path.is_file():
+        return None
+    try:
+        with safe_open(path, framework="pt") as file:
+            text = (file.metadata() or {})[METADATA_KEY]
+    except (SafetensorError, KeyError):
+        return None
+    try:
+        plain = json.loads(text)
+        if (version := plain["format_version"]) <= _VERSION:
+            return from_json(Hardened, plain)
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise ValueError(f"The record of hardening in {path} is damaged.") from error
+    raise ValueError(
+        f"{path} has format version {version}, newer than this release's {_VERSION}. Upgrade "
+        "gccs-plugin."
+    )

@@ -1,0 +1,132 @@
+"""Writing a hardened network in the format in which the user gave it."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from gccs_plugin.storage.files import plain_tensors
+
+from ..data import ImageRecord
+from ._adapters import ADAPTER_CONFIG, adapter_weights
+from ._checkpoints import hardened_checkpoint, inner_preprocessing, without_normalisation
+from ._hardened import CHECKPOINT, MODEL_FOLDER, WEIGHTS, Hardened
+from ._hugging_face import PROCESSOR_FILES, file_in
+from ._model_source import Kind, ModelSource
+from ._opened import OpenedModel
+from ._weight_sets import weight_sets
+from ._weights_file import read_weights, write_weights
+
+
+def write_hardened(
+    opened: OpenedModel,
+    network: nn.Module,
+    folder: Path,
+    trained_on: ImageRecord,
+    chosen_on: ImageRecord,
+) -> None:
+    """`network` is the opened one with new weights. An adapter is not merged into it."""
+    source = opened.source
+    if earlier := source.hardened:
+        trained_on |= earlier.training_images()
+        chosen_on |= earlier.validation_images()
+    model = _write_as_given(source, network, folder, trained_on)
+    if source.kind == Kind.ADAPTER:
+        network = _merged(source, network)
+    state = without_normalisation(network).state_dict()
+    tensors = plain_tensors({key: one for key, one in state.items() if isinstance(one, Tensor)})
+    record = _record(opened, model, trained_on, chosen_on)
+    safetensors.torch.save_file(tensors, folder / WEIGHTS, record.metadata())
+
+
+def _write_as_given(
+    source: ModelSource, network: Any, folder: Path, trained_on: ImageRecord
+) -> str | None:
+    """It returns the path from `folder` to what it wrote."""
+    given, place = source.location, folder / MODEL_FOLDER
+    if source.kind == Kind.FUNCTION:
+        return None
+    if source.kind == Kind.CHECKPOINT:
+        (folder / CHECKPOINT).write_bytes(hardened_checkpoint(Path(given), network, trained_on))
+        return CHECKPOINT
+    place.mkdir()
+    if source.kind == Kind.WEIGHTS:
+        _write_file(Path(given), network, place / Path(given).name)
+        return f"{MODEL_FOLDER}/{Path(given).name}"
+    if source.kind == Kind.ADAPTER:
+        _save(adapter_weights(network), place / "adapter_model.safetensors")
+        _copy_files(given, [ADAPTER_CONFIG, "config.json", *PROCESSOR_FILES], place)
+    elif source.kind == Kind.HUGGING_FACE:
+        network.save_pretrained(place)
+        _copy_files(given, PROCESSOR_FILES, place)
+    elif Path(given).is_dir():
+        _save(network.state_dict(), place / "model.safetensors")
+        _copy_files(given, ["config.json"], place)
+    else:
+        from timm.models import save_for_hf
+
+        save_for_hf(network, str(place), safe_serialization=True)
+    return MODEL_FOLDER
+
+
+@torch.no_grad()
+def _write_file(given: Path, network: nn.Module, path: Path) -> None:
+    """Every copy of the network in it gets the new weights, since loaders differ in their choice.
+
+    The network is left rounded to the file's types, so that all that is written agrees.
+    """
+    file, state = read_weights(given), network.state_dict()
+    changes: dict[str, dict[str, Tensor]] = {}
+    for found in weight_sets(file, network).values():
+        if all(state[name].shape == old.shape for name, old in found.weights.items()):
+            for name, old in found.weights.items():
+                state[name].copy_(new := state[name].to(old.dtype))
+                changes.setdefault(found.place, {})[found.keys[name]] = new
+    write_weights(path, given, {place: plain_tensors(new) for place, new in changes.items()})
+
+
+def _merged(source: ModelSource, adapted: nn.Module) -> nn.Module:
+    """In a second copy, since merging cannot be undone."""
+    assert source.unmerged is not None
+    copy: Any = source.unmerged()
+    copy.load_state_dict(adapted.state_dict())
+    return copy.merge_and_unload()
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    safetensors.torch.save_file(plain_tensors(tensors), path, {"format": "pt"})
+
+
+def _copy_files(model: str, names: Iterable[str], folder: Path) -> None:
+    """Those that the model has."""
+    for name in names:
+        if path := file_in(model, name):
+            shutil.copyfile(path, folder / name)
+
+
+def _record(
+    opened: OpenedModel, model: str | None, trained_on: ImageRecord, chosen_on: ImageRecord
+) -> Hardened:
+    source, steps, resizing = opened.source, opened.steps, opened.reading.resizing
+    inner = inner_preprocessing(source.network)
+    stated = opened.options.network or (source.hardened.network if source.hardened else None)
+    network = source.function(stated) or (source.built_as[0] if source.built_as else stated)
+    key = opened.options.weights_key or (source.hardened.weights_key if source.hardened else None)
+    return Hardened(
+        model,
+        network,
+        key if source.kind == Kind.WEIGHTS else None,
+        source.hardened.given_sha256 if source.hardened else source.weights_sha256,
+        steps.statistics or inner.statistics,
+        steps.bgr != inner.bgr,
+        bool(getattr(without_normalisation(source.network), "transform_input", False)),
+        None if resizing.function else resizing.size,
+        opened.reading.choices.but(resize=resizing.mode, label_column=None),
+        opened.output_names,
+        trained_on.stored(),
+        chosen_on.stored(),
+    )
