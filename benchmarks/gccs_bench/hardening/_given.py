@@ -64,11 +64,15 @@ def copied(network: nn.Module) -> nn.Module:
     values = (value for part in network.modules() for value in vars(part).values())
     computed = (one for one in values if isinstance(one, Tensor) and not one.is_leaf)
     try:
-        return copy.deepcopy(network, {id(one): one.detach().clone() for one in computed})
+        with torch.no_grad():  # Or a scripted copy's weights would pass gradients to the original.
+            twin = copy.deepcopy(network, {id(one): one.clone() for one in computed})
     except (TypeError, RuntimeError, copy.Error) as error:
         raise ValueError(
             f"Hardening trains a copy of the model, but copy.deepcopy fails on it: {error}"
         ) from error
+    for ours, theirs in zip(twin.parameters(), network.parameters(), strict=True):
+        ours.requires_grad_(theirs.requires_grad)
+    return twin
 
 
 def load(network: nn.Module, weights: dict[str, Tensor]) -> None:

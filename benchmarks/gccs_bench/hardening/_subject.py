@@ -130,7 +130,8 @@ class Subject:
 def _unfrozen(network: nn.Module, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
     """An adapter's weights, or else all: the first layers, often frozen, have to change most."""
     in_adapter = {tensor.data_ptr() for tensor in adapter.values()}
-    network.requires_grad_(False)
+    for weight in network.parameters():
+        weight.requires_grad_(False)
     weights: dict[str, Tensor] = {
         name: weight.requires_grad_()
         for name, weight in without_normalisation(network).named_parameters()

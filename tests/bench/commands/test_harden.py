@@ -11,7 +11,8 @@ import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.hardening import _recipes
 from gccs_bench.hardening._blending import SHARES
-from gccs_bench.hardening._report import HARDENING_RECORD
+from gccs_bench.hardening._record import HARDENING_RECORD
+from gccs_bench.hardening._search import RecipeSearch
 from processes import python, two_ranks
 from support import ROOT, accuracy, save_images
 
@@ -93,7 +94,13 @@ def test_the_users_own_code_loads_a_more_robust_model(digits, original, capsys):
     assert Path("weights.pth").read_bytes() == before and not Path("hard/work").exists()
     network = sys.modules["networks"].plain()
     network.load_state_dict(weights())
-    found, (x, y) = record()["test"], digits.test.tensors()
+    rows = gccs_bench.load_audit("hard/after")[0].provenance.sources
+    x, y = (
+        part[torch.isin(digits.test.positions, torch.tensor(rows))]
+        for part in digits.test.tensors()
+    )
+    found = record()["test"]
+    assert len(x) + record()["validation"]["images"] == 450
     for name, model in (("before", original), ("after", network)):
         report = gccs_bench.audit(model, x, y, eps=0.1, normalize=(0.3, 0.4), effort="quick")
         assert found["clean"][name] == pytest.approx(report.clean)
@@ -102,12 +109,12 @@ def test_the_users_own_code_loads_a_more_robust_model(digits, original, capsys):
     assert found["worst_case"]["change"]["interval"][0] > 0.15
     assert f"{found['worst_case']['after']:.1%}" in capsys.readouterr().out
     assert len(Path("hard/history.csv").read_text().splitlines()) == 11
-    for version in (1, 2):
+    for version in (1, 2, 3):
         stored = json.loads((ROOT / f"tests/data/hardening-{version}.json").read_text())
-        assert record().keys() == stored.keys()
+        assert record().keys() >= stored.keys()
         read = HARDENING_RECORD.read(ROOT / f"tests/data/hardening-{version}.json")
         assert read.validation.chosen.robust == stored["validation"]["chosen"]["robust"]
-    assert record()["format_version"] == 2
+    assert record()["format_version"] == 3
     assert record()["validation"]["chosen"].keys() >= stored["validation"]["chosen"].keys()
 
 
@@ -118,8 +125,7 @@ def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
     assert "trade-off" in printed.out and "nothing within 0 points" in printed.err
     assert not Path("hard/weights.safetensors").exists() and Path("hard/report.html").exists()
     assert len(record()["validation"]["candidates"]) == len(SHARES)
-    monkeypatch.setattr(_recipes.Recipe, "advance", None)  # Any training would now fail.
-    monkeypatch.setattr(_recipes.Recipe, "prepared_loss", None)
+    monkeypatch.setattr(RecipeSearch, "_train", None)  # Any training would now fail.
     assert main([*command, "--eps=0.2", "--max-clean-drop=0.9", "--weight-decay=8"]) == 0
 
 
@@ -130,28 +136,18 @@ def test_a_gentler_recipe_follows_one_that_loses_too_much():
     assert trained["strong"] < validation["floor"] and trained["strong"] < trained["gentle"]
 
 
-def test_a_loss_that_validation_misses_leads_to_a_smaller_share(digits, original, capsys):
-    """The test images are blends, on which a model agrees with the original less as it changes."""
-    x = digits.test[:300].tensors()[0]
+def test_test_images_do_not_choose_the_model(digits, original, capsys):
+    """The second set is of blends, on which any change to the model breaks the limit."""
+    x = digits.test[:200].tensors()[0]
     blends = (255 * (x + x.roll(1, 0) + x.roll(2, 0)) / 3).round() / 255
-    save_images("data/train", *digits.train[:600].tensors())
-    save_images("data/test", blends, original((blends - 0.3) / 0.4).argmax(dim=1))
-    main([*COMMAND, "--dataset=data", "--max-clean-drop=0.08", "--attack-images=40"])
-    found = record()["validation"]
-    assert found["vetoed"][0]["clean"] > found["floor"]
-    assert found["chosen"]["share"] < min(one["share"] for one in found["vetoed"])
-    assert record()["test"]["clean"]["after"] >= 0.92
-    assert "taken part in the choice" in capsys.readouterr().out
-
-
-def test_test_images_do_not_choose_the_model(digits):
-    """With other test images of the same accuracy, the weights are the same."""
-    save_images("a/train", *digits.train[:400].tensors())
-    save_images("b/train", *digits.train[:400].tensors())
-    save_images("a/test", *digits.test[:100].tensors())
-    save_images("b/test", *digits.test[100:200].tensors())
+    save_images("a/test", *digits.test[:200].tensors())
+    save_images("b/test", blends, original((blends - 0.3) / 0.4).argmax(dim=1))
+    save_images("unseen", *digits.test[200:].tensors())
+    flags = ["--validation-set=unseen", "--max-clean-drop=0.08", "--attack-images=20"]
     for name in "ab":
-        assert main([*COMMAND, f"--dataset={name}", f"--out=h{name}", "--max-clean-drop=1"]) == 0
+        save_images(f"{name}/train", *digits.train[:400].tensors())
+        assert main([*COMMAND, f"--dataset={name}", f"--out=h{name}", *flags]) == 0
+        assert ("the clean accuracy fell" in capsys.readouterr().out) == (name == "b")
     torch.testing.assert_close(weights("ha"), weights("hb"), rtol=0, atol=0)
 
 
@@ -187,19 +183,23 @@ def test_a_pruned_model_keeps_its_mask_and_its_frozen_statistics():
     assert record()["test"]["worst_case"]["change"]["difference"] > 0.15
 
 
-def test_a_checkpoint_on_an_unsplit_folder_with_other_class_names(digits, capsys):
+def test_a_checkpoint_on_an_unsplit_folder_with_other_class_names(digits):
     names = [f"<b>{letter}" for letter in "jihgfedcba"]
     save_images("photos", *digits.train[:700].tensors(), names)
     assert main(["train", "--dataset=photos", "--epochs=8", "--out=m.safetensors"]) == 0
     flags = [*SHORT, "--epochs=5", "--dataset=photos", "--max-clean-drop=0.1"]
     assert main(["harden", "m.safetensors", *flags]) == 0
     found, model = record()["test"], gccs_bench.load("hard/checkpoint.safetensors")
-    assert f"Test accuracy {found['clean']['before']:.2%}" in capsys.readouterr().out
     torch.testing.assert_close(model.backbone.state_dict(), weights())
     x, y = digits.test.tensors()
     assert accuracy(model, x, 9 - y) > 0.9 and "<b>" not in Path("hard/report.html").read_text()
-    assert main(["audit", "hard/checkpoint.safetensors", *flags[-2:-1], "--eps=0"]) == 0
-    assert f"{found['clean']['images']} test images" in capsys.readouterr().out
+    for target in (["hard"], ["hard/weights.safetensors", "--model=small"]):
+        assert main(["audit", *target, "--dataset=photos", "--eps=0", "--out=audit"]) == 0
+        report = gccs_bench.load_audit("audit")[0]
+        assert (len(report.labels), report.clean) == (
+            found["clean"]["images"],
+            found["clean"]["after"],
+        )
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def test_a_hardened_checkpoint_recognises_the_images_of_both_trainings(gccs_audi
     save_images("data", x, y)
     as_jpeg("data")
     gccs_audit("hard/checkpoint.safetensors", "--dataset=data", "--eps=0")
-    assert audited() == list(range(400, 500))
+    reported = json.loads(Path("hard/after/audit.json").read_text())["sources"]
+    assert audited() == sorted(400 + int(Path(source).stem) for source in reported)
 
 
 def test_a_checkpoint_with_no_sketches_says_what_it_could_not_check(gccs_audit, digits):
@@ -74,18 +75,25 @@ def test_the_result_says_that_the_images_were_taken_as_unseen(gccs_audit):
     assert "unseen" not in gccs_audit("linear:trained", "--dataset=split").text
 
 
-def test_hardening_says_so_too_and_takes_the_flag(capsys, digits):
-    x, y = digits.train.sample(200).tensors()
-    save_images("data", x, y)
+def test_hardening_asks_for_unseen_images(capsys, digits):
+    def reported():
+        sources = json.loads(Path("hard/before/audit.json").read_text())["sources"]
+        return [int(Path(source).stem) for source in sources]
+
+    x, y = digits.train.sample(400).tensors()
+    save_images("data", x[:340], y[:340])
     command = ["harden", "linear:trained", "--dataset=data", *HARDEN, "--epochs=1", "--overwrite"]
-    assert main(command) < 2 and ASSUMED in capsys.readouterr().out
-    for file in ("hardening.json", "report.html"):
-        assert ASSUMED in Path("hard", file).read_text()
-    save_images("seen", x[:100], y[:100])
-    assert main([*command, "--trained-on=seen"]) < 2 and ASSUMED not in capsys.readouterr().out
-    sources = json.loads(Path("hard/before/audit.json").read_text())["sources"]
-    assert min(int(Path(source).stem) for source in sources) >= 100
+    assert main(command) == 2 and "as --validation-set" in capsys.readouterr().err
+    save_images("seen", x[:60], y[:60])
+    assert main([*command, "--trained-on=seen"]) < 2 and min(reported()) >= 60
     assert main([*command, "--trained-on=data"]) == 2
+    save_images("new", x[340:], y[340:], start=340)
+    for stated in ([], ["--trained-on=data"]):
+        assert main([*command, "--validation-set=new", *stated]) < 2 and min(reported()) >= 340
+        record = json.loads(Path("hard/hardening.json").read_text())
+        assert record["settings"]["training_images"] == 340
+        assert record["validation"]["images"] + len(reported()) == 60
+    assert ASSUMED not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
