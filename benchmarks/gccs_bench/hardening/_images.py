@@ -18,6 +18,7 @@ class Division:
 
     data: Dataset
     validation: Split
+    unseen: Split  # The test images before any split, on which the input is checked.
     kept: list[int]  # The outputs whose classes have training images.
     description: str  # Of where the validation images come from.
 
@@ -36,11 +37,12 @@ def divide(opened: OpenedModel, options: HardenCommand) -> Division:
     notes = list(data.notes)
     if left_out := len(data.test) + len(data.validation or ()) - len(test) - len(validation):
         notes.append(f"Left out {left_out:,} images of the classes that are dropped.")
+    unseen = test or validation
     if test and validation:
         _check_has_all(validation, classes, data, "validation")
         description = f"The choice is made on the {len(validation):,} validation images."
     else:
-        unseen, kind = (test, "test") if test else (validation, "validation")
+        kind = "test" if test else "validation"
         test, validation = _halved(unseen, options.hold_out, opened)
         description = (
             f"The {len(unseen):,} {kind} images are split: the choice is made on "
@@ -53,7 +55,7 @@ def divide(opened: OpenedModel, options: HardenCommand) -> Division:
     train = _sampled(data.train, options.train_images)
     _check_has_all(train, classes, data, "sampled training")
     data = replace(data, train=train, test=test, validation=validation, notes=(*notes, description))
-    return Division(data, validation, kept, description)
+    return Division(data, validation, unseen, kept, description)
 
 
 def _check_kept(opened: OpenedModel, kept: list[int], may_drop: bool) -> None:

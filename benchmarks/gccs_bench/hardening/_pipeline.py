@@ -75,7 +75,7 @@ def _hardened(
     given = _audited(subject.opened, options)
     for text in given.notes:
         note(text)
-    given = given.with_checked_input()
+    given = replace(given, checked=subject.division.unseen).with_checked_input()
     _rehearse(search, delivery, output)
 
     work = output.work.under("audit", subject.opened.identity, subject.division.kept)
@@ -138,8 +138,7 @@ def _rehearse(search: RecipeSearch, delivery: Delivery, output: OutputFolder) ->
 
 
 def _audited(opened: OpenedModel, options: HardenCommand) -> AuditedModel:
-    test = opened.data.test
-    return AuditedModel.of(opened, test.sample(options.attack_images), unseen=test)
+    return AuditedModel.of(opened, opened.data.test.sample(options.attack_images))
 
 
 def _audit(audited: AuditedModel, options: HardenCommand, eps: float, work: Work) -> AuditReport:

@@ -6,10 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from gccs_plugin import __version__
-from gccs_plugin.threat_models.norms import NORMS
 
 from ..auditing import AuditReport
-from ..measures import in_points
+from ..measures import budget_text, in_points
 from ..rendering import BLANK, TextTable
 from ..training import History
 from ._record import Change, ClassChange, HardeningRecord
@@ -121,8 +120,7 @@ class HardeningReport:
 
     @property
     def _budget(self) -> str:
-        norm = NORMS[self.before.norm]()
-        return f"{norm.symbol} {norm.budget_text(self.before.eps)}"
+        return budget_text(self.before.norm, self.before.eps)
 
     @property
     def _assumptions(self) -> list[str]:
