@@ -32,6 +32,7 @@ SMALLER = {
     r"--image-size \d+": "--image-size 16",
     r"\(64, 64\)": "(16, 16)",
     "attack_images=200": "attack_images=4, tuning='never', epochs=2, curve_images=0, attacks=[]",
+    r"\*\*statistics": "epochs=1, **statistics",
     "benchmarks/tables/": f"{ROOT}/benchmarks/tables/",
     "examples/": f"{ROOT}/examples/",
 }
@@ -51,9 +52,13 @@ RECORDED = {"training": ["--parts"], "slides_claim": ["--cases"], "separation": 
 
 @pytest.fixture(autouse=True)
 def photos(in_tmp, quick_audit, digits):
-    x, y = digits.train[digits.train.labels < 2][:100].tensors()
+    save_photos("photos", digits.train)
+
+
+def save_photos(folder, images):
+    x, y = images[images.labels < 2][:100].tensors()
     x = torch.nn.functional.interpolate(x, 16) * torch.tensor([1, 0.9, 0.8]).view(3, 1, 1)
-    save_images("photos", x, y, ["cat", "dog"])
+    save_images(folder, x, y, ["cat", "dog"])
 
 
 def blocks(page):
@@ -160,8 +165,9 @@ def test_auditing(capsys):
     assert abs(names["examples"] - names["x"].numpy()).max() <= 2 / 255 + 1e-6
 
 
-def test_hardening():
+def test_hardening(digits):
     train_plain_weights()
+    save_photos("new-photos", digits.test)
     hardened = follow("docs/harden.md")["network"].state_dict()
     assert not torch.equal(hardened["fc.weight"], torch.load("weights.pth")["fc.weight"])
 

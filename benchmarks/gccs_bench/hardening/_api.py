@@ -127,11 +127,10 @@ def _has_pairs(items: Any) -> bool:
 
 
 # For help() and editors, which would otherwise show only **arguments.
-harden.__signature__ = inspect.signature(
-    harden
-).replace(  # type: ignore[attr-defined]
+_signature = inspect.signature(harden)
+harden.__signature__ = _signature.replace(  # type: ignore[attr-defined]
     parameters=[
-        *list(inspect.signature(harden).parameters.values())[:-1],
+        *list(_signature.parameters.values())[:-1],
         *(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
             for name in HardenCommand.model_fields

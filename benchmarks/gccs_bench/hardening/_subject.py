@@ -4,16 +4,13 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import preprocessed
-from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
+from gccs_adapters.guard import Guarded, preprocessed
 from gccs_plugin.torch_guards.devices import is_out_of_memory
 from gccs_plugin.torch_guards.gradients import gradient_failure, is_quantised
-from gccs_plugin.torch_guards.kernels import is_recurrent, without_cudnn
 
 from ..data import Split
 from ..models import OpenedModel, adapter_weights, without_normalisation
@@ -65,9 +62,7 @@ class Subject:
         self.model = Logits(model, self.probe, keeps_statistics=self.is_adapter)
         for name, buffer in network.named_buffers():
             buffer.copy_(given.get(name, buffer))
-        with without_cudnn(is_recurrent(model)):
-            failure = gradient_failure(partial(call_without_checkpoints, self.model), self.probe)
-        if failure:
+        if failure := gradient_failure(Guarded(self.model), self.probe):
             raise ValueError(f"it has no gradient ({failure}). Harden it without that step")
         self._dropped = None
         if len(kept := self.division.kept) < self.opened.mapping.outputs:

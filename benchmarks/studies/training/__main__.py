@@ -3,10 +3,15 @@
 from pathlib import Path
 
 from ..records import study_parser
-from . import defaults, hardening, many_classes
+from . import ablation, defaults, hardening, many_classes
 from .bench import Bench
 
-_PARTS = {"defaults": defaults, "classes": many_classes, "hardening": hardening}
+_PARTS = {
+    "defaults": defaults,
+    "classes": many_classes,
+    "hardening": hardening,
+    "ablation": ablation,
+}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What the three parts share: small data sets cut from public ones, and a way to run many jobs."""
+"""What the parts share: small data sets cut from public ones, and a way to run many jobs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
