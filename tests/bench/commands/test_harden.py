@@ -163,7 +163,7 @@ def test_it_resumes_to_the_same_weights(monkeypatch):
 
     monkeypatch.setattr(_recipes.Recipe, "advance", interrupted)
     assert main(COMMAND) == 130 and main(COMMAND) == 0
-    assert steps[199] - 0.1 < steps[200] <= steps[199]
+    assert steps[199] - 0.1 < steps[201] <= steps[199]  # The trial step lies between them.
     torch.testing.assert_close(weights(), weights("unbroken"), rtol=0, atol=0)
     assert record() == record("unbroken")
 

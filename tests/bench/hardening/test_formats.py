@@ -97,12 +97,15 @@ def test_a_hugging_face_folder(sets):
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True, "bias": "all"}])
 def test_an_adapter(sets, options):
-    save_with_processor(vit(), "base")
+    save_with_processor(fit(vit(), *sets[0]), "base")
     config = peft.LoraConfig(
         r=4, target_modules="all-linear", modules_to_save=["classifier"], **options
     )
     given = peft.get_peft_model(CLASSIFIERS.from_pretrained("base"), config)
-    fit(given, *sets[0]).save_pretrained("given")
+    for name, weight in given.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(weight, std=0.01)
+    given.save_pretrained("given")
     assert main(["harden", "given", *SHORT]) == 0
     model = peft.PeftModel.from_pretrained(CLASSIFIERS.from_pretrained("base"), "hard/model")
     assert_is_reported(model, sets[1])
