@@ -62,7 +62,8 @@ class Delivery:
     @cached_property
     def _images(self) -> tuple[ImageRecord, ImageRecord]:
         division = self.subject.division
-        return ImageRecord.of(division.data.train), ImageRecord.of(division.validation)
+        trained_on = ImageRecord.of(*filter(None, [division.data.train, division.stated]))
+        return trained_on, ImageRecord.of(division.validation)
 
     def _outputs(self, model: nn.Module, x: Tensor) -> Tensor:
         with under_attack(model, seed=0) as guarded, torch.no_grad():

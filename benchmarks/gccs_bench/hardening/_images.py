@@ -19,6 +19,7 @@ class Division:
     data: Dataset
     validation: Split
     unseen: Split  # The test images before any split, on which the input is checked.
+    stated: Split  # The test images that --trained-on ruled out, as later audits must too.
     kept: list[int]  # The outputs whose classes have training images.
     description: str  # Of where the validation images come from.
 
@@ -31,7 +32,9 @@ def divide(opened: OpenedModel, options: HardenCommand) -> Division:
     kept = sorted(opened.mapping.indices[at] for at in classes.tolist())
     _check_kept(opened, kept, options.mask_other_classes)
 
+    stated = data.test if options.trained_on else data.test[:0]
     data = _unseen(opened, data, options)
+    stated = stated[~torch.isin(stated.positions, data.test.positions)]
     test = _of_classes(data.test, classes)
     validation = _of_classes(data.validation or data.test[:0], classes)
     notes = list(data.notes)
@@ -55,7 +58,7 @@ def divide(opened: OpenedModel, options: HardenCommand) -> Division:
     train = _sampled(data.train, options.train_images)
     _check_has_all(train, classes, data, "sampled training")
     data = replace(data, train=train, test=test, validation=validation, notes=(*notes, description))
-    return Division(data, validation, unseen, kept, description)
+    return Division(data, validation, unseen, stated, kept, description)
 
 
 def _check_kept(opened: OpenedModel, kept: list[int], may_drop: bool) -> None:

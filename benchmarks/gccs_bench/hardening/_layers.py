@@ -30,6 +30,8 @@ class Layers:
     @classmethod
     def of(cls, model: nn.Module, probe: Tensor) -> "Layers":
         model = copied(model)  # A pass in train mode moves batch norm's statistics.
+        # A reentrant checkpoint hides its layers, and shows only on images that have a gradient.
+        call_without_checkpoints(model.train(), probe.clone().requires_grad_())
         head = _head(model, probe)
         model.train()
         with torch.jit.optimized_execution(False):  # Or TorchScript fuses the graph's nodes.
@@ -107,7 +109,7 @@ def _layer_inputs(model: nn.Module, probe: Tensor) -> dict[str, Tensor]:
     with ExitStack() as hooks:
         for name, layer in _layers(model):
             hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
-        model(probe)
+        call_without_checkpoints(model, probe)
     return found
 
 

@@ -119,8 +119,6 @@ def _claim(output: OutputFolder, inputs: list[str | None]) -> None:
         is_the_folder = path == output.path.resolve() and (path / WEIGHTS).exists()
         if path.exists() and (is_the_folder or any(map(path.is_relative_to, places))):
             raise ValueError(f"--out {output.path} would replace {name}. Choose another folder.")
-    if (output.path / MODEL_FOLDER).is_file():
-        raise ValueError(f"{output.path / MODEL_FOLDER} is a file. Move it, or use another folder.")
     output.refuse_existing(WEIGHTS)
     output.claim(_FILES)
 
@@ -132,6 +130,10 @@ def _rehearse(search: RecipeSearch, delivery: Delivery, output: OutputFolder) ->
         search.try_a_step()
     with subject.refusing("cannot be written as it came"):
         delivery.check()
+    place = output.path / MODEL_FOLDER
+    is_ours = place.is_dir() and HARDENING_RECORD.is_in(output.path)
+    if (delivery.folder / MODEL_FOLDER).exists() and place.exists() and not is_ours:
+        raise ValueError(f"{place} was not written by this command. Choose another --out.")
     output.claim(delivery.files())
     subject.restore(subject.original)
     subject.publish()

@@ -31,9 +31,10 @@ def write_hardened(
 ) -> None:
     """`network` is the opened one with new weights. An adapter is not merged into it."""
     source = opened.source
-    if earlier := source.hardened:
-        trained_on |= earlier.training_images()
-        chosen_on |= earlier.validation_images()
+    if source.trained_on is not None:
+        trained_on |= source.trained_on
+    if source.hardened:
+        chosen_on |= source.hardened.validation_images()
     model = _write_as_given(source, network, folder, trained_on)
     if source.kind == Kind.ADAPTER:
         network = _merged(source, network)

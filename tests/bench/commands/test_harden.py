@@ -213,6 +213,7 @@ def test_a_checkpoint_on_an_unsplit_folder_with_other_class_names(digits):
         ([*COMMAND, "--out=weights.pth"], "is a file"),
         ([*COMMAND, "--out=mine"], "report.html"),
         ([*COMMAND, "--out=done"], "exists"),
+        ([*COMMAND, "--out=.", "--overwrite"], "model was not written"),
         (
             ["harden", "done/weights.safetensors", *COMMAND[2:], "--out=done", "--overwrite"],
             "would",
@@ -220,7 +221,7 @@ def test_a_checkpoint_on_an_unsplit_folder_with_other_class_names(digits):
     ],
 )
 def test_bad_input_costs_nothing(original, command, message, capsys):
-    for name in ("mine", "done"):
+    for name in ("mine", "done", "model"):
         Path(name).mkdir()
     Path("mine/report.html").write_text("mine")
     safetensors.torch.save_file(original.state_dict(), "done/weights.safetensors")

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from gccs_bench.cli import main
-from linear import X, Y
+from linear import X, Y, build
 from support import ROOT, save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
@@ -75,7 +76,7 @@ def test_the_result_says_that_the_images_were_taken_as_unseen(gccs_audit):
     assert "unseen" not in gccs_audit("linear:trained", "--dataset=split").text
 
 
-def test_hardening_asks_for_unseen_images(capsys, digits):
+def test_hardening_asks_for_unseen_images(capsys, digits, gccs_audit):
     def reported():
         sources = json.loads(Path("hard/before/audit.json").read_text())["sources"]
         return [int(Path(source).stem) for source in sources]
@@ -85,7 +86,11 @@ def test_hardening_asks_for_unseen_images(capsys, digits):
     command = ["harden", "linear:trained", "--dataset=data", *HARDEN, "--epochs=1", "--overwrite"]
     assert main(command) == 2 and "as --validation-set" in capsys.readouterr().err
     save_images("seen", x[:60], y[:60])
-    assert main([*command, "--trained-on=seen"]) < 2 and min(reported()) >= 60
+    flags = ["--model=linear:build", "--mean=0.3", "--std=0.4", "--max-clean-drop=1", "--epochs=5"]
+    torch.save(build().state_dict(), "untrained.pth")
+    assert main(["harden", "untrained.pth", *command[2:], *flags, "--trained-on=seen"]) == 0
+    gccs_audit("hard", "--model=linear:build", "--dataset=data", "--eps=0")
+    assert audited() == sorted(reported()) and min(reported()) >= 60
     assert main([*command, "--trained-on=data"]) == 2
     save_images("new", x[340:], y[340:], start=340)
     for stated in ([], ["--trained-on=data"]):

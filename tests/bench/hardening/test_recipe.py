@@ -4,11 +4,13 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gccs_bench.hardening._layers import Layers
 from gccs_bench.hardening._loss import Anchor, overreaching_examples
 from gccs_bench.hardening._selection import Candidate, Selection
 from gccs_plugin.threat_models.norms import NORMS, Ball
+from support import Then
 
 
 def network():
@@ -27,6 +29,12 @@ def test_the_anchor_measures_from_the_given_models_clean_features():
     expected = (model[:-1](attacked) - given).square().sum() / given.square().sum()
     torch.testing.assert_close(distance, expected)
     assert model.training and distance.requires_grad
+
+
+def test_a_reentrant_checkpoint_hides_no_layer():
+    model = network()
+    hidden = Then(model[3:], before=lambda x: checkpoint(model[:3], x, use_reentrant=True))
+    assert Layers.of(hidden, torch.rand(5, 3, 8, 8)).head == "model.5"
 
 
 class Tangled(nn.Module):
