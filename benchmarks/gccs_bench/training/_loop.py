@@ -124,8 +124,8 @@ class _Run:
         parts = [rows[replica.part(len(rows))] for rows in batches]
         loaded = self.feed.batches(parts, draw=generator.initial_seed())
         sizes = track([len(rows) for rows in batches], f"  epoch {epoch + 1}")
-        # Dropout and the adversary draw from the host's generator on a CPU alone.
-        augmenting = torch.Generator().manual_seed(generator.initial_seed() ^ 1)
+        # A copy, since dropout and the adversary draw from the original on a CPU, but not on a GPU.
+        augmenting = generator.clone_state()
         losses, right = torch.zeros(2, device=self.feed.device)
         for step, (size, done, (x, y)) in enumerate(zip(sizes, shares, loaded, strict=True), 1):
             if self.before_step:

@@ -66,7 +66,7 @@ class Replica:
         return weighted
 
     def seed_epoch(self, seed: int, epoch: int) -> torch.Generator:
-        """Return the generator for the order of the images, on which all processes agree."""
+        """Return the generator for the order and augmentation, on which all processes agree."""
         shared = _mixed(seed, epoch)
         if self.is_alone:
             return torch.manual_seed(shared)
