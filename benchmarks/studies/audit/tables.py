@@ -24,7 +24,9 @@ def best_peer(case: Record) -> tuple[str, Record]:
 
 
 def print_tables(records: Records) -> None:
-    everything = sorted(records.read(), key=lambda case: case["half"])
+    everything = sorted(
+        ({"random": False} | one for one in records.read()), key=lambda case: case["half"]
+    )
     totals = []
     for title, norms in _GROUPS.items():
         if cases := [case for case in everything if case["norm"] in norms]:
@@ -104,7 +106,7 @@ def _stages(everything: list[Record], half: str) -> Record:
     broken: Counter[str] = Counter()
     for case in (case for case in everything if case["half"] == half and not case["random"]):
         before = case["clean"]
-        for stage, left in case[AUDIT]["left_after"].items():
+        for stage, left in case[AUDIT].get("left_after", {}).items():
             broken[stage], before = broken[stage] + before - left, left
     return {"broken in": half, **broken}
 

@@ -185,10 +185,17 @@ def test_a_majority_vote(is_stacked):
 
 @pytest.mark.slow
 def test_distances_take_the_other_paths():
-    model, x = ComputesAll(), images()
+    model, x = Leaves(), images()[:30]
     y = model(x).argmax(dim=1)
     found = distances(model, x, y, effort="quick").robust_at(1.1 * EPS)
     assert found <= audit(model, x, y, eps=EPS).robust
+
+
+def test_a_model_that_logs_numbers_gets_the_true_ones():
+    logged, x = [], torch.rand(5, 1, 8, 8)
+    model = Then(tiny_network().eval(), before=lambda x: logged.append(x.max().item()) or x)
+    report = audit(model, x, model(x).argmax(dim=1), eps=0.001, effort="quick")
+    assert "paths" not in report.by_attack and max(logged) <= 1
 
 
 def checked_range(x):

@@ -90,7 +90,7 @@ def test_the_other_commands_take_one(capsys):
     Path("audit.toml").write_text('dataset = "digits"\neps = [0.01, 0.02]\nattack-images = 10\n')
     assert main(["train", "--config=train.toml"]) == 0
     assert main(["audit", "m", "--config=audit.toml"]) == 0
-    assert capsys.readouterr().out.count("10 images, linf") == 2
+    assert capsys.readouterr().out.count("10 images, L∞") == 2
 
 
 @pytest.mark.parametrize(

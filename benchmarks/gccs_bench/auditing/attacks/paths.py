@@ -6,11 +6,11 @@ those of another path. A vote has no useful gradient at all, so there the stand-
 They only guide the attack; the model judges every point.
 """
 
-import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -54,9 +54,8 @@ class _Choices(TorchFunctionMode):
         x, result = call.input, call.run()
         if not (isinstance(x, Tensor) and x.is_floating_point() and x.numel()):
             return result
-        if isinstance(result, float) and call.name in ("item", "float"):
-            outcome = self._next(None, is_single=True)  # Python is about to compare it.
-            return result if outcome is None else (math.inf if outcome else -math.inf)
+        if call.name == "item":
+            return _Number(x, self)
         if call.name in _COMPARISONS and x.numel() == x.shape[:1].numel():
             return self._compared(call, result)
         if call.name in _SELECTIONS:
@@ -68,11 +67,16 @@ class _Choices(TorchFunctionMode):
         return self.outcomes.get(len(self.made) - 1)
 
     def _compared(self, call: Call, result: Tensor) -> Tensor:
-        if (outcome := self._next(None, result.numel() == 1)) is None:
-            return result
         lead = _COMPARISONS[call.name] * (call.input - call.argument(1, "other"))
+        outcome = self.decide(lead)
+        return result if outcome is None else torch.full_like(result, outcome)
+
+    def decide(self, lead: Tensor) -> bool | None:
+        """The outcome to force on a comparison that holds where `lead` is above zero."""
+        if (outcome := self._next(None, lead.numel() == 1)) is None:
+            return None
         self.shortfalls.append((-lead if outcome else lead).relu().sum())
-        return torch.full_like(result, bool(outcome))
+        return bool(outcome)
 
     def _selected(self, call: Call, result: Any) -> Any:
         indices = result[1] if isinstance(result, tuple) else result
@@ -97,6 +101,36 @@ class _Choices(TorchFunctionMode):
         else:
             forced.fill_(option)
         return type(result)((result[0], forced)) if isinstance(result, tuple) else forced
+
+
+class _Number(float):
+    """What `item` returns: the true value, whose comparisons in Python are choices too."""
+
+    def __new__(cls, value: Tensor, choices: _Choices) -> Self:
+        return super().__new__(cls, value.item())
+
+    def __init__(self, value: Tensor, choices: _Choices) -> None:
+        self.value, self.choices = value, weakref.ref(choices)  # The model may keep the number.
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
+
+    def _compared(self, sign: int, other: float, truth: bool) -> bool:
+        choices = self.choices()
+        outcome = None if choices is None else choices.decide(sign * (self.value - other))
+        return truth if outcome is None else outcome
+
+    def __gt__(self, other: float) -> bool:
+        return self._compared(1, other, float(self) > other)
+
+    def __ge__(self, other: float) -> bool:
+        return self._compared(1, other, float(self) >= other)
+
+    def __lt__(self, other: float) -> bool:
+        return self._compared(-1, other, float(self) < other)
+
+    def __le__(self, other: float) -> bool:
+        return self._compared(-1, other, float(self) <= other)
 
 
 @dataclass
