@@ -199,11 +199,11 @@ def test_a_model_that_logs_numbers_gets_the_true_ones():
 
 
 def checked_range(x):
-    assert x.min() >= 0 and x.max() <= 1
-    return x
+    assert x.min() >= 0
+    return x / 255 if x.max() > 1 else x
 
 
-def test_an_assertion_is_no_path():
+def test_a_check_of_the_input_is_no_path():
     x, network = torch.rand(20, 1, 8, 8), tiny_network().eval()
     y, costs = network(x).argmax(dim=1), []
     for model in (Then(network), Then(network, before=checked_range)):

@@ -36,7 +36,7 @@ Outcome = bool | int  # Of a comparison, or the option that a selection takes.
 @dataclass(frozen=True)
 class _Choice:
     scores: Tensor | None  # Of a selection, with the options last.
-    is_single: bool  # Whether it was made for one image, or for a whole batch at once.
+    shape: torch.Size  # Of its outcomes.
 
 
 class _Choices(TorchFunctionMode):
@@ -62,8 +62,8 @@ class _Choices(TorchFunctionMode):
             return self._selected(call, result)
         return result
 
-    def _next(self, scores: Tensor | None, is_single: bool) -> Outcome | None:
-        self.made.append(_Choice(scores, is_single))
+    def _next(self, scores: Tensor | None, shape: torch.Size) -> Outcome | None:
+        self.made.append(_Choice(scores, shape))
         return self.outcomes.get(len(self.made) - 1)
 
     def _compared(self, call: Call, result: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class _Choices(TorchFunctionMode):
 
     def decide(self, lead: Tensor) -> bool | None:
         """The outcome to force on a comparison that holds where `lead` is above zero."""
-        if (outcome := self._next(None, lead.numel() == 1)) is None:
+        if (outcome := self._next(None, lead.shape)) is None:
             return None
         self.shortfalls.append((-lead if outcome else lead).relu().sum())
         return bool(outcome)
@@ -88,7 +88,7 @@ class _Choices(TorchFunctionMode):
         scores = sign * (x.flatten() if dim is None and not is_top else x).movedim(
             -1 if dim is None else dim, -1
         )
-        if (option := self._next(scores, scores.numel() == scores.shape[-1])) is None:
+        if (option := self._next(scores, scores.shape[:-1])) is None:
             return result
         rows = scores.reshape(-1, scores.shape[-1])
         wanted = torch.full((len(rows),), option, device=rows.device)
@@ -202,7 +202,7 @@ def other_paths(
         z = network(images)
     if not choices.made:
         return []
-    is_looped = any(choice.is_single for choice in choices.made)
+    is_looped = sum(choice.shape.numel() == 1 for choice in choices.made) >= len(images)
     seen, paths = list[Tensor](), list[Network]()
     for path in _candidates(network, images, z.shape[1], is_looped):
         with same_draw():
@@ -227,13 +227,13 @@ def _candidates(
     for usual in (False, True):
         # A way out is so many refusals and one acceptance. The later choices stay the model's.
         refusals: dict[int, Outcome] = {}
-        while (place := _next_comparison(network, images, refusals)) is not None:
+        while (place := _next_comparison(network, images, refusals, is_looped)) is not None:
             yield Path(network, refusals | {place: not usual}, is_looped)
             refusals = refusals | {place: usual}
         if refusals:
             yield Path(network, refusals, is_looped)
     for place, choice in enumerate(_choices_made(network, images, {})):
-        options = 0 if choice.scores is None else choice.scores.shape[-1]
+        options = 0 if choice.scores is None or choice.scores.ndim > 3 else choice.scores.shape[-1]
         for option in range(options if options <= _MOST_OPTIONS else 0):
             yield Path(network, {place: option}, is_looped)
     if (count := len(_members(network, images.clone().requires_grad_(), classes))) > 1:
@@ -251,11 +251,16 @@ def _choices_made(network: Network, images: Tensor, outcomes: dict[int, Outcome]
     return choices.made
 
 
-def _next_comparison(network: Network, images: Tensor, outcomes: dict[int, Outcome]) -> int | None:
+def _next_comparison(
+    network: Network, images: Tensor, outcomes: dict[int, Outcome], is_looped: bool
+) -> int | None:
     if len(outcomes) == _MOST_PATHS:
         return None
-    made = enumerate(_choices_made(network, images, outcomes))
-    return next((at for at, one in made if one.scores is None and at not in outcomes), None)
+    for place, choice in enumerate(_choices_made(network, images, outcomes)):
+        # One outcome for a whole batch is a check of the input, such as `x.max() > 1`.
+        if choice.scores is None and place not in outcomes and (choice.shape or is_looped):
+            return place
+    return None
 
 
 def _differentiable_outputs(path: Network, images: Tensor) -> Tensor | None:
