@@ -89,7 +89,7 @@ def test_every_class_of_both_toolkits_is_a_column_or_is_refused(digits, capsys, 
     assert sum(run["outcomes"][name]["correct"] < 4 for name in working) > len(working) / 2
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("l1", 1), ("l0", 2)])
+@pytest.mark.parametrize(("norm", "eps"), [("l1", 1.5), ("l0", 2)])
 def test_a_table_in_a_sparse_norm(saved, norm, eps):
     working = documented(norm)
     tables = "".join(f'["{name}"]\n{SHORT[name]}\n' for name in SHORT.keys() & working)
