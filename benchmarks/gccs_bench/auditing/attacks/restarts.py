@@ -7,7 +7,6 @@ model the gains vanish at once. On a flat margin they last, and so do the rounds
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -29,6 +28,7 @@ _LEAST_STEPS = 3  # That a round takes for each image that is still robust.
 _LEAST_RUNS = 4  # Both of the nearest misses and of the pairs that gained most.
 # Shares of the images. Once few fall in a round, the next needs this many within its reach.
 _FEW, _FEW_WITHIN_REACH = 0.005, 0.02
+_LEAST_IMAGES = 100  # A smaller audit counts its shares as if it had so many.
 _REPEATS = 4  # Of the nearest misses, where a batch has room to spare.
 _MOST_ROUGH_STEPS = 30  # Longer runs make gains that bf16 cannot resolve.
 
@@ -72,16 +72,21 @@ class Restarts:
             self._round(steps)
 
     def run_long_rounds(self) -> None:
-        """The first always runs, since short runs can hide a slow climb altogether."""
+        """The first always runs, since short runs can hide a slow climb altogether.
+
+        After the second, they grow longer only while images fall.
+        """
         search, lengths, idle = self.search, self.effort.long_steps, 0
         if search.model.is_random or not lengths:  # Its luck would pass for progress.
             return
-        for steps in chain(lengths, repeat(lengths[-1])):
-            fallen = self._round(steps) / len(search.still_robust)
+        level, images = 0, max(len(search.still_robust), _LEAST_IMAGES)
+        while True:
+            fallen = self._round(lengths[level]) / images
             idle = 0 if fallen else idle + 1
+            level = min(level + bool(fallen or not level), len(lengths) - 1)
             # Where a stand-in is fooled and the model is not, a longer run is no cure.
             hopeful = self._within_reach() & (self.gap_closed < 1)
-            within_reach = float(hopeful.any(dim=1).double().mean())
+            within_reach = int(hopeful.any(dim=1).sum()) / images
             negligible = _FEW if fallen > _FEW else _FEW_WITHIN_REACH
             if idle >= self.effort.idle_rounds or within_reach <= negligible:
                 return
