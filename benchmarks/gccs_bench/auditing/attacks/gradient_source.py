@@ -117,8 +117,10 @@ class GradientSource:
             return gradient, z / self.draws
 
         parts = self.model.in_batches(averaged, len(points))
+        if len(parts) == 1:
+            return parts[0]
         gradients, outputs = zip(*parts, strict=True)
-        return parts[0] if len(parts) == 1 else (torch.cat(gradients), torch.cat(outputs))
+        return torch.cat(gradients), torch.cat(outputs)
 
     def _outputs(self, points: Tensor, width: float) -> Tensor:
         if self.smoothing is None:

@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gccs_plugin.threat_models.margins import margins
-from gccs_plugin.torch_guards.devices import is_out_of_memory
 from gccs_plugin.torch_guards.gradients import gradient_of
 
 from .calls import Call
 from .shortcuts import Network
+from .unusual_use import may_fail
 
 _MOST_PATHS = 24
 _MOST_OPTIONS = 64  # Among more, a selection is pooling or attention, and no router.
@@ -242,12 +242,8 @@ def _candidates(
 
 
 def _choices_made(network: Network, images: Tensor, outcomes: dict[int, Outcome]) -> list[_Choice]:
-    with _Choices(outcomes) as choices, torch.no_grad():
-        try:
-            network(images)
-        except Exception as error:  # The user's code, run in a way that it was not written for.
-            if is_out_of_memory(error):
-                raise
+    with _Choices(outcomes) as choices, torch.no_grad(), may_fail():
+        network(images)
     return choices.made
 
 
@@ -265,11 +261,9 @@ def _next_comparison(
 
 def _differentiable_outputs(path: Network, images: Tensor) -> Tensor | None:
     points = images.clone().requires_grad_()
-    try:
+    with may_fail():  # A forced choice may be an assertion.
         z = path(points)
         (gradient,) = torch.autograd.grad(z[:, -1].sum(), points)
-    except Exception as error:  # A forced choice may be an assertion.
-        if is_out_of_memory(error):
-            raise
-        return None
-    return z.detach() if z.isfinite().all() and gradient.any() else None
+        if z.isfinite().all() and gradient.any():
+            return z.detach()
+    return None

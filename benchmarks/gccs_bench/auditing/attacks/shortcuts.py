@@ -7,7 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.torch_guards.devices import has_native_bf16, is_out_of_memory
+from gccs_plugin.torch_guards.devices import has_native_bf16
+
+from .unusual_use import may_fail
 
 Network = Callable[[Tensor], Tensor]
 
@@ -61,11 +63,9 @@ class Shortcuts:
 
 def _error(network: Network, images: Tensor, z: Tensor) -> float:
     points = images.clone().requires_grad_()
-    try:
+    with may_fail():
         rough = network(points)
         (gradient,) = torch.autograd.grad(rough[:, -1].sum(), points)
-    except Exception as error:  # The user's code, run in a way that it was not written for.
-        if is_out_of_memory(error):
-            raise
-        return torch.inf
-    return float((rough.detach() - z).abs().max()) if gradient.isfinite().all() else torch.inf
+        if gradient.isfinite().all():
+            return float((rough.detach() - z).abs().max())
+    return torch.inf

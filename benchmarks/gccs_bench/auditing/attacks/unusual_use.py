@@ -1,0 +1,16 @@
+"""Running a user's model in a way that it was not written for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gccs_plugin.torch_guards.devices import is_out_of_memory
+
+
+@contextmanager
+def may_fail() -> Iterator[None]:
+    """Any error ends the block quietly, but a lack of memory, which a smaller batch can cure."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
