@@ -22,8 +22,9 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
-gpu-check: install
-	$(BIN)/python -m benchmarks.studies.gpu_check $(ARGS)
+# It installs nothing, so that it runs without a network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.studies.gpu_check $(ARGS)
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -1,7 +1,7 @@
 """Try the project out on a GPU, and write one file that says how it went.
 
-It runs the device tests, a short CIFAR-10 table with ResNet-18, and three benchmarks. A part that
-fails is recorded, and the others still run.
+It needs no network: its images are the digits, enlarged to CIFAR-10's shape. A part that fails is
+recorded, and the others still run.
 """
 
 import argparse
@@ -12,76 +12,119 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from xml.etree import ElementTree
 
 import torch
+from torch import nn
 
 import gccs_bench
-from gccs_bench.data import load_dataset
-from gccs_bench.experiment import Schedule
+import gccs_plugin
+from gccs_bench.data import Dataset, correct, load_dataset
+from gccs_bench.models import build_network
 from gccs_bench.storage import installed_version
-from gccs_bench.training import fastest_precision
 from gccs_plugin.torch_guards.devices import device_name
 
-from . import step_cost, throughput
-from .audit.measuring import Contest
-from .audit.peers import REFERENCE
+from . import adversarial_step, step_cost
+from .audit.measuring import Contest, audit_beside_autoattack
 from .records import Record
+from .training.bench import write_arrays
 
 _ROOT = Path(__file__).parent.parent.parent
 _PACKAGES = ("gccs-plugin", "torch", "torchvision", "timm", "adversarial-robustness-toolbox")
-_TAIL = 6000
+_TAIL, _BATCH, _EPS = 6000, 64, 0.1
+_LEAST_ACCURACY = 0.8  # Any training that works passes it on the digits.
 
 
 @dataclass(frozen=True)
 class Size:
-    dataset: str
+    side: int | None
     model: str
     epochs: int
     images: int
-    eps: float  # Small enough for models that no adversary trained.
-    effort: str
-    pairs: int
+    timed_steps: int
     tests: str
 
 
-FULL = Size("cifar10", "resnet18-small", 3, 100, 1 / 255, "standard", 40, "")
-SMALL = Size("digits", "small", 3, 4, 0.3, "quick", 1, "test_the_losses_never_wait")
+FULL = Size(32, "preact-resnet18", 10, 128, 40, "")
+SMALL = Size(None, "small", 4, 4, 1, "test_a_stock_backbone")
 
 
 @dataclass(frozen=True)
 class Check:
     size: Size
     device: torch.device
-    dataset: str
-    data_dir: Path
     folder: Path
+    data_file: Path
+    data: Dataset
 
-    def device_tests(self) -> Record:
-        return _python("-m", "pytest", "-q", "-k", self.size.tests, _ROOT / "tests/device")
+    def parts(self) -> dict[str, Callable[[], Record]]:
+        size, device = self.size, self.device
+        ways = {"fp32": "--precision=fp32", "bf16": "--precision=bf16", "compile": "--compile"}
+        if device.type == "cuda":
+            ways["cuda_graphs"] = "--cuda-graphs"
+        timed = size.images, size.timed_steps, device
+        return {
+            "device_tests": partial(tests_passed, self.folder, _ROOT / "tests/device", size.tests),
+            **{name: partial(self.training, name, flag) for name, flag in ways.items()},
+            "fp16": self.own_loop_in_fp16,
+            "table": self.table,
+            "step_cost": partial(step_cost.measure, 10, 32, *timed),
+            "adversarial_step": partial(adversarial_step.measure, size.model, 1, *timed),
+            "audit": self.audit,
+        }
+
+    def training(self, name: str, flag: str) -> Record:
+        out = self.folder / f"{name}.safetensors"
+        record = self._command("train", flag, "--defense=gccs+n-fgsm", "--optimizer=muon", out=out)
+        return record | self._learnt(gccs_bench.load(out)) if record["passed"] else record
+
+    def own_loop_in_fp16(self) -> Record:
+        torch.manual_seed(0)
+        network = build_network(self.size.model, self.data.shape, 10)
+        model = gccs_plugin.wrap(network.to(self.device), 10, input_shape=self.data.shape).train()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.002)
+        scaler, criterion = torch.GradScaler(self.device.type), model.criterion()
+        for x, y in [*self.data.train.batches(_BATCH)] * self.size.epochs:
+            with torch.autocast(self.device.type, torch.float16):
+                loss = gccs_plugin.robust_loss(model, criterion, x, y, eps=_EPS / 2)
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return self._learnt(model.eval())
 
     def table(self) -> Record:
-        options = {"dataset": self.dataset, "data-dir": self.data_dir, "device": self.device}
-        options |= {name: getattr(self.size, name) for name in ("model", "epochs", "eps", "effort")}
-        options |= {"attack-images": self.size.images, "jsma-images": 4, "curve-images": 0}
-        options |= {"defenses": "cross-entropy,gccs", "tuning": "never", "out": self.folder}
-        return _python("-m", "gccs_bench", "table", *(f"--{k}={v}" for k, v in options.items()))
-
-    def step_cost(self) -> Record:
-        return step_cost.measure(10, 32, self.size.images, self.size.pairs, self.device)
-
-    def throughput(self) -> Record:
-        data = load_dataset(self.dataset, self.data_dir)
-        schedule = Schedule(epochs=2, precision=fastest_precision(self.device))
-        return throughput.measure(data, schedule, self.device)
+        rows = "--defenses=cross-entropy,gccs,jacobian", "--tuning=never", "--effort=quick"
+        sizes = f"--attack-images={self.size.images}", "--jsma-images=4", "--curve-images=0"
+        return self._command("table", *rows, *sizes, out=self.folder / "table")
 
     def audit(self) -> Record:
-        model = gccs_bench.load(self.folder / "checkpoints/gccs-seed0.safetensors").to(self.device)
-        x, y = load_dataset(self.dataset, self.data_dir).test.sample(self.size.images).tensors()
-        contest = Contest(model, x.to(self.device), y.to(self.device), "linf", self.size.eps)
-        contest.audit("quick")  # Warms the kernels for both.
-        return {"audit": contest.audit(), REFERENCE: contest.peer(REFERENCE)}
+        model = gccs_bench.load(self.folder / "fp32.safetensors").to(self.device)
+        x, y = (one.to(self.device) for one in self.data.test.sample(self.size.images).tensors())
+        return audit_beside_autoattack(Contest(model, x, y, "linf", 3 * _EPS))
+
+    def _command(self, command: str, *flags: str, out: Path) -> Record:
+        options = {"dataset": self.data_file, "device": self.device, "eps": _EPS, "out": out}
+        options |= {"model": self.size.model, "epochs": self.size.epochs, "batch-size": _BATCH}
+        shared = (f"--{name}={value}" for name, value in options.items())
+        return _python("-m", "gccs_bench", command, *flags, *shared)
+
+    def _learnt(self, model: nn.Module) -> Record:
+        accuracy = float(correct(model.to(self.device), self.data.test).double().mean())
+        return {"passed": accuracy >= _LEAST_ACCURACY, "accuracy": round(accuracy, 3)}
+
+
+def tests_passed(folder: Path, tests: Path, chosen: str = "") -> Record:
+    """A test that was skipped has not passed."""
+    summary = folder / "tests.xml"
+    record = _python("-m", "pytest", "-q", "-rs", "-k", chosen, f"--junit-xml={summary}", tests)
+    counts = ElementTree.parse(summary).getroot()[0].attrib
+    record |= {name: int(counts[name]) for name in ("tests", "skipped")}
+    return record | {"passed": record["passed"] and not record["skipped"]}
 
 
 def _python(*arguments: object) -> Record:
@@ -94,37 +137,31 @@ def _python(*arguments: object) -> Record:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--small", action="store_true", help="on digits, and on a CPU if need be")
-    parser.add_argument("--cifar10", default=FULL.dataset, help="or an .npz file of it")
-    parser.add_argument("--data-dir", type=Path, default=Path("data"))
+    parser.add_argument("--small", action="store_true", help="briefly, and on a CPU if need be")
     options = parser.parse_args(arguments)
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is None and not options.small:
         print("PyTorch sees no GPU here, so nothing was checked. --small runs on the CPU.")
         return 1
     device = torch.device(found.type, 0) if found else torch.device("cpu")
-    size, dataset = (SMALL, SMALL.dataset) if options.small else (FULL, options.cifar10)
+    size, digits = SMALL if options.small else FULL, load_dataset("digits")
 
     parts: dict[str, Record] = {}
     machine = {"device": device_name(device), "system": platform.platform(), "small": options.small}
     report = machine | {name: installed_version(name) for name in _PACKAGES} | {"parts": parts}
     with tempfile.TemporaryDirectory() as folder:
-        check = Check(size, device, dataset, options.data_dir, Path(folder))
-        for part in (
-            check.device_tests,
-            check.table,
-            check.step_cost,
-            check.throughput,
-            check.audit,
-        ):
+        file = Path(folder, "digits.npz")
+        write_arrays(file, size.side, train=digits.train, test=digits.test)
+        check = Check(size, device, Path(folder), file, load_dataset(str(file)))
+        for name, part in check.parts().items():
             began = time.perf_counter()
             try:
                 record = {"passed": True} | part()
             except Exception:  # Finding such failures is the point.
                 record = {"passed": False, "printed": traceback.format_exc().splitlines()}
-            parts[part.__name__] = record | {"seconds": round(time.perf_counter() - began)}
+            parts[name] = record | {"seconds": round(time.perf_counter() - began)}
             options.out.write_text(json.dumps(report, indent=1) + "\n")
-            print(part.__name__, "passed" if record["passed"] else "FAILED", flush=True)
+            print(name, "passed" if record["passed"] else "FAILED", flush=True)
     print(f"Wrote {options.out}. Please send it in, whether or not all passed.")
     return int(not all(record["passed"] for record in parts.values()))
 

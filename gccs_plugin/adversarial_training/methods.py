@@ -82,6 +82,7 @@ def pgd_examples(
     steps: int,
     criterion: Criterion = cross_entropy,
     in_eval_mode: bool = True,
+    noise: Tensor | None = None,
 ) -> Tensor:
     """They raise cross-entropy, or the criterion where the labels mean nothing to that.
 
@@ -98,7 +99,7 @@ def pgd_examples(
                 return cross_entropy(z, y.to(z.dtype))
         return criterion(z, y)
 
-    return training_examples(model, ball, steps, score, in_eval_mode=in_eval_mode)
+    return training_examples(model, ball, steps, score, noise, in_eval_mode)
 
 
 def _trades_examples(model: nn.Module, ball: Ball, steps: int) -> Tensor:

@@ -46,6 +46,7 @@ def waits_in_training(toy, device, data, name, steps, **schedule):
         ("mmc+trades", "sgd"),
         ("balanced-softmax+input-gradient", "sgd"),
         ("gccs-robust", "adamw"),
+        ("gccs+n-fgsm", "muon"),
     ],
 )
 def test_more_training_steps_bring_no_more_waits(device, toy, digits, name, optimizer):

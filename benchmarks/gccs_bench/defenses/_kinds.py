@@ -30,6 +30,7 @@ class Context:
     # Where processes share each batch: the factor that the loop puts on this one's mean loss.
     part_weight: Callable[[], float] | None = None
     gccs_target: str = "auto"
+    attacks_in_eval_mode: bool = True
     weight_perturbation: float = 0.0  # A row's own, from its `awp` part.
 
     def of_whole_batch(self, pooled: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from gccs_plugin import GCCSLoss, robust_loss
 from gccs_plugin.adversarial_training.methods import (
+    Adversary,
     Criterion,
     Forward,
     Step,
@@ -255,14 +256,27 @@ class PGDTraining(_Adversarial):
     setting = EPS_SETTING
 
     def around(self, inner: Step, context: Context) -> Step:
-        eps = context.norm.scaled(context.eps, self.value)
-        adversary = partial(pgd_examples, steps=self.steps or context.attack_steps)
+        steps, mode = self.steps or context.attack_steps, context.attacks_in_eval_mode
+        adversary = partial(pgd_examples, steps=steps, in_eval_mode=mode)
+        return _on_examples(inner, adversary, self.value, context)
 
-        def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
-            ball = Ball(x, eps, context.norm)
-            return pgd_at(model, ball, y, inner, adversary, context.weight_perturbation)
 
-        return step if context.eps * self.value else inner
+@PARTS.add
+class NoisyFGSM(Wrapper):
+    """Strong noise, and no projection back, keep one step from catastrophic overfitting."""
+
+    name, title = "n-fgsm", "N-FGSM"
+    setting = EPS_SETTING
+    is_adversarial = True
+
+    def around(self, inner: Step, context: Context) -> Step:
+        def adversary(model: nn.Module, ball: Ball, y: Tensor) -> Tensor:
+            norm, mode = ball.norm, context.attacks_in_eval_mode
+            noise = norm.noise(ball.centre, norm.scaled(ball.largest_eps, 2))
+            noisy = Ball((ball.centre + noise).clamp(0, 1), ball.eps, norm)
+            return pgd_examples(model, noisy, y, 1, in_eval_mode=mode, noise=0 * noise)
+
+        return _on_examples(inner, adversary, self.value, context)
 
 
 @PARTS.add
@@ -274,6 +288,16 @@ class WeightPerturbation(Wrapper):
 
     def around(self, inner: Step, context: Context) -> Step:
         return inner
+
+
+def _on_examples(inner: Step, adversary: Adversary, eps_factor: float, context: Context) -> Step:
+    eps = context.norm.scaled(context.eps, eps_factor)
+
+    def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
+        ball = Ball(x, eps, context.norm)
+        return pgd_at(model, ball, y, inner, adversary, context.weight_perturbation)
+
+    return step if context.eps * eps_factor else inner
 
 
 def _squared_jacobian(x: Tensor, z: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Rows(Section):
         Flag(
             "slides, all, none, or names such as gccs+jacobian,trades=6 and module:function. The "
             "parts are cross-entropy, label-smoothing, balanced-softmax, gce, gccs, gccs-robust, "
-            "mmc, jacobian, input-gradient, cross-lipschitz, trades, pgd-at and awp",
+            "mmc, jacobian, input-gradient, cross-lipschitz, trades, pgd-at, n-fgsm and awp",
             "NAMES",
             common=True,
         ),
@@ -85,6 +85,12 @@ class TableOutput(Section):
 
 class TrainingCommand(Command, Processes, Device, Validation, Training, Data):
     """What `gccs table` and `gccs train` share."""
+
+    heading = "hardware"
+
+    cuda_graphs: Annotated[
+        Switch, Flag("replay each step as a CUDA graph; no Python code may vary between steps")
+    ] = False
 
     def with_preset(self) -> Self:
         """A flag beats the preset, which beats the default."""

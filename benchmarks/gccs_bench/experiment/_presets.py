@@ -1,4 +1,4 @@
-"""The six experiments in the GCCS authors' slides, and the standard adversarial training.
+"""The six experiments in the GCCS authors' slides, and two recipes of adversarial training.
 
 The slides give no schedules, so these are the usual ones for each network.
 """
@@ -39,6 +39,17 @@ def _shake_shake(dataset: str, width: int) -> dict[str, Any]:
     return _resnet(dataset, 1800, "crop-flip") | changes
 
 
+def _against(adversary: str, epochs: int) -> dict[str, Any]:
+    return _resnet("cifar10", epochs, "crop-flip") | {
+        "model": "preact-resnet18",
+        "defense": adversary,
+        "defenses": (adversary,),
+        "train_attack_mode": "train",
+        "best_robust_epoch": True,
+        "tuning": "never",
+    }
+
+
 PRESETS = {
     "mnist-resnet18": Preset(
         _resnet("mnist", 50, "crop"),
@@ -64,11 +75,15 @@ PRESETS = {
         _shake_shake("cifar100", 112),
         (76.53, 77.48, 76.30, None, None, 74.89, 75.68, None, None),
     ),
-    # Madry et al.'s adversary, with the network and early stopping of Rice, Wong and Kolter (2020).
+    # Rice, Wong and Kolter (2020).
     "cifar10-pgd-at": Preset(
-        _resnet("cifar10", 200, "crop-flip")
-        | {"model": "preact-resnet18", "rate_schedule": "steps", "best_robust_epoch": True}
-        | {"defense": "pgd-at", "defenses": ("pgd-at",), "train_attack_steps": 10}
-        | {"tuning": "never"}
+        _against("pgd-at", epochs=200)
+        | {"augmentation": "reflect-flip", "rate_schedule": "steps", "nesterov": False}
+        | {"train_attack_steps": 10}
+    ),
+    # Should the one step overfit in spite of its noise, the most robust epoch is one from before.
+    "cifar10-fast": Preset(
+        _against("n-fgsm", epochs=30)
+        | {"optimizer": "muon", "batch_size": 256, "weight_averaging": 0.1}
     ),
 }

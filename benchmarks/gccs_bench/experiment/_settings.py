@@ -16,7 +16,7 @@ from ._section import Flag, Section
 from ._values import Count, Names, Number, Numbers, Repeats, Switch, whole
 
 # The learning rate and weight decay that suit cross-entropy.
-OPTIMIZERS = {"adamw": (2e-3, 0.05), "sgd": (0.1, 5e-4)}
+OPTIMIZERS = {"adamw": (2e-3, 0.05), "muon": (6e-3, 0.05), "sgd": (0.1, 5e-4)}
 STAGES = ("decay", "rate", "setting", "eps", "shared")
 
 Normalization = Literal["data", "model", "none"]
@@ -44,7 +44,17 @@ class Schedule(Section):
 
     epochs: Annotated[Repeats, Flag("default: chosen for the data", "N", common=True)] = 5
     batch_size: Annotated[int, whole(2), Flag("default: chosen for the data", "N")] = 128
-    optimizer: Annotated[Literal["adamw", "sgd"], Flag("the optimiser")] = "adamw"
+    optimizer: Annotated[
+        Literal["adamw", "muon", "sgd"],
+        Flag("default: muon from scratch on 8,000 images or more, and otherwise adamw"),
+    ] = "adamw"
+    nesterov: Annotated[
+        Switch,
+        Flag(
+            "Nesterov's momentum in sgd and muon (default: on)",
+            argparse={"action": BooleanOptionalAction},
+        ),
+    ] = True
     learning_rate: Annotated[
         Number, Flag("the peak (default: chosen for the network and the optimiser)", "RATE")
     ] = OPTIMIZERS["adamw"][0]
@@ -52,14 +62,14 @@ class Schedule(Section):
         Literal["cosine", "steps"],
         Flag("steps divides the rate by ten at a half and at three quarters of the run"),
     ] = "cosine"
-    weight_decay: Annotated[Number, Flag("default: 0.05 for adamw, 0.0005 for sgd", "DECAY")] = (
-        OPTIMIZERS["adamw"][1]
-    )
+    weight_decay: Annotated[Number, Flag("default: 0.05, or 0.0005 for sgd", "DECAY")] = OPTIMIZERS[
+        "adamw"
+    ][1]
     augmentation: Annotated[
-        Literal["none", "crop", "crop-flip", "warp", "warp-flip"],
+        Literal["none", "crop", "crop-flip", "reflect-flip", "warp", "warp-flip"],
         Flag(
-            "crop shifts, warp also zooms, turns and varies colours, and flip mirrors "
-            "(default: chosen for the data)",
+            "crop shifts, reflect does so with a reflected border, warp also zooms, turns and "
+            "varies colours, and flip mirrors (default: chosen for the data)",
             common=True,
         ),
     ] = "none"
@@ -148,6 +158,9 @@ class Training(Regime, Schedule):
         Repeats, Flag("default: two fifths of --epochs, rounded up", "N")
     ] = 2
     train_attack_steps: Annotated[Repeats, Flag("for pgd-at and trades", "N")] = 7
+    train_attack_mode: Annotated[
+        Literal["eval", "train"], Flag("the network's, while pgd-at or n-fgsm attacks it")
+    ] = "eval"
     gccs_cross_entropy: Annotated[Number, Flag("GCCSLoss's cross_entropy weight", "WEIGHT")] = 0.0
     gccs_target: Annotated[
         Literal["round", "narrow"],

@@ -54,7 +54,9 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "small": SmallNetwork,
     "resnet18-small": _resnet18_small,
     "preact-resnet18": partial(PreActResNet, stem=64, widths=(64, 128, 256, 512), blocks=2),
-    "wrn-28-10": partial(PreActResNet, stem=16, widths=(160, 320, 640), blocks=4),
+    "wrn-28-10": partial(
+        PreActResNet, stem=16, widths=(160, 320, 640), blocks=4, kaiming_normal=True
+    ),
     "shake-shake-96": partial(ShakeShake, width=96),
     "shake-shake-112": partial(ShakeShake, width=112),
 }

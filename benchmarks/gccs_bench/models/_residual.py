@@ -35,6 +35,7 @@ class PreActResNet(nn.Module):
         stem: int,
         widths: Sequence[int],
         blocks: int,
+        kaiming_normal: bool = False,
     ) -> None:
         super().__init__()
         layers: list[nn.Module] = [nn.Conv2d(shape[0], stem, 3, padding=1, bias=False)]
@@ -47,7 +48,7 @@ class PreActResNet(nn.Module):
         self.features = nn.Sequential(*layers, nn.Flatten())
         self.head = nn.Linear(channels, num_classes)
         for part in self.modules():
-            if isinstance(part, nn.Conv2d):
+            if kaiming_normal and isinstance(part, nn.Conv2d):
                 nn.init.kaiming_normal_(part.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:

@@ -30,8 +30,11 @@ def augment(
     """`x` may be one `part` of a `batch`, and then gets what it would have got in the whole."""
     if kind == "none":
         return x
-    change = _warped if kind.startswith("warp") else _shifted
-    return change(x, kind.endswith("-flip"), generator, batch or len(x), part)
+    mirrors, count = kind.endswith("-flip"), batch or len(x)
+    if kind.startswith("warp"):
+        return _warped(x, mirrors, generator, count, part)
+    border = "reflect" if kind.startswith("reflect") else "constant"
+    return _shifted(x, mirrors, border, generator, count, part)
 
 
 def _warped(
@@ -54,7 +57,12 @@ def _warped(
 
 
 def _shifted(
-    x: Tensor, mirrors: bool, generator: torch.Generator | None, count: int, part: slice
+    x: Tensor,
+    mirrors: bool,
+    border: str,
+    generator: torch.Generator | None,
+    count: int,
+    part: slice,
 ) -> Tensor:
     """By up to an eighth of the side, in one gather."""
     height, width = x.shape[2:]
@@ -65,6 +73,6 @@ def _shifted(
         kept = torch.rand(count, 1, generator=generator) < 0.5
         columns = torch.where(kept, columns, columns.flip(1))
     rows, columns = sent(rows[part], x.device), sent(columns[part], x.device)
-    padded = nn.functional.pad(x, [margin] * 4).permute(0, 2, 3, 1)
+    padded = nn.functional.pad(x, [margin] * 4, border).permute(0, 2, 3, 1)
     each = torch.arange(len(x), device=x.device)
     return padded[each[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)

@@ -17,6 +17,7 @@ from ..experiment import OPTIMIZERS, Schedule
 _IMAGES_PRETRAINED, _IMAGES_FROM_SCRATCH = 15_000, 40_000
 _LEAST_EPOCHS, _MOST_EPOCHS = 5, 100
 _LEAST_EPOCHS_TO_AUGMENT = 7  # A shorter run underfits already.
+_LEAST_IMAGES_FOR_MUON = 8000  # Its gain is speed, and a run on fewer has epochs to spare.
 # Adam moves each weight by about the rate, so a rate suits weights of one size only. Those of
 # published networks differ tenfold.
 _RATE_OVER_WEIGHTS = 0.004
@@ -28,11 +29,15 @@ def fitted_schedule(given: Schedule, images: Split, pretrained: nn.Module | None
     """Values for the options that `given` leaves open."""
     wanted = _IMAGES_FROM_SCRATCH if pretrained is None else _IMAGES_PRETRAINED
     epochs = min(max(round(wanted / len(images)), _LEAST_EPOCHS), _MOST_EPOCHS)
-    rate, decay = OPTIMIZERS[given.optimizer]
+    optimizer = given.optimizer
+    suits_muon = pretrained is None and len(images) >= _LEAST_IMAGES_FOR_MUON
+    if suits_muon and "optimizer" not in given.model_fields_set:
+        optimizer = "muon"
+    rate, decay = OPTIMIZERS[optimizer]
     if pretrained is not None:
-        rate = fine_tuning_rate(pretrained, given.optimizer)
-    values = {"epochs": epochs, "learning_rate": rate, "weight_decay": decay}
-    values["batch_size"] = fitted_batch_size(len(images))
+        rate = fine_tuning_rate(pretrained, optimizer)
+    values = {"optimizer": optimizer, "learning_rate": rate, "weight_decay": decay}
+    values |= {"epochs": epochs, "batch_size": fitted_batch_size(len(images))}
     if "epochs" in given.model_fields_set:
         epochs = given.epochs
     if "augmentation" not in given.model_fields_set and epochs >= _LEAST_EPOCHS_TO_AUGMENT:

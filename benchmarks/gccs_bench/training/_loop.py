@@ -17,7 +17,9 @@ from ..rendering import track
 from ..storage import Work
 from ._augmentation import augment
 from ._defaults import rate_factor
+from ._graphs import GraphedUpdate, Update
 from ._history import EpochRecord
+from ._optimizers import set_rate
 from ._preparing import fastest_layout, without_checkpoints
 from ._replica import Replica
 from ._state import State
@@ -61,7 +63,8 @@ def train(
     replica = replica or Replica()
     length = epochs or schedule.epochs
     steps = length * schedule.steps_per_epoch(len(split))
-    state, is_main = State(model, schedule, averaging * steps), replica.workers.is_main
+    state = State(model, schedule, averaging * steps, replica.cuda_graphs)
+    is_main = replica.workers.is_main
     if work and (snapshot := work.tensors() if replica.is_alone else work.tensors_on_main()):
         state.restore(snapshot)
     run = _Run(state, loss, split, schedule, length, replica, layout, before_step)
@@ -105,7 +108,8 @@ class _Run:
         layout: torch.memory_format,
         before_step: Callable[[float], object] | None,
     ) -> None:
-        self.model, self.optimizer, self.average = state.model, state.optimizer, state.average
+        self.model, self.average = state.model, state.average
+        self.weights, self.optimizers = state.weights, state.optimizers
         self.schedule, self.length, self.replica = schedule, length, replica
         self.layout, self.before_step = layout, before_step
         self.feed = Feed(split, placement(self.model)[0], replica.decoders)
@@ -113,6 +117,9 @@ class _Run:
             self.feed.keep_on_device()
         trained = without_checkpoints(self.model, split[:2].tensors()[0])
         self.step = replica.step(trained, loss)
+        self.update: Update = self._update
+        if replica.cuda_graphs:
+            self.update = GraphedUpdate(self._update, self.feed.device)
 
     def epoch(self, epoch: int, generator: torch.Generator) -> EpochRecord:
         """Its loss is NaN if a weight is not finite. Only this record waits for the device."""
@@ -133,7 +140,8 @@ class _Run:
             x = augment(x, schedule.augmentation, augmenting, size, replica.part(size))
             replica.weight = len(x) * replica.workers.size / size
             rate = schedule.learning_rate * rate_factor(done, schedule.rate_schedule)
-            loss, batch_right = self._update(x.to(memory_format=self.layout), y, rate)
+            set_rate(self.optimizers, rate)
+            loss, batch_right = self.update(x.to(memory_format=self.layout), y)
             losses, right = losses + loss, right + batch_right
             self.average.update(epoch * count + step)
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
@@ -153,13 +161,14 @@ class _Run:
         for x, _ in self.feed.batches(batches[:_SAMPLE_BATCHES]):
             yield augment(x, schedule.augmentation, generator).to(memory_format=self.layout)
 
-    def _update(self, x: Tensor, y: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-        self.optimizer.param_groups[0]["lr"] = rate
+    def _update(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         in_bf16 = self.schedule.precision == "bf16"
         # In torch 2.10, a weight that is first cast under no_grad is cached with no gradient.
         with torch.autocast(x.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
             value, right = self.step(x, y)
-        self.optimizer.zero_grad()
-        value.backward(inputs=self.optimizer.param_groups[0]["params"])
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        value.backward(inputs=self.weights)
+        for optimizer in self.optimizers:
+            optimizer.step()
         return value.detach(), right

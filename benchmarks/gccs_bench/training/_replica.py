@@ -22,16 +22,23 @@ class _Step(nn.Module):
         self.model, self.loss = model, loss
 
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and how many images the first pass in train mode had right."""
-        counts = []
+        """The loss, and how many of the images that were trained on were right.
 
-        def count(model: nn.Module, _images: object, z: object) -> None:
+        A pass whose images need a gradient is an adversary's, unless it is the last: a penalty's.
+        """
+        passes: list[tuple[bool, Tensor]] = []
+
+        def note(model: nn.Module, given: tuple[object, ...], z: object) -> None:
             if model.training and isinstance(z, Tensor) and z.shape[:-1] == y.shape:
-                counts.append((z.argmax(dim=1) == y).sum())
+                is_tracked = any(getattr(one, "requires_grad", False) for one in given)
+                passes.append((is_tracked, z.detach()))
 
-        with self.model.register_forward_hook(count):
+        with self.model.register_forward_hook(note):
             loss = self.loss(self.model, x, y)
-        return loss, counts[0] if counts else torch.full_like(loss.detach(), torch.nan)
+        if not passes:
+            return loss, torch.full_like(loss.detach(), torch.nan)
+        z = next((z for is_tracked, z in passes if not is_tracked), passes[-1][1])
+        return loss, (z.argmax(dim=1) == y).sum()
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Replica:
     workers: Workers = field(default_factory=Workers)
     decoders: int | None = None
     compile: bool = False
+    cuda_graphs: bool = False
     weight: float = 1.0  # Of this process's images in the current batch, over an even share.
 
     @property
@@ -55,6 +63,8 @@ class Replica:
             model = torch.compile(model)  # type: ignore[assignment]
         if self.is_alone:
             return _Step(model, loss)
+        if self.cuda_graphs:
+            raise ValueError("--cuda-graphs is for a model that one process trains alone.")
         together = nn.parallel.DistributedDataParallel(
             _Step(model, loss), find_unused_parameters=True
         )

@@ -55,6 +55,8 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     if 0 in options.eps:
         raise ValueError("--eps must be above zero.")
     device, choices = chosen_device(options.device), FileFormat.of(options)
+    if options.cuda_graphs and device.type != "cuda":
+        raise ValueError(f"--cuda-graphs needs a CUDA device, and this run is on {device}.")
     data = load_dataset(options.dataset, options.data_dir, options.image_size, choices)
     data = with_validation(data, options)
     pretrained = Blueprint.of(options, RowNetwork()).trained_network(data)
@@ -68,7 +70,9 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     if is_default and not Trainer(data, setup, device).can_solve_head():
         setup = setup.but(solved_head=False)
     _announce(data, setup, device)
-    replica = Replica(decoders=options.workers, compile=options.compile)
+    replica = Replica(
+        decoders=options.workers, compile=options.compile, cuda_graphs=options.cuda_graphs
+    )
     start_weights = None if pretrained is None else weights_digest(pretrained)
     return Trainer(data, setup, device, replica, start_weights)
 

@@ -11,6 +11,7 @@ from ..experiment import Schedule
 from ..storage import Work
 from ._averaging import Average
 from ._history import EpochRecord
+from ._optimizers import build_optimizers
 
 _SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03  # In seconds, and of a run's time.
 
@@ -18,15 +19,12 @@ _SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03  # In seconds, and of a run's time.
 class State:
     """All that the next epoch needs."""
 
-    def __init__(self, model: nn.Module, schedule: Schedule, average_span: float = 0) -> None:
+    def __init__(
+        self, model: nn.Module, schedule: Schedule, average_span: float, capturable: bool
+    ) -> None:
         self.model, self.average = model, Average(model, average_span)
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        rate, decay = schedule.learning_rate, schedule.weight_decay
-        self.optimizer: torch.optim.Optimizer
-        if schedule.optimizer == "sgd":
-            self.optimizer = torch.optim.SGD(weights, rate, 0.9, weight_decay=decay, nesterov=True)
-        else:
-            self.optimizer = torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optimizers = build_optimizers(self.weights, schedule, capturable)
         self.epochs_done, self.best_epoch, self.best_accuracy = 0, 0, -1.0
         self.best: dict[str, Tensor] = {}
         self.history: list[EpochRecord] = []
@@ -47,7 +45,8 @@ class State:
             "best": self.best,
             "average": self.average.values,
         }
-        groups |= {str(key): value for key, value in self.optimizer.state_dict()["state"].items()}
+        for at, optimizer in enumerate(self.optimizers):
+            groups |= {f"{at}.{key}": one for key, one in optimizer.state_dict()["state"].items()}
         counters = [self.epochs_done, self.best_epoch, self.best_accuracy]
         groups["counters"] = {"all": torch.tensor(counters, dtype=torch.float64)}
         tensors = {
@@ -70,13 +69,15 @@ class State:
         done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()
         self.epochs_done, self.best_epoch = int(done), int(best)
         self.history = [EpochRecord(*row) for row in groups.pop("history")["all"].tolist()]
-        weights = self.optimizer.param_groups[0]["params"]
-        # The fused optimiser assumes that a moment is laid out in memory as its weight is.
-        moments = {
-            int(index): {
-                name: torch.empty_like(weights[int(index)]).copy_(value) if value.ndim else value
-                for name, value in values.items()
+        for at, optimizer in enumerate(self.optimizers):
+            moments = {
+                index: {name: _laid_out(value, weight) for name, value in stored.items()}
+                for index, weight in enumerate(optimizer.param_groups[0]["params"])
+                if (stored := groups.get(f"{at}.{index}"))
             }
-            for index, values in groups.items()
-        }
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+
+
+def _laid_out(moment: Tensor, weight: Tensor) -> Tensor:
+    """A fused optimiser assumes that a moment lies in memory as its weight does."""
+    return torch.empty_like(weight).copy_(moment) if moment.ndim else moment

@@ -201,6 +201,7 @@ class Trainer:
                 counts,
                 weight,
                 gccs_target=setup.gccs_target,
+                attacks_in_eval_mode=setup.train_attack_mode == "eval",
             )
         )
 

@@ -17,6 +17,7 @@ keys under each name:
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from gccs_plugin.threat_models.norms import NORMS
@@ -27,30 +28,45 @@ from .distances import measure_distances, print_distances
 from .measuring import AUDIT, Contest
 from .tables import print_tables
 
+_PARTS = ("peers", "efforts", "distances")  # Only the first is timed.
 _WITHOUT_GRADIENTS = ("mnist_thresholded_cnn", "mnist_binarised_mlp")  # adv-lib needs them.
 
 
+def _contest(case: Case) -> Contest:
+    return Contest(case.model(), *case.images(), case.norm, case.eps, case.is_random)
+
+
 def measure(case: Case, known_peers: Record | None = None) -> Record:
-    contest = Contest(case.model(), *case.images(), case.norm, case.eps, case.is_random)
-    replace(contest, x=contest.x[:8], y=contest.y[:8]).audit("quick")  # Warms the kernels for all.
+    contest = _contest(case)
+    contest.warm_up()
     record = {
         "half": case.half,
         "random": case.is_random,
         "images": len(contest.x),
         "clean": contest.count(contest.standing(contest.x)),
         AUDIT: contest.audit(),
-        "peers": known_peers or {name: contest.peer(name) for name in contest.peers},
+        "peers": known_peers or {name: contest.peer(one) for name, one in contest.peers.items()},
     }
-    if not (NORMS[case.norm].is_sparse or case.is_random):
-        record |= {effort: contest.audit(effort) for effort in ("quick", "thorough")}
     if not isinstance(case, Published):
         return record
-    for key in filter(case.knows, ("broken_by_solver", "proved_robust")):
-        x, y = case.images(key)
-        broken = len(replace(contest, x=x, y=y).audit()["fallen"])
-        record[key] = {"images": len(x), "broken": broken}
     credit = ("repo", "source", "path", "commit", "licence")
     return record | {"source": {key: case.entry[key] for key in credit if key in case.entry}}
+
+
+def measure_efforts(case: Case) -> Record:
+    """The other efforts, and the standard one on the images that a verifier has decided."""
+    contest = _contest(case)
+    record = {effort: _without_time(contest.audit(effort)) for effort in ("quick", "thorough")}
+    if isinstance(case, Published):
+        for key in filter(case.knows, ("broken_by_solver", "proved_robust")):
+            x, y = case.images(key)
+            broken = len(replace(contest, x=x, y=y).audit()["fallen"])
+            record[key] = {"images": len(x), "broken": broken}
+    return record
+
+
+def _without_time(run: Record) -> Record:
+    return {key: value for key, value in run.items() if key != "seconds"}
 
 
 def measure_untimed(case: Case, earlier: Records) -> Record:
@@ -58,26 +74,25 @@ def measure_untimed(case: Case, earlier: Records) -> Record:
     key = {"model": case.name, "norm": case.norm, "eps": case.eps}
     known = earlier.read(**key) if isinstance(case, Published) else []
     record = measure(case, known[0]["peers"] if known else None)
-    for run in (*record.values(), *record["peers"].values()):
-        if isinstance(run, dict):
-            run.pop("seconds", None)
-    return record
+    peers = {name: _without_time(run) for name, run in record["peers"].items()}
+    return record | {AUDIT: _without_time(record[AUDIT]), "peers": peers}
 
 
-def distances_beside(records: Records) -> Records:
-    return Records(records.path.with_stem(f"{records.path.stem}-distances"))
+def beside(records: Records, part: str) -> Records:
+    return Records(records.path.with_stem(f"{records.path.stem}-{part}"))
 
 
 def known_distances(case: Case, earlier: Records | None) -> Record | None:
     if earlier is None or not isinstance(case, Published):
         return None
-    known = distances_beside(earlier).read(model=case.name, norm=case.norm)
+    known = beside(earlier, "distances").read(model=case.name, norm=case.norm)
     return known[0]["runs"] if known else None
 
 
 def main() -> None:
     parser = study_parser(__doc__, "audit")
     parser.add_argument("--published", type=Path, metavar="FOLDER", help="other people's models")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--norms", nargs="+", choices=list(NORMS), default=list(NORMS))
     parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
     parser.add_argument("--cifar100", default="cifar100", help="likewise")
@@ -95,17 +110,20 @@ def main() -> None:
     sources = Sources(
         options.data_dir, options.cifar10, options.cifar100, options.models, options.published
     )
-    distances = distances_beside(options.records)
+    efforts, distances = (beside(options.records, part) for part in _PARTS[1:])
     measured = partial(measure_untimed, earlier=options.untimed) if options.untimed else measure
-    for norm in options.norms:
-        for case in all_cases(sources):
-            if case.norm == norm and case.name in (options.only or [case.name]):
-                key = {"model": case.name, "norm": norm}
-                options.records.once(key | {"eps": case.eps}, measured, case)
-                if case.name not in _WITHOUT_GRADIENTS and not isinstance(case, PublishedResNet):
-                    known = known_distances(case, options.untimed)
-                    distances.once(key, measure_distances, case, known)
-    print_tables(options.records)
+    for norm, case in product(options.norms, all_cases(sources)):
+        if case.norm != norm or case.name not in (options.only or [case.name]):
+            continue
+        key = {"model": case.name, "norm": norm}
+        if "peers" in options.parts:
+            options.records.once(key | {"eps": case.eps}, measured, case)
+        if "efforts" in options.parts and not (NORMS[norm].is_sparse or case.is_random):
+            efforts.once(key, measure_efforts, case)
+        has_peers = case.name not in _WITHOUT_GRADIENTS and not isinstance(case, PublishedResNet)
+        if "distances" in options.parts and has_peers:
+            distances.once(key, measure_distances, case, known_distances(case, options.untimed))
+    print_tables(options.records, efforts)
     print_distances(distances)
 
 

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
 
 import torch
@@ -14,9 +14,10 @@ import gccs_bench
 from gccs_adapters.attacks import Threat
 from gccs_adapters.guard import seeded
 from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.kernels import exact_fp32
 
 from ..records import Record, fair_clock
-from .peers import PEERS, PEERS_OF_RANDOM, Peer
+from .peers import AUTOATTACK_IN_ONE_BATCH, PEERS, PEERS_OF_RANDOM, REFERENCE, Peer
 
 AUDIT = "audit"
 _DRAWS, _JUDGES_SEED = 100, 10**6  # No attack has used that seed.
@@ -53,9 +54,11 @@ class Contest:
 
         return self._measured(attack) | {"warnings": said, "left_after": left}
 
-    def peer(self, name: str) -> Record:
+    def warm_up(self) -> None:
+        replace(self, x=self.x[:8], y=self.y[:8]).audit("quick")
+
+    def peer(self, attack: Peer) -> Record:
         with seeded(0, self.x.device), _overheard() as said:
-            attack = self.peers[name]
             record = self._measured(lambda: attack(self.model, self.x.clone(), self.y, self.threat))
         return record | {"warnings": list(dict.fromkeys(said))}
 
@@ -76,7 +79,8 @@ class Contest:
         return round(standing.sum().item(), 2)
 
     def _right(self, images: Tensor) -> Tensor:
-        return self.model(images).argmax(dim=1) == self.y
+        with exact_fp32():
+            return self.model(images).argmax(dim=1) == self.y
 
     def _measured(self, attack: Callable[[], Tensor]) -> Record:
         clock = fair_clock(self.x.device)
@@ -91,6 +95,14 @@ class Contest:
             "passes": sum(passes),
             "seconds": round(seconds, 2),
         }
+
+
+def audit_beside_autoattack(contest: Contest) -> Record:
+    """Each at the batch size that suits an accelerator."""
+    contest.warm_up()
+    runs = {AUDIT: contest.audit(), REFERENCE: contest.peer(AUTOATTACK_IN_ONE_BATCH)}
+    kept = ("standing", "passes", "seconds")
+    return {name: {key: run[key] for key in kept} for name, run in runs.items()}
 
 
 @contextmanager

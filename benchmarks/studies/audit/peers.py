@@ -53,20 +53,23 @@ def _autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tenso
     return perturb(AutoAttack(), model, x, y, threat)
 
 
-def _autoattack_with_eot(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-    """The version that its authors ask for on a random model."""
+def _stock_autoattack(
+    model: nn.Module, x: Tensor, y: Tensor, threat: Threat, version: str, batch_size: int
+) -> Tensor:
+    """At torch's own settings, which allow a GPU's convolutions TF32."""
+    model.requires_grad_(False)  # As the audit, it is spared the weights' gradients.
+    norm = threat.norm.name.capitalize()
     reference = importlib.import_module("pyautoattack").AutoAttack(
-        Guarded(model),
-        eps=threat.eps,
-        norm=threat.norm.name.capitalize(),
-        seed=0,
-        device=x.device,
-        version="rand",
+        model.eval(), eps=threat.eps, norm=norm, seed=0, device=x.device, version=version
     )
-    return reference.run_standard_evaluation(x, y, batch_size=128)[0]
+    return reference.run_standard_evaluation(x, y, batch_size=batch_size)[0]
 
 
-PEERS_OF_RANDOM: dict[str, Peer] = {f"{REFERENCE} rand": _autoattack_with_eot}
+AUTOATTACK_IN_ONE_BATCH = partial(_stock_autoattack, version="standard", batch_size=10**6)
+# The version that its authors ask for on a random model.
+PEERS_OF_RANDOM: dict[str, Peer] = {
+    f"{REFERENCE} rand": partial(_stock_autoattack, version="rand", batch_size=128)
+}
 _AUTOATTACK: dict[str, Peer] = {REFERENCE: _autoattack}
 PEERS: dict[str, dict[str, Peer]] = {
     "linf": _AUTOATTACK,

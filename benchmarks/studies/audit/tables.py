@@ -23,10 +23,11 @@ def best_peer(case: Record) -> tuple[str, Record]:
     return min(peers.items(), key=lambda named: (named[1]["standing"], named[1]["passes"]))
 
 
-def print_tables(records: Records) -> None:
-    everything = sorted(
-        ({"random": False} | one for one in records.read()), key=lambda case: case["half"]
-    )
+def print_tables(records: Records, efforts: Records) -> None:
+    everything = sorted(records.read(), key=lambda case: case["half"])
+    for case in everything:
+        for more in efforts.read(model=case["model"], norm=case["norm"]):
+            case |= more
     totals = []
     for title, norms in _GROUPS.items():
         if cases := [case for case in everything if case["norm"] in norms]:
@@ -106,7 +107,7 @@ def _stages(everything: list[Record], half: str) -> Record:
     broken: Counter[str] = Counter()
     for case in (case for case in everything if case["half"] == half and not case["random"]):
         before = case["clean"]
-        for stage, left in case[AUDIT].get("left_after", {}).items():
+        for stage, left in case[AUDIT]["left_after"].items():
             broken[stage], before = broken[stage] + before - left, left
     return {"broken in": half, **broken}
 

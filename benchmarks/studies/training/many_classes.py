@@ -18,13 +18,14 @@ from ..records import Record, Records, lead, percent, print_table
 from .bench import Bench
 
 _PART, _LOSSES = "classes", ("cross-entropy", "narrow", "round")
+_OPTIMIZERS = ("adamw", "sgd")
 _CASES = ("cifar100-10", "cifar100-20", "cifar100-100", "synthetic-1000")
 _IMAGES, _TEST_IMAGES, _EPOCHS = 20_000, 5000, {10: 20, 20: 15, 100: 5, 1000: 5}
 _FEATURES, _SYNTHETIC_IMAGES, _FAMILY = 64, 50_000, 20
 
 
 def measure(bench: Bench) -> None:
-    runs = product(filter(bench.wants, _CASES), range(bench.seeds), OPTIMIZERS, _LOSSES)
+    runs = product(filter(bench.wants, _CASES), range(bench.seeds), _OPTIMIZERS, _LOSSES)
     names = ("case", "seed", "optimizer", "loss")
     bench.run(_run, ({"part": _PART} | dict(zip(names, run, strict=True)) for run in runs))
 

@@ -89,7 +89,7 @@ def accuracy_on(images):
     return lambda model: float(correct(model, images).float().mean())
 
 
-@pytest.mark.parametrize(("optimizer", "averaging"), [("adamw", 0), ("sgd", 0.5)])
+@pytest.mark.parametrize(("optimizer", "averaging"), [("adamw", 0), ("sgd", 0.5), ("muon", 0)])
 def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, optimizer, averaging):
     schedule, steps = Schedule(epochs=3, optimizer=optimizer, augmentation="crop"), []
 

@@ -139,6 +139,8 @@ def _training_text(protocol: Protocol, rows: list[RowSummary]) -> str:
         sentences.append("Each seed draws its own training set.")
     if share := training.weight_averaging:
         sentences.append(f"Weights are averaged over {100 * share:g}% of the run.")
+    if training.train_attack_mode == "train":
+        sentences.append("PGD-AT and N-FGSM attack the network in train mode.")
     if training.pretrained:
         sentences.append("Every row starts from pretrained weights.")
     context = Context(training.training_eps, attack_steps=training.train_attack_steps)
