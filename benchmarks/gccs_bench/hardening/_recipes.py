@@ -44,7 +44,6 @@ class Ingredients:
     """What the recipe adds to plain PGD-AT. No option sets them. A study leaves each out."""
 
     rate_factor: float = 3  # On the rate of plain fine-tuning, since robust features are others.
-    label_smoothing: float = 0.1
     feature_weight: float = 10
     overreaches: bool = True
     ramp: float = 0.25  # The share of the run over which eps rises from zero.
@@ -83,7 +82,6 @@ class Recipe:
         parts = self.ingredients
         return shared | {
             "clean_share": self.clean_share,
-            "label_smoothing": parts.label_smoothing,
             "feature_weight": parts.feature_weight if self.head else 0,
             "overreaches": parts.overreaches and self.attack_steps > 1,
             "ramp": parts.ramp,
@@ -114,7 +112,7 @@ class Recipe:
         parts = self.ingredients
         risen = min(1, self._done / parts.ramp) if parts.ramp else 1
         ball = Ball(x, self.norm.scaled(self.eps, risen), self.norm)
-        step = plain_step(partial(cross_entropy, label_smoothing=parts.label_smoothing))
+        step = plain_step(cross_entropy)
         adversary = partial(pgd_examples, steps=self.attack_steps, in_eval_mode=False)
         if parts.overreaches:
             adversary = partial(overreaching_examples, steps=self.attack_steps)

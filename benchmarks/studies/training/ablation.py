@@ -24,7 +24,6 @@ _WITHOUT: dict[str, dict[str, Any]] = {
     "features": {"feature_weight": 0},
     "overreach": {"overreaches": False},
     "warps": {"warps": False},
-    "smoothing": {"label_smoothing": 0},
     "ramp": {"ramp": 0},
     "higher-rate": {"rate_factor": 1},
     "first-filters": {"first_lag": 1},

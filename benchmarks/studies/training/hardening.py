@@ -29,8 +29,6 @@ from .defaults import MODELS
 
 _PART, _DEFAULT, _IMAGES = "hardening", "default", 500
 _ATTACKED = 150
-# A record without this key is of release 0.2.0, which chose on training images.
-_CHOICE = {"chosen_on": "unseen images"}
 # The data, the first of its five classes, the network and the budget.
 CASES = {
     "resnet18": ("cifar10", 0, "resnet18", "2/255"),
@@ -51,7 +49,7 @@ def measure(bench: Bench) -> None:
     runs = [run for run in runs if bench.wants(run[0]) or bench.wants(": ".join(run))]
     for case in dict(runs):
         fine_tuned(bench, case)
-    keys = ({"part": _PART, "case": case, "method": method} | _CHOICE for case, method in runs)
+    keys = ({"part": _PART, "case": case, "method": method} for case, method in runs)
     bench.run(_run, keys)
 
 
@@ -141,7 +139,6 @@ def summarise(records: Records) -> None:
             name: run[name]
             for name in ("case", "method", "device", "threads", "minutes", "max_clean_drop")
         }
-        row["chosen on"] = run.get("chosen_on", "training images, in 0.2.0")
         for name, one in run["test"].items():
             row[name] = one and f"{100 * one['before']:.1f} to {100 * one['after']:.1f}"
         for name, one in run["test"].items():
