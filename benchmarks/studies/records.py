@@ -37,6 +37,12 @@ class Records:
             groups[tuple(record[name] for name in names)].append(record)
         return dict(groups)
 
+    def forget(self, **key: Any) -> None:
+        """Drop those that have all of `key`, so that they are measured again."""
+        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
+        kept = (line for line in lines if not key.items() <= json.loads(line).items())
+        self.path.write_text("".join(kept))
+
     def once(self, key: Record, measure: Callable[..., Record], *arguments: Any) -> Record:
         """The record with this key. It is measured only if the file lacks it."""
         if not self.read(**key):

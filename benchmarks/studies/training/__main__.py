@@ -18,6 +18,7 @@ def main() -> None:
     parser = study_parser(__doc__, "training")
     parser.add_argument("--parts", nargs="*", choices=_PARTS, default=list(_PARTS))
     parser.add_argument("--only", nargs="+", metavar="CASE", help="measure these cases alone")
+    parser.add_argument("--afresh", action="store_true", help="first drop these parts' records")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--jobs", type=int, default=1, help="runs at once; their times then mislead"
@@ -27,8 +28,11 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--work", type=Path, default=Path("runs/training-study"))
     options = vars(parser.parse_args())
-    parts, bench = options.pop("parts"), Bench(**options)
+    parts, afresh = options.pop("parts"), options.pop("afresh")
+    bench = Bench(**options)
     for name in parts:
+        if afresh:
+            bench.records.forget(part=name)
         _PARTS[name].measure(bench)
     for part in _PARTS.values():
         part.summarise(bench.records)
