@@ -18,6 +18,7 @@ from ._selection import Candidate, Selection
 from ._subject import Subject
 
 _ATTACKED_IMAGES = 200
+_HALVINGS = 2  # Of the step in which the limit lies. A whole one can cost several points.
 
 
 class RecipeSearch:
@@ -93,6 +94,9 @@ class RecipeSearch:
             chosen = selection.chosen
             if chosen and chosen.recipe == recipe and chosen.robust > latest.robust:
                 break
+        for _ in range(_HALVINGS):
+            if (between := selection.share_nearer_the_limit(recipe)) is not None:
+                selection = selection.updated(self._candidate(recipe, between))
         return selection
 
     def _candidate(self, recipe: str, share: float) -> Candidate:

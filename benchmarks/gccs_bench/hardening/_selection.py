@@ -42,6 +42,16 @@ class Selection:
         margins = one.clean - self.floor, (one.balanced or 0) - self.balanced_floor
         return min(margins) >= -ROUNDING
 
+    def share_nearer_the_limit(self, recipe: str) -> float | None:
+        """Halfway to the next larger share, if only the limit keeps that one from being chosen."""
+        if self.chosen is None or self.chosen.recipe != recipe:
+            return None
+        own = (one for one in self.candidates if one.recipe == recipe)
+        larger = [one for one in own if one.share > self.chosen.share]
+        nearest = min(larger, key=lambda one: one.share, default=self.chosen)
+        is_better = nearest.robust > self.chosen.robust
+        return round((nearest.share + self.chosen.share) / 2, 4) if is_better else None
+
     @property
     def is_satisfying(self) -> bool:
         """Whether the limit has left a fair part of the robustness that training found."""

@@ -103,3 +103,12 @@ def test_the_most_robust_blend_within_both_limits_is_chosen():
 
 def test_a_tie_goes_to_the_more_accurate_blend():
     assert chosen_from({0.8: (0.9, 0.6, 0.9), 0.6: (1, 0.6, 0.9)}).chosen.share == 0.6
+
+
+def test_a_step_is_halved_only_where_the_limit_costs_robustness():
+    scores = {1.0: (0.1, 0.7, 0.1), 0.9: (0.1, 0.65, 0.1), 0.8: (0.9, 0.6, 0.9)}
+    assert chosen_from(scores).share_nearer_the_limit("strong") == 0.85
+    assert chosen_from(scores).share_nearer_the_limit("gentle") is None
+    assert chosen_from(scores | {0.85: (0.9, 0.62, 0.9)}).share_nearer_the_limit("strong") == 0.875
+    assert chosen_from(scores | {0.85: (0.1, 0.62, 0.1)}).share_nearer_the_limit("strong") == 0.825
+    assert chosen_from(scores | {0.9: (0.1, 0.5, 0.1)}).share_nearer_the_limit("strong") is None
