@@ -136,6 +136,14 @@ def test_every_page_with_code_has_a_test():
         assert f'follow("{page}")' in Path(__file__).read_text(), page
 
 
+def test_the_listed_warnings_are_those_that_the_code_gives():
+    code = "".join(path.read_text() for path in ROOT.glob("benchmarks/gccs_bench/**/*.py"))
+    table = (ROOT / "docs/audit.md").read_text().partition("## Warnings")[2]
+    _, _, *rows = re.findall(r"^\|(.*?)\|", table, re.MULTILINE)
+    listed = {kind for row in rows for kind in row.strip().split(", ")}
+    assert listed == set(re.findall(r'WarningRecord\(\s*"([^"]+)"', code))
+
+
 def test_the_readme():
     names = follow("README.md")
     assert all(weight.grad is not None for weight in names["model"].parameters())

@@ -5,22 +5,20 @@ import pytest
 import torch
 
 import linear
-from studies.audit import peers
 from studies.audit.distances import judged, optimality
 from studies.audit.measuring import Contest
 from studies.audit.tables import best_peer
 
 
-def test_a_peer_is_counted_judged_and_overheard(monkeypatch):
+def test_a_peer_is_counted_judged_and_overheard():
     def whitening(model, x, y, threat):
         torch.autograd.grad(model(x.requires_grad_()).sum(), x)
         model(x[:7])
         logging.getLogger("auto-attack").warning("Square Attack has\n decreased it")
         return torch.ones_like(x)
 
-    monkeypatch.setitem(peers.PEERS, "linf", {"whitening": whitening})
     contest = Contest(linear.trained(), linear.X, linear.Y, "linf", linear.EPS)
-    record = contest.peer("whitening")
+    record = contest.peer(whitening)
     assert record["passes"] == 2 * 50 + 7
     assert record["standing"] == linear.survivors(eps=0).sum()  # Its images exceed the budget.
     assert record["warnings"] == ["Square Attack has decreased it"]

@@ -186,7 +186,8 @@ class HardeningReport:
             f"accuracy may fall by {self._limit}"
         )
         header = ["Recipe", "Share of new weights", "Clean", "Balanced", "Under PGD", ""]
-        return TextTable(title, header, list(map(row, [selection.original, *selection.candidates])))
+        blends = sorted(selection.candidates, key=lambda one: (one.recipe, one.share), reverse=True)
+        return TextTable(title, header, list(map(row, [selection.original, *blends])))
 
 
 def _shares(change: Change | None) -> list[str]:
