@@ -1,6 +1,5 @@
 """The layers that the recipe treats apart, found by following a few images through the network."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,16 +14,12 @@ from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
 
 from ._given import copied
 
-SHRUNK_TO = 0.2
-_MOST_CHANGE = 0.01  # Of the outputs' spread, when the weights shrink that far.
-
 
 @dataclass(frozen=True)
 class Layers:
     """By their names in the model."""
 
     head: str | None  # Its input is the features. A scripted or exported graph shows none.
-    shrinkable: list[str]  # The weights whose size the outputs do not depend on in training.
     first: list[str]  # The weights of the convolutions that see the image.
 
     @classmethod
@@ -37,21 +32,15 @@ class Layers:
         with torch.jit.optimized_execution(False):  # Or TorchScript fuses the graph's nodes.
             nodes = list(_graph(call_without_checkpoints(model, probe)))
         names = {id(weight): name for name, weight in model.named_parameters()}
-        uses = Counter(earlier for node in nodes for earlier in _inputs(node))
-        convolutions = {
-            node: names[id(weight.variable)]
+        first = [
+            names[id(weight.variable)]
             for node in nodes
             if node.name().startswith("ConvolutionBackward")
+            and _inputs(node)[0] is None
             and hasattr(weight := _inputs(node)[1], "variable")
             and id(weight.variable) in names
-            and uses[weight] == 1
-        }
-        normalised = {_inputs(node)[0] for node in nodes if "BatchNorm" in node.name()}
-        alone = [
-            name for node, name in convolutions.items() if node in normalised and uses[node] == 1
         ]
-        first = [name for node, name in convolutions.items() if _inputs(node)[0] is None]
-        return cls(head, _harmless_to_shrink(model, alone, probe), first)
+        return cls(head, first)
 
 
 def _graph(output: Tensor) -> Iterator[Any]:
@@ -66,25 +55,6 @@ def _graph(output: Tensor) -> Iterator[Any]:
 
 def _inputs(node: Any) -> list[Any]:
     return [earlier for earlier, _ in node.next_functions]
-
-
-@torch.no_grad()
-def _harmless_to_shrink(model: nn.Module, names: list[str], probe: Tensor) -> list[str]:
-    """Frozen statistics, or a variance near batch norm's eps, do not make up for the shrinking."""
-
-    def outputs() -> Tensor:
-        with seeded(0, probe.device):  # For dropout.
-            z = model(probe)
-        return z - z.mean(dim=1, keepdim=True)
-
-    given, weights, harmless = outputs(), dict(model.named_parameters()), []
-    for name in names:
-        weights[name].mul_(SHRUNK_TO)
-        if (outputs() - given).norm() <= _MOST_CHANGE * given.norm():
-            harmless.append(name)
-        else:
-            weights[name].div_(SHRUNK_TO)
-    return harmless
 
 
 def _head(model: nn.Module, probe: Tensor) -> str | None:

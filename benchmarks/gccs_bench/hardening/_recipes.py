@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,12 +23,10 @@ from ..training import (
     configured_rows,
     fine_tuning_rate,
     fitted_batch_size,
-    rate_factor,
     row_schedule,
     safe_augmentation,
     usual_precision,
 )
-from ._layers import SHRUNK_TO
 from ._loss import Anchor, overreaching_examples
 from ._subject import Subject
 
@@ -48,7 +46,6 @@ class Ingredients:
     overreaches: bool = True
     ramp: float = 0.25  # The share of the run over which eps rises from zero.
     warps: bool = True
-    shrinks: bool = True
     first_lag: float = 3  # In a blend, the power on the given weights' share of the first filters.
 
 
@@ -61,21 +58,14 @@ class Recipe:
     attack_steps: int
     ingredients: Ingredients
     head: str | None  # The layer whose input stays close to the given model's.
-    shrinking: list[str]  # The names of those weights.
     clean_share: float = 0.0
     defense: Defense | None = None  # A table's loss, in place of the recipes' own.
     _done: float = 0.0
-    _steps: int = 1
-    _shrinking: list[Tensor] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, Any]:
         """Only what has an effect."""
-        shared = self.schedule.model_dump() | {
-            "attack_steps": self._steps_taken,
-            "faded_to": SHRUNK_TO if self.shrinking else 1.0,
-            "faded_layers": len(self.shrinking),
-        }
+        shared = self.schedule.model_dump() | {"attack_steps": self._steps_taken}
         if defense := self.defense:
             own = {"options": defense.options, "settings": defense.settings_texts}
             return shared | {"defense": defense.identity} | own
@@ -98,9 +88,6 @@ class Recipe:
     @contextmanager
     def prepared_loss(self, subject: Subject, replica: Replica) -> Iterator[Loss]:
         """The subject must have its given weights."""
-        self._steps = self.schedule.epochs * self.schedule.steps_per_epoch(len(subject.train))
-        weights = dict(subject.model.named_parameters())
-        self._shrinking = [weights[name] for name in self.shrinking]
         if self.defense:
             yield self.defense.loss(self._context(subject, replica))
             return
@@ -121,16 +108,8 @@ class Recipe:
             loss = loss + parts.feature_weight * anchor.distance(x)
         return loss.lerp(step(model, x, y).loss, self.clean_share) if self.clean_share else loss
 
-    @torch.no_grad()
     def advance(self, done: float) -> None:
-        """Shrinking these weights changes no output, but lets the updates outweigh what was there.
-
-        That removes the directions that no training image uses, and that an attacker would.
-        """
         self._done = done
-        if self._shrinking:
-            # In step with the learning rate, whose factor has a mean of a half.
-            torch._foreach_mul_(self._shrinking, SHRUNK_TO ** (2 * rate_factor(done) / self._steps))
 
     def _context(self, subject: Subject, replica: Replica) -> Context:
         counts = subject.train.labels.bincount().to(subject.device)
@@ -151,30 +130,25 @@ def recipes_for(
     """A flag holds for every recipe."""
     schedule = Schedule.of(_with_defaults(subject, options, ingredients))
     given, steps = options.model_fields_set, options.train_attack_steps or ATTACK_STEPS
-    # Under SGD, smaller weights would raise the effective rate by the square.
-    shrinks = ingredients.shrinks and options.optimizer == "adamw" and "weight_decay" not in given
     head = subject.layers.head if ingredients.feature_weight else None
-    shrinking = subject.layers.shrinkable if shrinks else []
     norm = NORMS[options.norm]()
-    strong = Recipe("strong", schedule, eps, norm, steps, ingredients, head, shrinking)
+    strong = Recipe("strong", schedule, eps, norm, steps, ingredients, head)
     if options.defense:
         return [_with_defense(strong, options.defense, options)]
     if "learning_rate" not in given:
         schedule = schedule.but(learning_rate=_GENTLE_RATE * schedule.learning_rate)
-    gentle = replace(strong, name="gentle", schedule=schedule, shrinking=[])
+    gentle = replace(strong, name="gentle", schedule=schedule)
     return [strong, replace(gentle, clean_share=_GENTLE_CLEAN_SHARE)]
 
 
 def _with_defense(recipe: Recipe, name: str, options: HardenCommand) -> Recipe:
     (defense,) = configured_rows([name], options)
     defense.refuse_options(("grid", "title", "model", "normalization", "transform"), "gccs harden")
-    has_own_decay = defense.weight_decay is not None or defense.decay_factor is not None
     return replace(
         recipe,
         name=defense.name,
         schedule=row_schedule(recipe.schedule, defense),
         attack_steps=options.train_attack_steps or Training().train_attack_steps,
-        shrinking=[] if has_own_decay else recipe.shrinking,
         defense=defense,
     )
 

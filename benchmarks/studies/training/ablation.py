@@ -20,7 +20,6 @@ _CASES = ("small-fashion", "resnet18")
 _ATTACKED = 500
 _WITHOUT: dict[str, dict[str, Any]] = {
     _WHOLE: {},
-    "shrinking": {"shrinks": False},
     "features": {"feature_weight": 0},
     "overreach": {"overreaches": False},
     "warps": {"warps": False},

@@ -198,7 +198,7 @@ def test_a_row_has_its_own_options(network, sets):
     assert [ran[key] for key in ("attack_steps", "learning_rate", "weight_decay")] == [
         *own.values()
     ]
-    assert ran["faded_to"] == 1 and "clean_share" not in ran
+    assert "clean_share" not in ran
     if report.model:  # Batch norm's new statistics may gain a little.
         torch.testing.assert_close(report.model[0].weight, network[0].weight)
 

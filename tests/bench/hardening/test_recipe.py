@@ -1,7 +1,6 @@
 import copy
 
 import pytest
-import timm
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -43,14 +42,11 @@ class Tangled(nn.Module):
     def __init__(self):
         super().__init__()
         self.head = nn.Linear(4, 3)
-        self.shared, self.shared_norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
-        self.norm, self.stem = nn.BatchNorm2d(4), nn.Conv2d(3, 4, 3)
-        self.faint, self.faint_norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, eps=1)
+        self.later, self.stem = nn.Conv2d(4, 4, 1), nn.Conv2d(3, 4, 3)
         self.unused, self.aside = nn.Linear(4, 3), nn.Linear(4, 3)
 
     def forward(self, x):
-        x = self.shared(self.norm(self.stem(x)).relu())
-        x = self.faint_norm(self.faint(x + 1e-3 * self.shared_norm(x))).amax(dim=(2, 3))
+        x = self.later(self.stem(x).relu()).amax(dim=(2, 3))
         z = self.head(x)
         self.logged = self.aside(x).mean().detach()
         return z
@@ -58,22 +54,7 @@ class Tangled(nn.Module):
 
 def test_layers_are_found_by_following_the_data():
     found = Layers.of(Tangled(), 10 * torch.rand(5, 3, 8, 8))
-    assert found == Layers("head", ["stem.weight"], ["stem.weight"])
-
-
-@pytest.mark.parametrize("name", ["test_resnet", "test_byobnet", "test_vit"])
-def test_shrinking_changes_no_output(name):
-    model = timm.create_model(name, num_classes=10).train()
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            nn.init.ones_(layer.weight)
-    probe, x = torch.rand(2, 4, 3, *[160 if "vit" in name else 32] * 2)
-    found, before = Layers.of(model, probe), model(x)
-    for weight in map(model.get_parameter, found.shrinkable):
-        weight.data.mul_(0.2)
-    assert (model(x) - before).norm() < 0.02 * before.norm()
-    assert bool(found.shrinkable) == ("vit" not in name)
-    assert model.get_submodule(found.head) is model.get_classifier()
+    assert found == Layers("head", ["stem.weight"])
 
 
 @pytest.mark.parametrize(("eps", "reach"), [(1 / 255, 2.25 / 255), (8 / 255, 10.5 / 255)])
