@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -93,3 +94,10 @@ def test_a_step_is_halved_only_where_the_limit_costs_robustness():
     assert chosen_from(scores | {0.85: (0.9, 0.62, 0.9)}).share_nearer_the_limit("strong") == 0.875
     assert chosen_from(scores | {0.85: (0.1, 0.62, 0.1)}).share_nearer_the_limit("strong") == 0.825
     assert chosen_from(scores | {0.9: (0.1, 0.5, 0.1)}).share_nearer_the_limit("strong") is None
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_byobnet", "test_vit"])
+def test_the_head_is_timms_classifier(name):
+    model = timm.create_model(name, num_classes=10)
+    found = Layers.of(model, torch.rand(2, 3, *[160 if "vit" in name else 32] * 2))
+    assert model.get_submodule(found.head) is model.get_classifier()
