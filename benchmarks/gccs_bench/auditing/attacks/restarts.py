@@ -24,6 +24,7 @@ _ALLOWANCE = 1.1  # On the largest such part.
 _LEAST_CONTINUED = 100  # From so many steps, each image's best point is improved as well.
 _REMEMBERED = 0.6  # Of the reach of such a round in the next, since its gains come by luck.
 _SETTLING = 0.6  # A run's last step, times its length.
+_SPARSE_WIDTH = 1.5  # Of the smoothing in L1 and L0.
 _LEAST_STEPS = 3  # That a round takes for each image that is still robust.
 _LEAST_RUNS = 4  # Both of the nearest misses and of the pairs that gained most.
 # Shares of the images. Once few fall in a round, the next needs this many within its reach.
@@ -102,8 +103,13 @@ class Restarts:
         # Units that are off need the smoothing, but only at first.
         last_step = min(StepSchedule.last_step, _SETTLING / steps)
         schedule = StepSchedule(steps, smoothed=0.3, momentum=0.3, last_step=last_step)
-        self._run(self._filling_a_batch(chosen), schedule)
-        if is_slow_climb := steps >= _LEAST_CONTINUED:
+        pairs, is_slow_climb = self._filling_a_batch(chosen), steps >= _LEAST_CONTINUED
+        is_sparse = self.search.norm.is_sparse
+        if is_sparse:  # A few units move far, which only a wide smoothing foresees.
+            self._run(pairs, replace(schedule, width=_SPARSE_WIDTH, smoothed=StepSchedule.smoothed))
+        if not (is_sparse and is_slow_climb):
+            self._run(pairs, schedule)
+        if is_slow_climb:
             leading = self.gap_closed == self.gap_closed.amax(dim=1, keepdim=True)
             schedule = replace(schedule, steps=steps // 2, first_step=1.2, width=0)
             self._run((leading & self._within_reach()).nonzero(), schedule, "worst")
