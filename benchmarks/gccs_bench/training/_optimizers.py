@@ -25,7 +25,7 @@ def build_optimizers(
     if capturable:
         rate = torch.full((), schedule.learning_rate, device=weights[0].device)
     shared: dict[str, Any] = {"lr": rate, "weight_decay": schedule.weight_decay}
-    with_momentum = shared | {"momentum": _MOMENTUM, "nesterov": schedule.nesterov}
+    with_momentum: dict[str, Any] = {**shared, "momentum": _MOMENTUM, "nesterov": schedule.nesterov}
     if schedule.optimizer == "sgd":
         return [SGD(weights, **with_momentum, fused=capturable or None)]
     matrices = [one for one in weights if schedule.optimizer == "muon" and one.ndim > 1]
