@@ -29,6 +29,8 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Command], show_all: 
             keywords |= {"metavar": flag.metavar, "choices": _choices(field.annotation)}
         else:
             keywords["action"] = built["action"]
+        if flag.argparse.get("action") is argparse.BooleanOptionalAction:  # It adds --no- itself.
+            spellings = tuple(one.replace("--no-", "--") for one in spellings)
         if (heading := _heading(schema, dest)) not in groups:
             groups[heading] = parser.add_argument_group(heading)
         if dest == schema.positional:

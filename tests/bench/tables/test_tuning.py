@@ -32,7 +32,7 @@ def optimizers(monkeypatch):
             super().__init__(*arguments, **options)
             built.append(self)
 
-    monkeypatch.setattr(torch.optim, "AdamW", Watched)
+    monkeypatch.setattr("gccs_bench.training._optimizers.AdamW", Watched)
     return built
 
 

@@ -107,6 +107,18 @@ def test_the_standard_preset_is_rices_recipe(in_tmp):
     assert all(attacked_in_train_mode[-32:])  # Ten steps through three layers, and the last pass.
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("--preset=cifar10-pgd-at --nesterov", True), ("--optimizer=sgd --no-nesterov", False)],
+)
+def test_nesterov_can_be_turned_either_way(in_tmp, given, expected):
+    groups = []
+    flags = ["--dataset=digits", "--model=small", "--train-images=40", "--epochs=1", "--out=model"]
+    with register_optimizer_step_pre_hook(lambda one, *_: groups.append(one.param_groups[0])):
+        assert main(["train", *given.split(), *flags]) == 0
+    assert groups[0]["nesterov"] is expected
+
+
 def test_cuda_graphs_need_cuda(in_tmp, capsys):
     assert main(["train", "--cuda-graphs", "--device=cpu", "--out=model"]) == 2
     assert "needs a CUDA device" in capsys.readouterr().err
