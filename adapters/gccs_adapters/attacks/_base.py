@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin.arguments.checks import check_count, describe
+from gccs_plugin.torch_guards.devices import is_out_of_memory
 from gccs_plugin.torch_guards.gradients import gradient_failure
+from gccs_plugin.torch_guards.memory import BatchSize, batch_limit
 from gccs_plugin.torch_guards.modules import placement
 
 from ..checks import check_finite, checked_images, checked_labels
@@ -30,6 +33,7 @@ class Attack(ABC):
     needs_gradient = False
     has_own_budget = False  # Then it takes a smaller sample, and is no part of the worst case.
     has_curve = True
+    makes_own_batches = False  # Then `run` gets all the images at once.
     needs_rehearsal = True  # A table tries it on two images before it trains anything.
     flags: ClassVar[tuple[str, ...]] = ()  # The options that also have a flag on the command line.
 
@@ -68,8 +72,9 @@ class Attack(ABC):
         """The optional packages whose versions belong on the record."""
         return ()
 
-    def batches(self, labels: Tensor, size: int) -> list[Tensor]:
-        return list(torch.arange(len(labels)).split(size))
+    def groups(self, labels: Tensor) -> list[Tensor]:
+        """Return the rows of each set of images that may share a batch."""
+        return [torch.arange(len(labels))]
 
     @staticmethod
     def curve_budgets(threat: Threat, values: int) -> list[float]:
@@ -83,9 +88,9 @@ def failures_named(name: str) -> Iterator[None]:
     """Around other people's code, which may fail in any way."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:400]
         raise AttackError(f"{name} failed with {type(error).__name__}: {cause}") from error
 
@@ -103,7 +108,7 @@ def perturb(
 ) -> Tensor:
     """Checked adversarial images. The model and the global random state stay as they were."""
     batch_size, seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
-    with under_attack(model, seed) as guarded:
+    with under_attack(model, seed) as guarded, batch_limit(batch_size):
         images, device = checked_images(x), placement(guarded)[0]
         with torch.no_grad():
             num_classes = guarded(images[:1].to(device)).shape[1]
@@ -112,10 +117,18 @@ def perturb(
         if attack.targeted:
             labels = _targets(target, labels, num_classes, seed)
 
-        adversarial = images.clone()
-        for rows in attack.batches(labels, batch_size) if threat.eps else ():
-            batch = images[rows].to(device), labels[rows].to(device)
-            adversarial[rows] = _checked_run(attack, guarded, *batch, threat).to(adversarial.device)
+        adversarial, batch = images.clone(), BatchSize(batch_size)
+
+        def attack_rows(group: Tensor, part: slice) -> None:
+            rows = group[part]
+            given = images[rows].to(device), labels[rows].to(device)
+            adversarial[rows] = _checked_run(attack, guarded, *given, threat).to(adversarial.device)
+
+        for group in attack.groups(labels) if threat.eps else ():
+            if attack.makes_own_batches:
+                attack_rows(group, slice(None))
+            else:
+                batch.map(partial(attack_rows, group), len(group))
         return adversarial
 
 
@@ -130,8 +143,7 @@ def _targets(target: Tensor | int | None, labels: Tensor, num_classes: int, seed
 
 
 def _checked_run(attack: Attack, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-    with torch.no_grad():
-        check_finite(model(x), "the clean images")
+    _check_outputs(model, x, "the clean images")
     if attack.needs_gradient and (cause := gradient_failure(model, x[:2])):
         raise ValueError(
             f"The model's outputs have no gradient with respect to the images ({cause}), so "
@@ -142,6 +154,10 @@ def _checked_run(attack: Attack, model: Guarded, x: Tensor, y: Tensor, threat: T
         raise AttackError(f"{attack.name} must return images; got {describe(returned)}.")
     adversarial = torch.as_tensor(returned).detach().to(x)
     threat.check(adversarial, x, attack.name)
-    with torch.no_grad():
-        check_finite(model(adversarial), f"the images from {attack.name}")
+    _check_outputs(model, adversarial, f"the images from {attack.name}")
     return adversarial
+
+
+@torch.no_grad()
+def _check_outputs(model: Guarded, x: Tensor, what: str) -> None:
+    BatchSize(len(x)).map(lambda rows: check_finite(model(x[rows]), what), len(x))

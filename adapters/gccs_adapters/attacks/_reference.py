@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gccs_plugin.torch_guards.memory import BatchSize
+
 from ..guard import Guarded
 from ._base import Attack
 from ._threat import Threat
@@ -19,6 +21,7 @@ class AutoAttack(Attack):
     name, title = "autoattack", "AutoAttack"
     norms = ("linf", "l2", "l1")
     has_curve = False  # It would take longer than the rest of the table.
+    makes_own_batches = True  # It fills them with the images that are still classified correctly.
     needs_rehearsal = False
     _LEAST_CLASSES = 10
 
@@ -44,10 +47,10 @@ class AutoAttack(Attack):
             device=x.device,
             version="standard",
         )
-        return reference.run_standard_evaluation(x, y, batch_size=128)[0]
-
-    def batches(self, labels: Tensor, size: int) -> list[Tensor]:
-        return [torch.arange(len(labels))]  # It makes its own, of the images that still stand.
+        batch = BatchSize(128)
+        return batch.retry(
+            lambda: reference.run_standard_evaluation(x, y, batch_size=batch.size)[0]
+        )
 
     def settings(self, threat: Threat) -> dict[str, Any]:
         return {"version": "standard"}

@@ -190,12 +190,11 @@ class JSMA(StockAttack):
     def from_torchattacks(self, model: Guarded, x: Tensor, threat: Threat) -> Any:
         return import_torchattacks().JSMA(model, theta=1.0, gamma=_gamma(x, threat))
 
-    def batches(self, labels: Tensor, size: int) -> list[Tensor]:
+    def groups(self, labels: Tensor) -> list[Tensor]:
         if not self.in_art:
-            return super().batches(labels, size)
+            return super().groups(labels)
         # ART runs a whole batch backward once for each target in it.
-        groups = [(labels == target).nonzero().squeeze(1) for target in labels.unique()]
-        return [rows for group in groups for rows in group.split(size)]
+        return [(labels == target).nonzero().squeeze(1) for target in labels.unique()]
 
     @staticmethod
     def curve_budgets(threat: Threat, values: int) -> list[float]:

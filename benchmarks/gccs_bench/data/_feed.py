@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from gccs_plugin.torch_guards.devices import is_out_of_memory, rows_of, sent
 from gccs_plugin.torch_guards.kernels import call_exactly
+from gccs_plugin.torch_guards.memory import BatchSize
 from gccs_plugin.torch_guards.modules import in_mode, placement
 
 from ..rendering import ticking
@@ -110,11 +111,16 @@ def _usual_decoders() -> int:
 @torch.no_grad()
 def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
     """In exact fp32, since these judge adversarial examples too."""
+    batch = BatchSize.for_images(split.shape, _EVALUATION_BATCH)
     feed = Feed(split, placement(model)[0], decoders)
-    batches = feed.batches(torch.arange(len(split)).split(_EVALUATION_BATCH))
+
+    def scored(x: Tensor) -> Tensor:
+        x = x.to(memory_format=torch.contiguous_format)
+        return torch.cat(batch.map(lambda rows: call_exactly(model, x[rows]).cpu(), len(x)))
+
     with in_mode(model, training=False):
-        plain = (x.to(memory_format=torch.contiguous_format) for x, _ in batches)
-        return torch.cat([call_exactly(model, x).cpu() for x in plain])
+        plan = torch.arange(len(split)).split(batch.size)
+        return torch.cat([scored(x) for x, _ in feed.batches(plan)])
 
 
 def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:

@@ -38,6 +38,11 @@ class Command(Section):
         return self.but(**{name: value for name, value in defaults.items() if name not in given})
 
     @property
+    def batch_limit(self) -> int | None:
+        """The --batch-size that was given, which also caps the batches of scoring and attacks."""
+        return vars(self)["batch_size"] if "batch_size" in self.model_fields_set else None
+
+    @property
     def overriding(self) -> frozenset[str]:
         return self._overriding
 

@@ -1,10 +1,11 @@
-"""Progress bars and notes, on stderr. Silent unless the command line turns them on."""
+"""Progress bars and notes, on stderr. They are silent unless the command line turns them on."""
 
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -16,16 +17,41 @@ from ._text import wrapped
 
 T = TypeVar("T")
 
-_display: ContextVar[Progress | None] = ContextVar("display", default=None)
-_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
-_ticks = 0
 _LOG_SECONDS = 20
 
 
+@dataclass
+class _Display:
+    progress: Progress
+    logged: float  # The time of the last line about progress.
+    meters: list["Meter"] = field(default_factory=list)  # The running ones, outermost first.
+
+    def log_time_left(self) -> None:
+        """Write a line now and then, if stderr is not a terminal and so shows no bars."""
+        now = time.monotonic()
+        if not self.progress.disable or now - self.logged < _LOG_SECONDS:
+            return
+        texts = [
+            f"{meter.text} ({meter.done / meter.total:.0%} done)"
+            for meter in self.meters
+            if meter.seconds_left
+        ]
+        if texts:
+            self.logged = now
+            self.progress.console.print("; ".join(texts) + ".")
+
+
+_display: ContextVar[_Display | None] = ContextVar("display", default=None)
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+_ticks = 0
+
+
 def tick(*_ignored: object) -> None:
-    """A sign that this process is getting on. It also serves as a model's hook."""
+    """Record that this process is making progress. It can also serve as a model's hook."""
     global _ticks
     _ticks += 1
+    if display := _display.get():
+        display.log_time_left()
 
 
 def ticks() -> int:
@@ -45,7 +71,7 @@ def showing_progress() -> Iterator[None]:
         console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     )
     with progress:
-        token = _display.set(progress)
+        token = _display.set(_Display(progress, time.monotonic()))
         try:
             yield
         finally:
@@ -53,65 +79,73 @@ def showing_progress() -> Iterator[None]:
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:
-    progress = _display.get()
-    if progress is None:
-        yield from ticking(items)
-        return
-    task = progress.add_task(escape(description), total=len(items))
-    try:
-        for item in ticking(items):
+    """Yield the items under a `Meter`, which counts each as the same amount of work."""
+    with Meter(description, len(items)) as meter:
+        for item in items:
             yield item
-            progress.advance(task)
-    finally:
-        progress.remove_task(task)
+            meter.advance(1)
 
 
 def note(message: str) -> None:
-    """A line that stays, and is all that a log file sees. It wraps only where there is a width."""
+    """Write a line that stays on the screen. It is wrapped only where the width is known."""
     if (collected := _collected.get()) is not None:
         collected.append(message)
-    elif progress := _display.get():
-        console = progress.console
+    elif display := _display.get():
+        console = display.progress.console
         if console.is_terminal or "COLUMNS" in os.environ:
             message = wrapped(message, "  ", split_words=False, width=console.width)
         console.print(message)
 
 
 def collect_notes() -> list[str]:
-    """From now on, notes go to this list and no bar is drawn. A forked process shares no screen."""
-    _display.set(None)
+    """In a forked process, send later notes to the returned list, for the parent to print.
+
+    The process draws no bars, since it shares the parent's screen. It still logs its time left.
+    """
+    display = _display.get()
+    is_log = display is not None and display.progress.disable
+    _display.set(replace(display, meters=[]) if display and is_log else None)
     _collected.set(notes := list[str]())
     return notes
 
 
 class Meter:
-    """Work of a known size: a bar in a terminal, and a line now and then in a log."""
+    """Shows the time left in work of a known size, as a bar in a terminal or as lines in a log."""
 
     def __init__(self, description: str, total: float) -> None:
         self.description, self.total = description, total
         self.done = self.skipped = 0.0
-        self.began = self.logged = time.monotonic()
-        self.progress = _display.get() if total else None
+        self.began = self.advanced = time.monotonic()
+        self.display = _display.get() if total else None
 
     def __enter__(self) -> Self:
-        if self.progress:
-            self.task = self.progress.add_task(escape(self.description), total=self.total)
+        if self.display:
+            self.display.meters.append(self)
+            self.task = self.display.progress.add_task(escape(self.description), total=self.total)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.progress:
-            self.progress.remove_task(self.task)
+        if self.display:
+            self.display.meters.remove(self)
+            self.display.progress.remove_task(self.task)
+
+    @property
+    def seconds_left(self) -> int:
+        """The estimate at the last advance. It is 0 until some work has been timed."""
+        timed, left = self.done - self.skipped, max(0.0, self.total - self.done)
+        return round((self.advanced - self.began) * left / timed) if timed > 0 else 0
+
+    @property
+    def text(self) -> str:
+        left = self.seconds_left
+        return self.description + (f", about {timedelta(seconds=left)} left" if left else "")
 
     def advance(self, amount: float, is_skipped: bool = False) -> None:
-        """Work that an earlier run did says nothing about the speed."""
-        tick()
+        """Count work as done. Work that an earlier run did is skipped, and so is not timed."""
         self.done, self.skipped = self.done + amount, self.skipped + (amount if is_skipped else 0)
-        if not self.progress or self.done <= self.skipped:
-            return
-        now, left = time.monotonic(), max(0.0, self.total - self.done)
-        seconds = round((now - self.began) * left / (self.done - self.skipped))
-        text = f"{self.description}, about {timedelta(seconds=seconds)} left"
-        self.progress.update(self.task, completed=self.done, description=escape(text))
-        if self.progress.disable and seconds and now - self.logged >= _LOG_SECONDS:
-            self.logged = now
-            note(f"{text} ({self.done / self.total:.0%} done).")
+        self.advanced = time.monotonic()
+        if self.display and not self.display.progress.disable:
+            self.display.progress.update(
+                self.task, completed=self.done, description=escape(self.text)
+            )
+        tick()

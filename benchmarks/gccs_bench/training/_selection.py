@@ -9,12 +9,13 @@ from gccs_plugin.threat_models.ascent import training_examples
 from gccs_plugin.threat_models.margins import margins
 from gccs_plugin.threat_models.norms import Ball, Norm
 from gccs_plugin.torch_guards.kernels import exact_fp32
+from gccs_plugin.torch_guards.memory import BatchSize
 from gccs_plugin.torch_guards.modules import placement
 
 from ..data import ImagesInMemory, Split, correct
 from ..measures import accuracy_interval, class_weights
 
-_ATTACKED_IMAGES, _ATTACK_STEPS, _BATCH = 500, 10, 100
+_ATTACKED_IMAGES, _ATTACK_STEPS = 500, 10
 _CONSTANT_SHARE = 0.95
 
 
@@ -50,7 +51,10 @@ class RobustScore:
 
     def __call__(self, model: nn.Module) -> float:
         images = self.validation.sample(_ATTACKED_IMAGES)
-        attacked = torch.cat([self._attacked(model, x, y) for x, y in images.batches(_BATCH)])
+        batch = BatchSize.for_images(images.shape)
+        attacked = torch.cat(
+            batch.map(lambda rows: self._attacked(model, *images[rows].tensors()), len(images))
+        )
         survived = correct(model, Split.whole(ImagesInMemory(attacked), images.labels))
         return accuracy(survived & correct(model, images), images.labels, self.balanced)
 
