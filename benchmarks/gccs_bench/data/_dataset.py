@@ -35,13 +35,15 @@ _USUAL_BATCH = 128
 
 
 class Facts(NamedTuple):
-    """About one image as it is stored, before any resizing."""
+    """Describes one image as it is stored, before any resizing."""
 
     digest: bytes
     low: float
     high: float
     coloured: bool = False
     transparent: bool = False
+    lossless_size: Size | None = None  # None if a codec such as JPEG has changed its pixels.
+    unrounded: bytes = b""  # A digest of all its bits, if it has more than the 8 of `digest`.
 
 
 def image_digest(pixels: np.ndarray) -> bytes:
