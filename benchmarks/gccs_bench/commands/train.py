@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from gccs_plugin.torch_guards.memory import batch_limit
+
 from ..data import outputs
 from ..defenses import BASELINE, Defense
 from ..experiment import TrainCommand, check_own_options
@@ -35,6 +37,7 @@ def run(options: TrainCommand, command_line: str) -> str:
         raise ValueError(f"--out must name a file; {options.out} is a folder.")
     with (
         chosen_kernels(options.deterministic),
+        batch_limit(options.batch_limit),
         joined_workers(options.timeout) as workers,
         output_folder(options.out, "training", (), options.overwrite, workers, True) as output,
     ):

@@ -27,9 +27,9 @@ from ._transforms import PixelTransform, Transform, TransformedNetwork
 class PlainClassifier(nn.Module):
     """A network and its normalisation, with no claim to GCCS's targets."""
 
-    def __init__(self, model: GCCSClassifier) -> None:
+    def __init__(self, normalize: nn.Module, backbone: nn.Module) -> None:
         super().__init__()
-        self.normalize, self.backbone = model.normalize, model.backbone
+        self.normalize, self.backbone = normalize, backbone
 
     def forward(self, x: Tensor) -> Tensor:
         return logits_in(self.backbone(self.normalize(x)), self.backbone)
@@ -86,7 +86,7 @@ def hardened_checkpoint(source: Path, model: nn.Module, trained_on: ImageRecord)
     config["baseline"] = True  # Its outputs no longer follow GCCS's targets.
     if training := old.get("training"):
         config["training"] = training | {"hardened": True}
-        if (earlier := _origin(source, old).trained_on) is not None:
+        if (earlier := origin_of(source, old).trained_on) is not None:
             config["training"] |= (earlier | trained_on).stored()
     return checkpoint_bytes(tensors, config)
 
@@ -107,10 +107,11 @@ class Origin:
 def read_origin(path: Path) -> Origin | None:
     """None for a file that is not one of this project's checkpoints."""
     config = read_config(path)
-    return None if config is None else _origin(path, config)
+    return None if config is None else origin_of(path, config)
 
 
-def _origin(path: Path, config: dict[str, Any]) -> Origin:
+def origin_of(path: Path, config: dict[str, Any]) -> Origin:
+    """Return what the config of the checkpoint at `path` says about its training."""
     try:
         if not (training := config.get("training")):
             shape = config.get("input_shape") or [1]
@@ -151,7 +152,23 @@ def load(
     row that was trained through a transform needs that as `transform`.
     """
     tensors, config = read_checkpoint(Path(path))
-    origin, class_names = _origin(Path(path), config), None
+    origin = origin_of(Path(path), config)
+    return restore_checkpoint(
+        Path(path), tensors, config, origin, backbone=backbone, transform=transform
+    )
+
+
+def restore_checkpoint(
+    path: Path,
+    tensors: dict[str, Tensor],
+    config: dict[str, Any],
+    origin: Origin,
+    *,
+    backbone: nn.Module | None = None,
+    transform: Transform | None = None,
+) -> nn.Module:
+    """Build the model that a checkpoint's contents describe, on the CPU and in eval mode."""
+    class_names = None
     transform_name = (config.get("training") or {}).get("transform")
     if transform_name and transform is None:
         raise ValueError(
@@ -179,7 +196,9 @@ def load(
         backbone = TransformedNetwork(
             PixelTransform(transform, str(transform_name)), normalize, backbone
         )
-    wrapped = rebuild(Path(path), tensors, config, backbone)
-    model = PlainClassifier(wrapped).eval() if config.get("baseline") else wrapped
+    model: nn.Module
+    model = wrapped = rebuild(path, tensors, config, backbone)
+    if config.get("baseline"):
+        model = PlainClassifier(wrapped.normalize, wrapped.backbone).eval()
     model.class_names, model.input_shape = class_names, origin.shape  # type: ignore[assignment]
     return model

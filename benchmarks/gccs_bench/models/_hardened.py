@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from ..storage import from_json, to_json
 WEIGHTS, CHECKPOINT, MODEL_FOLDER = "weights.safetensors", "checkpoint.safetensors", "model"
 METADATA_KEY, _VERSION = "gccs_hardening", 1
 # A file must not point outside its own folder.
-_MODEL_PATH = re.compile(rf"{re.escape(CHECKPOINT)}|{MODEL_FOLDER}(/(?!\.\.$)[^/\\]+)?")
+MODEL_PATH = re.compile(rf"{re.escape(CHECKPOINT)}|{MODEL_FOLDER}(/(?!\.\.$)[^/\\]+)?")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Hardened:
     format_version: int = _VERSION
 
     def __post_init__(self) -> None:
-        if self.model is not None and not _MODEL_PATH.fullmatch(self.model):
+        if self.model is not None and not MODEL_PATH.fullmatch(self.model):
             raise ValueError(f"it names the model {self.model!r}")
         if self.statistics:
             checked_statistics(self.statistics)
@@ -73,7 +74,7 @@ def find_hardened(target: str) -> HardenedPath | None:
         return HardenedPath(path, record)
     for folder in path.absolute().parents[:2] if path.exists() else ():
         name = path.absolute().relative_to(folder).as_posix()
-        record = _read(folder / WEIGHTS) if _MODEL_PATH.fullmatch(name) else None
+        record = _read(folder / WEIGHTS) if MODEL_PATH.fullmatch(name) else None
         if record and record.model == name:
             return HardenedPath(path, record)
     return None
@@ -84,11 +85,17 @@ def _read(path: Path) -> Hardened | None:
         return None
     try:
         with safe_open(path, framework="pt") as file:
-            text = (file.metadata() or {})[METADATA_KEY]
-    except (SafetensorError, KeyError):
+            return hardened_record(path, file.metadata() or {})
+    except SafetensorError:
+        return None
+
+
+def hardened_record(path: Path, metadata: Mapping[str, str]) -> Hardened | None:
+    """Return the record in the metadata of the weights at `path`, if hardening wrote them."""
+    if METADATA_KEY not in metadata:
         return None
     try:
-        plain = json.loads(text)
+        plain = json.loads(metadata[METADATA_KEY])
         if (version := plain["format_version"]) <= _VERSION:
             return from_json(Hardened, plain)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
