@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gccs_plugin.torch_guards.memory import batch_limit
 
-from ..data import outputs
+from ..data import outputs, write_sketches
 from ..defenses import BASELINE, Defense
 from ..experiment import TrainCommand, check_own_options
 from ..rendering import note
@@ -78,6 +78,7 @@ def _train(
     assert model is not None
     checkpoint = trainer.checkpoint(model, stages[-1], options.seed)
     _claimed(output, out.name).replace({out.name: checkpoint} | history_files(out.name, history))
+    write_sketches(out, trainer.data, trainer.data.train)
     test = trainer.data.test
     z = outputs(model, test, options.workers)
     accuracy = ((z.argmax(dim=1) == test.labels) & z.isfinite().all(dim=1)).double().mean()

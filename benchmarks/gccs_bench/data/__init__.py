@@ -6,19 +6,20 @@ from ._dataset import (
     ResizedArrays,
     Shape,
     Split,
-    first_twins,
+    first_duplicates,
     narrow_range,
 )
 from ._feed import Feed, correct, outputs
-from ._image_record import ImageRecord
+from ._image_record import ImageRecord, unrecognisable
 from ._images import MAX_SIDE, ImageFiles, check_size, resizing_note
 from ._opening import dataset_in_memory, load_dataset, read_as, sources_of, with_validation
 from ._regime import draw_training_images
 from ._sampling import attacked_sample, sample_warnings
+from ._sketch_files import write_sketches
 from ._splits import TEST, TRAIN, is_number, split_kind
 from ._tables import read_lines
 from ._torch_sets import TorchImages
-from ._trained_on import training_images, without_trained_on
+from ._trained_on import TrainedOn, without_trained_on
 from ._unseen import changed_since, fifth_held_out_for, shared_images
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Shape",
     "Split",
     "TorchImages",
+    "TrainedOn",
     "attacked_sample",
     "changed_since",
     "check_size",
@@ -41,7 +43,7 @@ __all__ = [
     "dataset_in_memory",
     "draw_training_images",
     "fifth_held_out_for",
-    "first_twins",
+    "first_duplicates",
     "is_number",
     "load_dataset",
     "narrow_range",
@@ -53,7 +55,8 @@ __all__ = [
     "shared_images",
     "sources_of",
     "split_kind",
-    "training_images",
+    "unrecognisable",
     "with_validation",
     "without_trained_on",
+    "write_sketches",
 ]

@@ -21,7 +21,7 @@ from ..measures import WarningRecord
 from ..rendering import track
 from ._sketches import as_sketches, sketch
 from ._splits import TEST, TRAIN
-from ._twins import first_equal, first_twin
+from ._twins import first_near_duplicates
 
 _STATISTICS_SAMPLE = 2000
 _LEAST_STD = 1e-3
@@ -47,8 +47,24 @@ class Facts(NamedTuple):
 
 
 def image_digest(pixels: np.ndarray) -> bytes:
-    """Of H×W×3 pixels. Checkpoints store these, so the formula is part of their format."""
+    """Return a one-way digest of an image's bytes, or of its floats in [0, 1] at 16 bits.
+
+    Checkpoints store the digests of H×W×3 bytes, so the formula is part of their format.
+    """
+    if pixels.dtype != np.uint8:
+        pixels = (pixels * 65535).round().astype(np.uint16)
     return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:DIGEST_BYTES]
+
+
+def lossless_facts(pixels: np.ndarray, values: np.ndarray) -> Facts:
+    """Describe an image from an array or a tensor, given as H×W×3 bytes and as its own values."""
+    return Facts(
+        image_digest(pixels),
+        int(pixels.min()) / 255,
+        int(pixels.max()) / 255,
+        lossless_size=(pixels.shape[0], pixels.shape[1]),
+        unrounded=b"" if values.dtype == np.uint8 else image_digest(values),
+    )
 
 
 def as_floats(pixels: Tensor) -> Tensor:
@@ -107,13 +123,13 @@ class ImagesInMemory:
     def facts(self, positions: Tensor) -> list[Facts]:
         for at in positions.tolist():
             if at not in self._facts:
-                pixels = self.stored_pixels(at)
-                low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
-                self._facts[at] = Facts(image_digest(pixels), low, high)
+                values = self.pixels.numpy()[at].transpose(1, 2, 0)
+                self._facts[at] = lossless_facts(self.stored_pixels(at), values)
         return [self._facts[at] for at in positions.tolist()]
 
     def sketches(self, positions: Tensor) -> list[bytes]:
-        for at in track([at for at in positions.tolist() if at not in self._sketches], "Checking"):
+        missing = [at for at in positions.tolist() if at not in self._sketches]
+        for at in track(missing, "Sketching images"):
             self._sketches[at] = sketch(self.stored_pixels(at))
         return [self._sketches[at] for at in positions.tolist()]
 
@@ -172,7 +188,7 @@ class Split:
     images: Images
     positions: Tensor
     labels: Tensor
-    is_built_in: bool = False  # Then only equal images are twins, so that its splits are fixed.
+    is_built_in: bool = False  # Then only equal images are duplicates, so its splits are fixed.
 
     @classmethod
     def whole(cls, images: Images, labels: Tensor, is_built_in: bool = False) -> "Split":
@@ -207,10 +223,9 @@ class Split:
     def sketches(self) -> list[bytes]:
         return self.images.sketches(self.positions)
 
-    def has_twin_in(self, other: "Split") -> Tensor:
-        """For each image."""
-        twins = first_twins(other, self)
-        return twins[len(other) :] < len(other)
+    def has_duplicate_in(self, other: "Split") -> Tensor:
+        """Return whether each image has a duplicate in `other`, whose labels mean the same."""
+        return first_duplicates(other, self)[len(other) :] < len(other)
 
     def renumbered(self, old_names: Sequence[str], new_names: Sequence[str]) -> "Split":
         places = {name: index for index, name in enumerate(new_names)}
@@ -233,7 +248,7 @@ class Split:
 
         Each fold holds the next images, so folds are disjoint until they have used a class up.
         """
-        originals = first_twins(self) if copies_together else torch.arange(len(self))
+        originals = first_duplicates(self) if copies_together else torch.arange(len(self))
         order = self._shuffled()
         order = order[originals[order] == order]
         by_class = order[self.labels[order].argsort(stable=True)]
@@ -249,15 +264,35 @@ class Split:
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
 
 
-def first_twins(*splits: Split) -> Tensor:
-    """For each row of the splits, one after another, the first that shows the same picture."""
-    digests = [one.digest for split in splits for one in split.facts()]
-    if all(split.is_built_in for split in splits):
-        return torch.from_numpy(first_equal(digests))
-    sketches = as_sketches(one for split in splits for one in split.sketches())
-    places = [(split.images, at) for split in splits for at in split.positions.tolist()]
-    first = first_twin(digests, sketches, lambda row: places[row][0].stored_pixels(places[row][1]))
-    return torch.from_numpy(first)
+def first_duplicates(*splits: Split) -> Tensor:
+    """Return, for each row of the splits in turn, the first row with its picture and its label."""
+    facts = [one for split in splits for one in split.facts()]
+    labels = torch.cat([split.labels for split in splits]).numpy()
+    # An image of 8 bits can only be compared with a deeper one at 8 bits.
+    is_deep = all(one.unrounded for one in facts)
+    digests = [one.unrounded if is_deep else one.digest for one in facts]
+    first: dict[tuple[bytes, int], int] = {}
+    keys = zip(digests, labels.tolist(), strict=True)
+    first_equal = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
+
+    sizes = {one.lossless_size for one in facts}
+    if all(split.is_built_in for split in splits) or (len(sizes) <= 1 and None not in sizes):
+        return torch.from_numpy(first_equal)
+    rows, places = np.unique(first_equal, return_inverse=True)
+    sources = [(split.images, at) for split in splits for at in split.positions.tolist()]
+
+    def read_pixels(place: int) -> np.ndarray:
+        images, position = sources[rows[place]]
+        return images.stored_pixels(position)
+
+    first_near = first_near_duplicates(
+        as_sketches(one for split in splits for one in split.sketches())[rows],
+        labels[rows],
+        [digests[row] for row in rows],
+        [facts[row].lossless_size for row in rows],
+        read_pixels,
+    )
+    return torch.from_numpy(rows[first_near][places])
 
 
 @dataclass(frozen=True)
@@ -275,12 +310,21 @@ class Dataset:
     path: Path | None = None  # None for a built-in one, and for a function's.
     # The kinds of split that the user's files have. With none, they are one pool of images.
     stated_splits: frozenset[str] = frozenset({TRAIN, TEST})
-    pool: Split | None = None  # An audit's test images, before any were left out.
+    pool: Split | None = None  # The test images, before duplicates among them were left out.
     has_stated_training: bool = False  # Then `test` lacks the images of --trained-on.
 
     def is_built_in(self, *names: str) -> bool:
         """A user's folder may have the same name."""
         return self.path is None and self.name in names
+
+    @property
+    def splits(self) -> list[Split]:
+        """All of its images, in the splits that have any."""
+        return list(filter(None, (self.train, self.pool or self.test, self.validation)))
+
+    def names_of(self, images: Split) -> list[str]:
+        """Return the name of each image's class."""
+        return [self.class_names[label] for label in images.labels.tolist()]
 
     @property
     def usual_eps(self) -> float:

@@ -55,9 +55,9 @@ def from_torch_sets(
     return data
 
 
-def read_training_images(reference: str) -> Split:
-    _check_kind(items := _call(reference, [TRAIN])[TRAIN], _name(reference, TRAIN))
-    return _inspected(reference, TRAIN, items)
+def read_training_images(reference: str, choices: FileFormat) -> Dataset:
+    """Return a data set whose only images are the function's training images."""
+    return _as_dataset(reference, {TRAIN: _call(reference, [TRAIN])[TRAIN]}, choices)
 
 
 def _call(reference: str, needed: Collection[str]) -> dict[str, Any]:
@@ -100,7 +100,11 @@ def _as_dataset(reference: str, sets: dict[str, Any], choices: FileFormat, *note
     for key, items in sets.items():
         _check_kind(items, _name(reference, key))
     names = _stated_classes(reference, sets)
-    splits = {key: _inspected(reference, key, items) for key, items in sets.items()}
+    code = None if reference == _IN_MEMORY else source_digest(reference)
+    splits = {
+        key: TorchImages.inspected(items, _name(reference, key), code)
+        for key, items in sets.items()
+    }
     for key, split in splits.items():
         if names and (highest := int(split.labels.max())) >= len(names):
             raise ValueError(
@@ -108,21 +112,17 @@ def _as_dataset(reference: str, sets: dict[str, Any], choices: FileFormat, *note
                 f"{len(names)}. Labels are indices into it, from 0."
             )
     count = 1 + max(int(split.labels.max()) for split in splits.values())
+    empty = next(iter(splits.values()))[:0]
     return Dataset(
         reference,
-        splits.get(TRAIN) or splits[TEST][:0],
-        splits[TEST],
+        splits.get(TRAIN, empty),
+        splits.get(TEST, empty),
         names or tuple(map(str, range(count))),
         validation=splits.get(VALIDATION),
         notes=(*notes, *_notes_on_randomness(splits)),
         choices=choices,
         stated_splits=frozenset(splits) - {VALIDATION},
     )
-
-
-def _inspected(reference: str, key: str, items: Any) -> Split:
-    code = None if reference == _IN_MEMORY else source_digest(reference)
-    return TorchImages.inspected(items, _name(reference, key), code)
 
 
 def _name(reference: str, key: str) -> str:

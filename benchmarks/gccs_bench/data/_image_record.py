@@ -1,89 +1,179 @@
-"""What a checkpoint keeps of its training images, so that no audit counts those."""
+"""What is kept of a model's training images, so that no audit counts those.
+
+The model's own file holds one-way digests alone. Its sketches are in a separate file.
+"""
 
 import base64
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ._dataset import DIGEST_BYTES, Split, first_twins
-from ._sketches import SKETCH, as_sketches, candidates, look_alike
+from ._dataset import DIGEST_BYTES, Dataset, Split, first_duplicates
+from ._functions import names_function
+from ._images import ImageFiles
+from ._sketch_files import MOST_AMBIGUOUS, Sketched, embedded_sketches, read_sketches, sketch_array
+from ._sketches import as_sketches, candidates, look_alike
+from ._splits import TEST, VALIDATION, comparable_labels, split_kind
+from ._torch_sets import TorchImages
 
-_MOST_SKETCHES = 500_000  # safetensors allows a header of 100 MB.
-_MOST_VAGUE = 0.03  # Past this share, sketches cannot tell this kind of image apart.
+_TRANSFORMS = "transforms"
 
 
 @dataclass(frozen=True)
 class ImageRecord:
+    """The images that a model has seen.
+
+    Attributes:
+        digests: One for each image's pixels.
+        prepared: How any images that were not read from files had been prepared: by a user's
+            `transforms`, or as arrays of a size such as `24x24`.
+        model_files: The files that held this record, beside which its sketches may lie.
+        embedded: The sketches that releases before 0.4 wrote into the model's own file.
+    """
+
     digests: frozenset[bytes]
-    sketches: frozenset[bytes] | None = None  # With none, only exact copies are recognised.
+    prepared: frozenset[str] = frozenset()
+    model_files: frozenset[Path] = frozenset()
+    embedded: frozenset[Sketched] = frozenset()
 
     @classmethod
     def of(cls, *splits: Split) -> "ImageRecord":
-        """Built-in data is large and has a name, by which `--trained-on` finds its copies."""
-        digests = frozenset(one.digest for split in splits for one in split.facts())
-        if not (own := [split for split in splits if not split.is_built_in]):
-            return cls(digests)
-        each = [one for split in own for one in split.sketches()]
-        sketches, twins = as_sketches(each), first_twins(*own).numpy()
-        one, other = candidates(sketches, sketches).T
-        # A sketch that fits another picture here would fit unseen ones too.
-        is_vague = look_alike(sketches[one], sketches[other]) & (twins[one] != twins[other])
-        vague = {each[at] for at in one[is_vague]}
-        if len(vague) > _MOST_VAGUE * len(each):
-            return cls(digests)
-        return cls(digests, frozenset(each) - vague)
-
-    def __or__(self, other: "ImageRecord") -> "ImageRecord":
-        known = [one.sketches for one in (self, other) if one.sketches is not None]
-        sketches = frozenset[bytes]().union(*known) if known else None
-        return ImageRecord(self.digests | other.digests, sketches)
-
-    def recognises(self, images: Split, beside: Split | None = None) -> Tensor:
-        """For each image. `beside` has other images at hand, none of them a twin of these."""
-        seen = self._has_equal(images)
-        if images.is_built_in:  # It stays whole but for exact copies.
-            return seen
-        each, twins = images.sketches(), first_twins(images)
-        # Where a training image itself is at hand, its pixels judge better than its sketch.
-        absent = (self.sketches or frozenset()) - set(images[seen].sketches())
-        if beside and absent:
-            absent -= set(beside[self._has_equal(beside)].sketches())
-        these, those = as_sketches(each), as_sketches(sorted(absent))
-        one, other = candidates(these, those).T
-        seen[one[look_alike(these[one], those[other])]] = True
-        return torch.isin(twins, twins[seen])
-
-    def _has_equal(self, images: Split) -> Tensor:
-        found = [one.digest in self.digests for one in images.facts()]
-        return torch.tensor(found, dtype=torch.bool)
-
-    def stored(self) -> dict[str, str]:
-        """The keys that it adds to a checkpoint's `training`."""
-        keys = {"images": b"".join(sorted(self.digests))}
-        if self.sketches is not None and len(self.sketches) <= _MOST_SKETCHES:
-            keys["sketches"] = zlib.compress(b"".join(sorted(self.sketches)))
-        return {key: base64.b64encode(value).decode() for key, value in keys.items()}
+        return cls(digests_of(splits), frozenset(filter(None, map(_preparation, splits))))
 
     @classmethod
-    def read(cls, training: Mapping[str, Any]) -> "ImageRecord | None":
-        if "images" not in training:
+    def read(cls, stored: Mapping[str, Any], model_file: Path | None) -> "ImageRecord | None":
+        """Return the record among a model's stored keys, if there is one."""
+        if "images" not in stored:
             return None
-        digests = _pieces(base64.b64decode(training["images"]), DIGEST_BYTES)
-        if "sketches" not in training:
-            return cls(digests)
-        stream, most = zlib.decompressobj(), _MOST_SKETCHES * SKETCH.itemsize
-        try:
-            joined = stream.decompress(base64.b64decode(training["sketches"]), most + 1)
-        except zlib.error:
-            joined = b""
-        if not stream.eof or len(joined) % SKETCH.itemsize:
-            raise ValueError("Its sketches of the training images are damaged.")
-        return cls(digests, _pieces(joined, SKETCH.itemsize))
+        joined = base64.b64decode(stored["images"])
+        digests = (joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES))
+        prepared = set(str(stored.get("prepared", "")).split())
+        if names_function(str(stored.get("dataset"))):  # Older checkpoints say only this.
+            prepared.add(_TRANSFORMS)
+        return cls(
+            frozenset(digests),
+            frozenset(prepared),
+            frozenset([model_file] if model_file else []),
+            embedded_sketches(stored["sketches"]) if "sketches" in stored else frozenset(),
+        )
+
+    def stored(self) -> dict[str, str]:
+        """Return the keys for a model's file. No picture can be seen from them."""
+        keys = {"images": base64.b64encode(b"".join(sorted(self.digests))).decode()}
+        return keys | {"prepared": " ".join(sorted(self.prepared))} if self.prepared else keys
+
+    def __or__(self, other: "ImageRecord") -> "ImageRecord":
+        return ImageRecord(
+            self.digests | other.digests,
+            self.prepared | other.prepared,
+            self.model_files | other.model_files,
+            self.embedded | other.embedded,
+        )
+
+    @cached_property
+    def sketches(self) -> list[Sketched]:
+        """The sketches at hand. One from a file counts only if the record has its digest."""
+        beside = (one for path in self.model_files for one in read_sketches(path))
+        return [*self.embedded, *{one for one in beside if one.digest_bytes in self.digests}]
+
+    def has_seen(self, images: Split, data: Dataset) -> Tensor:
+        """Return whether each of these test or validation images of `data` is a recorded one."""
+        if images.is_built_in:  # Its test set stays whole, but for exact copies.
+            return has_digest_in(images, self.digests)
+        # The recorded file may be one that was left out as a duplicate of another test image.
+        pool = data.pool if data.pool and images is data.test else images
+        # A test image with the pixels of a training image is here only if their labels differ.
+        is_seen = has_digest_in(pool, self.digests - digests_of([data.train]))
+        is_seen[[row for row, _ in self._matches(pool, data)]] = True
+        firsts = first_duplicates(pool)
+        return torch.isin(images.positions, pool.positions[torch.isin(firsts, firsts[is_seen])])
+
+    def finds_copies_in(self, data: Dataset) -> bool:
+        """Return whether a recorded image would be found in `data` even if it was saved again."""
+        if self._may_be_altered(data):
+            return self._is_all_in(data)
+        has_sketches = len(self.sketches) >= (1 - MOST_AMBIGUOUS) * len(self.digests)
+        return has_sketches or self.digests <= digests_of(data.splits)
+
+    def is_blind_to(self, data: Dataset) -> bool:
+        """Return whether recorded images could pass as unseen test images of `data`."""
+        return self.needs_proof(data) and not self._is_all_in(data)
+
+    def needs_proof(self, data: Dataset) -> bool:
+        """Return whether only finding every recorded image in `data` shows the rest to be new."""
+        name = data.path.resolve().stem if data.path else ""
+        is_stated = TEST in data.stated_splits or split_kind(name) in (TEST, VALIDATION)
+        return not is_stated and self._may_be_altered(data)
+
+    def check_recognises(self, data: Dataset, model: str) -> None:
+        """Stop if the record proves nothing about `data`, and the user has not said more."""
+        if not data.has_stated_training and self.is_blind_to(data):
+            raise ValueError(
+                f"{unrecognisable(model, data)} Put images that it has not seen in a folder named "
+                "test, or name the folder of its training files as --trained-on."
+            )
+
+    def _may_be_altered(self, data: Dataset) -> bool:
+        """Return whether the recorded images may be crops or other variants of those in `data`."""
+        return any({one} != _sizes(data.test) for one in self.prepared)
+
+    def _is_all_in(self, data: Dataset) -> bool:
+        matched = (one for split in data.splits for _, one in self._matches(split, data))
+        return self.digests <= digests_of(data.splits) | {one.digest_bytes for one in matched}
+
+    def _matches(self, images: Split, data: Dataset) -> list[tuple[int, Sketched]]:
+        """Return the rows of `images` that look like a recorded image which `data` lacks."""
+        if not self.sketches:
+            return []
+        # Where a recorded image is at hand, its pixels judge better than its sketch.
+        equal = (split[has_digest_in(split, self.digests)] for split in data.splits)
+        at_hand = {one for split in equal for one in split.sketches()}
+        absent = [one for one in self.sketches if one.sketch_bytes not in at_hand]
+        if not absent:
+            return []
+        labels, their_labels = data.names_of(images), [one.label for one in absent]
+        if not comparable_labels(data.class_names, {one.label for one in self.sketches}):
+            labels, their_labels = [""] * len(images), [""] * len(absent)
+        these, those = as_sketches(images.sketches()), sketch_array(absent)
+        pairs = candidates(these, those, np.array(labels), np.array(their_labels))
+        facts = images.facts()
+        return [
+            (row, absent[other])
+            for row, other in pairs[look_alike(these[pairs[:, 0]], those[pairs[:, 1]])].tolist()
+            if (size := facts[row].lossless_size) is None or size != absent[other].lossless_size
+        ]
+
+    def recognises(self, images: Split, beside: Split) -> Tensor:
+        return self.has_seen(images, Dataset("", beside, images, ("",) * 100_000))
 
 
-def _pieces(joined: bytes, size: int) -> frozenset[bytes]:
-    return frozenset(joined[at : at + size] for at in range(0, len(joined), size))
+def digests_of(splits: Iterable[Split]) -> frozenset[bytes]:
+    return frozenset(one.digest for split in splits for one in split.facts())
+
+
+def has_digest_in(images: Split, digests: frozenset[bytes]) -> Tensor:
+    return torch.tensor([one.digest in digests for one in images.facts()], dtype=torch.bool)
+
+
+def unrecognisable(model: str, data: Dataset) -> str:
+    """Return the sentence that says why a record is blind to `data`."""
+    return (
+        f"{model} was trained on transformed images or arrays, which cannot all be matched with "
+        f"the images of {data.name}, so nothing says which of those it has seen."
+    )
+
+
+def _preparation(split: Split) -> str | None:
+    if split.is_built_in or isinstance(split.images, ImageFiles) or not len(split):
+        return None
+    return _TRANSFORMS if isinstance(split.images, TorchImages) else _sizes(split).pop()
+
+
+def _sizes(split: Split) -> set[str]:
+    return {f"{height}x{width}" for height, width in split.sizes()}

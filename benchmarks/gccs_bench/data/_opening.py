@@ -189,7 +189,7 @@ def _with_splits_apart(data: Dataset) -> Dataset:
 
 def _check_apart(validation: Split, what: str, data: Dataset) -> None:
     for name, other in (("test", data.test), ("training", data.train)):
-        if count := shared_images(validation.has_twin_in(other)):
+        if count := shared_images(validation.has_duplicate_in(other)):
             raise ValueError(
                 f"{count:,} of the {len(validation):,} images in {what} are {name} images of "
                 f"{data.name}. Remove them."

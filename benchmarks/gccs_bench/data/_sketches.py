@@ -1,28 +1,34 @@
-"""A few bytes for each image, which saving it again or resizing it hardly changes."""
+"""Sketches: a few bytes for each image, which saving it again or resizing it hardly changes.
+
+A sketch holds an 8×8 thumbnail, so it must never be written into a model's file.
+"""
 
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
-# Checkpoints store these, so the layout and `sketch` are part of their format.
+# Sketch files store these, so the layout and `sketch` are part of their format.
 SKETCH = np.dtype([("phash", "u1", 8), ("luma", "u1", 64), ("chroma", "u1", 8), ("side", "u1")])
 LEAST_SIDE = 8  # A smaller image has too few pixels to tell a copy from a neighbour.
 MOST_NEIGHBOURS = 16
 
-_CANDIDATE_BITS, _SAME_BITS = 16, 8  # Of the hash's 64.
-_QUERY_BATCH = 4096
+_CANDIDATE_BITS, _SAME_BITS = 16, 8  # How many of the hash's 64 bits may differ.
+_QUERY_BATCH = 256
+# These are the 8 lowest frequencies of the discrete cosine transform of 32 values.
+_COSINES = np.cos(np.pi / 32 * np.outer(np.arange(8), np.arange(32) + 0.5))
 
 
 def sketch(pixels: np.ndarray) -> bytes:
-    """Of H×W×3 bytes: ImageHash's pHash, an 8×8 thumbnail, 2×2 colours and the shorter side."""
-    import imagehash  # Here, since it takes a while to import and built-in data never needs it.
-
-    # In two steps, so that a tiny image is blurred as much as its enlarged copy.
+    """Return the pHash, 8×8 thumbnail, 2×2 colours and shorter side of H×W×3 bytes."""
+    # With two steps of resizing, a tiny image is blurred as much as its enlarged copy.
     small = Image.fromarray(pixels).resize((32, 32), Image.Resampling.BILINEAR)
     thumbnail = small.resize((8, 8), Image.Resampling.BILINEAR).convert("YCbCr")
+    frequencies = (_COSINES @ np.asarray(small.convert("L")) @ _COSINES.T).round(6).ravel()
     parts = (
-        np.packbits(imagehash.phash(small).hash),
+        np.packbits(frequencies > np.sort(frequencies)[31]),  # That is, above their median.
         np.asarray(thumbnail)[..., 0],
         np.asarray(thumbnail.reduce(4))[..., 1:],
         np.uint8(min(*pixels.shape[:2], 255)),
@@ -34,31 +40,58 @@ def as_sketches(each: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(each), SKETCH)
 
 
-def candidates(these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    """Pairs of rows that may show one picture: for each of `these`, its nearest of `those`."""
-    from scipy.spatial import KDTree
+def candidates(
+    these: np.ndarray, those: np.ndarray, these_labels: np.ndarray, those_labels: np.ndarray
+) -> np.ndarray:
+    """Return the pairs of rows that have one label and may show one picture, nearest first."""
+    found = [(np.empty((0, 2), np.int64), np.empty(0, np.float32))]
+    for label in np.intersect1d(these_labels, those_labels):
+        rows = np.flatnonzero((these_labels == label) & (these["side"] >= LEAST_SIDE))
+        others = np.flatnonzero((those_labels == label) & (those["side"] >= LEAST_SIDE))
+        if len(rows) and len(others):
+            found += _neighbours(these, rows, those, others)
+    pairs, distances = map(np.concatenate, zip(*found, strict=True))
+    return pairs[distances.argsort(kind="stable")]
 
-    rows, others = (np.flatnonzero(one["side"] >= LEAST_SIDE) for one in (these, those))
-    pairs = [np.empty((0, 2), np.int64)]
-    if not len(rows) or not len(others):
-        return pairs[0]
-    tree = KDTree(_coordinates(those[others]))
-    # A root mean square of half the tolerance, over 64 values.
-    radius = 4 * _tolerance(min(these["side"][rows].min(), those["side"][others].min()), True)
-    for start in range(0, len(rows), _QUERY_BATCH):
-        batch = rows[start : start + _QUERY_BATCH]
-        distances, nearest = tree.query(
-            _coordinates(these[batch]), MOST_NEIGHBOURS + 1, distance_upper_bound=radius
-        )
-        found = np.isfinite(distances)
-        first, second = batch[found.nonzero()[0]], others[nearest[found]]
-        is_near = _within(these[first], those[second], 3, _CANDIDATE_BITS)
-        pairs.append(np.stack([first, second], axis=1)[is_near])
-    return np.concatenate(pairs)
+
+def _neighbours(
+    these: np.ndarray, rows: np.ndarray, those: np.ndarray, others: np.ndarray
+) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+    """Yield pairs of `rows` with their nearest `others`, and the distances of those pairs."""
+    # Over 64 values, this is a root mean square of half the tolerance.
+    side = min(these["side"][rows].min(), those["side"][others].min())
+    radius = 4 * _tolerance(side, is_resized=True)
+    # Within the radius, the mean brightness differs by an eighth of it at most.
+    rows, brightness = _by_brightness(these, rows)
+    others, their_brightness = _by_brightness(those, others)
+    starts = their_brightness.searchsorted(brightness - radius / 8, "left")
+    ends = their_brightness.searchsorted(brightness + radius / 8, "right")
+    points, their_points = _points(these[rows]), _points(those[others])
+    for first in range(0, len(rows), _QUERY_BATCH):
+        batch = slice(first, first + _QUERY_BATCH)
+        window = slice(starts[batch][0], ends[batch][-1])
+        between = torch.cdist(points[batch], their_points[window])
+        count = min(MOST_NEIGHBOURS + 1, between.shape[1])
+        distances, nearest = (part.numpy() for part in between.topk(count, largest=False))
+        is_found = distances <= radius
+        row, other = rows[batch][is_found.nonzero()[0]], others[window][nearest[is_found]]
+        is_near = _within(these[row], those[other], 3, _CANDIDATE_BITS)
+        yield np.stack([row, other], axis=1)[is_near], distances[is_found][is_near]
+
+
+def _by_brightness(sketches: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    brightness = sketches["luma"][rows].mean(axis=1)
+    return rows[brightness.argsort(kind="stable")], np.sort(brightness)
+
+
+def _points(sketches: np.ndarray) -> Tensor:
+    """Return the thumbnails as vectors of small integers, whose products float32 holds exactly."""
+    values = np.concatenate([sketches["luma"], sketches["chroma"]], axis=1)
+    return torch.from_numpy(values).float() - 128
 
 
 def look_alike(these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    """Row by row. This decides where one image's pixels are not at hand."""
+    """Compare sketches row by row. This decides where one image's pixels are not at hand."""
     difference = these["luma"].astype(np.float32) - those["luma"]
     tint = (these["chroma"].astype(np.float32) - those["chroma"]).reshape(-1, 4, 2).mean(axis=1)
     contrast = np.minimum(these["luma"].std(axis=1), those["luma"].std(axis=1))
@@ -72,7 +105,7 @@ def look_alike(these: np.ndarray, those: np.ndarray) -> np.ndarray:
 
 def _within(these: np.ndarray, those: np.ndarray, slack: float, bits: int) -> np.ndarray:
     sides = these["side"], those["side"]
-    tolerance = slack * _tolerance(np.minimum(*sides), np.not_equal(*sides))
+    tolerance = slack * _tolerance(np.minimum(*sides), is_resized=np.not_equal(*sides))
     luma, chroma = (
         np.abs(these[name].astype(np.float32) - those[name]) for name in ("luma", "chroma")
     )
@@ -83,17 +116,8 @@ def _within(these: np.ndarray, those: np.ndarray, slack: float, bits: int) -> np
     return (largest <= tolerance) & ((distance <= bits) | differ_by_rounding)
 
 
-def _tolerance(side: np.ndarray, is_resized: np.ndarray | bool) -> np.ndarray:
-    """In levels of 255. Errors average out over the pixels behind each value of a thumbnail."""
+def _tolerance(side: np.ndarray, *, is_resized: np.ndarray | bool) -> np.ndarray:
+    """Return how many levels of 255 a thumbnail may change. Errors average out in large images."""
     side = side.astype(np.float32)
     blur = np.where(is_resized, np.minimum(1800 / side**2, 9), 0)
     return 2.5 + 130 / side + blur
-
-
-def _coordinates(sketches: np.ndarray) -> np.ndarray:
-    """The lowest frequencies hold most of the variance, which a tree needs in few axes."""
-    from scipy.fft import dctn
-
-    luma = sketches["luma"].reshape(-1, 8, 8).astype(np.float32)
-    lowest = dctn(luma, axes=(1, 2), norm="ortho")[:, :5, :5].reshape(len(luma), -1)
-    return np.concatenate([lowest, sketches["chroma"]], axis=1)

@@ -1,6 +1,7 @@
 """Telling splits and numbered classes by their names."""
 
 import re
+from collections.abc import Iterable
 
 TRAIN, TEST, VALIDATION, UNLABELLED = "train", "test", "validation", "unlabelled"
 _WORDS = {
@@ -42,3 +43,12 @@ def is_fold(name: str) -> bool:
 
 def is_number(name: str) -> bool:
     return re.fullmatch(r"-?[0-9]{1,18}", name) is not None
+
+
+def comparable_labels(class_names: Iterable[str], other_names: Iterable[str]) -> bool:
+    """Return whether two data sets label their images in the same way.
+
+    A subset of numbers is no evidence of that, since any scheme of labels starts with 0 and 1.
+    """
+    fewer, more = sorted((set(class_names), set(other_names)), key=len)
+    return fewer == more or (fewer <= more and not all(map(is_number, fewer)))

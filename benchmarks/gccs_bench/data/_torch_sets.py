@@ -17,7 +17,7 @@ from gccs_plugin.preprocessing.steps import Size
 from gccs_plugin.storage.limits import MAX_CLASSES, check_image_shape
 
 from ..rendering import track
-from ._dataset import Facts, Shape, Split, image_digest
+from ._dataset import Facts, Shape, Split, image_digest, lossless_facts
 from ._sketches import sketch
 
 _ROUNDING = 1e-3  # Resizing floats can leave values just outside [0, 1].
@@ -104,7 +104,8 @@ class TorchImages:
                 content.update(image.contiguous().numpy().data)
                 pixels = _in_bytes(image)
                 low, high = float(image.min()), float(image.max())
-                images._facts.append(Facts(image_digest(pixels), low, high))
+                facts = lossless_facts(pixels, image.permute(1, 2, 0).numpy())
+                images._facts.append(facts._replace(low=low, high=high))
                 images._sketches.append(sketch(pixels))
         if is_random := images._varies():
             content.update(str(code).encode())

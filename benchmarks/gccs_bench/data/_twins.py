@@ -1,15 +1,17 @@
-"""Which images show one picture: with the same pixels, saved again, or resized.
+"""Finding duplicates: images that have the same pixels, or were saved again or resized.
 
-Sketches propose pairs, and their pixels decide.
+Images with different labels are never duplicates, and lossless images of one size are duplicates
+only if their pixels are equal. For all other pairs, sketches propose and the pixels decide.
 """
 
-import hashlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+
+from gccs_plugin.preprocessing.steps import Size
 
 from ..rendering import track
 from ._sketches import MOST_NEIGHBOURS, candidates
@@ -23,8 +25,8 @@ _FILTERS = (
 _MOST_LUMA_ERROR, _MOST_CHROMA_ERROR = 15, 24  # Local means, in levels of 255.
 _ROUNDING = (0.75, 1.25, 1.25)  # Of the mean luma and chroma. Codecs keep colour more coarsely.
 _LARGEST_COMPARED = (512, 512)
-_REMEMBERED = 32
-_remembered: dict[bytes, np.ndarray] = {}  # Each of a table's trials splits the same images.
+# A command splits the same images many times, and should decode each pair only once.
+_verdicts: dict[tuple[bytes, bytes], bool] = {}
 
 
 class _Picture(NamedTuple):
@@ -32,48 +34,44 @@ class _Picture(NamedTuple):
     stored_size: tuple[int, int]
 
 
-def first_equal(digests: Sequence[bytes]) -> np.ndarray:
-    """For each image, the first that has the same pixels."""
-    first: dict[bytes, int] = {}
-    return np.array([first.setdefault(one, at) for at, one in enumerate(digests)], np.int64)
-
-
-def first_twin(
-    digests: Sequence[bytes], sketches: np.ndarray, pixels: Callable[[int], np.ndarray]
+def first_near_duplicates(
+    sketches: np.ndarray,
+    labels: np.ndarray,
+    digests: Sequence[bytes],
+    lossless_sizes: Sequence[Size | None],
+    read_pixels: Callable[[int], np.ndarray],
 ) -> np.ndarray:
-    """For each image, the first that shows the same picture. `pixels` reads one as H×W×3."""
-    key = hashlib.sha256(b"".join(digests) + sketches.tobytes()).digest()
-    if key not in _remembered:
-        if len(_remembered) >= _REMEMBERED:
-            del _remembered[next(iter(_remembered))]
-        rows, places = np.unique(first_equal(digests), return_inverse=True)
-        first = _grouped(sketches[rows], lambda at: pixels(int(rows[at])))
-        _remembered[key] = rows[first][places]
-    return _remembered[key].copy()
-
-
-def _grouped(sketches: np.ndarray, pixels: Callable[[int], np.ndarray]) -> np.ndarray:
-    from scipy.cluster.hierarchy import DisjointSet
+    """Return, for each of these unequal images, the first row that shows the same picture."""
 
     @lru_cache(2 * MOST_NEIGHBOURS)
-    def picture(at: int) -> _Picture:
-        image = Image.fromarray(pixels(at)).convert("YCbCr")
+    def picture(row: int) -> _Picture:
+        image = Image.fromarray(read_pixels(row)).convert("YCbCr")
         size = image.size
         image.thumbnail(_LARGEST_COMPARED, reducing_gap=None)
         return _Picture(image, size)
 
-    pairs = np.unique(np.sort(candidates(sketches, sketches), axis=1), axis=0)
+    def sizes_in(group: list[int]) -> set[Size]:
+        return set(filter(None, (lossless_sizes[row] for row in group)))
+
+    pairs = np.sort(candidates(sketches, sketches, labels, labels), axis=1)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    groups = DisjointSet(np.unique(pairs).tolist())
-    for one, other in track(pairs.tolist(), "Comparing"):
-        if not groups.connected(one, other) and _same_picture(picture(one), picture(other)):
-            groups.merge(one, other)
-    first = np.arange(len(sketches))
-    for group in groups.subsets():
-        # So many are no copies, but a kind of image whose members differ little.
-        if len(group) <= MOST_NEIGHBOURS:
-            first[list(group)] = min(group)
-    return first
+    groups = [[row] for row in range(len(labels))]
+    for row, other in track(list(dict.fromkeys(map(tuple, pairs.tolist()))), "Comparing images"):
+        small, large = sorted((groups[row], groups[other]), key=len)
+        # A JPEG that resembles two distinct lossless images must not join them either.
+        if small is large or any(size in sizes_in(large) for size in sizes_in(small)):
+            continue
+        if (key := (digests[row], digests[other])) not in _verdicts:
+            _verdicts[key] = _same_picture(picture(row), picture(other))
+        if _verdicts[key]:
+            large += small
+            for member in small:
+                groups[member] = large
+    # A larger group is no set of copies, but a kind of image whose members differ little.
+    firsts = [
+        min(group) if len(group) <= MOST_NEIGHBOURS else row for row, group in enumerate(groups)
+    ]
+    return np.array(firsts, np.int64)
 
 
 def _same_picture(one: _Picture, other: _Picture) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..measures import WarningRecord
 from ..rendering import track
-from ._dataset import Dataset, Split, first_twins
+from ._dataset import Dataset, Split, first_duplicates
 from ._images import ImageFiles
 from ._splits import TEST
 
@@ -37,8 +37,8 @@ def with_unseen_test_images(data: Dataset, decodes_all: bool) -> Dataset:
     if not decodes_all:
         data = _with_readable_training_images(data)
     if not len(data.train):
-        return _without_repeats(replace(data, pool=data.test))
-    if (seen := data.test.has_twin_in(data.train)).all():
+        return _without_repeats(data)
+    if (seen := data.test.has_duplicate_in(data.train)).all():
         raise ValueError(
             f"Every test image in {data.name} is also a training image. Give it test images of "
             "their own, or none, and a fifth is held out."
@@ -50,17 +50,14 @@ def with_unseen_test_images(data: Dataset, decodes_all: bool) -> Dataset:
 
 
 def _without_repeats(data: Dataset) -> Dataset:
-    """A picture with two labels counts once for each, since nothing says which is right."""
-    first: dict[tuple[int, int], int] = {}
-    for at, key in enumerate(
-        zip(first_twins(data.test).tolist(), data.test.labels.tolist(), strict=True)
-    ):
-        first.setdefault(key, at)
-    if not (copies := len(data.test) - len(first)):
-        return data
-    note = f"Left out {copies:,} copies of other test images, so that each picture counts once."
-    test = data.test[torch.tensor(list(first.values()))]
-    return replace(data, test=test, notes=(*data.notes, note))
+    """Keep the first of each set of duplicates among the test images."""
+    is_first = first_duplicates(data.test) == torch.arange(len(data.test))
+    notes = data.notes
+    if copies := int((~is_first).sum()):
+        notes += (
+            f"Left out {copies:,} copies of other test images, so that each picture counts once.",
+        )
+    return replace(data, test=data.test[is_first], pool=data.test, notes=notes)
 
 
 def shared_images(is_shared: Tensor) -> int:
@@ -72,7 +69,7 @@ def shared_images(is_shared: Tensor) -> int:
 def fifth_held_out_for(checkpoint: Path, data: Dataset) -> tuple[Split, list[WarningRecord]]:
     """For a checkpoint that was trained on this pool of images, but does not record which."""
     rest, fifth = (data.pool or data.test).hold_out(_TEST_SHARE, copies_together=False)
-    is_kept = ~fifth.has_twin_in(rest) & torch.isin(fifth.positions, data.test.positions)
+    is_kept = ~fifth.has_duplicate_in(rest) & torch.isin(fifth.positions, data.test.positions)
     return fifth[is_kept], changed_since(checkpoint, data)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..data import TEST, Dataset, Split, training_images, with_validation
+from ..data import TEST, Dataset, Split, TrainedOn, unrecognisable, with_validation
 from ..experiment import HardenCommand
 from ..models import OpenedModel
 
@@ -76,24 +76,25 @@ def _check_kept(opened: OpenedModel, kept: list[int], may_drop: bool) -> None:
 
 
 def _unseen(opened: OpenedModel, data: Dataset, options: HardenCommand) -> Dataset:
-    """With only those test and validation images that the model is known not to have seen."""
+    """Keep only those test and validation images that the model is known not to have seen."""
     source, notes = opened.source, list(data.notes)
-    stated = (
-        training_images(options.trained_on, data, options.data_dir) if options.trained_on else None
-    )
+    stated = None
+    if options.trained_on:
+        stated = TrainedOn.read(options.trained_on, data, options.data_dir)
+    records = [record for record in (stated, source.seen) if record is not None]
 
     def unseen(images: Split, kind: str) -> Split:
         is_seen = torch.zeros(len(images), dtype=torch.bool)
-        if stated is not None:
-            is_seen |= images.has_twin_in(stated)
-        if (record := source.seen) is not None:
-            is_seen |= record.recognises(images, data.train)
+        for record in records:
+            is_seen |= record.has_seen(images, data)
         if is_seen.any():
             notes.append(f"Left out {int(is_seen.sum()):,} {kind} images that it has seen.")
         return images[~is_seen]
 
+    # What the user states takes the place of a record that cannot recognise these images.
+    is_blind = bool(records) and records[0].is_blind_to(data)
     has_record = source.origin is not None and source.origin.trained_on is not None
-    is_known = stated is not None or has_record or opened.assumption is None
+    is_known = not is_blind and (stated is not None or has_record or opened.assumption is None)
     test = unseen(data.test, "test") if is_known else data.test[:0]
     validation = unseen(data.validation, "validation") if data.validation else None
     data = replace(data, has_stated_training=stated is not None)
@@ -103,14 +104,17 @@ def _unseen(opened: OpenedModel, data: Dataset, options: HardenCommand) -> Datas
         train = _joined(data.train, data.test)
         data = replace(data, train=train, stated_splits=data.stated_splits | {TEST})
     if not (test or validation):
-        cause = f"Nothing says which images of {data.name} are new to {source.name}"
-        other = " If it was trained on other images, name those as --trained-on."
-        if is_known:
-            cause, other = f"{source.name} has seen every test image of {data.name}", ""
-        raise ValueError(
-            f"{cause}, and a model can know its training images by heart. Name a folder of images "
-            f"that it has not seen as --validation-set.{other}"
-        )
+        advice = "Name a folder of images that it has not seen as --validation-set."
+        if is_blind:
+            raise ValueError(
+                f"{unrecognisable(source.name, data)} {advice} Or name the folder of its training "
+                "files as --trained-on."
+            )
+        cause = f"{source.name} has seen every test image of {data.name}"
+        if not is_known:
+            cause = f"Nothing says which images of {data.name} are new to {source.name}"
+            advice += " If it was trained on other images, name those as --trained-on."
+        raise ValueError(f"{cause}, and a model can know its training images by heart. {advice}")
     return replace(data, test=test, validation=validation, notes=tuple(notes))
 
 

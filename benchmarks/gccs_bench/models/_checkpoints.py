@@ -20,6 +20,7 @@ from gccs_plugin.torch_guards.outputs import logits_in
 
 from ..data import ImageRecord
 from ..experiment import FileFormat
+from ..storage import public_argument
 from ._networks import build_network
 from ._transforms import PixelTransform, Transform, TransformedNetwork
 
@@ -40,8 +41,27 @@ def trained_checkpoint(
 ) -> bytes:
     """It records its training images, so that no audit counts those."""
     tensors, config = contents(model)
-    config |= {"baseline": not is_gccs, "training": training | trained_on.stored()}
+    config |= {"baseline": not is_gccs, "training": _public(training) | trained_on.stored()}
     return checkpoint_bytes(tensors, config)
+
+
+def copied_checkpoint(path: Path) -> bytes:
+    """Return a checkpoint's content, less whatever an older release stored that is private."""
+    tensors, config = read_checkpoint(path)
+    training = config.get("training") or {}
+    if _public(training) == training:
+        return path.read_bytes()
+    return checkpoint_bytes(tensors, config | {"training": _public(training)})
+
+
+def _public(training: dict[str, Any]) -> dict[str, Any]:
+    """Drop absolute paths and the thumbnails of older releases, since checkpoints are passed on."""
+    as_they_are = ("class_names", "images")  # These may begin with a slash, and are no paths.
+    return {
+        key: value if key in as_they_are else public_argument(value)
+        for key, value in training.items()
+        if key != "sketches"
+    }
 
 
 def plain_checkpoint(
@@ -85,7 +105,7 @@ def hardened_checkpoint(source: Path, model: nn.Module, trained_on: ImageRecord)
     tensors, config = contents(reassembled(*parts, old))
     config["baseline"] = True  # Its outputs no longer follow GCCS's targets.
     if training := old.get("training"):
-        config["training"] = training | {"hardened": True}
+        config["training"] = _public(training) | {"hardened": True}
         if (earlier := origin_of(source, old).trained_on) is not None:
             config["training"] |= (earlier | trained_on).stored()
     return checkpoint_bytes(tensors, config)
@@ -121,7 +141,7 @@ def origin_of(path: Path, config: dict[str, Any]) -> Origin:
         (channels, height, width), classes = training["input_shape"], len(training["class_names"])
         check_classes(classes, "It")
         check_image_shape((channels, height, width), "It")
-        trained_on = ImageRecord.read(training)
+        trained_on = ImageRecord.read(training, path)
         choices = FileFormat(**training.get("file_format", {}))
         # A name with a colon would import code or reach a hub, which a file must not cause.
         needs_backbone = not config["recipe"] and ":" in training["model"]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Hardened:
     trained_on: dict[str, str]
     chosen_on: dict[str, str]
     format_version: int = _VERSION
+    file: Path | None = field(default=None, compare=False)  # It was read from there. Not stored.
 
     def __post_init__(self) -> None:
         if self.model is not None and not MODEL_PATH.fullmatch(self.model):
@@ -50,13 +51,14 @@ class Hardened:
         check_image_shape((1, *(self.image_size or (1, 1))), "It")
 
     def training_images(self) -> ImageRecord:
-        return ImageRecord.read(self.trained_on) or ImageRecord(frozenset())
+        return ImageRecord.read(self.trained_on, self.file) or ImageRecord(frozenset())
 
     def validation_images(self) -> ImageRecord:
-        return ImageRecord.read(self.chosen_on) or ImageRecord(frozenset())
+        return ImageRecord.read(self.chosen_on, self.file) or ImageRecord(frozenset())
 
     def metadata(self) -> dict[str, str]:
-        return {"format": "pt", METADATA_KEY: to_json(self)}
+        stored = {key: value for key, value in vars(self).items() if key != "file"}
+        return {"format": "pt", METADATA_KEY: to_json(stored)}
 
 
 class HardenedPath(NamedTuple):
@@ -97,7 +99,7 @@ def hardened_record(path: Path, metadata: Mapping[str, str]) -> Hardened | None:
     try:
         plain = json.loads(metadata[METADATA_KEY])
         if (version := plain["format_version"]) <= _VERSION:
-            return from_json(Hardened, plain)
+            return replace(from_json(Hardened, plain), file=path)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise ValueError(f"The record of hardening in {path} is damaged.") from error
     raise ValueError(
