@@ -3,8 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from ._dataset import Split
+from gccs_plugin.arguments.checks import suggest
+
+from ._dataset import Dataset, Split
 from ._splits import is_number
 
 # A folder is named on purpose, so it may be a class such as "none", "unknown" or "-".
@@ -15,6 +18,8 @@ _NO_LABEL = {
     *("unknown", "unk", "missing", "notavailable", "unassigned", "(blank)", "tbd", "todo", "inf"),
     *("#value!", "#ref!", "#name?", "#div0!", "#num!", "#null!"),  # Excel's errors.
 }
+_SIGNS = ({"-1", "1"}, {"-1", "+1"}, {"-", "+"})
+IF_A_CLASS = "If it is a class, list the classes with --classes."
 _MOST_SHOWN = 20
 _SHOWN_AT_EACH_END = 5
 
@@ -34,34 +39,58 @@ def spelling(name: str) -> str:
     return re.sub(r"(?<=[^\W\d])[_/-]+(?=\w)", "", "".join(visible.split()))
 
 
-def missing_label(labels: Collection[str]) -> str | None:
-    """The first that commonly means "no label". A negative number does, except in -1 and 1."""
-    are_signs = set(labels) == {"-1", "1"}
+def missing_label(labels: Collection[str], stated: Collection[str] = ()) -> str | None:
+    """Find a label that commonly means "no label", and is not among the `stated` classes."""
+    if set(labels) in _SIGNS:
+        return None
     for label in labels:
-        is_negative = is_number(label) and int(label) < 0 and not are_signs
-        if is_negative or spelling(label).strip("?-–—_.") in _NO_LABEL:
+        is_negative = is_number(label) and int(label) < 0
+        if (is_negative or spelling(label).strip("?-–—_.") in _NO_LABEL) and label not in stated:
             return label
     return None
 
 
-def several_labels(labels: Collection[str]) -> str | None:
-    """The first that is a list, or that joins other labels, as in "cat;dog"."""
+def several_labels(labels: Collection[str], stated: Collection[str] = ()) -> str | None:
+    """Find a label that is a list or joins others, as "cat;dog" does, and is not `stated`."""
     for label in labels:
         parts = re.split(r"[\s,;|]+", label)
-        if label.startswith(("[", "{")) or (len(parts) > 1 and all(one in labels for one in parts)):
+        joins_others = len(parts) > 1 and all(part in labels for part in parts)
+        if (label.startswith(("[", "{")) or joins_others) and label not in stated:
             return label
     return None
 
 
-def check_spellings(names: Iterable[str], source: object) -> None:
+def check_spellings(names: Iterable[str], source: object, stated: Collection[str] = ()) -> None:
     first: dict[str, str] = {}
     for name in names:
-        if (other := first.setdefault(spelling(name), name)) != name:
+        other = first.setdefault(spelling(name), name)
+        if other != name and not (name in stated and other in stated):
             raise ValueError(
                 f"{source} has the classes {other!r} and {name!r}, which differ only in case, "
                 "spacing or leading zeros. Spell them alike if they are one class, and otherwise "
-                "rename one."
+                "list the classes with --classes."
             )
+
+
+def with_class_order(data: Dataset, stated: Sequence[str]) -> Dataset:
+    """Number the classes in the order of `--classes`, which must name each of them once."""
+    stated = tuple(unicodedata.normalize("NFC", name) for name in stated)
+    if unlisted := [name for name in data.class_names if name not in stated]:
+        raise ValueError(
+            f"{data.name} has a class {unlisted[0]!r} that --classes lacks. "
+            f"{suggest(unlisted[0], stated)}"
+        )
+    if len(stated) != len(data.class_names):
+        raise ValueError(
+            f"--classes has {len(stated)} names; {data.name} has {len(data.class_names)} classes."
+        )
+    return replace(
+        data,
+        train=data.train.renumbered(data.class_names, stated),
+        test=data.test.renumbered(data.class_names, stated),
+        validation=data.validation and data.validation.renumbered(data.class_names, stated),
+        class_names=stated,
+    )
 
 
 def in_order(names: Collection[str], stated: Iterable[Sequence[str]] = ()) -> tuple[str, ...]:

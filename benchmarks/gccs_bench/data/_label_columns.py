@@ -65,7 +65,7 @@ def only_labels(
 ) -> Labels | None:
     """Of the columns that are left when those of files, splits and one-hot classes are taken."""
     if one_hot is not None:
-        rivals = [one for one in columns if _repeats(one) and not _agree(one.cells, one_hot.cells)]
+        rivals = [one for one in columns if repeats(one) and not _agree(one.cells, one_hot.cells)]
         if not rivals:
             return one_hot
         raise ValueError(
@@ -110,7 +110,7 @@ def _possible_labels(columns: list[TableColumn]) -> list[TableColumn]:
     if any(one.name.lower() in _STATED for one in columns):
         return [one for one in columns if _has_label_word(one)]
     if any(is_label_name(one.name) for one in columns):
-        return [one for one in columns if is_label_name(one.name) or _repeats(one)]
+        return [one for one in columns if is_label_name(one.name) or repeats(one)]
     kept = [one for one in columns if not (_is_row_number(one) or _has_fractions(one))]
     return kept or columns
 
@@ -136,14 +136,14 @@ def _agree(first: Sequence[str], second: Sequence[str]) -> bool:
     return len(pairs) == len(set(first)) == len(set(second)) < len(first)
 
 
-def _repeats(column: TableColumn) -> bool:
-    """As classes do, unlike captions, measurements and what all images share."""
+def repeats(column: TableColumn) -> bool:
+    """Tell whether values recur as classes do, unlike captions, measurements and constants."""
     return 1 < len(column.values) < len(column.cells) and not _has_fractions(column)
 
 
 def _has_label_word(column: TableColumn) -> bool:
     has_word = is_label_name(column.name) or bool(set(words_of(column.name)) & _LABEL_WORDS)
-    return column.name.lower() in _STATED or (has_word and _repeats(column))
+    return column.name.lower() in _STATED or (has_word and repeats(column))
 
 
 def _is_numeric(column: TableColumn) -> bool:

@@ -1,16 +1,17 @@
 """Labels from a table of file names: Kaggle's CSV, or Hugging Face's metadata."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gccs_plugin.storage.limits import check_classes
 
-from ._class_names import missing_label, several_labels
+from ._class_names import IF_A_CLASS, missing_label, several_labels
 from ._files import OTHER_FORMATS, check_count, entries, has_image_suffix
 from ._label_columns import Labels, is_label_name, named_labels, one_hot_labels, only_labels
 from ._locating import Locator
-from ._split_columns import marks_splits, split_of_each_row
+from ._split_columns import marks_splits, mentions_a_split, split_of_each_row
 from ._splits import UNLABELLED, split_kind, words_of
 from ._tables import SUFFIXES, TableColumn, TableLine, read_rows
 
@@ -18,6 +19,14 @@ Listing = dict[str, list[Path]]  # Each class's files.
 Splits = dict[str | None, Listing]  # By the kind of split, or None.
 
 _TRIED_ROWS = 20
+
+
+@dataclass(frozen=True)
+class StatedLabels:
+    """What the user has said about the labels: their column, and names that are real classes."""
+
+    column: str | None = None
+    classes: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -31,27 +40,35 @@ class LabelFile:
 
 def label_files_in(folder: Path) -> list[Path]:
     tables = (one for one in entries(folder) if one.suffix.lower() in SUFFIXES and one.is_file())
-    # A sample submission has a label for each test image, but made up.
-    return [
-        one
-        for one in tables
-        if not {"submission", "sample"} & set(words_of(one.stem))
-        and split_kind(one.stem) != UNLABELLED
-    ]
+    return [table for table in tables if not holds_guesses(table)]
 
 
-def metadata_in(folder: Path, label_column: str | None) -> Path | None:
-    """Hugging Face's file, if it has labels and not only captions."""
+def holds_guesses(path: Path) -> bool:
+    """Tell whether a file is named as predictions are, or as a sample submission is."""
+    is_sample = re.fullmatch("sample(sub|solution|output)?", "".join(words_of(path.stem)))
+    return (
+        bool(is_sample) or "submission" in path.stem.lower() or split_kind(path.stem) == UNLABELLED
+    )
+
+
+def split_folder_of(file: Path, root: Path, label: str | None = None) -> str | None:
+    """Return the kind of split that a folder above the file names, other than its class's."""
+    parts = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()
+    return next((kind for part in parts if part != label and (kind := split_kind(part))), None)
+
+
+def has_labelled_metadata(folder: Path) -> bool:
+    """Tell whether Hugging Face's file is there, with labels and not only captions."""
     for path in (folder / "metadata.jsonl", folder / "metadata.csv"):
         header = next(iter(read_rows(path)), TableLine(0, [])).cells if path.is_file() else []
-        if "file_name" in header and (label_column in header or any(map(is_label_name, header))):
-            return path
-    return None
+        if "file_name" in header and any(map(is_label_name, header)):
+            return True
+    return False
 
 
-def read_label_file(path: Path, label_column: str | None) -> LabelFile:
-    table = ImageTable.of(path, label_column)
-    if table is None or (labelled := table.labelled(label_column)) is None:
+def read_label_file(path: Path, stated: StatedLabels) -> LabelFile:
+    table = ImageTable.of(path, stated.column)
+    if table is None or (labelled := table.labelled(stated)) is None:
         lack = "column that names image files in or under its folder" if table is None else "labels"
         raise ValueError(f"{path} has no {lack}. {OTHER_FORMATS}")
     return labelled
@@ -94,16 +111,21 @@ class ImageTable:
         ]
         return cls(path, [row.line for row in rows], cells[file_column], columns, locator)
 
-    def labelled(self, label_column: str | None) -> LabelFile | None:
-        labels, marks = self._labels_and_splits(label_column)
+    def labelled(self, stated: StatedLabels) -> LabelFile | None:
+        labels, marks = self.labels_and_splits(stated.column)
         if labels is None:
             return None
-        self._check_labels(labels.cells)
+        self._check_labels(labels.cells, stated.classes)
+        used = {*labels.columns, *(column.name for column in marks)}
+        unused = [column for column in self.columns if column.name not in used]
+        marks += filter(mentions_a_split, unused)
         note = f"Labels from {labels.origin} of {self.path.name}"
         kinds: Sequence[str | None] = [None] * len(self.lines)
         if marks:
             kinds = split_of_each_row(marks, self.lines, self.path)
             note += f", and splits from {marks[0].name!r}"
+        if unused:
+            note += f". Not used: {', '.join(column.name for column in unused[:12])}"
         splits: Splits = {}
         seen: dict[Path, tuple[str | None, str]] = {}
         for line, file, kind, label in zip(
@@ -148,7 +170,7 @@ class ImageTable:
         rows = zip(self.lines, names, strict=True)
         return [self._file(line, name, whole[:1]) for line, name in rows]
 
-    def _labels_and_splits(
+    def labels_and_splits(
         self, label_column: str | None
     ) -> tuple[Labels | None, list[TableColumn]]:
         marks = self.split_columns(label_column)
@@ -166,12 +188,12 @@ class ImageTable:
             )
         return labels, marks
 
-    def _check_labels(self, labels: Sequence[str]) -> None:
+    def _check_labels(self, labels: Sequence[str], stated: Collection[str]) -> None:
         classes = dict.fromkeys(labels)
         check_classes(len(classes), self.path)
-        if (label := several_labels(classes)) is not None:
+        if (label := several_labels(classes, stated)) is not None:
             cause = f"{label!r} seems to be several"
-        elif (label := missing_label(classes)) is not None:
+        elif (label := missing_label(classes, stated)) is not None:
             cause = f"{label!r} commonly means that there is none"
         else:
             return
@@ -179,10 +201,7 @@ class ImageTable:
         problem = f"Line {self.lines[at]} of {self.path} does not give {self.names[at]} one label"
         if not label:
             raise ValueError(f"{problem}. Give it one, or remove the line.")
-        raise ValueError(
-            f"{problem}: {cause}. Correct or remove such lines. If it is a class, give it another "
-            "name."
-        )
+        raise ValueError(f"{problem}: {cause}. Correct or remove such lines. {IF_A_CLASS}")
 
     def _file(self, line: int, name: str, places: list[Path]) -> Path:
         places = places or self.locator.places_with(name)

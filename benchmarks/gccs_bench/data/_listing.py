@@ -2,24 +2,26 @@
 
 import unicodedata
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from ..measures import WarningRecord
-from ._class_names import NO_LABEL_FOLDERS, check_spellings, in_order, spelling
+from ._class_names import IF_A_CLASS, NO_LABEL_FOLDERS, check_spellings, in_order, spelling
 from ._files import ARCHIVES, OTHER_FORMATS, Walk, entries, loose_images, subfolders
 from ._formats import way_to_read
+from ._label_conflicts import check_unread_tables
 from ._label_files import (
     ImageTable,
     LabelFile,
     Listing,
     Splits,
+    StatedLabels,
+    has_labelled_metadata,
     label_files_in,
-    metadata_in,
     read_label_file,
+    split_folder_of,
 )
-from ._split_columns import split_of_each_row
 from ._splits import TEST, TRAIN, UNLABELLED, VALIDATION, is_fold, split_kind, words_of
 
 _CONTAINER_WORDS = {"images", "imgs", "img", "data", "jpg", "jpeg", "png", "part"}
@@ -36,17 +38,23 @@ class ListedFiles(NamedTuple):
     warnings: list[WarningRecord]
 
 
-def list_files(path: Path, label_column: str | None) -> ListedFiles:
-    """Of a folder, or of the images that a CSV or JSON Lines file lists."""
+def list_files(path: Path, label_column: str | None, classes: Collection[str] = ()) -> ListedFiles:
+    """List a folder's images, or those that a CSV or JSON Lines file names.
+
+    A name in `classes` is taken for a class, even if it looks like a missing or mistyped label.
+    """
+    stated = StatedLabels(label_column, {unicodedata.normalize("NFC", name) for name in classes})
     warnings: list[WarningRecord] = []
     if not path.is_dir():
-        tables = [read_label_file(path, label_column)]
+        tables = [read_label_file(path, stated)]
         by_folder = _by_folder(tables[0].splits, path.parent)
         splits = by_folder if len(by_folder.keys() - {None}) > 1 else tables[0].splits
-    elif tables := _label_files(path, label_column):
+    elif tables := _label_files(path, stated):
         splits = _from_label_files(tables, path)
     else:
-        splits = _from_folders(path, label_column, tables, warnings)
+        splits = _from_folders(path, stated, tables, warnings)
+    if path.is_dir():
+        check_unread_tables(path, splits, [table.path for table in tables])
     test = splits.get(TEST) or splits.get(VALIDATION)
     if None in splits and (test or TRAIN in splits):
         raise ValueError(f"{path} labels some images with a split and others with none.")
@@ -55,51 +63,28 @@ def list_files(path: Path, label_column: str | None) -> ListedFiles:
         raise ValueError(f"{path} has no labelled images. {_WAYS_OUT}")
     splits = {kind: listing for kind, listing in wanted.items() if listing}
     names = sorted({name for listing in splits.values() for name in listing})
-    check_spellings(names, path)
+    check_spellings(names, path, stated.classes)
     notes = list(dict.fromkeys(table.note for table in tables))
     return ListedFiles(splits, in_order(names, (one.order for one in tables)), notes, warnings)
 
 
-def _label_files(root: Path, label_column: str | None) -> list[LabelFile]:
-    """Hugging Face's metadata always counts. Others do if no folder is a class, or by the flag."""
-    if (metadata := metadata_in(root, label_column)) is not None:
-        return [read_label_file(metadata, label_column)]
+def _label_files(root: Path, stated: StatedLabels) -> list[LabelFile]:
+    """Read a folder's tables, unless its subfolders seem to be the classes."""
     paths = label_files_in(root)
-    if paths and label_column is None and _has_class_folders(root):
-        for path in paths:
-            _check_no_other_splits(path, root)
+    if paths and not (stated.column or has_labelled_metadata(root)) and _has_class_folders(root):
         return []
     found: list[LabelFile] = []
     for path in sorted(paths, key=lambda path: split_kind(path.stem) not in (None, TRAIN)):
-        if (table := ImageTable.of(path, label_column)) is None:
+        if (table := ImageTable.of(path, stated.column)) is None:
             continue
         # A competition's test images come with every column but their labels.
         columns = {one.name for one in table.columns}
         is_test = split_kind(path.stem) == TEST
         if is_test and any(columns <= other.other_columns for other in found):
             continue
-        if labelled := table.labelled(label_column):
+        if labelled := table.labelled(stated):
             found.append(labelled)
     return found
-
-
-def _check_no_other_splits(path: Path, root: Path) -> None:
-    """A table beside class folders is not read, so it must not split their images otherwise."""
-    try:
-        table = ImageTable.of(path, None)
-    except ValueError:  # It may have nothing to do with the images.
-        return
-    if table is None or not (marks := table.split_columns()):
-        return
-    own = split_kind(root.resolve().name)
-    with suppress(ValueError):
-        folders = [_folder_kind(file, root) or own for file in table.files()]
-        if split_of_each_row(marks, table.lines, path) == folders:
-            return
-    raise ValueError(
-        f"{path} marks splits in its column {marks[0].name!r}, which the folders do not follow. "
-        f"Name that file as --dataset, or move it out of {root}."
-    )
 
 
 def _from_label_files(tables: list[LabelFile], root: Path) -> Splits:
@@ -129,36 +114,31 @@ def _by_folder(splits: Splits, root: Path) -> Splits:
     found: Splits = {kind: listing for kind, listing in splits.items() if kind}
     for name, files in splits.get(None, {}).items():
         for file in files:
-            kind = _folder_kind(file, root, name)
+            kind = split_folder_of(file, root, name)
             found.setdefault(kind, {}).setdefault(name, []).append(file)
     return found
 
 
-def _folder_kind(file: Path, root: Path, label: str | None = None) -> str | None:
-    parts = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()
-    return next((kind for part in parts if part != label and (kind := split_kind(part))), None)
-
-
 def _from_folders(
-    root: Path, label_column: str | None, tables: list[LabelFile], warnings: list[WarningRecord]
+    root: Path, stated: StatedLabels, tables: list[LabelFile], warnings: list[WarningRecord]
 ) -> Splits:
     """It adds the files of labels that it reads to `tables`."""
     folders = _split_folders(root)
     if folders is None:
-        return {None: _list_classes(root, warnings)}
+        return {None: _list_classes(root, stated, warnings)}
     splits: Splits = {}
     for kind in (TRAIN, TEST, VALIDATION):
         if kind not in folders or (kind == VALIDATION and TEST in splits):
             continue
         folder = _inside(folders[kind])
-        found = _label_files(folder, label_column)
+        found = _label_files(folder, stated)
         if not found and (kind == TRAIN or not _is_unlabelled(folder, splits.get(TRAIN))):
-            splits[kind] = _list_classes(folder, warnings)
+            splits[kind] = _list_classes(folder, stated, warnings)
             continue
         if not found:  # Its labels may lie beside it.
             beside = [one for one in label_files_in(root) if split_kind(one.stem) == kind]
-            table = ImageTable.of(beside[0], label_column) if beside else None
-            found = [labelled] if table and (labelled := table.labelled(label_column)) else []
+            table = ImageTable.of(beside[0], stated.column) if beside else None
+            found = [labelled] if table and (labelled := table.labelled(stated)) else []
         if found:
             splits[kind] = _one_split(found, kind, folder)
             tables += found
@@ -220,7 +200,7 @@ def _split_folders(root: Path) -> dict[str, Path] | None:
     return None
 
 
-def _list_classes(folder: Path, warnings: list[WarningRecord]) -> Listing:
+def _list_classes(folder: Path, stated: StatedLabels, warnings: list[WarningRecord]) -> Listing:
     listing: Listing = {}
     walk = Walk(folder)
     for entry in subfolders(folder):
@@ -230,13 +210,13 @@ def _list_classes(folder: Path, warnings: list[WarningRecord]) -> Listing:
                 f"The class folder {entry} has no images. Fill it or remove it. "
                 f"{way_to_read(entry)}"
             )
-        if spelling(entry.name) in NO_LABEL_FOLDERS:
+        name = unicodedata.normalize("NFC", entry.name)  # macOS spells accents in its own way.
+        if spelling(name) in NO_LABEL_FOLDERS and name not in stated.classes:
             raise ValueError(
-                f"The name of {entry} commonly means that its images have no label. Move it out, "
-                "or give it another name if it is a class."
+                f"The name of {entry} commonly means that its images have no label. Move it out. "
+                f"{IF_A_CLASS}"
             )
-        # macOS spells accents differently from other systems.
-        listing.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(files)
+        listing.setdefault(name, []).extend(files)
     if loose := loose_images(folder):
         raise ValueError(
             f"{loose[0]} is in no class folder, so it has no label. Move it into one, or list the "

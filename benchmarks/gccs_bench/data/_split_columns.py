@@ -1,5 +1,6 @@
 """The columns of a table that mark its splits. Each is used or refused, and never passed over."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,11 @@ from ._tables import TableColumn
 
 _KINDS = {TRAIN, TEST, VALIDATION}
 _YES, _NO = {"1", "1.0", "true", "t", "yes", "y"}, {"0", "0.0", "false", "f", "no", "n"}
+# These mean a split in a column, although a folder with such a name may be a class.
+_TRAINING_WORDS = "fit|fitting|learn|learning"
+_HELD_OUT_WORDS = "holdout|heldout"
+# Fields disagree on which split each of these is, so they stop the command.
+_UNCLEAR_WORDS = "development|calibration|tune|tuning|unseen|reserved?|insample|outofsample"
 
 
 def marks_splits(column: TableColumn) -> bool:
@@ -16,10 +22,21 @@ def marks_splits(column: TableColumn) -> bool:
         return True
     if split_kind(column.name) in _KINDS and _is_yes_or_no(column):  # Such as `use_for_training`.
         return True
-    if all(split_kind(value) in _KINDS for value in column.values - {""}):
+    if all(_kind_of(value) for value in column.values - {""}):
         return True
-    bare = {split_kind(value) for value in column.values if len(words_of(value)) == 1} & _KINDS
+    bare = {_kind_of(value) for value in column.values if len(words_of(value)) == 1} - {None}
     return len(bare) > 1 or (bool(bare) and _is_vague(column.name))
+
+
+def mentions_a_split(column: TableColumn) -> bool:
+    """Tell whether one value is a split's name, which is enough in a column that has no labels."""
+    # A lone `valid` more often says that an image is sound.
+    values = {value for value in column.values if _letters(value) != "valid"}
+    return any(
+        (_kind_of(value) and (len(words_of(value)) == 1 or _is_held_out(value)))
+        or re.fullmatch(_UNCLEAR_WORDS, _letters(value))
+        for value in values
+    )
 
 
 def split_of_each_row(columns: list[TableColumn], lines: Sequence[int], path: Path) -> list[str]:
@@ -33,7 +50,10 @@ def split_of_each_row(columns: list[TableColumn], lines: Sequence[int], path: Pa
 
 
 def _kinds_in(column: TableColumn, lines: Sequence[int], path: Path) -> list[str]:
-    kinds = {value: split_kind(value) for value in column.values}
+    kinds = {value: _kind_of(value) for value in column.values}
+    others = {kind for value, kind in kinds.items() if not _is_held_out(value)}
+    if VALIDATION in others and TEST not in others:  # As in train, val and holdout.
+        kinds |= dict.fromkeys(filter(_is_held_out, column.values), TEST)
     named = split_kind(column.name)
     # A bare `valid` or `test` may say whether an image is sound, or what a test found.
     if named in _KINDS and words_of(column.name)[0] in ("is", "in"):
@@ -53,6 +73,21 @@ def _kinds_in(column: TableColumn, lines: Sequence[int], path: Path) -> list[str
                 "name it with --label-column if it has the labels."
             )
     return [str(kinds[cell]) for cell in column.cells]
+
+
+def _kind_of(value: str) -> str | None:
+    if re.fullmatch(f"({_TRAINING_WORDS})(set)?", _letters(value)):
+        return TRAIN
+    kind = VALIDATION if _is_held_out(value) else split_kind(value)
+    return kind if kind in _KINDS else None
+
+
+def _is_held_out(value: str) -> bool:
+    return re.fullmatch(f"({_HELD_OUT_WORDS})(set)?", _letters(value)) is not None
+
+
+def _letters(value: str) -> str:
+    return "".join(words_of(value))
 
 
 def _is_yes_or_no(column: TableColumn) -> bool:

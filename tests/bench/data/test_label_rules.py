@@ -171,7 +171,9 @@ def test_two_spellings_of_a_class(tmp_path, form, slip, purpose):
         opened(path, purpose)
 
 
-@pytest.mark.parametrize("names", [("A+", "A-", "A"), ("1-2", "12", "3"), ("-1", "1", "1")])
+@pytest.mark.parametrize(
+    "names", [("A+", "A-", "A"), ("1-2", "12", "3"), ("-1", "1", "1"), ("+", "-", "-")]
+)
 def test_signs_tell_classes_apart(table, names):
     assert labels_of(opened(table({"label": names * 8}))) == list(names * 8)
 
@@ -203,6 +205,8 @@ def test_a_folder_may_be_the_class_none_but_not_unlabelled(tmp_path):
         ("Usage", "PublicTest", "Training"),
         ("fold", "val", "train"),
         ("teil", "test", "train"),
+        ("role", "holdout", "fit"),
+        ("part", "Held-out", "learning"),
     ],
 )
 def test_a_column_of_splits_is_used(table, name, test, train):
@@ -222,6 +226,9 @@ def test_a_column_of_splits_is_used(table, name, test, train):
         {"use_for_training": cycle(0, 1)},
         {"is_valid": cycle("True", "False", "")},
         {"source": cycle("train", "test", "extra")},
+        {"role": cycle("build", "holdout")},
+        {"role": cycle("fit", "check")},
+        {"cohort": cycle("development", "external")},
         {"is_valid": cycle(0, 1), "is_test": IS_TEST},
     ],
 )
@@ -246,6 +253,87 @@ def test_a_table_that_agrees_with_the_folders_of_splits(tmp_path, given, has_col
     marks = {"data set": kinds} if has_column else {}
     write(tmp_path / "list.csv", {"label": SPECIES, **marks}, files)
     assert sorted(numbers(opened(tmp_path / given).test)) == list(range(6))
+
+
+def in_folders(root, folders):
+    put(root, files := [f"{folder}/{file}" for folder, file in zip(folders, FILES, strict=True)])
+    return files
+
+
+CAMERAS = cycle("cam1", "cam2")
+
+
+@pytest.mark.parametrize(
+    ("folders", "columns"),
+    [
+        (CAMERAS, {"label": SPECIES}),
+        (CAMERAS, {"species": SPECIES}),
+        (CAMERAS, {"camera": CAMERAS, "species": SPECIES}),
+        (CAMERAS, one_hot(["cat", "dog", "fox"])),
+        (["a", "b", "c"] * 8, {"label": SPECIES}),
+        (SPECIES, {"label": ["dog", *SPECIES[1:]]}),
+        (SPECIES, {"label": SPECIES, "role": cycle("fit", "holdout")}),
+        (SPECIES, {"role": cycle("fit", "holdout")}),
+        (cycle("train/cam1", "train/cam2", "test/cam1", "test/cam2"), {"y": SPECIES}),
+    ],
+)
+def test_a_table_that_says_otherwise_than_the_folders(tmp_path, folders, columns):
+    write(tmp_path / "labels.csv", columns, in_folders(tmp_path, folders))
+    with pytest.raises(ValueError, match=r"labels\.csv.*--label-column"):
+        opened(tmp_path)
+
+
+def test_the_flag_reads_the_table_in_place_of_the_folders(tmp_path):
+    write(tmp_path / "labels.csv", {"label": SPECIES}, in_folders(tmp_path, CAMERAS))
+    assert labels_of(opened(tmp_path, label_column="label")) == SPECIES
+
+
+def test_tables_inside_the_folders(tmp_path):
+    in_folders(tmp_path, ["cam1"] * 12 + ["cam2"] * 12)
+    write(tmp_path / "cam2/labels.csv", {"label": SPECIES[12:]}, FILES[12:])
+    with pytest.raises(ValueError, match="the label 'cat', but its folder says 'cam2'"):
+        opened(tmp_path)
+
+
+def test_tables_that_split_class_folders_by_their_names(tmp_path):
+    files = in_folders(tmp_path, SPECIES)
+    write(tmp_path / "test.csv", {"label": SPECIES[:6]}, files[:6])
+    write(tmp_path / "train.csv", {"label": SPECIES[6:]}, files[6:])
+    with pytest.raises(ValueError, match="split, which the folders do not follow"):
+        opened(tmp_path)
+    assert sorted(numbers(opened(tmp_path, label_column="label").test)) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("labels.xlsx", b"PK"),
+        ("labels.csv", b"file,label\n\x81\x00.png,cat"),
+        ("labels.csv", b"id,label\nx1,cat\nx2,dog"),
+        ("list.csv", b"file,label\n000.jpg,cat\n001.jpg,dog"),
+        ("list.txt", b"cam1/000.png 0\ncam1/001.png 1"),
+        ("list.json", b'{"cam1/000.png": 0, "cam1/001.png": 1}'),
+    ],
+)
+def test_a_table_beside_the_folders_that_cannot_be_read(tmp_path, name, content):
+    in_folders(tmp_path, CAMERAS)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=name):
+        opened(tmp_path)
+
+
+def test_files_that_leave_the_class_folders_in_force(tmp_path):
+    files = in_folders(tmp_path, SPECIES)
+    write(tmp_path / "train.csv", {"label": SPECIES, "class_id": [0, 1, 2] * 8}, files)
+    write(tmp_path / "metadata.csv", {"text": [f"photo {at}" for at in range(COUNT)]}, files)
+    (tmp_path / "costs.csv").write_text("item,price\nlens,300")
+    (tmp_path / "cat/000.json").write_text('{"file": "000.png"}')
+    assert labels_of(opened(tmp_path)) == SPECIES
+
+
+def test_a_holdout_beside_validation_images_is_the_test_split(table):
+    data = opened(table({"label": SPECIES, "role": ["holdout"] * 6 + ["val"] * 6 + ["fit"] * 12}))
+    assert sorted(numbers(data.test)) == list(range(6))
 
 
 def test_splits_inside_a_split(tmp_path):
