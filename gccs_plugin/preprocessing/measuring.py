@@ -5,12 +5,14 @@ A config does not tell: a processor may also reverse the channels, shift or scal
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from .normalize import Normalize
 from .steps import Preprocessing, ResizeMode, Resizing
 
 Pipeline = Callable[[Image.Image], Tensor]  # To a network's input, C×H×W.
@@ -22,29 +24,34 @@ _QUARTERS = np.array([[[70, 100, 150], [160, 90, 60]], [[110, 170, 80], [130, 12
 
 
 def measured(pipeline: Pipeline, name: str, channels: int = 3) -> Preprocessing:
-    """Steps that give the same input as `pipeline`, or an error that says which step differs."""
+    """Return steps that give the same input as `pipeline`, or say in an error which step differs.
+
+    They can be pickled if `pipeline` can, as a spawned process needs.
+    """
     try:
         steps = _colour_steps(pipeline, channels)
-        undo = steps.normalize().undo
-
-        def pixels(image: Image.Image) -> Tensor:
-            return undo(_run(pipeline, image)[None])[0]
-
+        pixels = partial(_undone, pipeline, steps.normalize())
         size = _check_against_probes(pixels, channels)
     except _Mismatch as mismatch:
         raise ValueError(
             f"Cannot match {name}: it {mismatch}, which no normalisation of pixels in [0, 1] does. "
             "Put that step inside a module of your own, or give the mean and std yourself."
         ) from None
-    mode = "RGB" if channels == 3 else "L"
-    resizing = Resizing(
-        size, _mode(pixels, channels), lambda image: pixels(image.convert(mode)).clamp(0, 1), name
-    )
+    function = partial(_resized, pixels, "RGB" if channels == 3 else "L")
+    resizing = Resizing(size, _mode(pixels, channels), function, name)
     return replace(steps, source="the model's own", resizing=resizing)
 
 
 class _Mismatch(Exception):
     """Its text is what the pipeline does."""
+
+
+def _undone(pipeline: Pipeline, normalize: Normalize, image: Image.Image) -> Tensor:
+    return normalize.undo(_run(pipeline, image)[None])[0]
+
+
+def _resized(pixels: Pipeline, mode: str, image: Image.Image) -> Tensor:
+    return pixels(image.convert(mode)).clamp(0, 1)
 
 
 def _run(pipeline: Pipeline, image: Image.Image) -> Tensor:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,19 +76,21 @@ def _from_hugging_face(network: nn.Module) -> Preprocessing | None:
             "Give the mean and std yourself."
         ) from error
 
-    def pipeline(image: Image.Image) -> Tensor:
-        inputs = processor(images=image, return_tensors="pt")
-        if list(inputs) != ["pixel_values"]:
-            raise ValueError(
-                f"The image processor of {source} gives the model {', '.join(inputs)}, and not "
-                "pixels alone. Put it in a module of your own that takes images in [0, 1]."
-            )
-        return inputs["pixel_values"][0]
-
+    pipeline = partial(_processed, processor, source)
     mean = getattr(processor, "image_mean", None)
     is_grey = likely_shape(network)[0] == 1 and mean is not None and torch.tensor(mean).numel() == 1
     converts = getattr(processor, "do_convert_rgb", False)
     return measured(pipeline, "its image processor", 1 if is_grey and not converts else 3)
+
+
+def _processed(processor: Any, source: str, image: Image.Image) -> Tensor:
+    inputs = processor(images=image, return_tensors="pt")
+    if list(inputs) != ["pixel_values"]:
+        raise ValueError(
+            f"The image processor of {source} gives the model {', '.join(inputs)}, and not "
+            "pixels alone. Put it in a module of your own that takes images in [0, 1]."
+        )
+    return inputs["pixel_values"][0]
 
 
 def _from_timm(network: nn.Module) -> Preprocessing | None:

@@ -7,7 +7,7 @@ import torch
 
 import gccs_bench
 import gccs_plugin
-from gccs_bench.data import _feed, load_dataset
+from gccs_bench.data import _feed, as_floats, load_dataset
 from gccs_bench.defenses import Defense
 from gccs_bench.experiment import Training
 from gccs_bench.training import Trainer
@@ -61,22 +61,22 @@ def test_a_folder_that_fits_is_decoded_once(device, toy, tmp_path, monkeypatch, 
     save_images(tmp_path, X, Y)
     split = load_dataset(str(tmp_path)).train
     feed, rows = _feed.Feed(split, device), torch.tensor([7, 0, 3])
-    feed.keep_on_device()
+    feed.keep_in_memory()
     expected = split[rows].tensors()
     for file in tmp_path.glob("*/*.png") if room else ():
         file.unlink()
     toy.WAITS.clear()
     ((x, y),) = feed.batches([rows])
     assert toy.WAITS == [] and x.device == y.device == device
-    torch.testing.assert_close((x.cpu(), y.cpu()), expected)
+    torch.testing.assert_close((as_floats(x.cpu()), y.cpu()), expected)
 
 
 def test_data_that_the_device_has_no_room_for_is_streamed(device, toy, digits, monkeypatch):
     monkeypatch.setattr(toy.RULES, "memory", 10_000)
     feed = _feed.Feed(digits.train, device)
-    feed.keep_on_device()
+    feed.keep_in_memory()
     ((x, _),) = feed.batches([torch.arange(5)])
-    assert torch.equal(x.cpu(), digits.train[:5].tensors()[0])
+    assert torch.equal(as_floats(x.cpu()), digits.train[:5].tensors()[0])
 
 
 @pytest.mark.usefixtures("short_search")

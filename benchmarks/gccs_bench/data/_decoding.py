@@ -1,6 +1,5 @@
-"""From one image file to its pixels."""
+"""Decoding one image file. Every function here may run in several threads at once."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +25,7 @@ _UPRIGHT = {  # By EXIF orientation.
     8: Image.Transpose.ROTATE_90,
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
+_TOO_LARGE = Image.DecompressionBombError, Image.DecompressionBombWarning  # If warnings are errors.
 
 
 class Header(NamedTuple):
@@ -39,10 +39,11 @@ class Header(NamedTuple):
 class Decoded(NamedTuple):
     image: Image.Image  # Upright and opaque. Deep grey is in mode F, from 0 to 1.
     transparent: bool
+    lossy: bool
 
 
 def read_header(path: Path) -> Header:
-    """It refuses a file that is too large to decode."""
+    """Read what the file's header says, and refuse a file that is too large to decode."""
     with _opened(path) as image:
         # The base class's method, since a PNG's own would decode the whole image.
         turn = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -68,21 +69,22 @@ def decode(path: Path, choices: FileFormat) -> Decoded:
                 "bits. Scale it to the full range, or put the images in an .npz file."
             )
         image.load()
-        is_deep = _is_deep_grey(image)
+        is_deep, lossy = _is_deep_grey(image), _is_lossy(image, path)
         # Not ImageOps.exif_transpose, which fails on writing a mistyped tag back.
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         upright = image if turn is None else image.transpose(turn)
         if is_deep:
-            return Decoded(_from_deep(np.asarray(upright), bits), False)
+            return Decoded(_from_deep(np.asarray(upright), bits), False, lossy)
         if image.mode in ("I", "F"):
             raise ValueError("32-bit pixels have no fixed range. Save it with 8 or 16 bits.")
         if not image.has_transparency_data:
-            return Decoded(upright, False)
-        return _opaque(upright.convert("RGBA"), choices.alpha, image.format == "TIFF")
+            return Decoded(upright, False, lossy)
+        opaque = _opaque(upright.convert("RGBA"), choices.alpha, is_tiff=image.format == "TIFF")
+        return Decoded(*opaque, lossy)
 
 
 def in_bytes(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip a deep image, not scale it."""
+    """Scale a 16-bit image to 8 bits. Pillow's own conversion would clip it instead."""
     if image.mode != "F":
         return image
     return Image.fromarray((np.asarray(image) * 255).round().astype(np.uint8))
@@ -96,15 +98,17 @@ def is_image(path: Path) -> bool:
         return False
 
 
+def _formats() -> list[str]:
+    """List the formats that Pillow may try, with the usual ones first."""
+    Image.init()
+    # Pillow hands EPS to Ghostscript, which would run the file as a program.
+    return list(dict.fromkeys(name for name in ("JPEG", "PNG", *Image.ID) if name != "EPS"))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        Image.init()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            # Pillow hands EPS to Ghostscript, which would run the file as a program.
-            opened = Image.open(path, formats=[name for name in Image.ID if name != "EPS"])
-        with opened as image:
+        with Image.open(path, formats=_formats()) as image:
             width, height = image.size
             if width * height > MAX_FILE_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
                 raise ValueError(
@@ -117,8 +121,15 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             f"Cannot read the image {path}: it is damaged, or has a format or bands that Pillow "
             "does not know. Save it as a PNG or JPEG of one or three bands, or remove it."
         ) from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, *_TOO_LARGE) as error:
         raise ValueError(f"Cannot read the image {path}: {error}") from error
+
+
+def _is_lossy(image: Image.Image, path: Path) -> bool:
+    if image.format == "WEBP":  # Pillow does not say which of its two codecs a file uses.
+        return b"VP8L" not in path.read_bytes()
+    is_jpeg_in_tiff = "jpeg" in str(image.info.get("compression"))
+    return is_jpeg_in_tiff or image.format in ("JPEG", "MPO", "AVIF", "HEIF")
 
 
 def _is_deep_grey(image: Image.Image) -> bool:
@@ -141,13 +152,14 @@ def _from_deep(values: np.ndarray, bits: int) -> Image.Image:
     return Image.fromarray(values.astype(np.float32) / np.float32(white))
 
 
-def _opaque(image: Image.Image, alpha: str | None, is_tiff: bool) -> Decoded:
+def _opaque(image: Image.Image, alpha: str | None, *, is_tiff: bool) -> tuple[Image.Image, bool]:
+    """Return the image without its alpha band, and whether any pixel was transparent."""
     transparent = bool(np.asarray(image.getchannel("A")).min() < 255)
     if alpha == "drop" or not transparent:
-        return Decoded(image.convert("RGB"), transparent)
+        return image.convert("RGB"), transparent
     if alpha is None and is_tiff:
         raise ValueError(
             "its fourth band may be opacity or data, such as near infrared. Pass --alpha drop to "
             "leave that band out, or --alpha white to put the image over white."
         )
-    return Decoded(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image), True)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image), True

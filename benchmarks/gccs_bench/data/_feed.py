@@ -1,8 +1,11 @@
 """Bringing a split's images to a device and through a model, without making the host wait."""
 
+import multiprocessing
 import os
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +16,12 @@ from gccs_plugin.torch_guards.kernels import call_exactly
 from gccs_plugin.torch_guards.memory import BatchSize
 from gccs_plugin.torch_guards.modules import in_mode, placement
 
-from ..rendering import ticking
-from ._dataset import Split, as_floats
+from ..rendering import ticking, track
+from ._dataset import Images, Split, as_floats
 from ._images import ImageFiles
 from ._torch_sets import TorchImages
 
-MOST_RESIDENT_BYTES, MOST_DECODED_BYTES = 2 * 2**30, 2**29  # On an accelerator, and on the host.
+MOST_RESIDENT_BYTES = 2 * 2**30  # Of images that stay on an accelerator.
 _LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
 _UPLOAD_BATCH, _EVALUATION_BATCH = 256, 250
 
@@ -35,70 +38,110 @@ class _Batches(Dataset[Tensor]):
 
 
 class Feed:
+    """Reads a split's batches. Use it in a `with` block, whose end frees all that it holds."""
+
     def __init__(self, split: Split, device: torch.device, decoders: int | None = None) -> None:
-        """`decoders` is the number of processes that read image files; None chooses."""
-        self.split, self.device = split, device
+        """`decoders` is the number of processes that read images. With None, the feed chooses."""
+        self.split, self.device, self.decoders = split, device, decoders
         self._resident: Tensor | None = None  # N×H×W×C, as channels-last training reads it.
         self._plan: list[tuple[list[int], int]] = []
-        if not isinstance(split.images, ImageFiles | TorchImages):
-            decoders = 0
-        elif isinstance(split.images, TorchImages) and decoders is None:
-            decoders = 0  # Only its user knows whether it can be shared between processes.
-        elif decoders is None:
-            decoders = _usual_decoders() if len(split) >= _LEAST_FOR_DECODERS else 0
-        self._loader = DataLoader(
-            _Batches(split),
-            batch_size=None,
-            sampler=self._plan,
-            num_workers=decoders,
-            persistent_workers=decoders > 0,
-            # Any other start imports torch again in each worker, which takes seconds.
-            multiprocessing_context="fork" if decoders and sys.platform == "linux" else None,
-            worker_init_fn=_give_way if device.type == "cpu" else None,
-            pin_memory=device.type in ("cuda", "xpu"),
-            generator=torch.Generator(),  # Or it would draw from the one that training uses.
-        )
+        self._loader: DataLoader[Tensor] | None = None
 
-    def keep_on_device(self) -> None:
-        """If they fit. Files are then decoded only once."""
-        if isinstance(self.split.images, TorchImages):  # Its transforms may be random.
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A DataLoader has no public way to end its workers, and a traceback may keep it alive.
+        if self._loader is not None and self._loader._iterator is not None:
+            self._loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        self._resident = self._loader = None
+
+    def keep_in_memory(self) -> None:
+        """Keep the images on the device if they fit, or else keep decoded files on the host."""
+        images = self.split.images
+        if isinstance(images, TorchImages):  # Its transforms may be random.
             return
-        first = _Batches(self.split)[[0], 0]
-        most = MOST_RESIDENT_BYTES
-        if self.device.type == "cpu":
-            most = MOST_DECODED_BYTES if isinstance(self.split.images, ImageFiles) else 0
-        if len(self.split) * first.nbytes > most:
-            return
-        try:
-            kept = first.new_empty(
-                len(self.split), *first.shape[2:], first.shape[1], device=self.device
-            )
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                return
-            raise
-        chunks = torch.arange(len(self.split)).split(_UPLOAD_BATCH)
-        for place, pixels in zip(kept.split(_UPLOAD_BATCH), self._pixels(chunks), strict=True):
-            place.copy_(pixels.permute(0, 2, 3, 1))
-        self._resident = kept
+        if self.device.type != "cpu":
+            self._resident = self._uploaded()
+        if self._resident is None and isinstance(images, ImageFiles):
+            images.cache(self.split.positions)
 
     def batches(self, plan: Sequence[Tensor], draw: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images in [0, 1] and their labels, for each tensor of rows.
+        """Yield the images and labels of each tensor of rows. Images may be bytes: see `as_floats`.
 
         `draw` seeds a user's own random transforms.
         """
         for rows, pixels in zip(plan, self._pixels(plan, draw), strict=True):
-            yield as_floats(pixels), sent(self.split.labels[rows], self.device)
+            yield pixels, sent(self.split.labels[rows], self.device)
+
+    def _uploaded(self) -> Tensor | None:
+        first = _Batches(self.split)[[0], 0].permute(0, 2, 3, 1)
+        if len(self.split) * first.nbytes > MOST_RESIDENT_BYTES:
+            return None
+        try:
+            kept = first.new_empty(len(self.split), *first.shape[1:], device=self.device)
+            chunks = torch.arange(len(self.split)).split(_UPLOAD_BATCH)
+            places = track(kept.split(_UPLOAD_BATCH), "Copying images to the device")
+            for place, pixels in zip(places, self._pixels(chunks), strict=True):
+                place.copy_(pixels.permute(0, 2, 3, 1))
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                return None
+            raise
+        return kept
 
     def _pixels(self, plan: Sequence[Tensor], draw: int = 0) -> Iterator[Tensor]:
         if self._resident is not None:
             return (rows_of(self._resident, rows).permute(0, 3, 1, 2) for rows in plan)
         self._plan[:] = [(rows.tolist(), draw) for rows in plan]
+        if self._loader is None:
+            self._loader = self._new_loader(self._decoders_needed())
         return (sent(pixels, self.device) for pixels in ticking(self._loader))
+
+    def _decoders_needed(self) -> int:
+        images = self.split.images
+        if isinstance(images, TorchImages):
+            return self.decoders or 0  # Only its user knows whether processes can share it.
+        undecoded = images.uncached(self.split.positions) if isinstance(images, ImageFiles) else []
+        if self.decoders is not None and undecoded:
+            return self.decoders
+        # Elsewhere threads decode, since a spawned process would run the user's script again.
+        return _usual_decoders() if _forks() and len(undecoded) >= _LEAST_FOR_DECODERS else 0
+
+    def _new_loader(self, decoders: int) -> DataLoader[Tensor]:
+        if decoders and not _forks():
+            _check_picklable(self.split.images)
+        return DataLoader(
+            _Batches(self.split),
+            batch_size=None,
+            sampler=self._plan,
+            num_workers=decoders,
+            persistent_workers=decoders > 0,
+            multiprocessing_context="fork" if decoders and _forks() else None,
+            worker_init_fn=_give_way if self.device.type == "cpu" else None,
+            pin_memory=self.device.type in ("cuda", "xpu"),
+            generator=torch.Generator(),  # Or it would draw from the one that training uses.
+        )
+
+
+def _forks() -> bool:
+    """Return whether decoders are forked. Any other start imports torch again, for seconds."""
+    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
+
+
+def _check_picklable(images: Images) -> None:
+    try:
+        pickle.dumps(images)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ValueError(
+            f"Processes are spawned here, so --workers needs a data set that can be pickled "
+            f"({error}). Define its classes and transforms at the top of a module, or pass "
+            "--workers 0."
+        ) from error
 
 
 def _give_way(_worker: int) -> None:
-    """A training thread that loses its core to a decoder stalls all the others."""
+    """Lower a decoder's priority, since a training thread that loses its core stalls the rest."""
     if hasattr(os, "nice"):
         os.nice(15)
 
@@ -110,17 +153,17 @@ def _usual_decoders() -> int:
 
 @torch.no_grad()
 def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
-    """In exact fp32, since these judge adversarial examples too."""
+    """Return the model's outputs in eval mode, and in exact fp32, since they judge attacks too."""
     batch = BatchSize.for_images(split.shape, _EVALUATION_BATCH)
-    feed = Feed(split, placement(model)[0], decoders)
+    plan = torch.arange(len(split)).split(batch.size)
 
-    def scored(x: Tensor) -> Tensor:
-        x = x.to(memory_format=torch.contiguous_format)
+    def scored(pixels: Tensor) -> Tensor:
+        x = as_floats(pixels.to(memory_format=torch.contiguous_format))
         return torch.cat(batch.map(lambda rows: call_exactly(model, x[rows]).cpu(), len(x)))
 
-    with in_mode(model, training=False):
-        plan = torch.arange(len(split)).split(batch.size)
-        return torch.cat([scored(x) for x, _ in feed.batches(plan)])
+    with Feed(split, placement(model)[0], decoders) as feed, in_mode(model, training=False):
+        batches = zip(track(plan, "Scoring"), feed.batches(plan), strict=True)
+        return torch.cat([scored(pixels) for _, (pixels, _) in batches])
 
 
 def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:

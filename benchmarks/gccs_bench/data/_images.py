@@ -1,11 +1,14 @@
-"""Image files, decoded as they are needed."""
+"""Image files, which are decoded in several threads and, for training, only once."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,13 +18,17 @@ from torch import Tensor
 from gccs_plugin.preprocessing.steps import ResizeMode, Resizing, Size
 
 from ..experiment import FileFormat
-from ..rendering import track
+from ..rendering import Meter
 from ._dataset import Facts, image_digest, resized_together
 from ._decoding import FULL_DEPTH, Header, decode, in_bytes, read_header
 from ._sketches import sketch
 
+T = TypeVar("T")
+
+MOST_CACHED_BYTES = 2 * 2**30  # This holds 14,000 colour images of 224 pixels a side.
 MAX_SIDE = 512  # Of what a network is given, unless the user or the network asks for more.
 _DEPTH_SAMPLE = 200
+_MOST_THREADS = 8  # More would only wait for the interpreter lock.
 
 
 @dataclass(frozen=True)
@@ -35,21 +42,53 @@ class ImageFiles:
     _headers: dict[int, Header] = field(default_factory=dict)
     _facts: dict[int, Facts] = field(default_factory=dict)
     _sketches: dict[int, bytes] = field(default_factory=dict)
+    # Decoded images by position, under the `_format` in which they were read. Copies share it.
+    _cache: dict[object, dict[int, np.ndarray]] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out all that has been read, which a spawned process would get a copy of."""
+        return {name: {} if name.startswith("_") else value for name, value in vars(self).items()}
 
     def read(self, positions: Tensor) -> Tensor:
-        images = (decode(self.paths[at], self.choices).image for at in positions.tolist())
-        if self.resizing.function is not None:
-            pictures = (in_bytes(image).convert(self._mode) for image in images)
-            return resized_together(pictures, self.bands, self.resizing)
-        return torch.from_numpy(np.stack(list(map(self._fitted, images)))).permute(0, 3, 1, 2)
+        cached, missing = self._cache.get(self._format, {}), self.uncached(positions)
+        fresh = dict(zip(missing, _in_threads(self._read_one, missing), strict=True))
+        images = [fresh[at] if at in fresh else cached[at] for at in positions.tolist()]
+        batch = torch.from_numpy(np.stack(images))
+        return batch if self.resizing.function else batch.permute(0, 3, 1, 2)
+
+    def uncached(self, positions: Tensor) -> list[int]:
+        cached = self._cache.get(self._format, {})
+        return [at for at in positions.tolist() if at not in cached]
+
+    def cache(self, positions: Tensor) -> None:
+        """Keep as many of these images in memory as MOST_CACHED_BYTES allows."""
+        if self._format not in self._cache:
+            self._cache.clear()
+        cached = self._cache.setdefault(self._format, {})
+        room = MOST_CACHED_BYTES // self.read(positions[:1]).nbytes - len(cached)
+        missing = self.uncached(positions)[: max(0, room)]
+        images = _in_threads(self._read_one, missing, "Decoding images")
+        cached.update(zip(missing, images, strict=True))
 
     def digest(self) -> str:
         return f"{self.content} squashed" if self.resizing.mode == "squash" else self.content
 
     def facts(self, positions: Tensor) -> list[Facts]:
-        for at in track([at for at in positions.tolist() if at not in self._facts], "Checking"):
-            self._decode(at)
+        unknown = [at for at in positions.tolist() if at not in self._facts]
+        for _ in _in_threads(self._inspect, unknown, "Checking images"):
+            pass
         return [self._facts[at] for at in positions.tolist()]
+
+    def are_readable(self, positions: Tensor) -> Tensor:
+        """Find each image's facts, and return a mask of those that are not broken."""
+
+        def attempt(at: int) -> bool:
+            with suppress(ValueError):
+                return at in self._facts or bool(self._inspect(at))
+            return False
+
+        found = _in_threads(attempt, positions.tolist(), "Checking images")
+        return torch.tensor(list(found), dtype=torch.bool)
 
     def sketches(self, positions: Tensor) -> list[bytes]:
         self.facts(positions)
@@ -73,7 +112,7 @@ class ImageFiles:
     def with_choices(self, choices: FileFormat) -> "ImageFiles":
         if choices == self.choices:
             return self
-        return replace(self, choices=choices, _facts={}, _sketches={})
+        return replace(self, choices=choices, _facts={}, _sketches={}, _cache={})
 
     def with_known_depth(self, positions: Tensor) -> "ImageFiles":
         """A file does not say how many of its 16 bits a camera used, so dark ones need a flag."""
@@ -88,18 +127,27 @@ class ImageFiles:
         return replace(self, deep=any(not headers[at].colour for at in deep))
 
     def inspected(self, size: Size | None) -> "ImageFiles":
-        """Decode each image once, so that a broken one is named before any training."""
+        """Decode each image once, to name a broken one before any training, and to cache it."""
         everything = torch.arange(len(self.paths))
-        check_size(size, self.choices.resize, self.sizes(everything))
-        files, content = self.with_known_depth(everything), hashlib.sha256()
-        sizes: Counter[Size] = Counter()
-        for at in track(range(len(self.paths)), "Checking"):
-            pixels = self._decode(at)
-            content.update(pixels.tobytes())
-            sizes[pixels.shape[0], pixels.shape[1]] += 1
-        resizing = Resizing(size or sizes.most_common(1)[0][0], self.choices.resize or "crop")
-        bands = self.channels(everything)
-        return replace(files, bands=bands, resizing=resizing, content=content.hexdigest())
+        check_size(size, self.choices.resize, sizes := self.sizes(everything))
+        files = replace(
+            self.with_known_depth(everything),
+            bands=3 if any(header.colour for header in self.headers(everything)) else 1,
+            resizing=Resizing(size or sizes.most_common(1)[0][0], self.choices.resize or "crop"),
+        )
+        room, content = MOST_CACHED_BYTES // files.read(everything[:1]).nbytes, hashlib.sha256()
+        cached = self._cache.setdefault(files._format, {})
+
+        def inspect_and_cache(at: int) -> np.ndarray:
+            image, pixels = self._inspect(at)
+            if at < room:
+                is_ready = pixels.shape == (*files.resizing.size, files.bands) and not files.deep
+                cached[at] = pixels if is_ready else files._fitted(image)
+            return pixels
+
+        for pixels in _in_threads(inspect_and_cache, range(len(self.paths)), "Checking images"):
+            content.update(pixels.data)
+        return replace(files, bands=self.channels(everything), content=content.hexdigest())
 
     def notes(self, positions: Tensor) -> Iterator[str]:
         """What was done to the bits and bands of these files."""
@@ -126,14 +174,34 @@ class ImageFiles:
     def _mode(self) -> str:
         return "L" if self.bands == 1 else "RGB"
 
-    def _decode(self, at: int) -> np.ndarray:
-        image, transparent = decode(self.paths[at], self.choices)
-        pixels = np.asarray(in_bytes(image).convert("RGB"))
-        low, high = int(pixels.min()) / 255, int(pixels.max()) / 255
-        coloured = bool((pixels != pixels[..., :1]).any())
-        self._facts[at] = Facts(image_digest(pixels), low, high, coloured, transparent)
+    @property
+    def _format(self) -> tuple[int, Resizing, bool]:
+        return self.bands, self.resizing, self.deep
+
+    def _inspect(self, at: int) -> tuple[Image.Image, np.ndarray]:
+        """Record the image's facts and sketch. Return it, and its pixels as H×W×3 bytes."""
+        image, transparent, lossy = decode(self.paths[at], self.choices)
+        pixels = np.asarray(image if image.mode == "RGB" else in_bytes(image).convert("RGB"))
         self._sketches[at] = sketch(pixels)
-        return pixels
+        self._facts[at] = Facts(
+            image_digest(pixels),
+            low=int(pixels.min()) / 255,
+            high=int(pixels.max()) / 255,
+            # The middle row nearly always shows it, at a small part of the cost.
+            coloured=_has_colour(pixels[len(pixels) // 2]) or _has_colour(pixels),
+            transparent=transparent,
+            lossless_size=None if lossy else (image.height, image.width),
+            unrounded=image_digest(np.asarray(image)) if image.mode == "F" else b"",
+        )
+        return image, pixels
+
+    def _read_one(self, at: int) -> np.ndarray:
+        """Return C×H×W values from a model's own pipeline, and otherwise H×W×C."""
+        image = decode(self.paths[at], self.choices).image
+        if self.resizing.function is None:
+            return self._fitted(image)
+        picture = in_bytes(image).convert(self._mode)
+        return resized_together([picture], self.bands, self.resizing)[0].numpy()
 
     def _fitted(self, image: Image.Image) -> np.ndarray:
         if image.mode not in ("F", self._mode):
@@ -142,6 +210,31 @@ class ImageFiles:
         if image.mode == "F":
             return pixels.clip(0, 1).repeat(self.bands, axis=2)
         return pixels / np.float32(255) if self.deep else pixels
+
+
+def _in_threads(
+    work: Callable[[int], T], positions: Sequence[int], description: str | None = None
+) -> Iterator[T]:
+    """Yield the results in order, with few in memory at once. A description shows the progress.
+
+    Pillow releases the interpreter lock while it decodes and resizes. Unlike processes, threads
+    start at once on every system. There are as many as torch has, which is one in a worker.
+    """
+    threads = min(_MOST_THREADS, torch.get_num_threads(), len(positions))
+    meter = Meter(description or "", len(positions) if description else 0)
+    with meter, ThreadPoolExecutor(max(1, threads)) as pool:
+        pending: deque[Future[T]] = deque()
+        for done, at in enumerate(positions):
+            if threads > 1:
+                ahead = positions[done + len(pending) : done + 2 * threads]
+                pending.extend(pool.submit(work, one) for one in ahead)
+            yield pending.popleft().result() if pending else work(at)
+            meter.advance(1)
+
+
+def _has_colour(pixels: np.ndarray) -> bool:
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    return bool((red != green).any() or (red != blue).any())
 
 
 def _brightest(image: Image.Image) -> float:

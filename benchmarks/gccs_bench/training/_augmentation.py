@@ -1,9 +1,11 @@
-"""Shifts, warps and mirrors, drawn on the host and applied on the images' device."""
+"""Random crops, warps and flips, which are drawn on the host and applied on the device."""
 
 import torch
 from torch import Tensor, nn
 
 from gccs_plugin.torch_guards.devices import sent
+
+from ..data._dataset import as_floats
 
 # The range of each draw of a warp. A side is 2 long, so a shift is up to a tenth of it.
 _RANGES = {
@@ -18,6 +20,9 @@ _RANGES = {
     "brightness": (-0.12, 0.12),
 }
 _TINT = 0.04
+_LEAST_SLICED = (
+    64 * 64
+)  # From this many pixels, a CPU slices each image faster than it gathers all.
 
 
 def augment(
@@ -27,14 +32,18 @@ def augment(
     batch: int | None = None,
     part: slice = slice(None),
 ) -> Tensor:
-    """`x` may be one `part` of a `batch`, and then gets what it would have got in the whole."""
+    """Return augmented images in [0, 1], from such images or from bytes.
+
+    `x` may be one `part` of a batch of `batch` images, and then gets the same random changes as it
+    would have got in the whole batch.
+    """
     if kind == "none":
-        return x
+        return as_floats(x)
     mirrors, count = kind.endswith("-flip"), batch or len(x)
     if kind.startswith("warp"):
-        return _warped(x, mirrors, generator, count, part)
+        return _warped(as_floats(x), mirrors, generator, count, part)
     border = "reflect" if kind.startswith("reflect") else "constant"
-    return _shifted(x, mirrors, border, generator, count, part)
+    return as_floats(_shifted(x, mirrors, border, generator, count, part))
 
 
 def _warped(
@@ -64,15 +73,24 @@ def _shifted(
     count: int,
     part: slice,
 ) -> Tensor:
-    """By up to an eighth of the side, in one gather."""
+    """Pad each image by an eighth of its side, and take a random crop of the original size."""
     height, width = x.shape[2:]
     margin = max(1, min(height, width) // 8)
-    top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=generator)
-    rows, columns = top + torch.arange(height), left + torch.arange(width)
+    top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=generator)[:, part]
+    is_flipped = torch.zeros_like(top, dtype=torch.bool)
     if mirrors:
-        kept = torch.rand(count, 1, generator=generator) < 0.5
-        columns = torch.where(kept, columns, columns.flip(1))
-    rows, columns = sent(rows[part], x.device), sent(columns[part], x.device)
-    padded = nn.functional.pad(x, [margin] * 4, border).permute(0, 2, 3, 1)
-    each = torch.arange(len(x), device=x.device)
-    return padded[each[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+        is_flipped = torch.rand(count, 1, generator=generator)[part] >= 0.5
+    padded = nn.functional.pad(x, [margin] * 4, border)
+    if x.is_cpu and height * width >= _LEAST_SLICED:
+        crops = torch.empty_like(x)
+        draws = torch.cat([top, left, is_flipped], dim=1).tolist()
+        for crop, image, (row, column, flips) in zip(crops, padded, draws, strict=True):
+            crop.copy_(image[:, row : row + height, column : column + width])
+            if flips:
+                crop.copy_(crop[None].flip(3)[0])
+        return crops
+    rows, columns = top + torch.arange(height), left + torch.arange(width)
+    columns = torch.where(is_flipped, columns.flip(1), columns)
+    rows, columns = sent(rows, x.device)[:, :, None], sent(columns, x.device)[:, None, :]
+    each = torch.arange(len(x), device=x.device)[:, None, None]
+    return padded.permute(0, 2, 3, 1)[each, rows, columns].permute(0, 3, 1, 2)

@@ -55,14 +55,26 @@ class Average:
 
 
 def measure_batch_norm(model: nn.Module, batches: Iterable[Tensor]) -> None:
-    """A layer that measures nothing, as when the model holds it in eval mode, keeps what it had."""
+    """Measure batch norm's statistics afresh on `batches`. After an error, it can be run again.
+
+    A layer that measures nothing, as when the model holds it in eval mode, keeps what it had.
+    """
     layers = [layer for layer in model.modules() if _counts_batches(layer)]
     earlier = [[value.clone() for value in layer.buffers(recurse=False)] for layer in layers]
-    update_bn(batches, model)
-    for layer, values in zip(layers, earlier, strict=True):
-        has_measured = layer.get_buffer("num_batches_tracked") > 0
-        for value, old in zip(layer.buffers(recurse=False), values, strict=True):
-            value.copy_(value.where(has_measured, old))
+    momenta = {layer: vars(layer)["momentum"] for layer in layers if "momentum" in vars(layer)}
+    was_training = model.training
+    try:
+        update_bn(batches, model)
+    except BaseException:  # update_bn restores the mode and the momenta only if it succeeds.
+        model.train(was_training)
+        for layer, momentum in momenta.items():
+            layer.momentum = momentum
+        raise
+    finally:
+        for layer, values in zip(layers, earlier, strict=True):
+            has_measured = layer.get_buffer("num_batches_tracked") > 0
+            for value, old in zip(layer.buffers(recurse=False), values, strict=True):
+                value.copy_(value.where(has_measured, old))
 
 
 def _counts_batches(layer: nn.Module) -> bool:

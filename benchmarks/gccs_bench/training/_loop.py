@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from gccs_plugin.torch_guards.kernels import call_exactly
 from gccs_plugin.torch_guards.modules import placement
 from gccs_plugin.torch_guards.weights import load_weights
 
 from ..data import Feed, Split
 from ..defenses import Loss
 from ..experiment import Schedule
-from ..rendering import track
+from ..rendering import Meter
 from ..storage import Work
 from ._augmentation import augment
 from ._defaults import rate_factor
-from ._graphs import GraphedUpdate, Update
+from ._graphs import GraphedUpdate
 from ._history import EpochRecord
 from ._optimizers import set_rate
 from ._preparing import fastest_layout, without_checkpoints
@@ -67,29 +69,33 @@ def train(
     is_main = replica.workers.is_main
     if work and (snapshot := work.tensors() if replica.is_alone else work.tensors_on_main()):
         state.restore(snapshot)
-    run = _Run(state, loss, split, schedule, length, replica, layout, before_step)
     epochs = math.ceil(length)
-    for epoch in track(range(state.epochs_done, epochs), label):
-        # An epoch depends on nothing but the weights, the optimiser and this seed.
-        record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
-        if not math.isfinite(record.loss):
-            model.eval()
-            return TrainingOutcome(epoch + 1, diverged=True, history=(*state.history, record))
-        state.epochs_done = epoch + 1
-        if score:
-            # On every process, since a synchronised batch norm waits for them all.
-            with state.average.applied(run.sample()):
-                if is_main:
-                    record = record._replace(validation=score(model))
-                    state.keep_if_best(record.validation)
-        state.history.append(record)
-        if after_epoch:
-            after_epoch(model, epoch + 1)
-        if is_main and work:
-            state.write(work, is_last=epoch + 1 == epochs)
-    model.zero_grad()
-    model.eval()
-    state.average.apply(run.sample())
+    steps_left = steps - state.epochs_done * schedule.steps_per_epoch(len(split))
+    with (
+        Feed(split, placement(model)[0], replica.decoders) as feed,
+        closing(_Run(state, loss, feed, schedule, length, replica, layout, before_step)) as run,
+        Meter(label, max(0, steps_left) if is_main else 0) as meter,
+    ):
+        for epoch in range(state.epochs_done, epochs):
+            # An epoch depends on nothing but the weights, the optimiser and this seed.
+            record = run.epoch(epoch, replica.seed_epoch(seed, epoch), meter)
+            if not math.isfinite(record.loss):
+                model.eval()
+                return TrainingOutcome(epoch + 1, diverged=True, history=(*state.history, record))
+            state.epochs_done = epoch + 1
+            if score:
+                # Every process does this, since a synchronised batch norm waits for them all.
+                with state.average.applied(run.sample()):
+                    if is_main:
+                        record = record._replace(validation=score(model))
+                        state.keep_if_best(record.validation)
+            state.history.append(record)
+            if after_epoch:
+                after_epoch(model, epoch + 1)
+            if is_main and work:
+                state.write(work, is_last=epoch + 1 == epochs)
+        model.eval()
+        state.average.apply(run.sample())
     if score is None or not is_main:
         return TrainingOutcome(epochs, history=tuple(state.history))
     load_weights(model, state.best)
@@ -97,11 +103,13 @@ def train(
 
 
 class _Run:
+    """Takes the steps of one training run."""
+
     def __init__(
         self,
         state: State,
         loss: Loss,
-        split: Split,
+        feed: Feed,
         schedule: Schedule,
         length: float,
         replica: Replica,
@@ -112,17 +120,23 @@ class _Run:
         self.weights, self.optimizers = state.weights, state.optimizers
         self.schedule, self.length, self.replica = schedule, length, replica
         self.layout, self.before_step = layout, before_step
-        self.feed = Feed(split, placement(self.model)[0], replica.decoders)
+        self.feed = feed
         if length > 1:
-            self.feed.keep_on_device()
-        trained = without_checkpoints(self.model, split[:2].tensors()[0])
+            feed.keep_in_memory()
+        trained = without_checkpoints(self.model, feed.split[:2].tensors()[0])
         self.step = replica.step(trained, loss)
-        self.update: Update = self._update
-        if replica.cuda_graphs:
-            self.update = GraphedUpdate(self._update, self.feed.device)
+        self.graphs = GraphedUpdate(self._update, feed.device) if replica.cuda_graphs else None
 
-    def epoch(self, epoch: int, generator: torch.Generator) -> EpochRecord:
-        """Its loss is NaN if a weight is not finite. Only this record waits for the device."""
+    def close(self) -> None:
+        """Free the gradients, and the CUDA graphs, which refer back to this object."""
+        self.graphs = None
+        self.model.zero_grad()
+
+    def epoch(self, epoch: int, generator: torch.Generator, meter: Meter) -> EpochRecord:
+        """Train for one epoch. The record's loss is NaN if a weight is not finite.
+
+        The host waits for the device only once, to make that record.
+        """
         schedule, replica, images = self.schedule, self.replica, len(self.feed.split)
         count = schedule.steps_per_epoch(images)
         shares = [(epoch + (step + 0.5) / count) / self.length for step in range(count)]
@@ -130,7 +144,7 @@ class _Run:
         batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(shares)]
         parts = [rows[replica.part(len(rows))] for rows in batches]
         loaded = self.feed.batches(parts, draw=generator.initial_seed())
-        sizes = track([len(rows) for rows in batches], f"  epoch {epoch + 1}")
+        sizes = map(len, batches)
         # A copy, since dropout and the adversary draw from the original on a CPU, but not on a GPU.
         augmenting = generator.clone_state()
         losses, right = torch.zeros(2, device=self.feed.device)
@@ -141,9 +155,10 @@ class _Run:
             replica.weight = len(x) * replica.workers.size / size
             rate = schedule.learning_rate * rate_factor(done, schedule.rate_schedule)
             set_rate(self.optimizers, rate)
-            loss, batch_right = self.update(x.to(memory_format=self.layout), y)
+            loss, batch_right = (self.graphs or self._update)(x.to(memory_format=self.layout), y)
             losses, right = losses + loss, right + batch_right
             self.average.update(epoch * count + step)
+            meter.advance(1)
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
         largest = [one.detach().abs().max() for one in self.model.parameters() if one.numel()]
         losses = losses.where(torch.stack(largest).isfinite().all(), torch.nan)
@@ -154,7 +169,7 @@ class _Run:
         )
 
     def sample(self) -> Iterator[Tensor]:
-        """A few batches like those of training, and always the same ones."""
+        """Yield a few batches like those of training, and always the same ones."""
         schedule, images = self.schedule, len(self.feed.split)
         generator, count = torch.Generator().manual_seed(0), schedule.steps_per_epoch(images)
         batches = torch.randperm(images, generator=generator).tensor_split(count)
@@ -162,6 +177,11 @@ class _Run:
             yield augment(x, schedule.augmentation, generator).to(memory_format=self.layout)
 
     def _update(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        if self.schedule.precision == "fp32":  # By default, cuDNN would convolve in TF32.
+            return call_exactly(self._descend, x, y)
+        return self._descend(x, y)
+
+    def _descend(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         in_bf16 = self.schedule.precision == "bf16"
         # In torch 2.10, a weight that is first cast under no_grad is cached with no gradient.
         with torch.autocast(x.device.type, torch.bfloat16, in_bf16, cache_enabled=False):

@@ -15,7 +15,7 @@ from gccs_plugin.torch_guards.modules import placement
 from ..data import ImagesInMemory, Split, correct
 from ..measures import accuracy_interval, class_weights
 
-_ATTACKED_IMAGES, _ATTACK_STEPS = 500, 10
+_ATTACK_STEPS = 10
 _CONSTANT_SHARE = 0.95
 
 
@@ -50,7 +50,7 @@ class RobustScore:
     balanced: bool
 
     def __call__(self, model: nn.Module) -> float:
-        images = self.validation.sample(_ATTACKED_IMAGES)
+        images = self.validation
         batch = BatchSize.for_images(images.shape)
         attacked = torch.cat(
             batch.map(lambda rows: self._attacked(model, *images[rows].tensors()), len(images))

@@ -12,12 +12,14 @@ from gccs_plugin import GCCSClassifier, Simplex
 from gccs_plugin.checkpoint import load_layers, outputs_differ
 from gccs_plugin.storage.files import parsed_checkpoint
 from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.memory import BatchSize
 from gccs_plugin.torch_guards.weights import weights_digest
 
 from ..data import Dataset, ImageRecord, Split, correct, draw_training_images
 from ..defenses import BASELINE, Context, Defense, Loss, RowNetwork
 from ..experiment import Schedule, Training, source_digest
 from ..models import trained_checkpoint, without_transform
+from ..rendering import track
 from ..storage import Work
 from ._averaging import measure_batch_norm
 from ._building import Blueprint
@@ -27,6 +29,7 @@ from ._replica import Replica
 from ._selection import RobustScore, accuracy
 
 VALIDATION_SHARE = 0.1
+_MOST_ATTACKED = 1000  # Of our own validation images, after each epoch, as in Rice et al. (2020).
 _OF_THE_NETWORK = ("model", "pretrained", "head", "normalization", "transform")
 _SOLVED_IMAGES, _SOLVING_BATCH, _STATISTICS_BATCHES = 5000, 64, 8
 
@@ -124,8 +127,14 @@ class Trainer:
         return model
 
     def splits(self, seed: int = 0) -> tuple[Split, Split | None]:
-        """The images to train on, and those that choose the epoch."""
-        return self.with_validation(seed) if self.setup.best_epoch else (self.drawn(seed), None)
+        """Return the images to train on, and those that choose the epoch."""
+        images = self.drawn(seed)
+        if not self.setup.best_epoch:
+            return images, None
+        share = VALIDATION_SHARE
+        if self.setup.best_robust_epoch:  # No more are held out than are attacked.
+            share = min(share, _MOST_ATTACKED / len(images))
+        return self.with_validation(seed, share=share)
 
     def with_validation(
         self, seed: int, fold: int = 0, share: float = VALIDATION_SHARE
@@ -137,14 +146,18 @@ class Trainer:
         return draw_training_images(self.data.train, self.setup, len(self.data.class_names), seed)
 
     def _solve_head(self, model: GCCSClassifier, images: Split) -> None:
-        """After batch norm has seen these images, since training will use their statistics."""
-        sample = images.sample(_SOLVED_IMAGES)
-        count = math.ceil(len(sample) / _SOLVING_BATCH)
-        batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
-        first = batches[:_STATISTICS_BATCHES]
-        measure_batch_norm(model, (one.tensors()[0].to(self.device) for one in first))
+        """Solve the head after batch norm has seen these images, as training will use them."""
+        sample, batch = images.sample(_SOLVED_IMAGES), BatchSize(_SOLVING_BATCH)
+
+        def solve() -> None:
+            count = min(math.ceil(len(sample) / batch.size), len(sample) // 2)  # For batch norm.
+            batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
+            first = batches[:_STATISTICS_BATCHES]
+            measure_batch_norm(model, (one.tensors()[0].to(self.device) for one in first))
+            model.solve_head(one.tensors() for one in track(batches, "Solving the head"))
+
         try:
-            model.solve_head(one.tensors() for one in batches)
+            batch.retry(solve)
         except ValueError as error:
             raise ValueError(f"{error} --no-solved-head trains it from a small start.") from error
 
@@ -160,6 +173,8 @@ class Trainer:
     def _epoch_score(self, validation: Split) -> Callable[[torch.nn.Module], float]:
         setup, decoders = self.setup, self.replica.decoders
         if setup.best_robust_epoch:
+            if self.data.validation is None:  # A tuning trial may hold out more.
+                validation = validation.sample(_MOST_ATTACKED)
             return RobustScore(validation, setup.training_eps, NORMS[setup.norm](), setup.balanced)
         return lambda model: accuracy(
             correct(model, validation, decoders), validation.labels, setup.balanced
@@ -236,7 +251,7 @@ class Trainer:
             score=self._epoch_score(validation) if validation and self.setup.best_epoch else None,
             averaging=self.setup.weight_averaging,
             work=work,
-            label=defense.name,
+            label=f"Training {defense.name}",
             replica=self.replica,
             after_epoch=after_epoch,
         )

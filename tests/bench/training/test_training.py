@@ -134,10 +134,11 @@ def test_the_best_epoch_on_validation_is_kept(digits):
 
 def test_neither_decoders_nor_keeping_images_change_anything(digits, tmp_path, monkeypatch):
     save_images(tmp_path, *digits.train.sample(80).tensors())
-    data, weights = load_dataset(str(tmp_path)), []
+    weights = []
     setup = Training(epochs=2, batch_size=16, augmentation="crop-flip", eps=0.1)
-    for decoders, kept in ((0, 0), (2, 0), (2, 10**6)):
-        monkeypatch.setattr("gccs_bench.data._feed.MOST_DECODED_BYTES", kept)
+    for decoders, kept in ((0, 0), (2, 0), (2, 2000), (2, 10**6)):
+        monkeypatch.setattr("gccs_bench.data._images.MOST_CACHED_BYTES", kept)
+        data = load_dataset(str(tmp_path))
         trainer = Trainer(data, setup, torch.device("cpu"), Replica(decoders=decoders))
         weights.append(trainer.fit(Defense.parse("gccs-robust"), seed=0)[0].state_dict())
     torch.testing.assert_close(weights[1:], weights[:-1], rtol=0, atol=0)
