@@ -6,6 +6,7 @@ from ._dataset import (
     ResizedArrays,
     Shape,
     Split,
+    as_floats,
     first_duplicates,
     narrow_range,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "Split",
     "TorchImages",
     "TrainedOn",
+    "as_floats",
     "attacked_sample",
     "changed_since",
     "check_size",

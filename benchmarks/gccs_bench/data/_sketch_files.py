@@ -76,7 +76,7 @@ def write_sketches(
     except (OSError, ValueError) as error:
         note(f"No sketches were written, so audits will recognise only exact copies. {error}")
     else:
-        note(f"{path.name} has a thumbnail of each training image. Do not pass it on with a model.")
+        note(f"{path} has a thumbnail of each training image. Do not pass it on with a model.")
 
 
 def read_sketches(model_file: Path) -> Iterator[Sketched]:
