@@ -1,5 +1,6 @@
 """Data sets: built-in ones, arrays, image files and a user's own torch data sets."""
 
+from ._class_names import with_class_order
 from ._dataset import (
     Dataset,
     ImagesInMemory,
@@ -58,6 +59,7 @@ __all__ = [
     "sources_of",
     "split_kind",
     "unrecognisable",
+    "with_class_order",
     "with_validation",
     "without_trained_on",
     "write_sketches",

@@ -1,6 +1,6 @@
 """Images and labels from arrays in any of the layouts that people save, or why not."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from gccs_plugin.storage.limits import check_classes
 
 from ..experiment import FileFormat
 from ._array_files import opened_arrays
-from ._class_names import check_spellings, missing_label, plain_label
+from ._class_names import IF_A_CLASS, check_spellings, missing_label, plain_label
 from ._dataset import ImagesInMemory, Split
 from ._images import check_full_depth
 from ._splits import TEST, TRAIN, VALIDATION, is_number
@@ -19,8 +19,14 @@ _CHANNEL_COUNTS = (1, 3)
 _ROUNDING = 1e-5  # Undoing a normalisation leaves pixels a little outside [0, 1].
 
 
-def read_arrays(path: Path, choices: FileFormat) -> tuple[dict[str | None, Split], tuple[str, ...]]:
-    """By their kind, with the classes of all. Validation images are a test set if none other is."""
+def read_arrays(
+    path: Path, choices: FileFormat, stated: Collection[str] = ()
+) -> tuple[dict[str | None, Split], tuple[str, ...]]:
+    """Return the splits by their kind, and the names of all their classes.
+
+    Validation images serve as the test set if there is no other. The `stated` names are classes
+    even if they commonly mean that an image has no label.
+    """
     with opened_arrays(path) as files:
         found = files.pairs
         wanted = {None: found.get(None), TRAIN: found.get(TRAIN)}
@@ -28,7 +34,8 @@ def read_arrays(path: Path, choices: FileFormat) -> tuple[dict[str | None, Split
         pairs = {kind: pair for kind, pair in wanted.items() if pair}
         if not pairs:
             raise ValueError("it has no labelled images.")
-        names, labels = _classes({y: _labels(y, files.read(y)) for _, y in pairs.values()})
+        found_labels = {y: _labels(y, files.read(y), stated) for _, y in pairs.values()}
+        names, labels = _classes(found_labels, stated)
         arrays = {x: _channels_first(x, files.read(x)) for x, _ in pairs.values()}
         pixels = _pixels(arrays, choices.bit_depth)
         _check_counts(list(arrays), pixels, labels)
@@ -111,7 +118,7 @@ def _scaled(images: np.ndarray, white: int) -> np.ndarray:
     return (levels / 255).clip(0, 1)
 
 
-def _labels(key: str, labels: np.ndarray) -> np.ndarray:
+def _labels(key: str, labels: np.ndarray, stated: Collection[str]) -> np.ndarray:
     if labels.ndim == 2 and 1 in labels.shape:
         labels = labels.ravel()
     elif labels.ndim == 2:
@@ -124,28 +131,31 @@ def _labels(key: str, labels: np.ndarray) -> np.ndarray:
         text = np.char.decode(labels) if labels.dtype.kind == "S" else labels
         names = [plain_label(name.strip()) for name in text.tolist()]
         if not all(map(is_number, names)):
-            return _names(key, names)
+            return _names(key, names, stated)
         labels = np.array(names).astype(np.int64)
     if not (np.isfinite(labels) & (labels % 1 == 0)).all():
         raise ValueError(f"{key} has labels that are missing or not whole numbers.")
-    if labels.min() < 0 and set(labels.tolist()) != {-1, 1}:
-        raise ValueError(f"{key} has the label {labels.min():g}. Remove unlabelled images.")
+    numbers = [str(int(label)) for label in np.unique(labels)]
+    if (name := missing_label(numbers, stated)) is not None:
+        raise ValueError(f"{key} has the label {name}. Remove unlabelled images. {IF_A_CLASS}")
     return labels.astype(np.int64)
 
 
-def _names(key: str, names: list[str]) -> np.ndarray:
-    if (name := missing_label(dict.fromkeys(names))) is not None:
+def _names(key: str, names: list[str], stated: Collection[str]) -> np.ndarray:
+    if (name := missing_label(dict.fromkeys(names), stated)) is not None:
         raise ValueError(
             f"{key} has {name!r} at position {names.index(name)}, which commonly means that there "
-            "is no label. Remove unlabelled images. If it is a class, give it another name."
+            f"is no label. Remove unlabelled images. {IF_A_CLASS}"
         )
     return np.array(names)
 
 
-def _classes(labels: dict[str, np.ndarray]) -> tuple[tuple[str, ...], list[np.ndarray]]:
+def _classes(
+    labels: dict[str, np.ndarray], stated: Collection[str]
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
     if len({part.dtype.kind for part in labels.values()}) > 1:
         raise ValueError(f"of {' and '.join(labels)}, one holds names and the other numbers.")
     classes = np.unique(np.concatenate(list(labels.values())))
     check_classes(len(classes), "it")
-    check_spellings(map(str, classes), "it")
+    check_spellings(map(str, classes), "it", stated)
     return tuple(map(str, classes)), [np.searchsorted(classes, part) for part in labels.values()]

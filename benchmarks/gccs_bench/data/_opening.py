@@ -1,5 +1,6 @@
 """The one way to open data, for every command."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -34,6 +35,7 @@ def load_dataset(
     image_size: Size | None = None,
     choices: FileFormat | None = None,
     purpose: Purpose = "training",
+    classes: Collection[str] = (),
 ) -> Dataset:
     """No test image of a user's is a training image. An audit takes data with no splits whole."""
     path, choices = Path(source).expanduser(), choices or FileFormat()
@@ -47,7 +49,7 @@ def load_dataset(
             f"{suggest(source, BUILT_IN)}"
         )
     else:
-        data = read_path(path, image_size, choices, purpose)
+        data = read_path(path, image_size, choices, purpose, classes)
         data = with_unseen_test_images(data, decodes_all=purpose != "audit")
     if purpose != "training":
         return data
@@ -121,13 +123,17 @@ def sources_of(split: Split, data: Dataset) -> list[str] | list[int]:
 
 
 def read_path(
-    path: Path, image_size: Size | None, choices: FileFormat, purpose: Purpose
+    path: Path,
+    image_size: Size | None,
+    choices: FileFormat,
+    purpose: Purpose,
+    classes: Collection[str] = (),
 ) -> Dataset:
     """One pool of images is an audit's test set, and otherwise the training set."""
     warnings: list[WarningRecord] = []
     notes: tuple[str, ...] = ()
     if names_image_files(path):
-        listed = list_files(path, choices.label_column)
+        listed = list_files(path, choices.label_column, classes)
         splits, names = _as_splits(listed, choices), listed.class_names
         notes, warnings = (*listed.notes, *class_counts(splits, names)), listed.warnings
         _check_splits(path, splits, names, purpose)
@@ -141,7 +147,7 @@ def read_path(
                 choices = choices.but(resize=files.resizing.mode)
             notes += (f"Images are read at {height}×{width}, {how}.", *files.notes(everything))
     else:
-        splits, names = read_arrays(path, choices)
+        splits, names = read_arrays(path, choices, classes)
         notes = tuple(class_counts(splits, names))
         _check_splits(path, splits, names, purpose)
     train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
@@ -250,7 +256,7 @@ def _validation_set(path: Path, data: Dataset) -> Dataset:
     """Its classes are matched by name."""
     if not path.expanduser().exists():
         raise ValueError(f"--validation-set {path} is not a file or a folder.")
-    given = read_path(path.expanduser().absolute(), None, data.choices, "audit")
+    given = read_path(path.expanduser().absolute(), None, data.choices, "audit", data.class_names)
     if TRAIN in given.stated_splits:
         raise ValueError(
             f"--validation-set {path} has training images too. Name only the validation images."

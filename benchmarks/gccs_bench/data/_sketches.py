@@ -93,14 +93,9 @@ def _points(sketches: np.ndarray) -> Tensor:
 def look_alike(these: np.ndarray, those: np.ndarray) -> np.ndarray:
     """Compare sketches row by row. This decides where one image's pixels are not at hand."""
     difference = these["luma"].astype(np.float32) - those["luma"]
-    tint = (these["chroma"].astype(np.float32) - those["chroma"]).reshape(-1, 4, 2).mean(axis=1)
     contrast = np.minimum(these["luma"].std(axis=1), those["luma"].std(axis=1))
-    return (
-        _within(these, those, 1, _SAME_BITS)
-        & (np.abs(difference.mean(axis=1)) <= 0.6 + 0.8 * difference.std(axis=1))
-        & (np.abs(tint).max(axis=1, initial=0) <= 1.5)
-        & (1 + 4 * np.sqrt(np.square(difference).mean(axis=1)) < contrast)
-    )
+    is_faint = 1 + 4 * np.sqrt(np.square(difference).mean(axis=1)) < contrast
+    return _within(these, those, 1, _SAME_BITS) & is_faint
 
 
 def _within(these: np.ndarray, those: np.ndarray, slack: float, bits: int) -> np.ndarray:

@@ -54,7 +54,7 @@ class TrainedOn:
             raise ValueError(f"--trained-on {source} is not a file, a folder or a built-in name.")
         else:
             try:
-                given = read_path(path, None, data.choices, "audit")
+                given = read_path(path, None, data.choices, "audit", data.class_names)
             except ValueError as error:
                 if not path.is_dir() or not (paths := _unlabelled_files(path)):
                     raise ValueError(f"--trained-on {source}: {error}") from error

@@ -23,7 +23,7 @@ _FILTERS = (
     Image.Resampling.BOX,
 )
 _MOST_LUMA_ERROR, _MOST_CHROMA_ERROR = 15, 24  # Local means, in levels of 255.
-_ROUNDING = (0.75, 1.25, 1.25)  # Of the mean luma and chroma. Codecs keep colour more coarsely.
+_FULL_CONTRAST = 64  # A standard deviation, in levels of 255.
 _LARGEST_COMPARED = (512, 512)
 # A command splits the same images many times, and should decode each pair only once.
 _verdicts: dict[tuple[bytes, bytes], bool] = {}
@@ -87,31 +87,19 @@ def _same_picture(one: _Picture, other: _Picture) -> bool:
 
 
 def _differ_as_copies(one: Image.Image, other: Image.Image, window: int) -> bool:
-    """Compression leaves a faint, fine error wherever there is detail. An edit does not."""
-    from scipy.ndimage import uniform_filter
+    """Compression leaves a faint error wherever there is detail, and an edit does not."""
+    from scipy.ndimage import uniform_filter  # It is slow to import, and most data has no pairs.
 
     first, second = (np.asarray(image).astype(np.float32) for image in (one, other))
     lumas, difference = (first[..., 0], second[..., 0]), first - second
-    error = difference[..., 0]
-    local = np.abs(uniform_filter(error, window)).max()
-    if local > min(_MOST_LUMA_ERROR, min(one.size) + 1):  # Tiny images lie closer together.
+    error, contrast = difference[..., 0], min(luma.std() for luma in lumas)
+    # Distinct images lie closer together if they are tiny or have little contrast.
+    most_error = min(_MOST_LUMA_ERROR, (min(one.size) + 1) * min(1, contrast / _FULL_CONTRAST))
+    if np.abs(uniform_filter(error, window)).max() > most_error or 2.5 * error.std() >= contrast:
         return False
-    peak, spread = np.abs(error).max(), error.std()
     detail = np.minimum(*(np.abs(luma - uniform_filter(luma, 3)) for luma in lumas))
-    usual = (np.abs(error) * detail).sum() / max(detail.sum(), 1)
+    usual_error = (np.abs(error) * detail).sum() / max(detail.sum(), 1)
+    has_scratch = np.abs(error).max() > 8 + 16 * usual_error
     chroma = np.abs(uniform_filter(difference[..., 1:], (window + 4, window + 4, 1))).max()
-    is_faint = 2.5 * spread < min(luma.std() for luma in lumas)
-    is_fine = local <= 2.5 + peak / 2
-    is_everywhere = peak <= 8 + 16 * usual
-    has_same_colours = chroma <= min(_MOST_CHROMA_ERROR, 4 + 8 * spread)
-    is_like_noise = is_faint and is_fine and is_everywhere and _is_unbiased(difference)
-    return bool(is_like_noise and has_same_colours)
-
-
-def _is_unbiased(difference: np.ndarray) -> bool:
-    """Errors go both ways, but for rounding and clipping. A change of shade goes one way."""
-    values = difference.reshape(-1, 3)
-    bias, size = np.abs(values.mean(axis=0)), np.abs(values).mean(axis=0)
-    is_rounding = (bias <= _ROUNDING) & (np.abs(values).max(axis=0) <= 3 + 6 * size)
-    is_clipping = bias <= np.minimum(0.8 * size, values.std(axis=0) / 3 + _ROUNDING)
-    return bool((is_rounding | is_clipping).all())
+    has_stain = chroma > min(_MOST_CHROMA_ERROR, 4 + 8 * error.std())
+    return not (has_scratch or has_stain)

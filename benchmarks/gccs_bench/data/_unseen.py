@@ -1,6 +1,5 @@
 """Keeping training images, and copies of one another, out of a user's test set."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..measures import WarningRecord
-from ..rendering import track
 from ._dataset import Dataset, Split, first_duplicates
 from ._images import ImageFiles
 from ._splits import TEST
@@ -96,9 +94,4 @@ def _with_readable_training_images(data: Dataset) -> Dataset:
         sizes = torch.tensor([path.stat().st_size for path in files.paths])
         train = train[torch.isin(sizes[train.positions], sizes[data.test.positions])]
         notes += ("Among so many training images, only plain copies of test images were sought.",)
-    is_readable = torch.zeros(len(train), dtype=torch.bool)
-    for at in track(range(len(train)), "Checking"):
-        with suppress(ValueError):
-            train[at : at + 1].facts()
-            is_readable[at] = True
-    return replace(data, train=train[is_readable], notes=notes)
+    return replace(data, train=train[files.are_readable(train.positions)], notes=notes)

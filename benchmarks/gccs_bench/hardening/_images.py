@@ -13,7 +13,7 @@ _NAMED = 5
 
 
 @dataclass(frozen=True)
-class Division:
+class HardeningSplits:
     """The model is not known to have seen any validation or test image, and no two sets overlap."""
 
     data: Dataset
@@ -24,7 +24,7 @@ class Division:
     description: str  # Of where the validation images come from.
 
 
-def divide(opened: OpenedModel, options: HardenCommand) -> Division:
+def split_images(opened: OpenedModel, options: HardenCommand) -> HardeningSplits:
     data = opened.data
     if data.validation or options.validation_set:
         data = with_validation(data, options, "hardening")
@@ -58,7 +58,7 @@ def divide(opened: OpenedModel, options: HardenCommand) -> Division:
     train = _sampled(data.train, options.train_images)
     _check_has_all(train, classes, data, "sampled training")
     data = replace(data, train=train, test=test, validation=validation, notes=(*notes, description))
-    return Division(data, validation, unseen, stated, kept, description)
+    return HardeningSplits(data, validation, unseen, stated, kept, description)
 
 
 def _check_kept(opened: OpenedModel, kept: list[int], may_drop: bool) -> None:
@@ -164,3 +164,6 @@ def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     noun = "class" if len(names) == 1 else "classes"
     return f"the {noun} {', '.join(map(repr, names[:_NAMED]))}{more}"
+
+
+Division, divide = HardeningSplits, split_images
