@@ -78,6 +78,11 @@ def read_config(path: Path) -> dict[str, Any] | None:
             metadata = file.metadata() or {}
     except SafetensorError:
         return None
+    return config_in(path, metadata)
+
+
+def config_in(path: Path, metadata: dict[str, str]) -> dict[str, Any] | None:
+    """Return a checkpoint's config, or None if this package did not write the file."""
     return _parse_config(path, metadata) if _CONFIG_KEY in metadata else None
 
 

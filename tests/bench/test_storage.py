@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import linear
 from gccs_bench.auditing import Audit
@@ -75,7 +76,7 @@ def test_a_dead_runs_lease_is_taken_over(monkeypatch):
         shutil.copytree("alive", "dead")
     with output_folder(Path("dead"), "job") as output:
         output.replace({"a": b"new"})
-    assert contents("dead") == {"a": "new"} and not Path("dead/.lease").exists()
+    assert contents("dead") == {"a": "new"} and not Path("dead", _lease.LEASE).exists()
 
 
 def test_a_result_is_replaced_whole_wherever_the_command_dies(monkeypatch):
@@ -87,7 +88,7 @@ def test_a_result_is_replaced_whole_wherever_the_command_dies(monkeypatch):
 
     def dying(function):
         def call(*arguments, **options):
-            if next(calls) == fatal and Path(arguments[0]).name != ".lease":
+            if next(calls) == fatal and Path(arguments[0]).name != _lease.LEASE:
                 raise KeyboardInterrupt
             return function(*arguments, **options)
 
@@ -106,6 +107,81 @@ def test_a_result_is_replaced_whole_wherever_the_command_dies(monkeypatch):
             found.append(contents(folder))
     assert found == [old] * found.count(old) + [new] * found.count(new)
     assert found[0] == old and found[-1] == new
+
+
+def dying_at(fatal, patch):
+    """From that change to a folder on, every one fails, as it does for a killed process."""
+    calls = count()
+
+    def dying(function):
+        def call(path, *arguments, **options):
+            if not str(path).endswith(_lease.LEASE) and next(calls) >= fatal:
+                raise KeyboardInterrupt
+            return function(path, *arguments, **options)
+
+        return call
+
+    for name in ("replace", "rename", "unlink", "rmdir"):
+        patch.setattr(os, name, dying(getattr(os, name)))
+
+
+def deliver(out, command, is_one_file):
+    path = Path(out, "model") if is_one_file else Path(out)
+    with output_folder(path, "job", is_one_file=is_one_file, command=command) as output:
+        output.refuse_existing("model")
+        output.work.under("piece").write(record=1)
+        output.overwrite = is_one_file
+        output.replace({"model": command.encode()})
+
+
+@pytest.mark.parametrize("is_one_file", [False, True])
+def test_after_a_kill_at_any_step_only_the_same_command_replaces_its_model(
+    is_one_file, monkeypatch
+):
+    for fatal in count():
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            dying_at(fatal, patch)
+            deliver(out := f"out{fatal}", "first", is_one_file)
+            break
+        if Path(out, "model").exists():
+            with pytest.raises(ValueError, match="--overwrite"):
+                deliver(out, "second", is_one_file)
+        deliver(out, "first", is_one_file)
+        assert Path(out, "model").read_text() == "first"
+    assert fatal > 5
+    with pytest.raises(ValueError, match="--overwrite"):
+        deliver(out, "first", is_one_file)
+
+
+def test_a_file_that_was_edited_after_a_kill_is_not_replaced(monkeypatch):
+    with output_folder(Path("out"), "job") as output:
+        output.replace({"a": b"old"})
+        monkeypatch.setattr(output, "finish_replacing", lambda: None)
+        output.replace({"a": b"new"})
+    Path("out/a").write_text("edited")
+    with pytest.raises(ValueError, match="has changed"), output_folder(Path("out"), "job"):
+        pass
+    assert Path("out/a").read_text() == "edited"
+
+
+def test_a_users_files_survive_wherever_they_lie():
+    names = [
+        "work/job/draft.txt",
+        "work/job/deep/a",
+        ".staged/new/a",
+        ".staged.partial/a",
+        ".lease",
+    ]
+    for name in names:
+        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", name).write_text("mine")
+    save_file({"weight": torch.ones(1)}, weights := "out/work/job/0123456789abcdef.safetensors")
+    Path("empty/work/job").mkdir(parents=True)
+    for out in ("out", "empty"):
+        deliver(out, "first", is_one_file=False)
+    assert all(Path("out", name).read_text() == "mine" for name in names)
+    assert list(Path("out/work/job").glob("*.safetensors")) == [Path(weights)]
+    assert Path("empty/work/job").is_dir()
 
 
 def test_an_interrupted_audit_says_where_its_images_are_until_they_go(

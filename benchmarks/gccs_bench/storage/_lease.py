@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-LEASE = ".lease"
+LEASE = ".gccs.lease"
 _PATIENCE = 15.0  # A lease that is not renewed for this many seconds belongs to a run that died.
 _RENEWAL = 0.25
 

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -23,6 +23,8 @@ from ._work import Work
 Content = bytes | Callable[[Path], object]  # A function writes a file that is too large to hold.
 
 _RECEIPTS, _EARLIER = ".written", "earlier"
+# These are deleted by name, so their names are ones that no user would choose.
+_STAGED, _UNFINISHED = ".gccs-staged", ".gccs-unfinished"
 _NEW, _REMOVED = "new", "removed"
 
 
@@ -39,10 +41,22 @@ class OutputFolder:
     work: Work
     records: Collection[RecordFormat[Any]]
     overwrite: bool
-    staged: Path
-    lease: SoftFileLease | None  # Of several processes, the main one alone holds it and writes.
+    command: str  # It identifies the options, so that a killed command knows its own files.
+    # Set where the result is a single model. Its folder is the user's, and gets no receipts.
+    prefix: str = ""
+    lease: SoftFileLease | None = None  # Only the main process holds the lease and writes.
     keeps_work: bool = False
-    has_receipts: bool = True  # Not in a folder that is the user's, as that of a single model is.
+    protected: set[str] = field(default_factory=set)  # The names given to `refuse_existing`.
+
+    @property
+    def staged(self) -> Path:
+        """The folder in which a complete result waits to be moved into place."""
+        return self.path / f"{self.prefix}{_STAGED}"
+
+    @property
+    def unfinished(self) -> Path:
+        """The file that lists what a command has delivered, until that command has ended."""
+        return self.path / f"{self.prefix}{_UNFINISHED}"
 
     def is_own(self, name: str) -> bool:
         path = self.path / name
@@ -61,11 +75,22 @@ class OutputFolder:
                 )
 
     def refuse_existing(self, name: str) -> None:
-        """For a trained model, which only `overwrite` replaces, whoever wrote it."""
-        if (self.path / name).exists() and not self.overwrite:
-            raise ValueError(
-                f"{self.path / name} exists. Change --out, or pass --overwrite to replace it."
-            )
+        """Refuse to replace a trained model without `overwrite`.
+
+        The exception is a model that this same command delivered just before it was killed.
+        """
+        path = self.path / name
+        self.protected.add(name)
+        if not path.exists() or self.overwrite:
+            return
+        if not path.is_file() or self._delivery(name, path) not in self._deliveries():
+            raise ValueError(f"{path} exists. Change --out, or pass --overwrite to replace it.")
+
+    def _delivery(self, name: str, path: Path) -> str:
+        return digest([self.command, _receipt(name, path).name])
+
+    def _deliveries(self) -> list[str]:
+        return self.unfinished.read_text().split() if self.unfinished.exists() else []
 
     def replace(
         self,
@@ -85,7 +110,7 @@ class OutputFolder:
         try:
             for name, content in files.items():
                 _write(staging / _NEW / name, content)
-                if self.has_receipts:
+                if not self.prefix:
                     _mark(staging / _NEW / _receipt(name, staging / _NEW / name))
             for name in staying:
                 if (self.path / name).is_file() and self._is_inherited(name):
@@ -97,18 +122,37 @@ class OutputFolder:
                 is_lost = not (self.is_own(name) or (staging / _NEW / receipt).exists())
                 if keeps_earlier or (is_lost and not self.overwrite):
                     _write(staging / _NEW / earlier / name, partial(shutil.copy, self.path / name))
-                _mark(staging / _REMOVED / name)
+                _write(staging / _REMOVED / name, receipt.name.encode())
                 _mark(staging / _REMOVED / receipt)
             if self.lease is None or self.lease.compromise:
                 raise InUseError(f"Another run has taken {self.path} over, so nothing was written.")
+            if models := self.protected & files.keys():
+                delivered = [self._delivery(name, staging / _NEW / name) for name in models]
+                _write(self.unfinished, "\n".join([*self._deliveries(), *delivered]).encode())
             staging.replace(self.staged)  # From here on, a killed command's successor finishes it.
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self.finish_replacing()
         return self.path / earlier if (self.path / earlier).exists() else None
 
+    def refuse_changes_since_staging(self) -> None:
+        """Refuse to finish a killed command's replacement if that would cost the user a file."""
+        removed, new = (_files_in(self.staged / part) for part in (_REMOVED, _NEW))
+        for name in [*removed, *new]:
+            path, mark = self.path / name, self.staged / _REMOVED / name
+            if name.parts[0] == _RECEIPTS or not path.is_file():
+                continue
+            if not mark.exists() or mark.read_text() != _receipt(name.as_posix(), path).name:
+                raise ValueError(
+                    f"{path} has changed since an interrupted command began to replace it. Move "
+                    "it elsewhere, and run the command again."
+                )
+
     def finish_replacing(self) -> None:
-        """A record goes first and comes back last, so no reader finds it among other files."""
+        """Move a staged result into place.
+
+        A record goes first and comes back last, so that no reader finds it among other files.
+        """
         shutil.rmtree(self.staged.with_name(f"{self.staged.name}.partial"), ignore_errors=True)
         if not self.staged.exists():
             return
@@ -143,37 +187,49 @@ def output_folder(
     overwrite: bool = False,
     workers: Workers | None = None,
     is_one_file: bool = False,
+    *,
+    command: object = None,
 ) -> Iterator[OutputFolder]:
-    """The folder, for this command alone. Its work is removed if the block finishes.
+    """Lease the folder for one command, and remove that command's work if the block finishes.
 
-    With `is_one_file`, `path` is a file, whose folder other commands may use meanwhile.
+    With `is_one_file`, `path` is a file, whose folder other commands may use meanwhile. `command`
+    is the command's options, by which it knows a model that it delivered before it was killed.
     """
     workers, path = workers or Workers(), path.expanduser()
     folder, prefix = (path.parent, f".{path.name}") if is_one_file else (path, "")
     work = Work(folder / f"{prefix}.work" if is_one_file else folder / "work" / job, workers)
-    output = OutputFolder(folder, work, records, overwrite, folder / f"{prefix}.staged", None)
-    output.has_receipts = not is_one_file
-    with ExitStack() as stack:
-        if workers.is_main:
-            if folder.is_file():
-                raise ValueError(f"--out needs a folder; {folder} is a file.")
-            created = takewhile(lambda one: not one.exists(), (folder, *folder.parents))
-            stack.callback(_remove_empty, list(created))
-            folder.mkdir(parents=True, exist_ok=True)
-            output.lease = stack.enter_context(leased(folder / f"{prefix}{LEASE}", path))
+    output = OutputFolder(folder, work, records, overwrite, repr(command), prefix)
+    if not workers.is_main:
+        workers.barrier()
+        yield output
+        workers.barrier()
+        return
+
+    if folder.is_file():
+        raise ValueError(f"--out needs a folder; {folder} is a file.")
+    # The folders that are missing now, or that hold a killed run's work, are ours to remove.
+    ours = list(takewhile(lambda one: not one.exists(), (work.folder, *work.folder.parents)))
+    if work.has_pieces or output.unfinished.exists():
+        ours = [work.folder] if is_one_file else [work.folder, work.folder.parent]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with leased(folder / f"{prefix}{LEASE}", path) as output.lease, _saying_where(work):
+            output.refuse_changes_since_staging()
             output.finish_replacing()
-        workers.barrier()
-        with _saying_where(work):
+            workers.barrier()
             yield output
-        workers.barrier()
-        if workers.is_main and not output.keeps_work:
-            work.clear()
-            _remove_empty([] if is_one_file else [work.folder.parent])
+            workers.barrier()
+            if not output.keeps_work:
+                work.clear()
+    finally:
+        _remove_empty(ours)
+    # This is the very last step, so the same command can finish after a kill at any earlier one.
+    output.unfinished.unlink(missing_ok=True)
 
 
 @contextmanager
 def cached_work(command: object) -> Iterator[Work | None]:
-    """For a command with no output folder. None if the cache cannot be used.
+    """Give a command with no output folder a work store in the cache, or None if that is unusable.
 
     Such work holds a user's images, so a command that finishes also removes that of any other
     which is no longer running.
@@ -182,15 +238,14 @@ def cached_work(command: object) -> Iterator[Work | None]:
     work, is_usable = Work(cache / digest(command)), False
     with ExitStack() as stack:
         with suppress(OSError, InUseError):
-            stack.enter_context(leased(work.folder.with_suffix(LEASE), cache))
+            stack.enter_context(leased(cache / f"{work.folder.name}{LEASE}", cache))
             stack.enter_context(_saying_where(work))
             is_usable = True
         yield work if is_usable else None
-    for path in cache.glob("*"):
-        with suppress(OSError, InUseError), leased(path.with_suffix(LEASE), cache):
-            Work(path).clear()
-            if path.suffix != LEASE:
-                path.unlink(missing_ok=True)
+    for name in {path.name.removesuffix(LEASE) for path in cache.glob("*")}:
+        with suppress(OSError, InUseError), leased(cache / f"{name}{LEASE}", cache):
+            Work(cache / name).clear()
+            (cache / name).rmdir()
 
 
 @contextmanager

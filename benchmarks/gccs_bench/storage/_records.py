@@ -55,7 +55,7 @@ class RecordFormat(Generic[T]):
 
 
 def _field_text(value: object) -> str:
-    if isinstance(value, list) and value and is_dataclass(value[0]):
+    if isinstance(value, list) and value and (is_dataclass(value[0]) or isinstance(value[0], dict)):
         return "[\n" + ",\n".join(f"    {to_json(one)}" for one in value) + "\n  ]"
     return to_json(value)
 

@@ -1,7 +1,7 @@
 """The work store: the finished pieces of an unfinished command, from which it goes on."""
 
 import json
-import shutil
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gccs_plugin.storage.files import plain_tensors, write_atomically
@@ -26,6 +26,7 @@ from ._records import digest, from_json, to_json
 T = TypeVar("T")
 
 _CHECKSUM, _RECORD = "gccs_checksum", "gccs_record"
+_HALF_WRITTEN_PIECE = re.compile(r"\.[0-9a-f]{16}\.safetensors\.[0-9a-f]{32}\.partial")
 _LIBRARIES = (
     *("torch", "torchvision", "timm", "transformers", "pillow"),
     *("adversarial-robustness-toolbox", "torchattacks", "pyautoattack"),
@@ -80,12 +81,13 @@ class Work:
         self._path.unlink(missing_ok=True)
 
     def clear(self) -> None:
-        """Every piece in the store, whatever its key."""
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Delete every piece, whatever its key. The folder may hold a user's files, which stay."""
+        for path in filter(_is_piece, list(self.folder.glob("*"))):
+            path.unlink(missing_ok=True)
 
     @property
     def has_pieces(self) -> bool:
-        return any(self.folder.glob("*.safetensors"))
+        return any(map(_is_piece, self.folder.glob("*")))
 
     @property
     def _path(self) -> Path:
@@ -110,6 +112,15 @@ def as_tensor(content: bytes) -> Tensor:
 
 def as_bytes(tensor: Tensor) -> bytes:
     return tensor.numpy().tobytes()
+
+
+def _is_piece(path: Path) -> bool:
+    """Return whether a work store wrote this file, as its checksum's entry shows."""
+    if path.suffix != ".safetensors":
+        return bool(_HALF_WRITTEN_PIECE.fullmatch(path.name))
+    with suppress(OSError, SafetensorError), safe_open(path, framework="pt") as file:
+        return _CHECKSUM in file.keys()  # noqa: SIM118
+    return False
 
 
 def _without_record(stored: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
