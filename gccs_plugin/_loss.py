@@ -12,12 +12,17 @@ from .torch_guards.devices import sent
 
 MAX_FULL_COVARIANCE_CLASSES = 128
 
+_REDUCTIONS = ("mean", "sum", "none")
 _SAMPLES_FOR_VARIANCE = 2
 _SAMPLES_FOR_KURTOSIS = 4  # That of 2 or 3 samples is a constant.
 
 
-class GCCSLoss(nn.Module):
-    """Pulls each class's outputs to its target Gaussian; stands where CrossEntropyLoss stood.
+class GCCSLoss(nn.CrossEntropyLoss):
+    """Pulls each class's outputs to its target Gaussian (Ali et al. 2020).
+
+    It stands where `nn.CrossEntropyLoss` stood, on a wrapped model or on any network that returns
+    logits. It is a subclass of that loss, since toolkits choose the form of the labels by that.
+    Unlike cross-entropy, it balances the classes of each batch unless `weight` is given.
 
     It takes soft labels such as those of timm's Mixup. Model and loss work under autocast,
     channels-last, `torch.compile(fullgraph=True)` and `torch.export`. A bad label is an error on a
@@ -34,21 +39,21 @@ class GCCSLoss(nn.Module):
         kurtosis: "signed" is the published K - 3; "absolute" is |K - 3|.
         covariance: "diagonal", or "full" for up to 128 classes.
         cross_entropy: Weight of an added cross-entropy term, which is not in the paper.
-        reduction: "mean" or "sum", over the classes in the batch. "none" is refused: the
-            statistics belong to a class, not to a sample.
+        reduction: "mean", "sum" or "none", over the samples, as for cross-entropy. A sample's
+            loss includes its weight, and its share of its class's variance and kurtosis terms.
         rescale: Give the gradient the size of cross-entropy's. With `reduction="sum"`,
-            False is the published formula.
-        weight: One weight for each class.
+            False is the published formula, which adds up the classes and not the samples.
+        weight: The weight of a sample of each class, as for cross-entropy. It replaces the
+            balancing, so all ones make every sample count the same.
         ignore_index: A label whose samples take no part.
         label_smoothing: Moves each sample's centre towards the middle of the simplex.
         pool_ranks: Take the statistics over the batches of all distributed ranks. Every rank must
             then call the loss in each step.
     """
 
-    weight: Tensor | None
-
     def __init__(
         self,
+        weight: Tensor | None = None,
         *,
         target_mean: float = DEFAULT_MEAN,
         target_std: float = DEFAULT_STD,
@@ -59,16 +64,15 @@ class GCCSLoss(nn.Module):
         cross_entropy: float = 0.0,
         reduction: str = "mean",
         rescale: bool = True,
-        weight: Tensor | None = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         pool_ranks: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(_checked_weight(weight))
         check_choice("target", target, ("auto", "round", "narrow"))
         check_choice("kurtosis", kurtosis, ("signed", "absolute"))
         check_choice("covariance", covariance, ("diagonal", "full"))
-        _check_reduction(reduction)
+        check_choice("reduction", reduction, _REDUCTIONS)
         self.target_mean = check_number("target_mean", target_mean)
         self.target_std = check_number("target_std", target_std)
         self.kurtosis_weight = check_number("kurtosis_weight", kurtosis_weight, allow_zero=True)
@@ -85,46 +89,51 @@ class GCCSLoss(nn.Module):
         self.rescale = rescale
         self.ignore_index = ignore_index
         self.pool_ranks = pool_ranks
-        self.register_buffer("weight", _checked_weight(weight))
 
     def forward(self, z: Tensor, labels: Tensor) -> Tensor:
-        """The loss of (N, D) outputs, for N class indices or (N, D) probabilities."""
+        """Return the loss of (N, D) outputs, for N class indices or (N, D) probabilities."""
         check_batch(z, labels, self.ignore_index)
-        _check_reduction(self.reduction)  # Toolkits assign to it.
+        check_choice("reduction", self.reduction, _REDUCTIONS)  # Toolkits assign to it.
         self._check_num_classes(z.shape[1])
         with torch.autocast(z.device.type, enabled=False):
             z = z.to(torch.promote_types(z.dtype, torch.float32))
             targets = to_probabilities(z, sent(labels, z.device), self.ignore_index)
             if self.pool_ranks:
+                if self.reduction == "none":
+                    raise ValueError("pool_ranks=True needs reduction='mean' or 'sum'.")
                 z, targets = pool_rows(torch.cat([z, targets], dim=1)).chunk(2, dim=1)
             return self._loss(z, targets, hard_labels=labels.ndim == 1)
 
-    def _loss(self, z: Tensor, targets: Tensor, hard_labels: bool) -> Tensor:
+    def _loss(self, z: Tensor, targets: Tensor, *, hard_labels: bool) -> Tensor:
         num_classes = z.shape[1]
         heaviest, classes = targets.max(dim=1)
         counted = (heaviest != 0).to(z.dtype)
+        groups = ClassGroups(classes, counted, num_classes)
+        class_weights = self._class_weights(z)
+        weights = (targets * class_weights).sum(dim=1)
+        # Cross-entropy's mean divides by the weights for class indices, and by N for soft labels.
+        divisor = weights if hard_labels else counted
         if self.label_smoothing:
             uniform = counted[:, None] / num_classes
             targets = targets + self.label_smoothing * (uniform - targets)
-        weight = self._class_weights(z)
 
-        groups = ClassGroups(classes, counted, num_classes)
         offsets = z.sub(targets, alpha=self.target_mean) / self.target_std
-        slot_weights = weight[groups.classes] * (groups.counts > 0)
-        loss = self._reduce(self._class_losses(offsets, groups) * slot_weights, slot_weights)
+        losses = self._sample_losses(offsets, groups)
+        losses = losses * (self._balancing_weights(groups) if self.weight is None else weights)
         if self._is_narrow(num_classes):
-            shares = counted * weight[classes]
-            across = self._across_walls(offsets, targets)
-            loss = loss / num_classes + self._reduce(shares * across, shares)
+            losses = losses / num_classes + weights * self._across_walls(offsets, targets)
         if self.rescale:
-            loss = loss * (self.target_std**2 / self.target_mean)
-
+            losses = losses * (self.target_std**2 / self.target_mean)
         if self.cross_entropy:
-            entropies = nn.functional.cross_entropy(z, targets, weight, reduction="none")
-            # PyTorch divides by the labels' weights for class indices, and by N for soft labels.
-            shares = counted * weight[classes] if hard_labels else counted
-            loss = loss + self.cross_entropy * self._reduce(entropies, shares)
-        return loss
+            entropies = nn.functional.cross_entropy(z, targets, class_weights, reduction="none")
+            losses = losses + self.cross_entropy * entropies
+        return self._reduce(losses, divisor)
+
+    def _balancing_weights(self, groups: ClassGroups) -> Tensor:
+        """Return a weight for each sample, such that every class in the batch counts the same."""
+        if self.reduction == "sum" and not self.rescale:
+            return groups.shares  # The published formula counts each class once.
+        return groups.shares * groups.counts.sum() / (groups.counts > 0).sum().clamp_min(1)
 
     def _is_narrow(self, num_classes: int) -> bool:
         if self.target == "auto":
@@ -146,12 +155,14 @@ class GCCSLoss(nn.Module):
             return z.new_ones(z.shape[1])
         return sent(self.weight.to(z.dtype), z.device)
 
-    def _class_losses(self, offsets: Tensor, groups: ClassGroups) -> Tensor:
-        """KL + kurtosis term for each slot. In units of target_std, the target is N(0, I)."""
-        squared_distances = offsets.square().sum(dim=1, keepdim=True)
+    def _sample_losses(self, offsets: Tensor, groups: ClassGroups) -> Tensor:
+        """Return losses whose mean over a class is its KL divergence plus its kurtosis term.
+
+        The offsets from the centres are in units of target_std, so their target is N(0, I).
+        """
+        squared_distances = offsets.square().sum(dim=1)
         if self.rescale:
             squared_distances = _huber(squared_distances, self.target_mean / self.target_std)
-        trace_and_mean = groups.mean(squared_distances).squeeze(1)
 
         centred = groups.centred(offsets)
         squares = centred.square()
@@ -160,15 +171,19 @@ class GCCSLoss(nn.Module):
         if self.covariance == "full":
             spectrum = groups.covariance_eigenvalues(centred).clamp_min(VARIANCE_FLOOR)
         spread = -spectrum.log().sum(dim=1) - offsets.shape[1]
-        divergence = (trace_and_mean + spread * (groups.counts >= _SAMPLES_FOR_VARIANCE)) / 2
+        spread = spread * (groups.counts >= _SAMPLES_FOR_VARIANCE)
 
         standardised = squares / variances.index_select(0, groups.slots)
         excess = groups.mean(standardised.square().mean(dim=1, keepdim=True)).squeeze(1) - 3
         if self.kurtosis == "absolute":
             excess = excess.abs()
-        return divergence + self.kurtosis_weight * excess * (groups.counts >= _SAMPLES_FOR_KURTOSIS)
+        excess = excess * (groups.counts >= _SAMPLES_FOR_KURTOSIS)
+        class_terms = spread / 2 + self.kurtosis_weight * excess
+        return squared_distances / 2 + class_terms.index_select(0, groups.slots)
 
     def _reduce(self, weighted: Tensor, weights: Tensor) -> Tensor:
+        if self.reduction == "none":
+            return weighted
         if self.reduction == "sum":
             return weighted.sum()
         total = weights.sum()
@@ -189,15 +204,6 @@ def _huber(squared: Tensor, radius: float) -> Tensor:
     # The clamp keeps the unused branch's gradient finite at d = 0.
     linear = 2 * radius * squared.clamp_min(radius**2).sqrt() - radius**2
     return torch.where(squared > radius**2, linear, squared)
-
-
-def _check_reduction(reduction: str) -> None:
-    if reduction == "none":
-        raise ValueError(
-            "reduction='none' has no meaning for GCCSLoss: its statistics belong to a class, not "
-            "to a sample. For a per-sample score use VoronoiHead.distances or cross-entropy."
-        )
-    check_choice("reduction", reduction, ("mean", "sum"))
 
 
 def _checked_weight(weight: Tensor | None) -> Tensor | None:

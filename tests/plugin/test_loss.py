@@ -111,11 +111,48 @@ def test_degenerate_batches_stay_finite(z, y, dtype, covariance):
     assert loss.isfinite() and z.grad.isfinite().all()
 
 
-def test_class_weights_weigh_classes():
+def imbalanced():
+    z, y = batch(each=40)
+    kept = torch.cat([(y == label).nonzero()[:count, 0] for label, count in enumerate((40, 12, 5))])
+    return z[kept], y[kept]
+
+
+def test_a_class_weight_is_that_of_each_of_its_samples():
+    (z, y), weight = imbalanced(), torch.tensor([1.0, 0.0, 3.0])
+    expected = np.average(class_terms(z, y), weights=weight * y.bincount())
+    assert GCCSLoss(weight, rescale=False)(z, y).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_inverse_frequency_weights_balance_the_classes_once(soft):
+    z, y = imbalanced()
+    labels, weight = one_hot(y).double() if soft else y, len(y) / (3 * y.bincount())
+    assert GCCSLoss(weight=weight)(z, labels).item() == pytest.approx(GCCSLoss()(z, labels).item())
+
+
+@pytest.mark.parametrize("target", ["round", "narrow"])
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 2.0, 5.0]).double()])
+def test_the_reductions_relate_as_cross_entropys_do(weight, soft, target):
+    z, y = imbalanced()
+    labels = torch.rand_like(z).softmax(dim=1) if soft else y.index_fill(0, torch.arange(3), -100)
+    shared = {"weight": weight, "label_smoothing": 0.1}
+    each, total, mean = (
+        GCCSLoss(reduction=name, target=target, **shared)(z, labels)
+        for name in ("none", "sum", "mean")
+    )
+    divisor = cross_entropy(z, labels, reduction="sum", **shared) / cross_entropy(
+        z, labels, **shared
+    )
+    assert each.shape == y.shape and (soft or not each[:3].any())
+    assert each.sum().item() == pytest.approx(total.item())
+    assert mean.item() == pytest.approx((total / divisor).item())
+
+
+def test_a_samples_own_loss_shows_how_far_it_is():
     z, y = batch()
-    weight = torch.tensor([1.0, 0.0, 3.0])
-    expected = np.average(class_terms(z, y), weights=weight.numpy())
-    assert GCCSLoss(weight=weight, rescale=False)(z, y).item() == pytest.approx(expected)
+    z[4] = z[4].roll(1)
+    assert GCCSLoss(reduction="none")(z, y).argmax() == 4
 
 
 def test_ignored_samples_take_no_part():
@@ -170,7 +207,7 @@ def test_bad_batches(z, y, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"reduction": "none"}, "belong to a class"),
+        ({"reduction": "batchmean"}, "mean, sum, none"),
         ({"target_std": 0}, "target_std"),
         ({"kurtosis": "abs"}, "signed, absolute"),
         ({"label_smoothing": 1}, "below 1"),
