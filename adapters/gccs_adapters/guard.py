@@ -37,7 +37,7 @@ class Guarded(nn.Module):
     """Runs a model that it shares with the caller, and leaves no trace on it.
 
     A toolkit sets this module's mode, which never reaches the model. In eval mode, each call
-    runs the model in eval mode with frozen weights, so only the images get a gradient.
+    runs the model in eval mode, and an attack's backward pass gives only the images a gradient.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -106,7 +106,8 @@ class Guarded(nn.Module):
             with ExitStack() as stack:
                 if self.fixed_dtype is None:  # On a small network, these cost as much as the pass.
                     stack.enter_context(in_mode(self.model, training=False))
-                    stack.enter_context(frozen(self.model))
+                    if x.requires_grad:  # Otherwise it may be a trainer that is in eval mode.
+                        stack.enter_context(frozen(self.model))
                     stack.enter_context(_without_autocast(x.device))
                 if self.is_recurrent:
                     stack.enter_context(without_cudnn(True))

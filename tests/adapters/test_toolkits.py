@@ -7,6 +7,8 @@ import pytest
 import torch
 import torchattacks
 from art.attacks import evasion
+from art.defences import preprocessor
+from art.defences import trainer as trainers
 from art.defences.trainer import AdversarialTrainerMadryPGD, AdversarialTrainerTRADESPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
@@ -48,6 +50,66 @@ def test_adversarial_trainers(digits, images, method):
     assert accuracy(model.eval(), *images) > 0.8
     # Only the GCCS loss holds the rivals' outputs near zero.
     assert model.head.distances(model(images[0])).amin(dim=1).median() < 5
+
+
+def art_trainer(name, build):
+    """One of ART's trainers, on estimators from `build`."""
+    estimator = build()
+    pgd = evasion.ProjectedGradientDescent(
+        estimator, eps=0.05, eps_step=0.03, max_iter=2, verbose=False
+    )
+    if name == "oaat":
+        settings = {
+            **dict.fromkeys(["epsilon", "mixup_epsilon"], 0.05),
+            **dict.fromkeys(["beta", "beta_final"], 1.0),
+            **dict.fromkeys(["lpips_weight", "i_lpips_weight", "mixup_alpha"], 0.1),
+            **dict.fromkeys(["awp_warmup", "oaat_warmup", "swa_save_epoch", "weight_decay"], 0),
+            **{"norm": np.inf, "max_iter": 2, "alpha": 0.8, "awp_gamma": 0.005},
+            **{"lr": 0.01, "lr_schedule": "linear", "momentum": 0.9, "models_path": "."},
+            **{"list_swa_epoch": [0], "list_swa_tau": [0.9], "load_swa_model_tau": 0.9},
+            "layer_names_activation": [n for n in estimator.layer_names if n.endswith(".0")],
+            "i_epsilon": 0.01,
+            "alternate_iter_eps": 0.03,  # Above this, the last epoch adds the perceptual term.
+        }
+        return trainers.AdversarialTrainerOAATPyTorch(
+            estimator, build(), build(), [build()], pgd, settings
+        )
+    if name.startswith("awp"):
+        mode = name.removeprefix("awp-")
+        return trainers.AdversarialTrainerAWPPyTorch(estimator, build(), pgd, mode, 0.005, 1.0, 0)
+    if name == "instahide":
+        return trainers.DPInstaHideTrainer(estimator, preprocessor.Mixup(10))
+    if name == "fbf":
+        return trainers.AdversarialTrainerFBFPyTorch(estimator, eps=0.05)
+    if name == "trades":
+        return AdversarialTrainerTRADESPyTorch(estimator, pgd, beta=1.0)
+    return trainers.AdversarialTrainer(estimator, pgd)
+
+
+@pytest.mark.usefixtures("in_tmp")
+@pytest.mark.parametrize("by_hand", [False, True], ids=["to_art", "by hand"])
+@pytest.mark.parametrize(
+    "name", ["plain", "fbf", "trades", "awp-PGD", "awp-TRADES", "oaat", "instahide"]
+)
+def test_every_trainer_lowers_the_gccs_loss(images, name, by_hand):
+    if by_hand and name == "instahide":
+        pytest.skip("It passes float64 images, on which ART's own estimator fails with any loss.")
+    np.random.seed(0)
+    (x, y), models = images, []
+
+    def build():
+        models.append(model := wrap(tiny_network(), 10, normalize=(0.3, 0.4)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        if by_hand:
+            loss = model.criterion()
+            return PyTorchClassifier(model, loss, SHAPE, 10, optimizer, clip_values=(0, 1))
+        return to_art(model, SHAPE, optimizer=optimizer)
+
+    trainer = art_trainer(name, build)
+    model = models[0]
+    before = model.criterion()(model(x), y)
+    trainer.fit(x.numpy(), np.eye(10, dtype=np.float32)[y], nb_epochs=3, batch_size=20)
+    assert model.criterion()(model(x), y) < 0.97 * before
 
 
 def test_attack_losses_are_per_sample(trained, images):
