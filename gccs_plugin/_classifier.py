@@ -5,15 +5,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ._batches import LabelledImages, batches_of
 from ._calibration import ABSTAINED, Calibration
 from ._heads import find_head
 from ._loss import GCCSLoss
+from ._normalized_network import NormalizedNetwork
+from ._pixel_range import PixelRangeCheck
 from ._simplex import TARGETS_KEY, Simplex, VoronoiHead
 from ._solving import solve_head
 from .arguments.checks import check_number
-from .preprocessing.normalize import Normalize, Statistics, warn_if_already_scaled
+from .preprocessing.normalize import Normalize, Statistics
 from .preprocessing.shapes import warn_if_pixels_ignored
 from .preprocessing.steps import Preprocessing
 from .torch_guards.modules import in_mode, placement
@@ -36,16 +39,21 @@ class NamedOutputs(dict[str, Tensor]):
         return self.get("loss")
 
 
-class GCCSClassifier(nn.Module):
+class GCCSClassifier(NormalizedNetwork):
     """What `wrap` returns: images in [0, 1] go in, and one (N, D) tensor of logits comes out.
 
-    Built directly, it uses `backbone` as it is, which must already have D outputs.
+    Built directly, it uses `backbone` as it is, which must already have D outputs. Any other
+    public attribute is the backbone's, such as timm's `get_classifier` or `forward_features`, and
+    those methods take images in [0, 1] too. `load_state_dict` also takes the backbone's own keys.
 
     Attributes:
         normalize: What scales the images.
         backbone: The network.
         head: Its VoronoiHead.
+        normalization_is_stated: Whether `wrap` was given `normalize`, and did not infer it.
     """
+
+    head: VoronoiHead
 
     def __init__(
         self,
@@ -54,17 +62,18 @@ class GCCSClassifier(nn.Module):
         *,
         normalize: Statistics | Preprocessing | Literal[False] = False,
     ) -> None:
-        super().__init__()
         if not isinstance(normalize, Preprocessing):
             normalize = Preprocessing.given(normalize)
-        self.normalize = normalize.layer().to(*placement(backbone)).train(backbone.training)
-        self.backbone = backbone
-        self.head = VoronoiHead(simplex).train(backbone.training)
-        self.training = backbone.training
+        layer = normalize.layer().to(*placement(backbone)).train(backbone.training)
+        super().__init__(layer, backbone)
+        # An assignment would replace the backbone's own `head`, where it has one.
+        self._modules["head"] = VoronoiHead(simplex).train(backbone.training)
+        self.normalization_is_stated = False
         # What `save` needs in order to try the model out and to repeat wrap's surgery.
         self._input_shape: tuple[int, ...] | None = None
         self._surgery: dict[str, Any] | None = None
         self._seen_a_batch = False
+        self._check_range = PixelRangeCheck()
         self._calibration: Calibration | None = None
 
     @property
@@ -93,8 +102,8 @@ class GCCSClassifier(nn.Module):
         if images is None or (x is not None and pixel_values is not None):
             raise TypeError("Pass the images once: by position, or as pixel_values.")
         z = self.head(logits_in(self.backbone(self.normalize(images)), self.backbone))
-        if not torch.compiler.is_compiling() and not self._seen_a_batch:
-            self._inspect_first_batch(images)
+        if not torch.compiler.is_compiling() and _has_plain_values(images):
+            self._inspect(images)
         if labels is not None:
             return NamedOutputs(loss=self.criterion()(z, labels), logits=z)
         return z if pixel_values is None else NamedOutputs(logits=z)
@@ -157,6 +166,10 @@ class GCCSClassifier(nn.Module):
         loss._check_num_classes(self.num_classes)
         return loss
 
+    def __prepare_scriptable__(self) -> NormalizedNetwork:
+        """Give `torch.jit.script` the same function without the parts that it cannot compile."""
+        return NormalizedNetwork(self.normalize, self.backbone)
+
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
         if self._calibration is not None:
@@ -167,7 +180,10 @@ class GCCSClassifier(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Weights bring their normalisation and calibration, whatever the fresh model has."""
         stored: nn.Module | None = Normalize.stored_in(state, f"{prefix}normalize.")
-        if prefix + _TARGETS in state:  # Then it is whole, and what it lacks is meant to be absent.
+        if self._is_plain(state, prefix):
+            stored, self._calibration = None, None
+        elif prefix + _TARGETS in state:
+            # The state dict is whole, so whatever it lacks is meant to be absent.
             stored = stored or nn.Identity()
             numbers = {
                 name: state.pop(prefix + key).tolist()
@@ -193,16 +209,24 @@ class GCCSClassifier(nn.Module):
             )
         return self._calibration
 
-    def _inspect_first_batch(self, x: Tensor) -> None:
-        if torch.jit.is_tracing() or x.is_meta or torch._C._functorch.is_batchedtensor(x):
-            return  # These have no values to branch on.
-        self._seen_a_batch = True
-        shape = tuple(x.shape[1:])
-        if x.ndim == 4 and shape != self._input_shape:
-            warn_if_pixels_ignored(self.backbone, shape[1:])
-        self._input_shape = shape
+    def _inspect(self, x: Tensor) -> None:
+        """Warn about pixels that the network ignores, and about images that are normalised."""
+        if not self._seen_a_batch:
+            self._seen_a_batch = True
+            shape = tuple(x.shape[1:])
+            if x.ndim == 4 and shape != self._input_shape:
+                warn_if_pixels_ignored(self.backbone, shape[1:])
+            self._input_shape = shape
         if isinstance(self.normalize, Normalize):
-            warn_if_already_scaled(x)
+            # The audit watches a model's comparisons, and must not take this one for a router's.
+            with torch._C.DisableTorchFunction():
+                self._check_range(x)
+
+
+def _has_plain_values(x: Tensor) -> bool:
+    """Return whether Python can branch on `x`, which it cannot under a tracer or a transform."""
+    is_traced = torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return not (is_traced or x.is_meta or torch._C._are_functorch_transforms_active())
 
 
 def _shapes(layer: nn.Module) -> list[torch.Size]:

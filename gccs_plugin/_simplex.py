@@ -53,7 +53,8 @@ class VoronoiHead(nn.Module):
             raise ValueError(
                 f"Expected one (N, {classes}) tensor from the network; got {describe(z)}. The "
                 "network must pool its features before the head (in timm, global_pool must not "
-                "be ''), and wrap's head= must name the layer that produces the output."
+                "be ''), and wrap's head= must name the layer that produces the output. To "
+                "change the number of classes, wrap model.backbone again."
             )
         return z
 

@@ -32,16 +32,17 @@ def wrap(
     target_mean: float = DEFAULT_MEAN,
     target_std: float = DEFAULT_STD,
     normalize: Statistics | Preprocessing | Literal[False] | None = None,
-    keep_head: bool = False,
+    keep_head: bool | None = None,
     head: str | None = None,
     feature_width: int | None = None,
     input_shape: Sequence[int] | None = None,
 ) -> GCCSClassifier:
     """Return a copy of `backbone` with a head for GCCS. The original is not changed.
 
-    Device, dtype, each module's mode and frozen parameters are kept. Auxiliary heads and a final
-    softmax module are removed. Build the optimiser after wrapping. It warns when a patch size
-    ignores part of the image, which flatters robustness, and when the first batch looks
+    A head that already has `num_classes` outputs is kept, so a trained model predicts as it did.
+    The device, the dtype, each module's mode and frozen parameters are kept too. Auxiliary heads
+    and a final softmax module are removed. Build the optimiser after wrapping. The model warns
+    when a patch size ignores part of the image, which flatters robustness, and when a batch looks
     normalised already.
 
     Args:
@@ -53,7 +54,9 @@ def wrap(
             data pipeline. By default, it matches the network's own pipeline: timm's, a Hugging Face
             image processor's, or, for a trained torchvision network, that of the published weights.
             That holds inside an adapter too, unless the module around it scales the pixels itself.
-        keep_head: Keep a trained head of the right size. Needs an explicit `normalize`.
+            If you trained the network with other statistics or with none, say so here.
+        keep_head: False always starts from a new head. True insists on the existing head, and
+            raises an error if it does not have `num_classes` outputs.
         head: The name of the layer to replace, where following the output back through `forward`
             does not find it.
         feature_width: For a network with no head: the width of the features that it returns.
@@ -66,11 +69,6 @@ def wrap(
     if isinstance(backbone, GCCSClassifier):
         raise ValueError("This model is wrapped already. To wrap it anew, pass model.backbone.")
     simplex = Simplex(num_classes, target_mean=target_mean, target_std=target_std)
-    if keep_head and normalize is None:
-        raise ValueError(
-            "keep_head=True needs normalize=(mean, std) or normalize=False: only you know how the "
-            "images were scaled when that head was trained."
-        )
     if feature_width is not None:
         feature_width = check_count("feature_width", feature_width)
         if head is not None:
@@ -85,6 +83,7 @@ def wrap(
     )
     model = GCCSClassifier(network, simplex, normalize=steps)
     model._surgery = {"head": head, "feature_width": feature_width}
+    model.normalization_is_stated = normalize is not None
     if (
         shape is not None
         or is_timm(backbone)
@@ -99,24 +98,26 @@ def with_head(
     backbone: nn.Module,
     num_classes: int,
     *,
-    keep_head: bool = False,
+    keep_head: bool | None = False,
     head: str | None = None,
     feature_width: int | None = None,
 ) -> nn.Module:
-    """A copy of `backbone` that returns one tensor of `num_classes` logits."""
+    """Return a copy of `backbone` whose output is one tensor of `num_classes` logits."""
     # The outer module lets a bare Linear be replaced like any other layer.
     holder = nn.Sequential(copy.deepcopy(backbone))
     network = holder[0]
     remove_extra_outputs(network)
     layers = [] if feature_width else find_head(network, head)
-    if keep_head:
-        widths = sorted({layer.weight.shape[0] for layer in layers})
-        if widths != [num_classes]:
-            found = f"one with {widths[0]}" if widths else "none"
-            raise ValueError(
-                f"keep_head=True needs a head with {num_classes} outputs; the backbone has {found}."
-            )
+    if any(isinstance(layer, nn.modules.lazy.LazyModuleMixin) for layer in layers):
+        raise ValueError("The head is a lazy layer. Run one batch through the network first.")
+    widths = sorted({layer.weight.shape[0] for layer in layers})
+    if keep_head is not False and widths == [num_classes]:
         return network
+    if keep_head:
+        found = f"one with {widths[0]}" if widths else "none"
+        raise ValueError(
+            f"keep_head=True needs a head with {num_classes} outputs; the backbone has {found}."
+        )
     if not layers:
         return _with_added_head(network, feature_width or _timm_width(network), num_classes)
 
@@ -136,8 +137,6 @@ def with_head(
 
 def _resized(old: Layer, num_classes: int) -> Layer:
     device, dtype = placement(old)
-    if isinstance(old, nn.modules.lazy.LazyModuleMixin):
-        raise ValueError("The head is a lazy layer. Run one batch through the network first.")
     bias = old.bias is not None
     new: Layer
     if isinstance(old, nn.Linear):

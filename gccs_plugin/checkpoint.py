@@ -47,6 +47,7 @@ def contents(
         "surgery": model._surgery,
         "dtype": str(placement(model.backbone)[1]).removeprefix("torch."),
         "geometry": _geometry(model),
+        "normalization_is_stated": model.normalization_is_stated,
         "input_shape": None,
         "recipe": None,
         "calibration": model._calibration and asdict(model._calibration),
@@ -103,6 +104,7 @@ def reassembled(
     """The parts of a model that was loaded with this config, in a form that can be saved."""
     model = GCCSClassifier(backbone, Simplex(**config["simplex"]))
     model.normalize, model._surgery = normalize, config["surgery"]
+    model.normalization_is_stated = config.get("normalization_is_stated", False)
     model._input_shape = config["input_shape"] and tuple(config["input_shape"])
     return model
 
@@ -169,6 +171,7 @@ def _restore(
     model.normalize = Normalize.stored_in(tensors, "normalize.") or model.normalize
     model.to("cpu", getattr(torch, config["dtype"])).eval()
     model._surgery = surgery
+    model.normalization_is_stated = config.get("normalization_is_stated", False)
     if calibration := config.get("calibration"):
         model._calibration = Calibration(**calibration)
 

@@ -1,6 +1,5 @@
 """The layer that turns pixels in [0, 1] into a network's input."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -67,13 +66,15 @@ class Normalize(nn.Module):
         return self._reordered(self._checked(x) * self.std + self.mean)
 
     def _reordered(self, x: Tensor) -> Tensor:
-        return x if self.order is None else x.index_select(1, self.order)
+        order = self.order
+        return x if order is None else x.index_select(1, order)
 
     def _checked(self, x: Tensor) -> Tensor:
-        channels = len(self.mean if self.order is None else self.order)
+        order = self.order  # TorchScript can rule out None only for a local name.
+        channels = len(self.mean) if order is None else len(order)
         if channels > 1 and (x.ndim != 4 or x.shape[1] != channels):
             raise ValueError(
-                f"The normalisation is for N×{channels}×H×W images; got shape {tuple(x.shape)}."
+                f"The normalisation is for N×{channels}×H×W images; got shape {list(x.shape)}."
             )
         return x
 
@@ -88,14 +89,3 @@ def normalises_itself(model: nn.Module) -> bool:
         )
         for part in model.modules()
     )
-
-
-def warn_if_already_scaled(x: Tensor) -> None:
-    # The slack admits noise augmentation and attacks that step outside before they clip.
-    if x.numel() and (x.min() < -0.5 or x.max() > 1.5):
-        warnings.warn(
-            "The model normalises its own input and expects images in [0, 1]; this batch spans "
-            f"{x.min().item():.3g} to {x.max().item():.3g}. Remove Normalize from the data "
-            "pipeline, or wrap with normalize=False.",
-            stacklevel=3,
-        )

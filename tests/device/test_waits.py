@@ -31,6 +31,17 @@ def test_the_losses_never_wait(device, toy, options):
     assert toy.WAITS == []
 
 
+def test_a_later_batch_that_is_normalised_is_noticed_with_one_wait_in_50_calls(device, toy):
+    model, x = gccs_plugin.wrap(tiny_network(), 10, normalize=(0.3, 0.4)).to(device), X.to(device)
+    model(x)
+    toy.WAITS.clear()
+    with pytest.warns(UserWarning, match="normalises its own input"):
+        model((x - 0.3) / 0.2)
+        for _ in range(49):
+            model(x)
+    assert len(toy.WAITS) == 1
+
+
 def waits_in_training(toy, device, data, name, steps, **schedule):
     setup = Training(epochs=1, batch_size=len(data.train) // steps, **schedule)
     trainer = Trainer(data, setup.but(eps=(0.1,), train_attack_steps=1), device)

@@ -1,9 +1,10 @@
 import pytest
 import timm
 import torch
+from timm.data.random_erasing import RandomErasing
 from torch import nn
 
-from gccs_plugin import wrap
+from gccs_plugin import load, save, wrap
 from studies.backbone_sweep import build, check
 from support import everything_about, tiny_network
 
@@ -65,8 +66,8 @@ def test_keep_head_keeps_the_outputs():
     network, x = tiny_network().eval(), torch.rand(3, 1, 8, 8)
     model = wrap(network, 10, keep_head=True, normalize=(0.25, 0.5))
     torch.testing.assert_close(model(x), network((x - 0.25) / 0.5))
-    with pytest.raises(ValueError, match="needs normalize"):
-        wrap(network, 10, keep_head=True)
+    torch.testing.assert_close(wrap(network, 10)(x), network(x))
+    assert not torch.allclose(wrap(network, 10, keep_head=False)(x), network(x), atol=1e-3)
     with pytest.raises(ValueError, match="one with 10"):
         wrap(network, 3, keep_head=True, normalize=False)
 
@@ -79,9 +80,27 @@ def test_normalisation_is_the_declared_one_unless_given():
     assert isinstance(wrap(tiny_network(), 2).normalize, nn.Identity)
 
 
-def test_input_that_is_already_normalised_earns_a_warning():
+@pytest.mark.parametrize("good_batches", [0, 3])
+def test_input_that_is_already_normalised_earns_a_warning(good_batches):
+    model = wrap(tiny_network(), 2, normalize=(0.5, 0.2))
+    for _ in range(good_batches):
+        model(torch.rand(2, 1, 8, 8))
     with pytest.warns(UserWarning, match="normalises its own input"):
-        wrap(tiny_network(), 2, normalize=(0.5, 0.2))(3 * torch.randn(2, 1, 8, 8))
+        model((torch.rand(2, 1, 8, 8) - 0.5) / 0.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_random_erasing_earns_no_warning():
+    erased = RandomErasing(probability=0.25, mode="pixel", device="cpu")(torch.rand(64, 1, 8, 8))
+    assert erased.min() < -1
+    wrap(tiny_network(), 2, normalize=(0.5, 0.2))(erased)
+
+
+@pytest.mark.parametrize("normalize", [None, False, (0.5, 0.2)])
+def test_a_checkpoint_knows_whether_the_normalisation_was_stated(normalize, tmp_path):
+    save(wrap(tiny_network(), 10, normalize=normalize), tmp_path / "model")
+    model = load(tmp_path / "model", backbone=tiny_network())
+    assert model.normalization_is_stated == (normalize is not None)
 
 
 def test_ignored_pixels_earn_a_warning():
