@@ -40,7 +40,7 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `gccs` command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    given = vars(_parser(arguments).parse_args(arguments))
+    given = vars(_parser(arguments).parse_args(_with_classes_joined(arguments)))
     name, options = given.pop("command"), None
     try:
         options = read_options(_SCHEMAS[name], given)
@@ -116,6 +116,16 @@ class _Parser(argparse.ArgumentParser):
 
     def print_help(self, file: IO[str] | None = None) -> None:  # type: ignore[override]
         show(self.format_help().rstrip())
+
+
+def _with_classes_joined(arguments: list[str]) -> list[str]:
+    """Write --classes -1,0,1 as one word, since argparse would take the list for a flag."""
+    joined: list[str] = []
+    for word in arguments:
+        if joined[-1:] == ["--classes"] and "," in word and not word.startswith("--"):
+            word = f"{joined.pop()}={word}"
+        joined.append(word)
+    return joined
 
 
 def _parser(arguments: list[str]) -> argparse.ArgumentParser:

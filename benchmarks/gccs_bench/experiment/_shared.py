@@ -80,6 +80,13 @@ class Data(FileFormat):
         Size | None,
         Flag("N or HxW, for a folder (default: its commonest size)", "SIZE", common=True),
     ] = None
+    classes: Annotated[
+        Classes | None,
+        Flag(
+            "the classes in the order of the outputs: a,b,c or a file with one on each line",
+            "NAMES",
+        ),
+    ] = None
 
 
 class Validation(Section):
@@ -139,10 +146,6 @@ class GivenWeights(Section):
     ] = None
     channel_order: Annotated[
         Literal["rgb", "bgr"] | None, Flag("that it takes; --mean and --std follow it")
-    ] = None
-    classes: Annotated[
-        Classes | None,
-        Flag("its outputs' classes in order: a,b,c or a file with one on each line", "NAMES"),
     ] = None
     mask_other_classes: Annotated[
         Switch, Flag("ignore the outputs for classes that the data lacks")

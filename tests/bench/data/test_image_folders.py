@@ -80,7 +80,8 @@ def test_without_a_split_a_fifth_of_each_class_is_held_out(tmp_path):
     assert len(torch.cat([x_train, x]).unique()) == 20
 
 
-def test_images_stay_on_disk(root):
+def test_images_that_the_cache_has_no_room_for_stay_on_disk(root, monkeypatch):
+    monkeypatch.setattr("gccs_bench.data._images.MOST_CACHED_BYTES", 0)
     put(path := root / "test/dog/a.png")
     data = load_dataset(str(root))
     put(path, Image.new("RGB", (8, 6)))
