@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from ._section import Flag, Section
 from ._settings import Effort, NormName, Sample, Schedule, Share
-from ._shared import DATA_SETS, Command, Data, Device, GivenWeights, Processes, Validation
+from ._shared import (
+    DATA_SETS,
+    DEFAULT_TIMEOUT,
+    Command,
+    Data,
+    Device,
+    GivenWeights,
+    Processes,
+    Validation,
+)
 from ._values import (
     Count,
     Location,
@@ -52,20 +61,26 @@ class Gate(Section):
 
     baseline: Annotated[
         Location | None,
-        Flag("exit with 1 if significantly below the audit saved there", "FOLDER", common=True),
+        Flag(
+            "exit with 1 if an accuracy, or the smallest perturbations, are significantly below "
+            "those of the audit saved there",
+            "FOLDER",
+            common=True,
+        ),
     ] = None
     min_clean: Annotated[
         Share | None,
-        Flag("exit with 1 if clean accuracy is below this share", "SHARE", common=True),
+        Flag("exit with 1 if clean accuracy is below this fraction", "SHARE", common=True),
     ] = None
     min_robust: Annotated[
-        Share | None, Flag("exit with 1 if a worst case is below this share", "SHARE", common=True)
+        Share | None,
+        Flag("exit with 1 if robust accuracy is below this fraction", "SHARE", common=True),
     ] = None
     fail_on_warning: Annotated[Switch, Flag("exit with 1 if there is a warning")] = False
 
 
 class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
-    """Find a model's worst-case accuracy, and warn if its robustness looks fake."""
+    """Measure a model's robust accuracy, and warn if its robustness looks fake."""
 
     heading = "audit"
     positional = "target"
@@ -92,7 +107,7 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
     ] = None
     norm: NormName = "linf"
     target_class: Annotated[
-        str | None, Flag("an image falls only when it is given this class", "NAME")
+        str | None, Flag("an attack succeeds only if the model predicts this class", "NAME")
     ] = None
     effort: Effort = "standard"
     surrogate: Annotated[
@@ -107,19 +122,18 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
     batch_size: Annotated[
         Count | None, Flag("the most images in one call (default: chosen for the device)", "N")
     ] = None
-    seed: Annotated[Seed, Flag("of the attacks' random choices", "N")] = 0
+    seed: Annotated[Seed, Flag("the seed of the attacks' random choices", "N")] = 0
+    timeout: Annotated[
+        Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")
+    ] = DEFAULT_TIMEOUT
 
 
-class HardenCommand(ModelAndData, Command, Processes, Device, Validation, Schedule):
-    """Fine-tune a trained model against an adversary, and audit it before and after."""
+class HardenOptions(ModelAndData, Command, Processes, Device, Validation, Schedule):
+    """The options of hardening, which the command and `gccs_bench.harden` share."""
 
     heading = "hardening"
-    positional = "target"
-    also_common = AuditCommand.also_common
 
-    target: Annotated[
-        NameOrPath, Flag("any model that `gccs audit` takes. It is only read", "MODEL", common=True)
-    ]
+    dataset: NameOrPath | None = None  # type: ignore[assignment]  # Python passes the images.
     eps: Annotated[
         Number | None,
         Flag(
@@ -131,7 +145,7 @@ class HardenCommand(ModelAndData, Command, Processes, Device, Validation, Schedu
     norm: NormName = "linf"
     max_clean_drop: Annotated[
         Share,
-        Flag("the clean accuracy, plain or balanced, that may be given up", "SHARE", common=True),
+        Flag("the clean accuracy, plain or balanced, that may be lost", "SHARE", common=True),
     ] = 0.03
     validation_set: Annotated[
         Location | None,
@@ -145,12 +159,10 @@ class HardenCommand(ModelAndData, Command, Processes, Device, Validation, Schedu
     mask_other_classes: Annotated[
         Switch, Flag("drop the classes that the data lacks, so that they are never predicted")
     ] = False
-    out: Annotated[
-        Location, Flag("a folder for the weights and the report (required)", "FOLDER", common=True)
-    ]
+    out: Location | None = None
     overwrite: Annotated[Switch, Flag("replace the weights in --out", common=True)] = False
     defense: Annotated[
-        str | None, Flag("train with this, such as trades=6, and try no other recipe", "NAME")
+        str | None, Flag("train with this loss in place of the recipe's, such as trades=6", "NAME")
     ] = None
     train_images: Annotated[
         Annotated[int, whole(2)] | None, Flag("use a sample of this size", "N")
@@ -160,4 +172,20 @@ class HardenCommand(ModelAndData, Command, Processes, Device, Validation, Schedu
     ] = None
     effort: Effort = "standard"
     attack_images: Annotated[Count, Flag("how many test images are attacked", "N")] = 250
-    seed: Annotated[Seed, Flag("of the images' order and the attacks", "N")] = 0
+    seed: Annotated[Seed, Flag("the seed of the images' order and the attacks", "N")] = 0
+
+
+class HardenCommand(HardenOptions):
+    """Fine-tune a trained model against an adversary, and audit it before and after."""
+
+    heading = HardenOptions.heading
+    positional = "target"
+    also_common = AuditCommand.also_common
+
+    target: Annotated[
+        NameOrPath, Flag("any model that `gccs audit` takes. It is only read", "MODEL", common=True)
+    ]
+    dataset: Annotated[NameOrPath, Flag(f"{DATA_SETS} (required)", "DATA", common=True)]
+    out: Annotated[
+        Location, Flag("a folder for the weights and the report (required)", "FOLDER", common=True)
+    ]
