@@ -95,11 +95,13 @@ def _differ_as_copies(one: Image.Image, other: Image.Image, window: int) -> bool
     error, contrast = difference[..., 0], min(luma.std() for luma in lumas)
     # Distinct images lie closer together if they are tiny or have little contrast.
     most_error = min(_MOST_LUMA_ERROR, (min(one.size) + 1) * min(1, contrast / _FULL_CONTRAST))
-    if np.abs(uniform_filter(error, window)).max() > most_error or 2.5 * error.std() >= contrast:
+    local_error, peak_error = np.abs(uniform_filter(error, window)).max(), np.abs(error).max()
+    if local_error > most_error or 2.5 * error.std() >= contrast:
         return False
     detail = np.minimum(*(np.abs(luma - uniform_filter(luma, 3)) for luma in lumas))
     usual_error = (np.abs(error) * detail).sum() / max(detail.sum(), 1)
-    has_scratch = np.abs(error).max() > 8 + 16 * usual_error
+    has_scratch = peak_error > 8 + 16 * usual_error
+    has_patch = local_error > 2.5 + peak_error / 2
     chroma = np.abs(uniform_filter(difference[..., 1:], (window + 4, window + 4, 1))).max()
     has_stain = chroma > min(_MOST_CHROMA_ERROR, 4 + 8 * error.std())
-    return not (has_scratch or has_stain)
+    return not (has_scratch or has_patch or has_stain)
