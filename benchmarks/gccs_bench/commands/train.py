@@ -1,4 +1,4 @@
-"""`gccs train`."""
+"""The command `gccs train`, which trains one defense and writes its checkpoint."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from ..training import (
 )
 from ..workers import Workers, chosen_kernels, joined_workers
 
-_FITTED = 0.8  # A training accuracy.
+_FITTED = 0.8  # Above this training accuracy, a model counts as fitting its training images.
 
 
 def run(options: TrainCommand, command_line: str) -> str:
@@ -39,7 +39,14 @@ def run(options: TrainCommand, command_line: str) -> str:
         chosen_kernels(options.deterministic),
         batch_limit(options.batch_limit),
         joined_workers(options.timeout) as workers,
-        output_folder(options.out, "training", (), options.overwrite, workers, True) as output,
+        output_folder(
+            options.out,
+            "training",
+            overwrite=options.overwrite,
+            workers=workers,
+            is_one_file=True,
+            command=options,
+        ) as output,
     ):
         return _train(options, stages, output, workers)
 
@@ -90,7 +97,7 @@ def _train(
 
 
 def _claimed(output: OutputFolder, model: str) -> OutputFolder:
-    """The folder, once it is clear that nothing but a history without its model would be lost."""
+    """Return the folder, ready to write, unless that would replace more than a stray history."""
     table, figure = history_names(model)
     for name in [model] if is_history(output.path / table) else [model, table, figure]:
         output.refuse_existing(name)

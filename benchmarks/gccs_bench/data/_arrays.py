@@ -82,7 +82,7 @@ def _pixels(images: dict[str, np.ndarray], bits: int | None) -> list[np.ndarray]
 
 
 def _white(key: str, images: np.ndarray, bits: int | None) -> int:
-    """The value that stands for full intensity."""
+    """Return the value that stands for full intensity."""
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
         raise ValueError(f"{key} has NaN or infinite pixels.")
@@ -107,7 +107,7 @@ def _white(key: str, images: np.ndarray, bits: int | None) -> int:
 
 
 def _scaled(images: np.ndarray, white: int) -> np.ndarray:
-    """As bytes where they once were bytes, so that every way to save them reads the same."""
+    """Scale to [0, 1], or to bytes where they once were, so that every format reads the same."""
     if images.dtype == np.uint8 and white == 255:
         return np.ascontiguousarray(images)
     rounding = np.finfo(np.float16 if images.dtype == np.float16 else np.float32).eps

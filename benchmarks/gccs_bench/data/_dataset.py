@@ -72,7 +72,7 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 
 def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: Resizing) -> Tensor:
-    """A pipeline for colour also serves a network that was adapted to grey images."""
+    """Resize the pictures into one batch. A colour pipeline also serves a network for grey ones."""
 
     def scaled(picture: Image.Image) -> Tensor:
         return torch.tensor(np.atleast_3d(np.asarray(resizing.scaled(picture)))).permute(2, 0, 1)
@@ -87,24 +87,26 @@ def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: R
 
 
 class Images(Protocol):
+    """A store of images, such as arrays or files, which are addressed by their positions."""
+
     def read(self, positions: Tensor) -> Tensor:
-        """N×C×H×W images: bytes, or float32 in [0, 1]."""
+        """Return N×C×H×W images, as bytes or as float32 in [0, 1]."""
 
     def digest(self) -> str:
-        """A text that changes when any image does."""
+        """Return a text that changes when any image does."""
 
     def facts(self, positions: Tensor) -> list[Facts]: ...
 
     def sketches(self, positions: Tensor) -> list[bytes]: ...
 
     def stored_pixels(self, at: int) -> np.ndarray:
-        """H×W×3 bytes, before any resizing."""
+        """Return one image as H×W×3 bytes, before any resizing."""
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
-        """As the images are stored."""
+        """Count the sizes at which these images are stored."""
 
     def channels(self, positions: Tensor) -> int:
-        """Likewise. Files have one if all of them are grey."""
+        """Return how many channels they are stored with. Files have one if all are grey."""
 
 
 class ImagesInMemory:
@@ -143,7 +145,7 @@ class ImagesInMemory:
         return self.pixels.shape[1]
 
     def in_bytes(self, at: int) -> np.ndarray:
-        """H×W×C, as an image file would hold it."""
+        """Return one image as H×W×C bytes, as an image file would hold it."""
         image = self.pixels.numpy()[at].transpose(1, 2, 0)
         return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
 
@@ -185,13 +187,15 @@ class ResizedArrays:
 
 @dataclass(frozen=True)
 class Split:
+    """Some of the images of a store, with their labels. A row is an index into this split."""
+
     images: Images
     positions: Tensor
     labels: Tensor
     is_built_in: bool = False  # Then only equal images are duplicates, so its splits are fixed.
 
     @classmethod
-    def whole(cls, images: Images, labels: Tensor, is_built_in: bool = False) -> "Split":
+    def whole(cls, images: Images, labels: Tensor, *, is_built_in: bool = False) -> "Split":
         return cls(images, torch.arange(len(labels)), labels.long(), is_built_in)
 
     def __len__(self) -> int:
@@ -206,7 +210,7 @@ class Split:
 
     @property
     def shape(self) -> Shape:
-        """That of the images which `tensors` gives."""
+        """The shape of each image that `tensors` gives."""
         _, channels, height, width = self[:1].tensors()[0].shape
         return channels, height, width
 
@@ -214,7 +218,7 @@ class Split:
         return self.images.sizes(self.positions)
 
     def stored_shape(self) -> Shape:
-        """The commonest, before any resizing."""
+        """Return the commonest shape of the images, before any resizing."""
         return self.images.channels(self.positions), *self.sizes().most_common(1)[0][0]
 
     def facts(self) -> list[Facts]:
@@ -238,13 +242,13 @@ class Split:
             yield self[start : start + size].tensors()
 
     def sample(self, count: int | None, seed: int = 0) -> "Split":
-        """A fixed random choice, since files are often sorted by class. Smaller ones nest."""
+        """Draw a fixed random sample, of which every smaller sample is a part."""
         return self[self._shuffled(seed)[:count]]
 
     def hold_out(
-        self, share: float, fold: int = 0, copies_together: bool = True
+        self, share: float, fold: int = 0, *, copies_together: bool = True
     ) -> tuple["Split", "Split"]:
-        """The rest, and a fixed share of each class. Each class keeps an image in the rest.
+        """Return the rest, and a fixed share of each class. The rest keeps an image of each class.
 
         Each fold holds the next images, so folds are disjoint until they have used a class up.
         """
@@ -297,7 +301,7 @@ def first_duplicates(*splits: Split) -> Tensor:
 
 @dataclass(frozen=True)
 class Dataset:
-    """For an audit, `train` may be empty."""
+    """The splits of one data set, and what is known about it. An audit's `train` may be empty."""
 
     name: str
     train: Split
@@ -314,7 +318,7 @@ class Dataset:
     has_stated_training: bool = False  # Then `test` lacks the images of --trained-on.
 
     def is_built_in(self, *names: str) -> bool:
-        """A user's folder may have the same name."""
+        """Return whether it is one of these built-in sets, and not a folder of the same name."""
         return self.path is None and self.name in names
 
     @property
@@ -355,6 +359,7 @@ class Dataset:
 
 
 def narrow_range(images: Split, split: str) -> Iterator[WarningRecord]:
+    """Warn if the images use so little of the range 0 to 1 that they were probably misscaled."""
     facts = images.facts()
     low, high = min(one.low for one in facts), max(one.high for one in facts)
     if high - low <= _NARROW_RANGE:

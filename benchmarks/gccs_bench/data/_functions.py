@@ -17,19 +17,18 @@ from ._torch_sets import TorchImages, in_draw
 from ._unseen import MOST_COMPARED
 
 _KEYS = (TRAIN, TEST, VALIDATION)
-_IN_MEMORY = (
-    "your data"  # In place of a function's name, for data sets that were passed as they are.
-)
+# This stands for the function's name where data sets were passed as they are.
+_IN_MEMORY = "your data"
 _WANTED = 'It must return {"train": ..., "test": ...} of torch data sets; "validation" is optional.'
 
 
 def names_function(source: str) -> bool:
-    """A path that exists never does."""
+    """Return whether `source` is a `module:function`, which an existing path never is."""
     return re.fullmatch(r"[\w.]+:\w+", source) is not None and not Path(source).exists()
 
 
 def read_for_audit(reference: str, choices: FileFormat) -> Dataset:
-    """Its training images are read only to find them among the test images."""
+    """Read the test images, and the training images only to find their duplicates among those."""
     sets = _call(reference, [TEST])
     sets.pop(VALIDATION, None)
     if not isinstance(sets.get(TRAIN), Sized) or len(sets[TRAIN]) <= MOST_COMPARED:
@@ -130,7 +129,7 @@ def _name(reference: str, key: str) -> str:
 
 
 def _stated_classes(reference: str, sets: dict[str, Any]) -> tuple[str, ...]:
-    """In the user's own order. Empty if no data set has any."""
+    """Return the names in `.classes`, in the user's order, or none if no data set has any."""
     found = list(dict.fromkeys(names for items in sets.values() for names in _classes_in(items)))
     if len(found) > 1:
         raise ValueError(

@@ -23,7 +23,7 @@ from ._images import ImageFiles, resizing_note
 from ._listing import ListedFiles, list_files
 from ._splits import TEST, TRAIN, split_kind
 from ._torch_sets import TorchImages
-from ._unseen import shared_images, with_unseen_test_images
+from ._unseen import shared_images, with_readable_training_images, with_unseen_test_images
 
 # Training gives all images one size. In the other two, the model that is opened decides that.
 Purpose = Literal["training", "hardening", "audit"]
@@ -37,35 +37,56 @@ def load_dataset(
     purpose: Purpose = "training",
     classes: Collection[str] = (),
 ) -> Dataset:
-    """No test image of a user's is a training image. An audit takes data with no splits whole."""
+    """Open a built-in data set, a `module:function`, a file or a folder.
+
+    No test image of a user's data is also a training image. If the data has no test split, an
+    audit takes all of it, and training and hardening hold out a fifth.
+
+    Args:
+        source: What the user gave as `--dataset`.
+        data_dir: Where the built-in data sets are stored.
+        image_size: The size at which training reads image files.
+        choices: How the files are read.
+        purpose: What the images are for, which decides the splits that they need.
+        classes: Names that are real classes, even if they commonly mean "no label".
+    """
     path, choices = Path(source).expanduser(), choices or FileFormat()
     if source in BUILT_IN:
         data = built_in(source, data_dir)
     elif names_function(source):
-        data = _from_function(source, image_size, choices, purpose)
-    elif not path.exists():
+        data = _read_function(source, image_size, choices, purpose)
+    elif path.exists():
+        data = read_path(path, image_size, choices, purpose, classes)
+    else:
         raise ValueError(
             f"The data set {source!r} is not a file, a folder, a built-in name or module:function. "
             f"{suggest(source, BUILT_IN)}"
         )
-    else:
-        data = read_path(path, image_size, choices, purpose, classes)
-        data = with_unseen_test_images(data, decodes_all=purpose != "audit")
-    if purpose != "training":
-        return data
-    if image_size not in (None, data.shape[1:]):
+
+    if purpose == "training" and image_size not in (None, data.shape[1:]):
         raise ValueError(
             f"{source} has {data.shape[1]}×{data.shape[2]} images. Only image folders are "
             f"resized, so it cannot be read at {image_size}."
         )
-    if data.test.is_built_in:
+    if source in BUILT_IN:  # Its splits stay whole, so that figures compare with published ones.
         return data
-    flaws = (*narrow_range(data.test, "test"), *narrow_range(data.train, "training"))
-    return replace(data, warnings=(*data.warnings, *flaws))
+
+    if purpose == "audit":
+        data = with_readable_training_images(data)
+    data = with_unseen_test_images(data)
+    if purpose == "training":
+        flaws = (*narrow_range(data.test, "test"), *narrow_range(data.train, "training"))
+        data = replace(data, warnings=(*data.warnings, *flaws))
+    return data
+
+
+def dataset_in_memory(sets: dict[str, Any]) -> Dataset:
+    """Open torch data sets, which are under the keys that a `module:function` would give them."""
+    return with_unseen_test_images(_counted_and_checked(from_torch_sets(sets, FileFormat())))
 
 
 def with_validation(data: Dataset, options: Validation, purpose: Purpose = "training") -> Dataset:
-    """With images that no run trains on: the user's own, or some that are set aside."""
+    """Add validation images, which no run trains on: the user's own, or some that are held out."""
     if data.validation and (options.hold_out or options.validation_set):
         raise ValueError(
             f"{data.name} has validation images of its own. Pass neither --validation-set nor "
@@ -94,7 +115,7 @@ def with_validation(data: Dataset, options: Validation, purpose: Purpose = "trai
 
 
 def read_as(split: Split, channels: int, resizing: Resizing, name: str) -> Split:
-    """The same images, at another size or with other channels. `name` is that of their data."""
+    """Return the same images at another size, or with other channels. `name` is for errors."""
     shape = channels, *resizing.size
     if isinstance(split.images, TorchImages):
         return replace(split, images=split.images.with_shape(shape))
@@ -115,7 +136,7 @@ def read_as(split: Split, channels: int, resizing: Resizing, name: str) -> Split
 
 
 def sources_of(split: Split, data: Dataset) -> list[str] | list[int]:
-    """Each image's file, or its index in the arrays."""
+    """Return each image's file, or its index in the arrays."""
     if data.path is None or not isinstance(split.images, ImageFiles):
         return split.positions.tolist()
     top = data.path if data.path.is_dir() else data.path.parent
@@ -129,7 +150,7 @@ def read_path(
     purpose: Purpose,
     classes: Collection[str] = (),
 ) -> Dataset:
-    """One pool of images is an audit's test set, and otherwise the training set."""
+    """Read a file or a folder. With no splits, it is an audit's test set or else a training set."""
     warnings: list[WarningRecord] = []
     notes: tuple[str, ...] = ()
     if names_image_files(path):
@@ -153,11 +174,11 @@ def read_path(
     train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
     if test is None and purpose == "audit":
         train, test = None, train
-    none = next(iter(splits.values()))[:0]
+    empty = next(iter(splits.values()))[:0]
     return Dataset(
         path.resolve().name,
-        train or none,
-        test or none,
+        train or empty,
+        test or empty,
         names,
         tuple(warnings),
         notes=notes,
@@ -167,30 +188,24 @@ def read_path(
     )
 
 
-def _from_function(
+def _read_function(
     reference: str, image_size: Size | None, choices: FileFormat, purpose: Purpose
 ) -> Dataset:
     data = (read_for_audit if purpose == "audit" else read_for_training)(reference, choices)
-    if image_size:
+    if image_size:  # This raises unless the function's images already have that size.
         read_as(data.test, data.shape[0], Resizing(image_size), reference)
     if purpose == "training":
         _check_classes(reference, data.train, data.test, data.class_names)
-    return _with_splits_apart(data)
+    return _counted_and_checked(data)
 
 
-def dataset_in_memory(sets: dict[str, Any]) -> Dataset:
-    """From torch data sets, under the keys that a `module:function` would give them."""
-    return _with_splits_apart(from_torch_sets(sets, FileFormat()))
-
-
-def _with_splits_apart(data: Dataset) -> Dataset:
-    splits: dict[str | None, Split] = {TRAIN: data.train} if len(data.train) else {}
-    data = replace(
-        data, notes=(*data.notes, *class_counts(splits | {TEST: data.test}, data.class_names))
-    )
+def _counted_and_checked(data: Dataset) -> Dataset:
+    """Note the size of each class, and check that the validation images are in no other split."""
     if data.validation:
         _check_apart(data.validation, 'its "validation" set', data)
-    return with_unseen_test_images(data, decodes_all=True)
+    splits: dict[str | None, Split] = {TRAIN: data.train} if len(data.train) else {}
+    counts = class_counts(splits | {TEST: data.test}, data.class_names)
+    return replace(data, notes=(*data.notes, *counts))
 
 
 def _check_apart(validation: Split, what: str, data: Dataset) -> None:
@@ -241,7 +256,7 @@ def _check_classes(
 def _checked_files(
     splits: dict[str | None, Split], image_size: Size | None, purpose: Purpose
 ) -> ImageFiles:
-    """An audit reads only the images that it may attack."""
+    """Check the files for this purpose. An audit checks only those that it may attack."""
     last = list(splits.values())[-1]
     files = last.images
     assert isinstance(files, ImageFiles)
@@ -253,7 +268,7 @@ def _checked_files(
 
 
 def _validation_set(path: Path, data: Dataset) -> Dataset:
-    """Its classes are matched by name."""
+    """Read `--validation-set`, whose classes must be among the data's by name."""
     if not path.expanduser().exists():
         raise ValueError(f"--validation-set {path} is not a file or a folder.")
     given = read_path(path.expanduser().absolute(), None, data.choices, "audit", data.class_names)

@@ -18,7 +18,7 @@ def words_of(name: str) -> list[str]:
 
 
 def split_kind(name: str) -> str | None:
-    """From names such as `train`, `seg_test`, `ValidationSet` and `train2017`."""
+    """Return the split that a name such as `seg_test`, `ValidationSet` or `train2017` means."""
     kinds = [
         kind
         for kind, pattern in _WORDS.items()
@@ -28,7 +28,7 @@ def split_kind(name: str) -> str | None:
 
 
 def names_a_split(name: str) -> bool:
-    """Whether a column or an array of this name says which split each image is in."""
+    """Return whether a column or an array of this name says which split each image is in."""
     letters = "".join(words_of(name))
     kinds = "|".join(_WORDS[kind] for kind in (TRAIN, TEST, VALIDATION))
     flag = f"(is|in)?({kinds})+(set|data|images?|imgs?|mask|flag|idx|index|indices|ids)?"

@@ -26,7 +26,7 @@ _PROBES = 64
 
 @contextmanager
 def in_draw(draw: int) -> Iterator[None]:
-    """For a user's code, which draws from the global generators. They are put back afterwards."""
+    """Seed the global generators, from which a user's code draws, and restore them afterwards."""
     with seeded(draw):
         _seed(draw)
         yield
@@ -41,7 +41,7 @@ def _seed(*numbers: int) -> None:
 
 @dataclass(frozen=True)
 class TorchImages:
-    """An item depends on its index and the draw alone, whichever process reads it and when."""
+    """The images of a torch data set. Each depends only on its index and the random draw."""
 
     items: Any
     name: str  # Such as my_module:my_data()["test"].
@@ -52,7 +52,7 @@ class TorchImages:
     _sketches: list[bytes] = field(default_factory=list)
 
     def read(self, positions: Tensor, draw: int = 0) -> Tensor:
-        """Training takes a new draw for each epoch. All else sees draw 0."""
+        """Read these items. Training takes a new draw for each epoch, and all else sees draw 0."""
         with in_draw(draw):
             images = [self._item(at, draw)[0] for at in positions.tolist()]
         for at, image in zip(positions.tolist(), images, strict=True):
@@ -78,7 +78,7 @@ class TorchImages:
         return self.shape[0]
 
     def with_shape(self, shape: Shape) -> "TorchImages":
-        """Grey images may be repeated as colour. Nothing is resized."""
+        """Return the images in this shape. Grey may be repeated as colour; nothing is resized."""
         if shape != self.shape and self.shape != (1, *shape[1:]):
             raise ValueError(
                 f"{self.name} has {self.shape} images, which are taken as they come, so it cannot "
@@ -97,7 +97,7 @@ class TorchImages:
             channels, height, width = images._item(0, 0)[0].shape
             check_image_shape((channels, height, width), name)
             images = replace(images, shape=(channels, height, width))
-            for at in track(range(len(items)), "Checking"):
+            for at in track(range(len(items)), f"Checking {name}"):
                 image, label = images._item(at, 0)
                 images._check_size(at, image)
                 labels.append(label)
@@ -113,7 +113,7 @@ class TorchImages:
         return Split.whole(images, torch.tensor(labels))
 
     def _varies(self) -> bool:
-        """Whether another draw gives other pixels. The same draw must not."""
+        """Return whether another draw gives other pixels, and raise if the same draw does."""
         count = len(self.items)
         varies = False
         with in_draw(0):

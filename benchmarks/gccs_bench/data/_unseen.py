@@ -12,14 +12,14 @@ from ._images import ImageFiles
 from ._splits import TEST
 
 _TEST_SHARE = 0.2
-_OVERLAP_SHARE = 0.002  # CIFAR-100 itself has about half of this.
-MOST_COMPARED = 50_000  # Of a training split that is read only to find test images in it.
+_OVERLAP_SHARE = 0.002  # CIFAR-100's own splits share about half as many images as this.
+MOST_COMPARED = 50_000  # An audit decodes no more training images than this to find duplicates.
 
 
-def with_unseen_test_images(data: Dataset, decodes_all: bool) -> Dataset:
-    """With a fifth held out if it has no test images, and otherwise without training images.
+def with_unseen_test_images(data: Dataset) -> Dataset:
+    """Return the data with test images that duplicate neither training images nor one another.
 
-    Each picture counts once among the test images.
+    If it has no test images, a fifth of each class is held out.
     """
     if not len(data.test):
         train, test = data.train.hold_out(_TEST_SHARE)
@@ -32,8 +32,6 @@ def with_unseen_test_images(data: Dataset, decodes_all: bool) -> Dataset:
             "is trained on. Remove the copies, which give their pictures more weight in training."
         )
         return replace(data, warnings=(*data.warnings, WarningRecord("repeated images", detail)))
-    if not decodes_all:
-        data = _with_readable_training_images(data)
     if not len(data.train):
         return _without_repeats(data)
     if (seen := data.test.has_duplicate_in(data.train)).all():
@@ -59,20 +57,23 @@ def _without_repeats(data: Dataset) -> Dataset:
 
 
 def shared_images(is_shared: Tensor) -> int:
-    """How many. Zero where they are as few as public data sets have."""
+    """Count the shared images, or return zero if they are as few as public data sets have."""
     count = int(is_shared.sum())
     return count if count > _OVERLAP_SHARE * len(is_shared) else 0
 
 
 def fifth_held_out_for(checkpoint: Path, data: Dataset) -> tuple[Split, list[WarningRecord]]:
-    """For a checkpoint that was trained on this pool of images, but does not record which."""
+    """Return the fifth that training held out, for a checkpoint that does not record its images."""
     rest, fifth = (data.pool or data.test).hold_out(_TEST_SHARE, copies_together=False)
     is_kept = ~fifth.has_duplicate_in(rest) & torch.isin(fifth.positions, data.test.positions)
     return fifth[is_kept], changed_since(checkpoint, data)
 
 
 def changed_since(checkpoint: Path, data: Dataset) -> list[WarningRecord]:
-    """Likewise. A new file changes its folder's time."""
+    """Warn if files were added or removed after a checkpoint that does not record its images.
+
+    Adding or removing a file changes the modification time of its folder.
+    """
     if data.path is None or TEST in data.stated_splits:
         return []
     folders = (path for path in data.path.rglob("*") if path.is_dir())
@@ -85,8 +86,8 @@ def changed_since(checkpoint: Path, data: Dataset) -> list[WarningRecord]:
     return [WarningRecord("changed folder", detail)]
 
 
-def _with_readable_training_images(data: Dataset) -> Dataset:
-    """A broken training image is no concern of an audit's."""
+def with_readable_training_images(data: Dataset) -> Dataset:
+    """Drop broken training images, which an audit reads only to find their duplicates."""
     train, notes = data.train, data.notes
     if not isinstance(files := train.images, ImageFiles):
         return data

@@ -14,14 +14,14 @@ _NAMED = 5
 
 @dataclass(frozen=True)
 class HardeningSplits:
-    """The model is not known to have seen any validation or test image, and no two sets overlap."""
+    """Hardening's disjoint splits. The model is not known to have seen validation or test images."""
 
     data: Dataset
     validation: Split
     unseen: Split  # The test images before any split, on which the input is checked.
     stated: Split  # The test images that --trained-on ruled out, as later audits must too.
     kept: list[int]  # The outputs whose classes have training images.
-    description: str  # Of where the validation images come from.
+    description: str  # It says where the validation images come from.
 
 
 def split_images(opened: OpenedModel, options: HardenCommand) -> HardeningSplits:
@@ -119,7 +119,7 @@ def _unseen(opened: OpenedModel, data: Dataset, options: HardenCommand) -> Datas
 
 
 def _halved(unseen: Split, count: int | None, opened: OpenedModel) -> tuple[Split, Split]:
-    """Into test and validation images, class by class."""
+    """Split the unseen images into test and validation images, class by class."""
     if count and count >= len(unseen):
         raise ValueError(f"--hold-out {count} leaves none of the {len(unseen):,} test images.")
     if len(unseen) == len(unseen.labels.unique()):
@@ -138,7 +138,7 @@ def _sampled(images: Split, count: int | None) -> Split:
 
 
 def _joined(first: Split, second: Split) -> Split:
-    """Two parts of one pool."""
+    """Join two splits of the same store of images."""
     positions = torch.cat([first.positions, second.positions])
     return replace(first, positions=positions, labels=torch.cat([first.labels, second.labels]))
 
