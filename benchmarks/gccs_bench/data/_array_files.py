@@ -54,7 +54,7 @@ class ArrayFiles:
         return array
 
     def _check_header(self, key: str) -> None:
-        """NumPy allocates whatever a header claims, before it reads a byte of the array."""
+        """Refuse a header that claims too much, since NumPy allocates that before it reads."""
         with self.arrays[key].open() as file:
             first_version = npy.read_magic(file) == (1, 0)
             read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
@@ -73,7 +73,7 @@ class ArrayFiles:
 
 
 def holds_arrays(folder: Path) -> bool:
-    """Whether it has .npy files of images and labels, and no images of its own."""
+    """Return whether it has .npy files of images and labels, and no images of its own."""
     roles = {_role(path.stem) for path in folder.glob("*.npy")}
     has_folders = any(one.is_dir() and not one.name.startswith(".") for one in folder.iterdir())
     return "labels" in roles and len(roles) > 1 and not has_folders
@@ -81,7 +81,7 @@ def holds_arrays(folder: Path) -> bool:
 
 @contextmanager
 def opened_arrays(path: Path) -> Iterator[ArrayFiles]:
-    """Of an .npz file, a folder of .npy files, or one .npy of images with its labels beside it."""
+    """Open an .npz file, a folder of .npy files, or an .npy of images with its labels beside it."""
     try:
         with ExitStack() as stack:
             if path.is_dir() or path.suffix.lower() == ".npy":
@@ -138,7 +138,7 @@ def _pairs(names: list[str]) -> dict[str | None, Pair]:
 
 
 def _plainest(names: list[str]) -> str:
-    """`x_test`, and not `x_test_adv`."""
+    """Choose the plainest of these names, such as `x_test` over `x_test_adv`."""
     first, *others = sorted(names, key=lambda name: len(words_of(name)))
     if others and len(words_of(first)) == len(words_of(others[0])):
         raise ValueError(f"it has both {first} and {others[0]}. Keep only the one that you mean.")

@@ -68,7 +68,13 @@ def lossless_facts(pixels: np.ndarray, values: np.ndarray) -> Facts:
 
 
 def as_floats(pixels: Tensor) -> Tensor:
-    return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels
+    """Scale bytes to [0, 1], keeping their layout. Floats are returned as they are."""
+    if pixels.dtype != torch.uint8:
+        return pixels
+    if not pixels.is_cpu:
+        return pixels.float().div_(255)
+    # NumPy asks for huge pages and torch does not, which makes a large batch four times as slow.
+    return torch.from_numpy(np.empty_like(pixels.numpy(), np.float32)).copy_(pixels).div_(255)
 
 
 def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: Resizing) -> Tensor:

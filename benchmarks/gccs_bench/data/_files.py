@@ -31,7 +31,7 @@ _NOT_PICTURES = ("MPEG", "EPS")
 
 
 def entries(folder: Path) -> list[Path]:
-    """In order, without hidden files and the system's own folders."""
+    """List a folder in order, without hidden files and the system's own folders."""
     found = list(islice(folder.iterdir(), MAX_IMAGES + 1))
     check_count(len(found), folder)
     kept = []
@@ -71,7 +71,7 @@ def check_count(count: int, place: Path) -> None:
 
 
 class Walk:
-    """Through links too, but never into the same folder twice."""
+    """Walks a folder, through links too, but never into the same folder twice."""
 
     def __init__(self, top: Path) -> None:
         self.top, self.count, self.seen = top, 0, {top.resolve(): top}

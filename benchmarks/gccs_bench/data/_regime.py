@@ -18,7 +18,7 @@ def draw_training_images(pool: Split, regime: Regime, classes: int, seed: int) -
 
 
 def _long_tail(pool: Split, count: int | None, classes: int, ratio: float) -> Split:
-    """Sizes fall geometrically in the order of the classes, as in Cui et al. (2019)."""
+    """Draw classes whose sizes fall geometrically in their order, as in Cui et al. (2019)."""
     shares = ratio ** -torch.linspace(0, 1, classes, dtype=torch.float64)
     shares /= shares.sum()
     most = float((pool.labels.bincount(minlength=classes) / shares).min())
@@ -32,7 +32,7 @@ def _long_tail(pool: Split, count: int | None, classes: int, ratio: float) -> Sp
 
 
 def _mislabelled(images: Split, share: float, classes: int, seed: int) -> Split:
-    """Each wrong label is drawn evenly from the other classes."""
+    """Give a share of the images a wrong label, drawn evenly from the other classes."""
     generator = torch.Generator().manual_seed(seed + 1)  # Not the stream that sampled them.
     rows = torch.randperm(len(images), generator=generator)[: round(share * len(images))]
     shifts = torch.randint(1, classes, rows.shape, generator=generator)

@@ -5,7 +5,7 @@ from ._dataset import Split
 
 
 def attacked_sample(images: Split, count: int | None, sample: str) -> Split:
-    """Either way, a smaller sample is the start of a larger one."""
+    """Choose the images to attack. A smaller sample is always the start of a larger one."""
     return images[:count] if sample == "first" else images.sample(count)
 
 

@@ -14,7 +14,7 @@ _NAMED = 5
 
 @dataclass(frozen=True)
 class HardeningSplits:
-    """Hardening's disjoint splits. The model is not known to have seen validation or test images."""
+    """Hardening's splits. The model is not known to have seen a validation or test image."""
 
     data: Dataset
     validation: Split

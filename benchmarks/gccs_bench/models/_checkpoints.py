@@ -39,7 +39,7 @@ class PlainClassifier(nn.Module):
 def trained_checkpoint(
     model: GCCSClassifier, is_gccs: bool, training: dict[str, Any], trained_on: ImageRecord
 ) -> bytes:
-    """It records its training images, so that no audit counts those."""
+    """Return a checkpoint with digests of its training images, so that no audit counts those."""
     tensors, config = contents(model)
     config |= {"baseline": not is_gccs, "training": _public(training) | trained_on.stored()}
     return checkpoint_bytes(tensors, config)
@@ -71,7 +71,7 @@ def plain_checkpoint(
     shape: Sequence[int],
     class_names: Sequence[str],
 ) -> bytes:
-    """Of a network that was trained elsewhere, and that `name` builds."""
+    """Return a checkpoint of a network that was trained elsewhere, and that `name` builds."""
     model = GCCSClassifier(network, Simplex(len(class_names)), normalize=preprocessing)
     tensors, config = contents(model, shape)
     training: dict[str, Any] = {"model": name, "input_shape": shape, "class_names": class_names}
@@ -84,12 +84,12 @@ def plain_checkpoint(
 
 
 def without_normalisation(model: nn.Module) -> nn.Module:
-    """The network inside what `load` returns. Any other model is its own."""
+    """Return the network inside a loaded checkpoint, or any other model as it is."""
     return model.backbone if isinstance(model, GCCSClassifier | PlainClassifier) else model
 
 
 def inner_preprocessing(model: nn.Module) -> Preprocessing:
-    """The steps that `without_normalisation` takes off."""
+    """Return the steps that `without_normalisation` takes off."""
     layer = None if without_normalisation(model) is model else model.normalize
     if not isinstance(layer, Normalize):
         return Preprocessing()
@@ -98,7 +98,7 @@ def inner_preprocessing(model: nn.Module) -> Preprocessing:
 
 
 def hardened_checkpoint(source: Path, model: nn.Module, trained_on: ImageRecord) -> bytes:
-    """`model` was loaded from `source`, and has since been trained on these images too."""
+    """Return a checkpoint of a model that came from `source`, and has since seen more images."""
     old = read_config(source)
     assert old is not None
     parts = model.get_submodule("normalize"), without_normalisation(model)

@@ -25,7 +25,7 @@ MODEL_PATH = re.compile(rf"{re.escape(CHECKPOINT)}|{MODEL_FOLDER}(/(?!\.\.$)[^/\
 
 @dataclass(frozen=True)
 class Hardened:
-    """docs/formats.md describes each field."""
+    """The record in a hardened model's weights. docs/formats.md describes each field."""
 
     model: str | None  # The copy in the format that was given. A function's model has none.
     network: str | None
