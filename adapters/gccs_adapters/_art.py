@@ -12,6 +12,7 @@ from art.attacks.evasion import ProjectedGradientDescentPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
+from gccs_plugin import GCCSClassifier
 from gccs_plugin.torch_guards.modules import placement
 
 
@@ -38,6 +39,13 @@ class AnyDevicePGD(ProjectedGradientDescentPyTorch):
 class Estimator(PyTorchClassifier):
     _loss: nn.Module
     _model: nn.Module
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # ART lists a model's children as its layers, and here those are only our wrappers.
+        name = "model.backbone" if isinstance(self.model.model, GCCSClassifier) else "model"
+        children = self.model.get_submodule(name).named_children()
+        self._layer_names = [f"{name}.{child}" for child, _ in children]
 
     @property
     def _device(self) -> torch.device:

@@ -67,7 +67,7 @@ def art_trainer(name, build):
             **{"norm": np.inf, "max_iter": 2, "alpha": 0.8, "awp_gamma": 0.005},
             **{"lr": 0.01, "lr_schedule": "linear", "momentum": 0.9, "models_path": "."},
             **{"list_swa_epoch": [0], "list_swa_tau": [0.9], "load_swa_model_tau": 0.9},
-            "layer_names_activation": [n for n in estimator.layer_names if n.endswith(".0")],
+            "layer_names_activation": [0],
             "i_epsilon": 0.01,
             "alternate_iter_eps": 0.03,  # Above this, the last epoch adds the perceptual term.
         }
@@ -158,6 +158,12 @@ def test_clone_for_refitting_with_adamw(images):
     clone.fit(images[0].numpy(), images[1].numpy(), nb_epochs=30)
     assert (clone.predict(images[0].numpy()).argmax(axis=1) == images[1].numpy()).mean() > 0.8
     assert everything_about(model)["state"] == before
+
+
+def test_the_estimators_layers_are_the_networks(images):
+    network, x = tiny_network().eval(), images[0]
+    found = to_art(wrap(network, 10), SHAPE).get_activations(x.numpy(), 2)
+    assert found == pytest.approx(network[:3](x).detach().numpy(), abs=1e-5)
 
 
 def test_a_wrong_input_shape_is_named():
