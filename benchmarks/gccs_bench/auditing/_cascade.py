@@ -1,16 +1,21 @@
 """The audit at one budget, from top to bottom. Each stage takes the images that are left."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from ._distances import DistanceSearch
 from ._sources import indirect_sources, own_source
 from ._stages import Stages
 from .attacks.enumeration import enumerate_changes, is_affordable
+from .attacks.expectation import settle
 from .attacks.gradient_source import GradientSource
 from .attacks.mixing import mix_worst_points
+from .attacks.model import ModelUnderAttack
+from .attacks.nearest import NearestExamples
 from .attacks.restarts import Restarts
 from .attacks.schedule import (
     BYPASS,
@@ -25,6 +30,7 @@ from .attacks.schedule import (
 from .attacks.search import Search
 from .attacks.shortcuts import Network
 from .attacks.square import square_search
+from .diagnosis.examination import Examination
 from .diagnosis.gradient_check import Diagnosis
 
 # The search grows to about AutoAttack's 5,000 queries while it breaks an image, or beats the
@@ -33,7 +39,62 @@ _QUERY_GROWTH, _MOST_QUERIES, _OUTDONE_SHARE, _LEAST_SEARCHED = 4, 5120, 0.1, 20
 _NEAR = 0.08  # Of the clean margin.
 _SHARES_OF_WORK = {MARGIN: 0.07, TARGETED: 0.4, RESTARTS: 0.18, LONG: 0.3, GRADIENT_FREE: 0.05}
 
+DISTANCES = "distances"
+# On the progress bar, the search for smallest perturbations counts as this many budgets.
+WORK_OF_DISTANCES = 4
+
 Stage = Callable[[], None]
+
+
+@dataclass
+class ChunkAttack:
+    """All the attacks on one chunk of images."""
+
+    audited: ModelUnderAttack
+    aimed: ModelUnderAttack
+    effort: Effort
+    examination: Examination
+    surrogate: Network | None
+    examples: Mapping[float, Mapping[str, Tensor]]
+    stages: Stages
+
+    def run(
+        self, budgets: list[float], chance: Tensor | None, *, finds_distances: bool
+    ) -> tuple[list[Search], dict[float, Tensor], NearestExamples | None]:
+        """Return each budget's search, a random model's chances, and the nearest examples."""
+        norm, searches, chances = self.examination.norm, list[Search](), {}
+        for budget in sorted(set(budgets)):
+            earlier = searches[-1] if searches else None
+            search = Search(self.aimed, budget, norm, smaller=earlier)
+            examine = partial(self.examination.probed, self.audited, budget)
+            cascade = Cascade(search, self.effort, examine, self.surrogate)
+            if budget > 0:
+                cascade.run(self.stages.under(budget))
+            else:
+                examine()
+            for name, images in self.examples.get(budget, {}).items():
+                search.offer(images)
+                search.finish(name)
+            if chance is not None:
+                before = earlier.worst if earlier else self.audited.x
+                chances[budget] = chance = settle(search, cascade.sources(), before, chance)
+            searches.append(search)
+        if not finds_distances:
+            return searches, chances, None
+        nearest = NearestExamples(self.aimed, norm)
+        diagnosis = self.examination.probed(self.audited, self.examination.budgets[0])
+        DistanceSearch(nearest, self.effort, diagnosis, self.surrogate).run(
+            self.stages.under(DISTANCES, WORK_OF_DISTANCES)
+        )
+        for search in searches:
+            nearest.offer(search.worst, ~search.still_robust)
+        nearest.tighten()
+        nearest.confirm()
+        for search in searches:
+            within = norm.with_rounding(search.eps, nearest.points[0].numel())
+            search.offer(nearest.points, nearest.distances <= within)
+            search.finish(DISTANCES)
+        return searches, chances, nearest
 
 
 @dataclass

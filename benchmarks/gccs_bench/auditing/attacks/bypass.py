@@ -97,7 +97,9 @@ def _is_label_of(logits: Tensor, output: Tensor) -> bool:
     output = output.to(logits)
     top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
     high, low = output.max(), output.min()
-    return bool(high > low) and torch.equal(output, high.where(top, low))
+    answered = output.any(dim=1, keepdim=True)  # A model that abstains has a row of zeros.
+    is_varied = bool(high > low) or not answered.any()
+    return is_varied and torch.equal(output, high.where(top & answered, low))
 
 
 class _Steps(TorchFunctionMode):

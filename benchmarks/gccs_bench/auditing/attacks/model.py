@@ -115,6 +115,9 @@ class ModelUnderAttack:
     def images(self, rows: Tensor) -> Tensor:
         return sent(rows_of(self.x, rows), self.device)
 
+    def on_device(self, images: Tensor, rows: Tensor) -> Tensor:
+        return sent(rows_of(images, rows), self.device)
+
     def plain_logits(self, points: Tensor) -> Tensor:
         """Of one batch, and unchecked."""
         z = self.network(points)

@@ -49,6 +49,10 @@ class Search:
         self.broken_by: dict[str, int] = {}
         self._confirmed = ~self.still_robust
 
+    @property
+    def adversarial(self) -> Tensor:
+        return self.worst
+
     def rows(self) -> Tensor:
         return self.still_robust.nonzero().squeeze(1)
 
