@@ -1,7 +1,9 @@
 """The `gccs` command. It imports torch only once the options are known to be sound."""
 
 import argparse
+import ctypes
 import gc
+import platform
 import shlex
 import sys
 import warnings
@@ -35,6 +37,7 @@ _SCHEMAS: dict[str, type[Command]] = {
 _POSITIONALS = {"audit": " MODEL [MODEL ...]", "harden": " MODEL", "report": " FOLDER [FOLDER ...]"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These name two settings in glibc's malloc.h.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -63,10 +66,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
-    """`main`, for a process that does nothing else."""
+    """Call `main` in a process that does nothing else, and so may be tuned for it."""
     # Importing torch makes millions of lasting objects. Searching them for garbage, then and at
     # the exit, takes a second.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    if platform.libc_ver()[0] == "glibc":
+        # By default, freed batches go back to the system, and every step faults their pages in.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
     try:
         return main(arguments)
     finally:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from gccs_plugin.torch_guards.devices import sent
 
-from ..data._dataset import as_floats
+from ..data import as_floats
 
 # The range of each draw of a warp. A side is 2 long, so a shift is up to a tenth of it.
 _RANGES = {
@@ -80,15 +80,15 @@ def _shifted(
     is_flipped = torch.zeros_like(top, dtype=torch.bool)
     if mirrors:
         is_flipped = torch.rand(count, 1, generator=generator)[part] >= 0.5
-    padded = nn.functional.pad(x, [margin] * 4, border)
     if x.is_cpu and height * width >= _LEAST_SLICED:
         crops = torch.empty_like(x)
-        draws = torch.cat([top, left, is_flipped], dim=1).tolist()
-        for crop, image, (row, column, flips) in zip(crops, padded, draws, strict=True):
-            crop.copy_(image[:, row : row + height, column : column + width])
-            if flips:
-                crop.copy_(crop[None].flip(3)[0])
+        draws = torch.cat([margin - top, margin - left, is_flipped], dim=1).tolist()
+        for crop, image, (down, across, flips) in zip(crops, x.split(1), draws, strict=True):
+            # Negative padding crops, so this shifts the image.
+            moved = nn.functional.pad(image, [across, -across, down, -down], border)
+            crop.copy_((moved.flip(3) if flips else moved)[0])
         return crops
+    padded = nn.functional.pad(x, [margin] * 4, border)
     rows, columns = top + torch.arange(height), left + torch.arange(width)
     columns = torch.where(is_flipped, columns.flip(1), columns)
     rows, columns = sent(rows, x.device)[:, :, None], sent(columns, x.device)[:, None, :]

@@ -4,8 +4,8 @@ import math
 from statistics import median
 from typing import Any, Literal
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor, nn
 
 from gccs_plugin.torch_guards.devices import has_native_bf16
@@ -74,7 +74,7 @@ def safe_augmentation(images: Split) -> Literal["none", "crop", "crop-flip"]:
     groups = [torch.ones_like(plain), *(y == label for label in y.unique())]
     for group in groups:  # Only two classes of many may be each other's mirror images.
         lost, won = (int(one[group].sum()) for one in (plain & ~mirrored, mirrored & ~plain))
-        if stats.binom.cdf(won, lost + won, 0.5) < _SIGNIFICANCE / len(groups):
+        if scipy.special.bdtr(won, lost + won, 0.5) < _SIGNIFICANCE / len(groups):
             return "crop"
     return "crop-flip"
 
