@@ -34,7 +34,7 @@ class _Display:
         texts = [
             f"{meter.text} ({meter.done / meter.total:.0%} done)"
             for meter in self.meters
-            if meter.seconds_left
+            if meter.done < meter.total
         ]
         if texts:
             self.logged = now
@@ -130,15 +130,13 @@ class Meter:
             self.display.progress.remove_task(self.task)
 
     @property
-    def seconds_left(self) -> int:
-        """The estimate at the last advance. It is 0 until some work has been timed."""
-        timed, left = self.done - self.skipped, max(0.0, self.total - self.done)
-        return round((self.advanced - self.began) * left / timed) if timed > 0 else 0
-
-    @property
     def text(self) -> str:
-        left = self.seconds_left
-        return self.description + (f", about {timedelta(seconds=left)} left" if left else "")
+        """The description, with the time left once some work has been timed."""
+        timed, left = self.done - self.skipped, self.total - self.done
+        expected_end = self.advanced + (self.advanced - self.began) * left / timed if timed else 0
+        if (seconds := round(expected_end - time.monotonic())) <= 0:
+            return self.description
+        return f"{self.description}, about {timedelta(seconds=seconds)} left"
 
     def advance(self, amount: float, is_skipped: bool = False) -> None:
         """Count work as done. Work that an earlier run did is skipped, and so is not timed."""
