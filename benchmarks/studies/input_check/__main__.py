@@ -2,28 +2,30 @@
 
 Each model is opened from a state dict, on a folder of photographs, as `gccs audit` opens it. Its
 input is then set to what it was trained with, or to a mistake, and checked as if nothing had been
-stated. A mistake's cost is measured by torchvision's transforms, on the audited images and on all.
+stated. The right input is also checked with its normalisation stated. A mistake's cost is measured
+with torchvision's transforms, on the audited images and on all.
 """
 
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from gccs_bench.auditing import AuditedModel
-from gccs_bench.data import Dataset, load_dataset, sources_of
+from gccs_bench.data import Dataset, Split, load_dataset, sources_of
 from gccs_bench.experiment import FileFormat
-from gccs_bench.models import ModelOptions, open_model
+from gccs_bench.models import ModelOptions, OpenedModel, open_model
 
 from ..records import Record, Records, print_table, study_parser
 from . import subjects
 from .subjects import SIDE, Subject
 
-_POOL, _COUNTS = 1500, (60, 120, 250, 500)
-_DRAWS_IF_RIGHT, _DRAWS_IF_WRONG, _COSTLY = 6, 2, 0.03
+_POOL, _COUNTS = 1500, (60, 120, 500)
+_DRAWS_IF_RIGHT, _COSTLY = 3, 0.03
 
 
 def mistakes(subject: Subject) -> Iterator[Subject]:
@@ -38,7 +40,8 @@ def measure(subject: Subject, data: Dataset) -> Record:
     photographs, checks = subject.photographs(pool), []
     with tempfile.TemporaryDirectory() as scratch:
         weights, root = Path(scratch, "weights.pt"), Path(scratch, "photos")
-        model = subject.trained(data, weights)
+        model = subject.trained(data)
+        torch.save(model.state_dict(), weights)
         for at, label in enumerate(pool.labels.tolist()):
             (root / str(label)).mkdir(parents=True, exist_ok=True)
             photographs[at].save(root / str(label) / f"{at}.png")
@@ -46,8 +49,10 @@ def measure(subject: Subject, data: Dataset) -> Record:
         places = torch.tensor([int(Path(str(one)).stem) for one in sources_of(files.test, files)])
 
         @cache
+        @torch.no_grad()
         def right_with(given: Subject) -> torch.Tensor:
-            return (model(given.inputs(photographs, data)).argmax(dim=1) == pool.labels).double()
+            outputs = model(given.normalize(data)(given.pixels(photographs)))
+            return (outputs.argmax(dim=1) == pool.labels).double()
 
         unstated = ModelOptions(f"{subjects.__name__}:{subject.network}", image_size=(SIDE, SIDE))
         for given in (subject, *mistakes(subject)):
@@ -57,28 +62,27 @@ def measure(subject: Subject, data: Dataset) -> Record:
                 file_format=FileFormat(resize=given.resize),
             )
             opened = open_model(str(weights), options, files, torch.device("cpu"))
-            opened, cost = (
-                replace(opened, options=unstated),
-                right_with(subject) - right_with(given),
-            )
-            for count in _COUNTS:
-                for _ in range(_DRAWS_IF_RIGHT if given == subject else _DRAWS_IF_WRONG):
-                    rows = torch.randperm(len(files.test))[:count]
-                    checks.append(
-                        {
-                            "given": [given.resize, given.normalisation],
-                            "images": count,
-                            "cost": round(float(cost[places[rows]].mean()), 4),
-                            "cost_on_all": round(float(cost.mean()), 4),
-                            "stopped": is_stopped(AuditedModel.of(opened, files.test[rows])),
-                        }
-                    )
+            cost = right_with(subject) - right_with(given)
+            for count, _ in product(_COUNTS, range(_DRAWS_IF_RIGHT if given == subject else 1)):
+                rows = torch.randperm(len(files.test))[:count]
+                images = files.test[rows]
+                check = {
+                    "given": [given.resize, given.normalisation],
+                    "images": count,
+                    "cost": round(float(cost[places[rows]].mean()), 4),
+                    "cost_on_all": round(float(cost.mean()), 4),
+                    "stopped": is_stopped(opened, unstated, images),
+                }
+                if given == subject:
+                    stated = replace(unstated, statistics=options.statistics)
+                    check["stopped_if_stated"] = is_stopped(opened, stated, images)
+                checks.append(check)
     return {"accuracy": float(right_with(subject).mean()), "checks": checks}
 
 
-def is_stopped(audited: AuditedModel) -> bool:
+def is_stopped(opened: OpenedModel, stated: ModelOptions, images: Split) -> bool:
     try:
-        audited.with_checked_input()
+        AuditedModel.of(replace(opened, options=stated), images).with_checked_input()
     except ValueError as error:
         if "The input looks wrong" not in str(error):
             raise
@@ -87,36 +91,38 @@ def is_stopped(audited: AuditedModel) -> bool:
 
 
 def summarise(records: Records) -> None:
-    checks = [
-        check | {"is_right": check["given"] == [record["resize"], record["normalisation"]]}
-        for record in records.read()
-        for check in record["checks"]
-    ]
+    rows = []
+    for (training,), group in records.grouped("training").items():
+        checks = [check for record in group for check in record["checks"]]
+        for count in (*_COUNTS, "All"):
+            chosen = [check for check in checks if count in (check["images"], "All")]
+            rows.append({"Models": training, "Test images": count} | error_rates(chosen))
+    print_table(rows)
 
-    def row(title: object, chosen: list[Record]) -> Record:
-        kinds = {
-            "Right inputs stopped": [one["stopped"] for one in chosen if one["is_right"]],
-            "Costly mistakes let through": [
-                not one["stopped"] for one in chosen if one["cost"] >= _COSTLY
-            ],
-            f"The same, by their cost on {_POOL:,} images": [
-                not one["stopped"] for one in chosen if one["cost_on_all"] >= _COSTLY
-            ],
-        }
-        return {"Test images": title} | {
-            name: f"{sum(found)} of {len(found)} ({sum(found) / max(1, len(found)):.1%})"
-            for name, found in kinds.items()
-        }
 
-    by_count = (row(count, [one for one in checks if one["images"] == count]) for count in _COUNTS)
-    print_table([*by_count, row("All", checks)])
+def error_rates(checks: list[Record]) -> Record:
+    right = [check for check in checks if "stopped_if_stated" in check]
+    errors = {
+        "Right inputs stopped": [check["stopped"] for check in right],
+        "With the normalisation stated": [check["stopped_if_stated"] for check in right],
+        "Costly mistakes let through": [
+            not check["stopped"] for check in checks if check["cost"] >= _COSTLY
+        ],
+        f"By their cost on {_POOL:,} images": [
+            not check["stopped"] for check in checks if check["cost_on_all"] >= _COSTLY
+        ],
+    }
+    return {
+        name: f"{sum(found)} of {len(found)} ({sum(found) / max(1, len(found)):.1%})"
+        for name, found in errors.items()
+    }
 
 
 def main() -> None:
     parser = study_parser(__doc__, "input-check")
     parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
 
     @cache

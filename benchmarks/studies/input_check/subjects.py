@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 
 import torch
 from PIL import Image
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torchvision import transforms
 
 from gccs_bench.data import Dataset, Split
+from gccs_plugin import robust_loss
 from gccs_plugin.preprocessing.normalize import IMAGENET, Numbers
 from gccs_plugin.preprocessing.steps import ResizeMode
 
@@ -18,7 +18,10 @@ SIDE = 32
 DATA_SETS = ("cifar10", "fashion-mnist", "mnist")
 NORMALISATIONS = ("none", "halves", "imagenet", "own")
 _MODES: tuple[ResizeMode, ...] = ("crop", "squash")
-_TRAINING_IMAGES = 8000
+_TRAINING_IMAGES, _BATCH = 4000, 64
+# These are the steps of Adam. A weak model has hardly begun to learn.
+STEPS = {"ordinary": 400, "robust": 400, "weak": 10}
+_EPS = {"cifar10": 8 / 255, "fashion-mnist": 0.1, "mnist": 0.2}
 
 
 def perceptron(num_classes: int = 10) -> nn.Module:
@@ -55,44 +58,49 @@ def statistics(name: str, data: Dataset) -> tuple[Numbers, Numbers]:
 class Subject:
     dataset: str
     network: str
-    epochs: int
+    training: str
     normalisation: str
     resize: ResizeMode
-    width: int  # Of its photographs, which are 36 pixels high.
+    width: int  # Its photographs are this wide, and 36 pixels high.
     seed: int
 
     def photographs(self, images: Split) -> list[Image.Image]:
         pictures = map(transforms.ToPILImage(), images.tensors()[0])
         return [one.convert("RGB").resize((self.width, 36)) for one in pictures]
 
-    def inputs(self, photographs: list[Image.Image], data: Dataset) -> Tensor:
-        """By torchvision's transforms, so they owe nothing to the code that is measured."""
+    def pixels(self, photographs: list[Image.Image]) -> Tensor:
+        """Resize with torchvision's transforms, which owe nothing to the code that is measured."""
         scaling = transforms.Resize(SIDE if self.resize == "crop" else (SIDE, SIDE))
         steps = transforms.Compose([scaling, transforms.CenterCrop(SIDE), transforms.ToTensor()])
-        normalize = transforms.Normalize(*statistics(self.normalisation, data))
-        return normalize(torch.stack(list(map(steps, photographs))))
+        return torch.stack(list(map(steps, photographs)))
 
-    def trained(self, data: Dataset, path: Path) -> nn.Module:
+    def normalize(self, data: Dataset) -> nn.Module:
+        return transforms.Normalize(*statistics(self.normalisation, data))
+
+    def trained(self, data: Dataset) -> nn.Module:
+        """Return the network without its normalisation. A robust one trains with two-step PGD."""
         torch.manual_seed(self.seed)
-        model = NETWORKS[self.network]()
-        if not path.exists():
-            images = data.train.sample(_TRAINING_IMAGES, self.seed)
-            x, y = self.inputs(self.photographs(images), data), images.labels
-            optimizer = torch.optim.Adam(model.parameters(), 0.002)
-            for _ in range(self.epochs):
-                for rows in torch.randperm(len(y)).split(64):
-                    optimizer.zero_grad()
-                    nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
-                    optimizer.step()
-            torch.save(model.state_dict(), path)
-        model.load_state_dict(torch.load(path, weights_only=True))
-        return model.eval()
+        network, criterion = NETWORKS[self.network](), nn.CrossEntropyLoss()
+        model, steps = nn.Sequential(self.normalize(data), network), STEPS[self.training]
+        images = data.train.sample(min(_TRAINING_IMAGES, steps * _BATCH), self.seed)
+        x, y = self.pixels(self.photographs(images)), images.labels
+        optimizer = torch.optim.Adam(model.parameters(), 0.002)
+        for step, rows in enumerate(torch.randint(len(y), (steps, _BATCH))):
+            if self.training == "robust":
+                eps = _EPS[self.dataset] * min(1, 4 * (step + 1) / steps)
+                loss = robust_loss(model, criterion, x[rows], y[rows], eps=eps, steps=2)
+            else:
+                loss = criterion(model(x[rows]), y[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return network.eval()
 
 
 def subjects(seed: int) -> list[Subject]:
-    """Each network on each data set, trained briefly and for longer. The rest is drawn."""
+    """Return each network on each data set under each training. Their input is drawn at random."""
     draw = random.Random(seed).choice
     return [
         Subject(*fixed, draw(NORMALISATIONS), draw(_MODES), draw((48, 64)), seed)
-        for fixed in product(DATA_SETS, NETWORKS, (2, 8))
+        for fixed in product(DATA_SETS, NETWORKS, STEPS)
     ]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import gccs_plugin
 import linear
 from gccs_bench import audit
 from gccs_bench.cli import main
@@ -102,18 +103,54 @@ def test_normalising_twice_is_caught():
     assert "normalize=False" in warning
 
 
-@pytest.mark.parametrize("steps", [0, 1, 3, 10, 30])
-@pytest.mark.parametrize("seed", range(3))
-def test_a_weak_or_untrained_model_is_audited(digits, steps, seed):
-    torch.manual_seed(seed)
+def test_an_untrained_model_is_audited(digits):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for x, y in list(digits.train.sample(1000).batches(32))[:steps]:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
     x, y = digits.test.tensors()
     assert audit(model, x, y, eps=0).clean == pytest.approx(accuracy(model, x, y))
+
+
+def test_a_weak_model_with_the_wrong_input_is_stopped():
+    """Half of its labels are noise, and its outputs are far too timid."""
+    model = Then(nearest_pattern(*TRAINED_WITH["halves"]), after=lambda z: z / 100)
+    noisy = torch.where(torch.arange(len(Y)) < 120, Y, torch.randint(12, Y.shape))
+    with pytest.raises(ValueError, match="normalize="):
+        audit(model, X, noisy, eps=0)
+
+
+def wrapped_as_stated():
+    return gccs_plugin.wrap(nearest_pattern(*TRAINED_WITH["halves"]), 12, normalize=False)
+
+
+def test_what_wrap_was_told_is_stated():
+    """The model would be more accurate on other input, as an adversarially trained one can be."""
+    model = wrapped_as_stated()
+    report = audit(nn.DataParallel(model), X, Y, eps=0)
+    assert report.clean == pytest.approx(accuracy(model, X, Y))
+    assert "doubtful input" in [warning.kind for warning in report.warnings]
+    with pytest.raises(ValueError, match="normalize="):
+        audit(gccs_plugin.wrap(model.backbone, 12), X, Y, eps=0)
+
+
+@pytest.mark.parametrize("form", ["checkpoint", "state dict", "function"])
+def test_the_command_obeys_wrap_too(gccs_audit, network, form):
+    save_images("data", X, Y)
+    model, arguments = wrapped_as_stated(), ["saved", network]
+    if form == "checkpoint":
+        gccs_plugin.save(model, "saved")
+    elif form == "state dict":
+        torch.save(model.state_dict(), "saved")
+    else:
+        arguments = [f"{__name__}:wrapped_as_stated"]
+    done = gccs_audit(*arguments, "--dataset=data", "--eps=0")
+    assert done.status == 0, done.text
+    assert done.report["clean"] == pytest.approx(accuracy(model, X, Y))
+
+
+def test_a_stop_never_advises_against_what_was_stated():
+    model = nearest_pattern(*TRAINED_WITH["both"])
+    with pytest.raises(ValueError, match="classes=") as stop:
+        audit(model, X, Y, eps=0, normalize=(0.4, 0.25))
+    assert "normalize=" not in str(stop.value)
 
 
 def test_a_table_stops_before_it_trains(network, capsys):

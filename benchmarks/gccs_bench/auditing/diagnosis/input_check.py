@@ -1,7 +1,7 @@
-"""Does the model do better with another resizing, normalisation, or order of channels or classes?
+"""Check whether another resizing, normalisation, channel order or class order suits a model better.
 
 An audit of the wrong input is worth nothing, so this runs before any attack. An alternative wins
-if it is `_LEAST_GAIN` more accurate, has a lower loss, and is well above chance.
+if it is more accurate by `_LEAST_GAIN`, has a lower loss, and is well above chance.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 from gccs_plugin.torch_guards.weights import is_untrained
 
 from ...measures import WarningRecord, paired_difference
+from ...rendering import track
 from ..attacks.model import ModelUnderAttack
 
 SIZE, RESIZING, NORMALISATION = "size", "resizing", "normalisation"
@@ -26,12 +27,11 @@ CHANNEL_ORDER, CLASS_ORDER = "channel order", "class order"
 EVERYTHING = frozenset({SIZE, RESIZING, NORMALISATION, CHANNEL_ORDER, CLASS_ORDER})
 
 MOST_CHECKED = 500
-_LEAST_GAIN = 0.02  # And never a single image.
-_NEAR_CHANCE = 0.1  # Of the way from guessing to perfect.
-_SIGNIFICANCE = 0.005  # One-sided, and low because there are several alternatives.
-_UNDECIDED = 0.2  # Of the way from guessing to certain.
+_LEAST_GAIN = 0.02  # A smaller gain in accuracy, or a gain of one image, is taken for noise.
+_NEAR_CHANCE = 0.1  # The lowest tenth of the range from chance to 100% counts as guessing.
+_SIGNIFICANCE = 0.005  # This one-sided level is low because there are several alternatives.
 
-_BATCH = 32
+_BATCH = 32  # An alternative can be abandoned after each batch of this many images.
 _MOST_FITTED_CLASSES = 1000
 _CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 _MNIST = (0.1307,), (0.3081,)
@@ -41,13 +41,13 @@ _CAFFE = Preprocessing((IMAGENET[0][::-1], (1 / 255,) * 3), bgr=True)
 
 @dataclass(frozen=True)
 class Alternative:
-    """One way to give the model its input, and how it does on each image of the sample."""
+    """This holds one way to give the model its input, and the outputs that result."""
 
     preprocessing: Preprocessing
     scores: Tensor
-    wanted: Tensor  # The output that counts as right.
+    wanted: Tensor  # This is the output that counts as correct for each image.
     changes: tuple[str, ...] = ()
-    order: Tensor | None = None  # For each label, the output that would stand for it.
+    order: Tensor | None = None  # It gives each label's output, if the class order changes.
 
     @cached_property
     def right(self) -> Tensor:
@@ -55,7 +55,7 @@ class Alternative:
 
     @cached_property
     def loss(self) -> float:
-        """Cross-entropy at its best temperature, so that mere confidence counts for nothing."""
+        """Return the cross-entropy at its best temperature, so that confidence does not count."""
         z = self.scores.double().log_softmax(dim=1).clamp_min(-1e30)
         z = z / z.amin(dim=1).median().neg()
         sharpened = (factor * z for factor in torch.logspace(-1, 3, 33))
@@ -63,7 +63,7 @@ class Alternative:
 
     @property
     def is_near_chance(self) -> bool:
-        """Chance is what these predictions would get on shuffled labels."""
+        """Return whether these predictions do hardly better than they would on shuffled labels."""
         chance = float((self.scores.argmax(dim=1)[:, None] == self.wanted).double().mean())
         by_luck = stats.binom.isf(_SIGNIFICANCE, len(self.wanted), chance)
         return int(self.right.sum()) <= by_luck + _NEAR_CHANCE * (1 - chance) * len(self.wanted)
@@ -71,20 +71,6 @@ class Alternative:
     def beats(self, other: "Alternative") -> bool:
         gain = int(self.right.sum() - other.right.sum())
         return gain >= other.least_gain and self.loss < other.loss and not self.is_near_chance
-
-    def only_adds_contrast(self, other: "Alternative") -> bool:
-        """Early in training, the biases drown out the image, so any contrast helps.
-
-        Such a model is undecided as it is. With this it stays weak, and is still undecided or far
-        from calibrated, which it would not be on the input that it was trained with.
-        """
-        if NORMALISATION not in self.changes:
-            return False
-        chance, accuracy = 1 / self.scores.shape[1], float(self.right.double().mean())
-        before, after = (float(one.scores.softmax(1).amax(1).mean()) for one in (other, self))
-        margin = _UNDECIDED * (1 - chance)
-        is_settled = after >= chance + margin and abs(after - accuracy) <= margin
-        return before < chance + margin and accuracy < 1 - margin and not is_settled
 
     def surely_beats(self, other: "Alternative") -> bool:
         gain = paired_difference(self.right, other.right)
@@ -97,42 +83,66 @@ class Alternative:
 
 @dataclass(frozen=True)
 class InputCheck:
-    """`advice` says how to ask for an alternative, and how to state that all is right as it is."""
+    """This describes a model's present input, and the alternatives to try.
 
-    preprocessing: Preprocessing  # What the model under attack starts with.
+    Attributes:
+        preprocessing: The steps with which the model under attack starts.
+        advice: Returns the options that select an alternative, and those that state the present
+            input.
+        stated: The properties that the user has stated. They are obeyed, with at most a warning.
+        recorded: The properties that the model's files give. Only a significant gain questions one.
+        normalises_itself: Whether the model holds a normalisation layer, so that no other is tried.
+        likely: Colour steps to try besides the usual ones.
+        orders: Class orders to try besides the one that fits best.
+        may_use_other_outputs: Whether a label may move to an output that no label has now.
+        resizings: The other resizings to try.
+        reread: Returns some rows of the model's images under one of those resizings.
+    """
+
+    preprocessing: Preprocessing
     advice: Callable[[Alternative], tuple[str, str]]
-    stated: frozenset[str] = frozenset()  # What the user has said, which is obeyed.
-    recorded: frozenset[str] = frozenset()  # What the model's own files say.
+    stated: frozenset[str] = frozenset()
+    recorded: frozenset[str] = frozenset()
     normalises_itself: bool = False
-    likely: Sequence[Preprocessing] = ()  # Besides the usual ones.
+    likely: Sequence[Preprocessing] = ()
     orders: Sequence[Tensor] = ()
-    may_use_other_outputs: bool = True  # Whether a label may stand for an output that none does.
+    may_use_other_outputs: bool = True
     resizings: Sequence[Resizing] = ()
-    reread: Callable[[Resizing, Tensor], Tensor] | None = None  # These rows of the model's images.
+    reread: Callable[[Resizing, Tensor], Tensor] | None = None
 
     def run(self, model: ModelUnderAttack) -> list[WarningRecord]:
-        """It raises where the evidence is against something that the user did not state."""
-        with seeded(0, model.device):  # A random model's draws stay as they would have been.
-            search = _Search(self, model)
-            better = search.best()
-        if better is search.first or is_untrained(model.network):
+        """Raise if the evidence is against an unstated property, and warn for a stated one."""
+        if is_untrained(model.network):
             return []
-        change, keep = self.advice(better)
-        before, after = (one.right.double().mean() for one in (search.first, better))
-        evidence = (
-            f"on {len(better.wanted)} images, the model has {before:.1%} right as it is "
-            f"({self.preprocessing}), but {after:.1%} with another {' and '.join(better.changes)}"
+        stated = self.stated
+        if any(getattr(part, "normalization_is_stated", False) for part in model.network.modules()):
+            stated |= {NORMALISATION}
+        with seeded(0, model.device):  # A random model's draws stay as they would have been.
+            search = _Search(replace(self, stated=stated), model)
+            better = obedient = search.best()
+            # Only an alternative that obeys the user in everything may stop the audit.
+            if stated.issuperset(better.changes):
+                obedient = search.first
+            elif not stated.isdisjoint(better.changes):
+                obedient = search.best(fixed=stated)
+        if obedient is not search.first:
+            change, keep = self.advice(obedient)
+            raise ValueError(
+                f"The input looks wrong, so nothing was attacked: {search.evidence(obedient)} Pass "
+                f"what it was trained with, which is likely to be {change}\nTo audit it as it is, "
+                f"pass {keep}"
+            )
+        if better is search.first:
+            return []
+        detail = (
+            f"{search.evidence(better)} The stated input was audited. Change it only if the model "
+            f"was trained with {self.advice(better)[0]}"
         )
-        if self.stated.issuperset(better.changes):
-            return [WarningRecord("doubtful input", f"{evidence}: {change}")]
-        raise ValueError(
-            f"The input looks wrong, so nothing was attacked: {evidence}. Pass what it was "
-            f"trained with, which is likely to be {change}\nTo audit it as it is, pass {keep}"
-        )
+        return [WarningRecord("doubtful input", detail)]
 
 
 class _Search:
-    """It changes the colours or the resizing, and goes on from each alternative that wins."""
+    """This greedy search changes the colours or the resizing, and goes on from each winner."""
 
     def __init__(self, check: InputCheck, model: ModelUnderAttack) -> None:
         self.check, self.model = check, model
@@ -143,31 +153,48 @@ class _Search:
         scores = self._scores(check.preprocessing, torch.arange(len(self.rows)))
         self.first = Alternative(check.preprocessing, scores, self.labels)
 
-    def best(self) -> Alternative:
+    def best(self, fixed: frozenset[str] = frozenset()) -> Alternative:
+        """Return the best input that leaves the `fixed` properties as they are."""
         best = self.first
         while int((~best.right).sum()) >= best.least_gain:
-            measured = ((steps, self._unless_behind(steps, best)) for steps in self._steps(best))
+            candidates = track(self._neighbours(best, fixed), "Checking the model's input")
+            measured = ((steps, self._unless_behind(steps, best)) for steps in candidates)
             found = [
                 one
                 for steps, scores in ((best.preprocessing, best.scores), *measured)
                 if scores is not None
                 for one in self._in_each_order(steps, scores)
-                if self._wins(one, best)
+                if fixed.isdisjoint(one.changes) and self._wins(one, best)
             ]
             # Of those that are about as good, the simplest and likeliest is reported.
             unbeaten = (one for one in found if not any(other.beats(one) for other in found))
             winner = min(unbeaten, key=lambda one: len(one.changes), default=None)
-            if winner is None or winner.only_adds_contrast(self.first):
+            if winner is None:
                 break
             best = winner
         return best
 
+    def evidence(self, better: Alternative) -> str:
+        before, after = (one.right.double().mean() for one in (self.first, better))
+        text = (
+            f"on {len(self.rows)} images, the model's accuracy is {before:.1%} as it is "
+            f"({self.check.preprocessing}), but {after:.1%} with another "
+            f"{' and '.join(better.changes)}."
+        )
+        if NORMALISATION in better.changes:
+            text += (
+                " (An adversarially trained or undertrained model can also gain from more contrast "
+                "than it ever saw.)"
+            )
+        return text
+
     def _wins(self, one: Alternative, best: Alternative) -> bool:
-        """Only a significant gain puts a known fact, or the order of the classes, in doubt."""
+        """Require a significant gain before a known property, or the class order, is changed."""
         known = {*self.check.stated, *self.check.recorded, CLASS_ORDER} - set(best.changes)
         return one.beats(best) and (known.isdisjoint(one.changes) or one.surely_beats(best))
 
-    def _steps(self, best: Alternative) -> list[Preprocessing]:
+    def _neighbours(self, best: Alternative, fixed: frozenset[str]) -> list[Preprocessing]:
+        """Return the inputs that differ from `best` in their colours or in their resizing."""
         now, is_colour = best.preprocessing, self.model.x.shape[1] == 3
         found = [replace(now, bgr=not now.bgr)] if is_colour else []
         if not self.check.normalises_itself:
@@ -179,10 +206,12 @@ class _Search:
                 found += [Preprocessing(_CIFAR10, now.bgr), _CAFFE]
         colours = [replace(one, resizing=now.resizing) for one in dict.fromkeys(found)]
         resized = [replace(now, resizing=one) for one in self.check.resizings]
-        return [one for one in (*colours, *resized) if _changes(now, one)]
+        changes = ((one, _changes(now, one)) for one in (*colours, *resized))
+        return [one for one, changed in changes if changed and fixed.isdisjoint(changed)]
 
     def _unless_behind(self, steps: Preprocessing, best: Alternative) -> Tensor | None:
-        """Its scores. The errors come first, so most alternatives are soon out of the running."""
+        """Return the outputs under `steps`, or None as soon as they cannot beat `best`."""
+        # The misclassified images come first, since they decide how much there is to gain.
         order, scores = best.right.int().argsort(stable=True), torch.empty_like(best.scores)
         errors = int((~best.right).sum())
         # With so many errors, the classes may be in another order too.
@@ -205,7 +234,7 @@ class _Search:
             yield Alternative(steps, scores, order[labels], changes, order)
         if len(labels.unique()) > _MOST_FITTED_CLASSES:
             return
-        # Any order at all. Each half of the sample is judged by the order that suits the other.
+        # Each half of the sample is scored with the order that was fitted to the other half.
         predictions = scores.argmax(dim=1)
         wanted, odd = labels.clone(), torch.arange(len(labels)) % 2 == 1
         for half in (odd, ~odd):
@@ -220,7 +249,7 @@ class _Search:
         outputs = outputs if self.check.may_use_other_outputs else classes
         counts = (self.labels[rows, None] == classes).double().T
         counts = counts @ (predictions[rows, None] == outputs).double()
-        stays = 0.1 * (classes[:, None] == outputs)  # For a class that the sample says nothing of.
+        stays = 0.1 * (classes[:, None] == outputs)  # In a tie, a class keeps its output.
         _, chosen = optimize.linear_sum_assignment((counts + stays).numpy(), maximize=True)
         order = torch.arange(self.model.num_classes)
         order[classes] = outputs[chosen]
@@ -237,7 +266,7 @@ class _Search:
         return tuple(np.round(mean, 3).tolist()), tuple(np.round(std, 3).clip(0.001).tolist())
 
     def _scores(self, steps: Preprocessing, rows: Tensor) -> Tensor:
-        """As if the model started with these steps instead."""
+        """Return the outputs that the model would give if it started with these steps."""
         model, normalize = self.model, steps.normalize().to(self.model.device)
 
         def images(rows: Tensor) -> Tensor:
@@ -263,6 +292,6 @@ def _changes(old: Preprocessing, new: Preprocessing) -> tuple[str, ...]:
 
 
 def text_orders(labels: int) -> list[Tensor]:
-    """For folders 0, 1, 2, … 10 that one side sorted as text, and the other as numbers."""
+    """Return the orders that arise when the classes 0, 1, … 10 are sorted as text on one side."""
     as_text = torch.tensor(sorted(range(labels), key=str))
     return [as_text, as_text.argsort()] if labels > 10 else []
