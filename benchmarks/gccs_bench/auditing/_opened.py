@@ -25,7 +25,15 @@ from ..data import (
 )
 from ..experiment import AuditCommand
 from ..measures import WarningRecord, first_of_each_kind
-from ..models import ClassMapping, ModelOptions, OpenedModel, open_model, other_resizings
+from ..models import (
+    ClassMapping,
+    ModelFiles,
+    ModelOptions,
+    OpenedModel,
+    open_model,
+    other_resizings,
+    refuse_unused_flags,
+)
 from ._audit import Audit
 from ._batches import Chunks
 from .attacks.model import ModelUnderAttack
@@ -158,10 +166,12 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
     """Each with the same test images: those that none of them is known to have been trained on."""
     stated, models = ModelOptions.of(options), []
     for target in options.target:
-        choices = stated.file_format_for(target)
+        files = ModelFiles.read(target)
+        choices = stated.file_format_for(files)
         data = load_dataset(options.dataset, options.data_dir, choices=choices, purpose="audit")
         data = without_trained_on(data, options.trained_on, options.data_dir)
-        models.append(open_model(target, stated, data, device, len(options.target) == 1))
+        models.append(open_model(files, stated, data, device, is_alone=len(options.target) == 1))
+    refuse_unused_flags(models, has_surrogate=options.surrogate is not None)
     unseen = [model.unseen() for model in models]
     shared = unseen[0][0].positions
     for images, *_ in unseen[1:]:
@@ -187,7 +197,7 @@ def _stated(opened: OpenedModel) -> frozenset[str]:
     is_stated = {
         SIZE: options.image_size or mode == "none" or (mode and resizing.function),
         RESIZING: mode,
-        NORMALISATION: options.statistics,
+        NORMALISATION: options.statistics or opened.source.has_stated_normalisation,
         CHANNEL_ORDER: options.channel_order,
         CLASS_ORDER: options.classes,
     }

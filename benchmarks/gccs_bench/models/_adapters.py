@@ -1,19 +1,23 @@
 """PEFT's adapters, such as LoRA, on their base models."""
 
+import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 
 from gccs_plugin.storage.limits import check_classes
+from gccs_plugin.torch_guards.libraries import is_hugging_face
 
 from ._extra_keys import some
 from ._hugging_face import PROCESSOR_FILES, failing_as, file_in, library, pretrained
 from ._weights_file import Weights
 
 ADAPTER_CONFIG = "adapter_config.json"
+_PREFIX = "base_model.model."  # PEFT puts this before the base model's own keys.
 # As transformers' classifiers name it.
 _HEAD = re.compile(r"((cls_)?classifier(\.\d+)?|timm_model\.(fc|classifier|head(\.fc)?))\.weight")
 
@@ -24,10 +28,9 @@ class PeftAdapter:
         with failing_as(f"PEFT cannot read the adapter {name}"):
             self._config = self._peft.PeftConfig.from_pretrained(name)
             stored = self._peft.load_peft_weights(name, device="cpu")
-            self._weights: Weights = {
-                key.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor
-                for key, tensor in stored.items()
-            }
+        # They are cloned because Windows cannot delete a file that is still mapped.
+        self._stored = {key.removeprefix(_PREFIX): one.clone() for key, one in stored.items()}
+        self._weights = {key.replace(".base_layer.", "."): one for key, one in self._stored.items()}
         if getattr(self._config, "megatron_config", None):
             raise ValueError(
                 f"The adapter {name} names a module to import (megatron_core), which would run "
@@ -81,17 +84,26 @@ class PeftAdapter:
             network.pretrained_cfg = network.pretrained_cfg | {"label_names": None}
 
     def on(self, base: nn.Module) -> Any:
-        """PEFT's model, in float32, since 16 bits would round much of the adapter away."""
+        """Return PEFT's model in float32, since 16 bits would round much of the adapter away."""
+        config, new_keys = copy.deepcopy(self._config), _current_keys(base, self._stored)
+        config.inference_mode = True
         advice = "If it was trained on another model, give that one with --model."
-        with failing_as(f"The adapter {self.name} does not fit its base model", advice):
-            options = {"torch_device": "cpu", "strict_adapter_check": "ignore"}
-            adapted = self._peft.PeftModel.from_pretrained(
-                base.float(), self.name, config=self._config, **options
+        if is_hugging_face(base) and not all(_layer_of(base, key) for key in self._stored):
+            advice = (
+                "The installed transformers has no layers of some names in the adapter, and "
+                "version 5 renamed many. Install the major version that the adapter was trained "
+                "with, or check that --model gives its base."
             )
-            keys = adapted.load_adapter(self.name, "default", **options)  # This one reports them.
+        with failing_as(f"The adapter {self.name} does not fit its base model", advice):
+            if any(old != new for old, new in new_keys.items()):
+                _retarget(config, base, new_keys)
+            weights = {_PREFIX + new_keys[key]: tensor for key, tensor in self._stored.items()}
+            adapted = self._peft.PeftModel(base.float(), config).eval()
+            needed = self._peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            if not (faults := sorted(needed.keys() - weights.keys())):
+                faults = self._peft.set_peft_model_state_dict(adapted, weights).unexpected_keys
             # With bias="all", PEFT saves the bias of a saved module a second time.
-            extra = [key for key in keys.unexpected_keys if ".modules_to_save." not in key]
-            if faults := [*keys.missing_keys, *extra]:
+            if faults := [key for key in faults if ".modules_to_save." not in key]:
                 raise ValueError(f"only one of them has {some(faults)}")
             return adapted
 
@@ -99,6 +111,50 @@ class PeftAdapter:
         counts = [len(self._weights[key]) for key in heads if key in self._weights]
         check_classes(max(counts, default=0), self.name)
         return counts[-1] if counts else None
+
+
+def _current_keys(base: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """Map each key to its name in the installed transformers. Version 5 renamed many layers."""
+    if not is_hugging_face(base) or find_spec("transformers.conversion_mapping") is None:
+        return {key: key for key in keys}
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    conversions = get_model_conversion_mapping(base)
+    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    return {
+        key: key if _layer_of(base, key) else rename_source_key(key, renamings, [])[0]
+        for key in keys
+    }
+
+
+def _layer_of(base: nn.Module, key: str) -> str | None:
+    """Return the name of the innermost layer that `key` belongs to, if `base` has that layer."""
+    module, parts = base, key.split(".")
+    for depth, part in enumerate(parts):
+        children = dict(module.named_children())
+        if part not in children:
+            is_own = not children or part in dict(module.named_parameters(recurse=False))
+            return ".".join(parts[:depth]) if is_own else None
+        module = children[part]
+    return None
+
+
+def _retarget(config: Any, base: nn.Module, new_keys: dict[str, str]) -> None:
+    """Make `config` name each adapted layer in full, in place of its patterns for the old names."""
+    from peft.utils.other import get_pattern_key
+
+    own, layers = base.state_dict(), {}
+    for old, new in new_keys.items():
+        if (layer := _layer_of(base, new)) and new.replace(".base_layer.", ".") not in own:
+            layers[layer] = old.removesuffix(new.removeprefix(layer))
+    config.target_modules = set(layers)
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+    for name in ("rank_pattern", "alpha_pattern"):
+        if values := getattr(config, name, None):
+            patterns = {layer: get_pattern_key(values, old) for layer, old in layers.items()}
+            renamed = {layer: values[one] for layer, one in patterns.items() if one in values}
+            setattr(config, name, renamed)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from gccs_plugin.torch_guards.weights import load_weights
 
 from ..data import Shape
 from ._extra_keys import is_record, some
-from ._networks import build_network, timm_config
+from ._networks import timm_config
 from ._stored import statistics_in
 from ._weight_sets import (
     AUXILIARY,
@@ -33,6 +33,7 @@ from ._weights_file import Weights, WeightsFile
 
 _ORDER = "normalize.order"  # Where `wrap` reverses the channels.
 
+Builder = Callable[[str, Shape, int], nn.Module]
 _Faults = dict[str, list[str]]  # Keys, by what is wrong with them.
 
 
@@ -53,11 +54,12 @@ def fit_weights(
     channels: int,
     classes: int,
     key: str | None,
+    build_plain: Builder,
 ) -> Fitted:
     """The file decides the numbers of classes and channels, and which name and size are right."""
     failures = []
     wrapped = next(filter(_is_from_wrap, file.weights.values()), None)
-    for (name, size), build in product(candidates, _builders(wrapped)):
+    for (name, size), build in product(candidates, _builders(wrapped, build_plain)):
         with torch.random.fork_rng(devices=[]):
             if (network := build(name, (channels, *size), classes)) is None:
                 continue
@@ -126,17 +128,21 @@ def _is_from_wrap(weights: Weights) -> bool:
     return (has_normalize or has_targets) and any(".backbone." in f".{name}" for name in names)
 
 
-def _builders(wrapped: Weights | None) -> list[Callable[[str, Shape, int], nn.Module | None]]:
+def _builders(
+    wrapped: Weights | None, build: Builder
+) -> list[Callable[[str, Shape, int], nn.Module | None]]:
     """`wrap` replaces a network's head, and what follows it, or else adds a head."""
     if wrapped is None:
-        return [build_network]
+        return [build]
     added = (tensor for key, tensor in wrapped.items() if key.endswith("backbone.head.weight"))
     widths = [None, *(tensor.shape[-1] for tensor in added)][:2]
-    return [*(partial(_as_wrapped, width=width) for width in widths), build_network]
+    return [*(partial(_as_wrapped, build, width) for width in widths), build]
 
 
-def _as_wrapped(name: str, shape: Shape, classes: int, width: int | None) -> nn.Module | None:
-    network = build_network(name, shape, 0 if width and timm_config(name) else classes)
+def _as_wrapped(
+    build: Builder, width: int | None, name: str, shape: Shape, classes: int
+) -> nn.Module | None:
+    network = build(name, shape, 0 if width and timm_config(name) else classes)
     try:
         return wrap(network, classes, normalize=False, feature_width=width).backbone
     except ValueError:

@@ -79,7 +79,7 @@ def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = 
 
     name = name.removeprefix("timm/")
     if timm.is_model(name):
-        return _timm_network(name, shape, num_classes, pretrained)
+        return timm_network(name, shape, num_classes, {"pretrained": pretrained})
     stock = models.list_models(models)
     if name.removeprefix("torchvision/") not in stock:
         choices = [*BUILT_IN, *timm.list_models(), *stock]
@@ -119,14 +119,14 @@ def networks_named(name: str) -> list[str]:
     return [name, f"torchvision/{name}"] if is_shared else [name]
 
 
-def _timm_network(name: str, shape: Shape, num_classes: int, pretrained: bool) -> nn.Module:
+def timm_network(name: str, shape: Shape, num_classes: int, arguments: dict[str, Any]) -> nn.Module:
     import timm
 
     options: dict[str, Any] = {"num_classes": num_classes, "in_chans": shape[0]}
     if getattr(timm_config(name), "fixed_input_size", False):
         options["img_size"] = shape[1:]
     try:
-        return timm.create_model(name, pretrained=pretrained, **options)
+        return timm.create_model(name, **options | arguments)
     except Exception as error:  # Downloads and builders fail in many ways.
         raise ValueError(f"timm cannot build {name} for images of {shape}: {error}") from error
 

@@ -1,6 +1,7 @@
 """The one way to open a user's model for a data set."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from ..data import TEST, TRAIN, Dataset, ImageFiles, Split, correct, fifth_held_
 from ..experiment import FileFormat, file_digest, source_digest
 from ..measures import WarningRecord
 from ._classes import ClassMapping
-from ._hardened import find_hardened
+from ._files import ModelFiles
 from ._input import Reading, colour_steps, fitting_reading
-from ._model_source import ModelSource
+from ._model_source import Kind, ModelSource
 from ._options import ModelOptions
 from ._sources import load_source, names_factory, source_in_memory
 
@@ -85,8 +86,9 @@ class OpenedModel:
         """The test images that it is not known to have been trained on, with any remarks."""
         data, name = self.data, self.source.name
         if (record := self.source.seen) is not None:
+            record.check_recognises(data, name)
             how = "trained or chosen" if self.source.hardened else "trained"
-            if not len(images := data.test[~record.recognises(data.test, data.train)]):
+            if not len(images := data.test[~record.has_seen(data.test, data)]):
                 raise ValueError(
                     f"{name} was {how} on every image in {data.name}. Give it unseen images."
                 )
@@ -120,9 +122,11 @@ class OpenedModel:
     def assumption(self) -> str | None:
         """What a result takes on trust: that data with no test split is new to the model."""
         data, origin = self.data, self.source.origin
+        if data.has_stated_training or TEST in data.stated_splits:
+            return None
         record = origin.trained_on if origin else None
-        is_known = record.sketches is not None if record else self._has_known_fifth
-        if is_known or data.has_stated_training or TEST in data.stated_splits:
+        is_known = record.finds_copies_in(data) if record else self._has_known_fifth
+        if is_known:
             return None
         but = ", but for exact copies of the checkpoint's training images" if record else ""
         return (
@@ -148,23 +152,41 @@ class OpenedModel:
 
 
 def open_model(
-    target: str, options: ModelOptions, data: Dataset, device: torch.device, is_alone: bool = True
+    target: str | ModelFiles,
+    options: ModelOptions,
+    data: Dataset,
+    device: torch.device,
+    *,
+    is_alone: bool = True,
 ) -> OpenedModel:
-    """`is_alone` says that the flags can be meant for no other model."""
-    if found := find_hardened(target):
-        options = options.reading_as(found.record)
+    """Open a model for `data`. `is_alone` says that the flags can be meant for no other model."""
+    files = ModelFiles.read(target)
+    if files.hardened:
+        options = options.reading_as(files.hardened)
     shape = data.test.stored_shape()
     shape = shape[0], *(options.image_size or shape[1:])
-    source = load_source(target, options, shape, len(data.class_names))
-    target = str(found.path) if found else target
-    return _fitted(target, source, options, options.file_format_for(target), data, device, is_alone)
+    source = load_source(files, options, shape, len(data.class_names))
+    choices = options.file_format_for(files)
+    return _fitted(files.location, source, options, choices, data, device, is_alone=is_alone)
 
 
 def open_in_memory(
     network: nn.Module, options: ModelOptions, data: Dataset, device: torch.device
 ) -> OpenedModel:
     """It moves `network` to the device."""
-    return _fitted("", source_in_memory(network), options, options.file_format, data, device, True)
+    return _fitted("", source_in_memory(network), options, options.file_format, data, device)
+
+
+def refuse_unused_flags(models: Sequence[OpenedModel], *, has_surrogate: bool = False) -> None:
+    """Raise if --model or --weights-key has an effect on none of these models."""
+    options, sources = models[0].options, [model.source for model in models]
+    names = ", ".join(source.name for source in sources)
+    if options.network and not (has_surrogate or any(one.takes_network for one in sources)):
+        raise ValueError(f"--model has no effect on {names}, whose network is known. Leave it out.")
+    if options.weights_key and not any(one.kind in (Kind.WEIGHTS, Kind.TIMM) for one in sources):
+        raise ValueError(
+            f"--weights-key has no effect on {names}, which has one set of weights. Leave it out."
+        )
 
 
 def _fitted(
@@ -174,7 +196,8 @@ def _fitted(
     choices: FileFormat,
     data: Dataset,
     device: torch.device,
-    is_alone: bool,
+    *,
+    is_alone: bool = True,
 ) -> OpenedModel:
     source.network.to(device)
     takes_flags = is_alone or source.origin is None

@@ -1,13 +1,16 @@
-"""From what a user names on the command line to a network."""
+"""Build the network that a user names, and put its weights into it."""
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from gccs_adapters.guard import as_module
+from gccs_plugin import GCCSClassifier
 from gccs_plugin.preprocessing.pipelines import own_preprocessing
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing, Size
 from gccs_plugin.torch_guards.libraries import is_hugging_face, stock_networks
@@ -15,16 +18,17 @@ from gccs_plugin.torch_guards.modules import in_mode
 from gccs_plugin.torch_guards.weights import is_untrained, weights_digest
 
 from ..data import MAX_SIDE, Shape
-from ..experiment import file_digest
 from ..storage import public_path
-from ._adapters import ADAPTER_CONFIG, PeftAdapter, is_adapter
-from ._checkpoints import Origin, inner_preprocessing, load, read_origin, without_normalisation
-from ._fitting import Fitted, fill_network, fit_weights
-from ._hardened import HardenedPath, find_hardened
+from ._adapters import PeftAdapter, is_adapter
+from ._checkpoints import inner_preprocessing, restore_checkpoint, without_normalisation
+from ._files import TIMM_FOLDER, ModelFiles, describes_model
+from ._fitting import Builder, Fitted, fill_network, fit_weights
+from ._hardened import Hardened
 from ._hugging_face import read_hugging_face
 from ._model_source import Kind, ModelSource
-from ._networks import build_network, networks_named, timm_config
+from ._networks import build_network, call_factory, networks_named, timm_config
 from ._options import ModelOptions
+from ._paths import found_near
 from ._published import (
     IMAGENET_CLASSES,
     ClassNames,
@@ -34,48 +38,66 @@ from ._published import (
     usual_in_torchvision,
     usual_sizes,
 )
-from ._stored import statistics_in, stored_class_names, stored_preprocessing
+from ._stored import composed, statistics_in, stored_class_names, stored_preprocessing
 from ._timm_folder import is_timm_folder, read_timm_folder
-from ._weights_file import WeightsFile, read_weights
+from ._timm_run import TimmRun
+from ._weights_file import WeightsFile
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
-_TIMM_FOLDER = "local-dir:"  # As timm names one.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def load_source(target: str, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
-    """`shape` and `classes` are the data's, for a network that must be built to fit it."""
-    target, classes = target.removeprefix(_TIMM_FOLDER), max(2, classes)
-    if found := find_hardened(target):
-        source = _hardened(found, options, shape)
-        return replace(source, name=public_path(Path(target).expanduser()))
-    return _source(target, options, shape, classes)
+def load_source(
+    target: str | ModelFiles, options: ModelOptions, shape: Shape, classes: int | None
+) -> ModelSource:
+    """Open a model. `shape` and `classes` are the data's, for a network that is built to fit it."""
+    files = ModelFiles.read(target)
+    if files.hardened:
+        source = _hardened(files, files.hardened, options, shape)
+        return replace(source, name=public_path(Path(files.target).expanduser()))
+    return _source(files, options, shape, classes and max(2, classes))
 
 
 def source_in_memory(network: nn.Module) -> ModelSource:
-    """It is taken as it is, so no library's pipeline is put in front of it."""
+    """Take a network as it is, with no library's preprocessing in front of it."""
     names = _listed(own_class_names(network))
     return ModelSource(type(network).__name__, network, weights_digest(network), names)
 
 
 def _source(
-    target: str, options: ModelOptions, shape: Shape, classes: int, ancestor: str | None = None
+    files: ModelFiles, options: ModelOptions, shape: Shape, classes: int | None
 ) -> ModelSource:
-    """`ancestor` is the digest of the file that a hardened model was made from."""
-    path = Path(target).expanduser()
-    if path.is_file():
-        if origin := read_origin(path):
-            return _checkpoint(path, origin, options, shape, classes)
-        return _plain_weights(path, options, shape, classes, ancestor)
+    target, path = files.location, Path(files.location).expanduser()
+    if files.origin:
+        return _checkpoint(files, options, shape, classes or 2)
+    if files.file:
+        given_sha256 = files.hardened.given_sha256 if files.hardened else None
+        return _plain_weights(files.file, options, shape, classes or 2, given_sha256)
     if names_factory(target):
-        network = as_module(build_network(target, shape, classes))
-        return _built(target, network, options, _looks_published(network))
+        return _from_function(target, options, shape, classes)
     if not _is_published(target, path):
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
     return _from_library(_located(target), options, shape, classes)
 
 
-def _built(name: str, network: nn.Module, options: ModelOptions, is_published: bool) -> ModelSource:
+def _called(function: str, shape: Shape, classes: int | None) -> nn.Module:
+    """Call the user's function. Without data, it is left to its own defaults."""
+    return as_module(build_network(function, shape, classes) if classes else call_factory(function))
+
+
+def _from_function(
+    name: str, options: ModelOptions, shape: Shape, classes: int | None
+) -> ModelSource:
+    network = _called(name, shape, classes)
+    source = _built(name, network, options, is_published=_looks_published(network))
+    # A wrapped model takes images in [0, 1], whatever the network inside it was published with.
+    is_wrapped = any(isinstance(part, GCCSClassifier) for part in network.modules())
+    return replace(source, stored=Preprocessing()) if is_wrapped else source
+
+
+def _built(
+    name: str, network: nn.Module, options: ModelOptions, *, is_published: bool
+) -> ModelSource:
     return ModelSource(
         _shown(name),
         network,
@@ -91,28 +113,35 @@ def _shown(name: str) -> str:
     return public_path(Path(name)) if Path(name).is_dir() else name
 
 
-def _hardened(found: HardenedPath, options: ModelOptions, shape: Shape) -> ModelSource:
-    """As the model that it was made from was opened."""
-    path, record = found
-    classes, network = len(record.class_names), options.network or record.network
-    if options.network is None and (":" in (network or "") or record.model is None):
-        raise ValueError(
-            f"{path} needs the function that builds its network, and a file never imports code. "
-            f"Pass --model {network or 'module:function'}."
-        )
+def _hardened(
+    files: ModelFiles, record: Hardened, options: ModelOptions, shape: Shape
+) -> ModelSource:
+    """Open a hardened model in the way that the model it was made from was opened."""
+    path, weights = Path(files.location), files.hardened_weights
+    assert weights is not None
+    classes, network = len(record.class_names), options.network
+    if network is None and options.backbone is None:
+        network = record.network
+        if ":" in (network or "") or record.model is None:
+            raise ValueError(
+                f"{path} needs the function that builds its network, and a file never imports "
+                f"code. Pass --model {network or 'module:function'}."
+            )
     is_copy = record.model is not None and path.as_posix().endswith(record.model)
     key = options.weights_key or (record.weights_key if is_copy else None)
     statistics = options.statistics or record.statistics
     options = replace(options, network=network, weights_key=key, statistics=statistics)
     if record.model is None and network and names_factory(network):
-        source = _source(network, options, shape, classes)
+        source = _from_function(network, options, shape, classes)
         advice = "Name the function that built the model which was hardened."
-        file, inside = read_weights(path), without_normalisation(source.network)
+        inside = without_normalisation(source.network)
         with in_mode(inside, training=True):  # Some layers keep a cache in eval mode.
-            fill_network(file, inside, None, network, advice)
-        source = replace(source, weights_sha256=file_digest(path))
+            fill_network(weights, inside, None, network, advice)
+        source = replace(source, weights_sha256=weights.sha256)
     else:
-        source = _source(str(path), options, shape, classes, record.given_sha256)
+        source = _source(files, options, shape, classes)
+    if source.base:
+        _check_base(source, weights)
     if hasattr(inside := without_normalisation(source.network), "transform_input"):
         inside.transform_input = record.transform_input  # type: ignore[assignment]
     inner = inner_preprocessing(source.network)
@@ -123,8 +152,19 @@ def _hardened(found: HardenedPath, options: ModelOptions, shape: Shape) -> Model
     return replace(source, class_names=names, stored=stored, hardened=record)
 
 
+def _check_base(source: ModelSource, merged: WeightsFile) -> None:
+    """Compare a hardened adapter with its merged weights, since its base is known by name only."""
+    for name, weight in source.network.state_dict().items():
+        stored = merged.weights[""].get(name, weight)
+        if stored.shape != weight.shape or not torch.allclose(stored, weight, 1e-2, 1e-3):
+            raise ValueError(
+                f"{source.base} is not the base model on which {source.location} was hardened: "
+                f"{name} differs. Give the right one's folder or name with --model."
+            )
+
+
 def names_factory(name: str) -> bool:
-    if ":" not in name or name.endswith(_FILE_SUFFIXES) or name.startswith(_TIMM_FOLDER):
+    if ":" not in name or name.endswith(_FILE_SUFFIXES) or name.startswith(TIMM_FOLDER):
         return False
     return not Path(name).expanduser().exists()
 
@@ -132,20 +172,16 @@ def names_factory(name: str) -> bool:
 def _is_published(target: str, path: Path) -> bool:
     """A mistyped path should not become a download."""
     if path.is_dir():
-        return _describes_model(path)
+        return describes_model(path)
     if not target.endswith(_FILE_SUFFIXES) and timm_config(target):
         return True
     looks_local = path.parent.is_dir() or target.endswith(_FILE_SUFFIXES)
     return bool(_HUB_NAME.fullmatch(target)) and not looks_local
 
 
-def _describes_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
-
-
 def _located(name: str) -> str:
     """A hub's name keeps its forward slash on Windows too."""
-    path = Path(name.removeprefix(_TIMM_FOLDER)).expanduser()
+    path = Path(name.removeprefix(TIMM_FOLDER)).expanduser()
     return str(path) if path.is_dir() else name
 
 
@@ -155,45 +191,46 @@ def _from_timm(name: str, key: str | None) -> tuple[nn.Module, list[str]] | None
     return (download_from_timm(name), []) if timm_config(name) else None
 
 
-def _from_library(name: str, options: ModelOptions, shape: Shape, classes: int) -> ModelSource:
-    """The library that wrote it reads it."""
-    unmerged = None
+def _from_library(
+    name: str, options: ModelOptions, shape: Shape, classes: int | None
+) -> ModelSource:
+    """Open a folder, or a name on a hub, with the library that wrote it."""
+    unmerged, base = None, None
     if (Path(name).is_dir() or not timm_config(name)) and is_adapter(name):
-
-        def unmerged() -> nn.Module:
-            return _adapted(PeftAdapter(name), options.network, shape, classes)[0]
-
-        adapted, notes = _adapted(PeftAdapter(name), options.network, shape, classes)
-        kind, network = Kind.ADAPTER, adapted.merge_and_unload()
+        adapter = PeftAdapter(name)
+        base = _located(_base_name(adapter, options.network))
+        unmerged = partial(_adapted, adapter, base, options.network, shape, classes)
+        kind, network = Kind.ADAPTER, unmerged().merge_and_unload()
+        notes = [f"The adapter's base model is {_shown(base)}."]
     elif from_timm := _from_timm(name, options.weights_key):
         kind, (network, notes) = Kind.TIMM, from_timm
     else:
         kind, (network, notes) = Kind.HUGGING_FACE, read_hugging_face(name)
     source = _built(name, network, options, is_published=True)
-    return replace(source, notes=notes, kind=kind, unmerged=unmerged)
+    return replace(source, notes=notes, kind=kind, unmerged=unmerged, base=base)
 
 
 def _adapted(
-    adapter: PeftAdapter, stated: str | None, shape: Shape, classes: int
-) -> tuple[Any, list[str]]:
-    base = _located(_base_name(adapter, stated))
+    adapter: PeftAdapter, base: str, stated: str | None, shape: Shape, classes: int | None
+) -> Any:
     if names_factory(base) and base == stated:  # A file must not name code to import.
-        network, notes = as_module(build_network(base, shape, classes)), list[str]()
+        network = _called(base, shape, classes)
     elif not adapter.base_name and (from_timm := _from_timm(base, None)):
-        network, notes = from_timm
+        network, _ = from_timm
         adapter.resize_timm_head(network)
     else:
-        network, notes = adapter.hugging_face_base(base), []
-    return adapter.on(network), [f"The adapter's base model is {_shown(base)}.", *notes]
+        network = adapter.hugging_face_base(base)
+    return adapter.on(network)
 
 
 def _base_name(adapter: PeftAdapter, stated: str | None) -> str:
-    """In a table, --model may be meant for the other rows, and then it names no trained weights."""
-    name = _located(stated or "")
+    """Return the adapter's base. A --model without trained weights is for a table's other rows."""
+    name = _located(found_near(stated, Path(adapter.name))) if stated else ""
     has_weights = stated and _is_published(name, Path(name)) and not name.startswith("torchvision/")
     if has_weights and not timm_config(name):
         return name
-    if recorded := adapter.base_name:
+    if adapter.base_name:
+        recorded = found_near(adapter.base_name, Path(adapter.name))
         if _is_published(recorded, Path(recorded).expanduser()):
             return recorded
         raise ValueError(
@@ -228,12 +265,15 @@ def _own_unless_stated(network: nn.Module, options: ModelOptions) -> Preprocessi
 
 
 def _checkpoint(
-    path: Path, origin: Origin, options: ModelOptions, shape: Shape, classes: int
+    files: ModelFiles, options: ModelOptions, shape: Shape, classes: int
 ) -> ModelSource:
-    backbone = None
+    file, config, origin, backbone = files.file, files.config, files.origin, options.backbone
+    assert file and config and origin
     if options.network and origin.needs_backbone:
         backbone = build_network(options.network, origin.shape or shape, origin.classes or classes)
-    model = load(path, backbone=backbone)
+    model = restore_checkpoint(
+        file.path, file.content, config, origin, backbone=backbone, transform=options.transform
+    )
     own = None
     if size := origin.probed_size:  # Its normalisation is inside it, so only the size is left.
         usual = (
@@ -242,48 +282,57 @@ def _checkpoint(
         fits = usual and usual.resizing and usual.resizing.size == size
         own = Preprocessing(resizing=usual.resizing if usual and fits else Resizing(size))
     names = _listed(own_class_names(model))
-    source = ModelSource(public_path(path), model, file_digest(path), names, own, origin=origin)
-    return replace(source, kind=Kind.CHECKPOINT, location=str(path))
+    source = ModelSource(public_path(file.path), model, file.sha256, names, own, origin=origin)
+    return replace(source, kind=Kind.CHECKPOINT, location=str(file.path))
 
 
 def _plain_weights(
-    path: Path, options: ModelOptions, shape: Shape, classes: int, ancestor: str | None
+    file: WeightsFile, options: ModelOptions, shape: Shape, classes: int, given_sha256: str | None
 ) -> ModelSource:
-    file = read_weights(path)
-    if options.network is None:
-        folder = f" Or give its folder, {path.parent}." if _describes_model(path.parent) else ""
+    """Open a file of weights. `given_sha256` is that of the file it was hardened from, if any."""
+    run, name, own = TimmRun.stored_in(file), options.network, None
+    build: Builder = build_network
+    if run and run.network and run.is_network(name):
+        names, build = [run.network], run.build
+    elif name is None:
+        parent = file.path.parent
+        folder = f" Or give its folder, {parent}." if describes_model(parent) else ""
         raise ValueError(
-            f"{path} holds weights but not their network. Name it, as in --model resnet18 or "
+            f"{file.path} holds weights but not their network. Name it, as in --model resnet18 or "
             f"--model module:factory.{folder}"
         )
-    name, sha256 = options.network, file_digest(path)
-    if own := published_by_torchvision(name, ancestor or sha256):
-        name = f"torchvision/{name.removeprefix('torchvision/')}"
-    candidates = [
-        (one, size)
-        for one in networks_named(name)
-        for size in _sizes(one, shape[1:], bool(options.image_size))
-    ]
-    fitted = fit_weights(file, candidates, shape[0], classes, options.weights_key)
+    elif own := published_by_torchvision(name, given_sha256 or file.sha256):
+        names = [f"torchvision/{name.removeprefix('torchvision/')}"]
+    else:
+        names = networks_named(name)
+    size, is_stated = (run.image_size, True) if run else (shape[1:], bool(options.image_size))
+    candidates = [(one, tried) for one in names for tried in _sizes(one, size, is_stated=is_stated)]
+    fitted = fit_weights(file, candidates, shape[0], classes, options.weights_key, build)
     network = fitted.network
-    if own is None and not timm_config(fitted.name):
+    if run:
+        run.describe(network, was_wrapped=fitted.is_from_wrap)
+    elif own is None and not timm_config(fitted.name):
         own = usual_in_torchvision(fitted.name, network)
+    own = own.for_channels(fitted.shape[0]) if own else _own_unless_stated(network, options)
+    is_needed = fitted.bgr or not options.statistics
     return ModelSource(
-        public_path(path),
+        public_path(file.path),
         network,
-        sha256,
-        [*_listed(own_class_names(network)), *stored_class_names(file.settings)],
-        own.for_channels(fitted.shape[0]) if own else _own_unless_stated(network, options),
-        _looks_published(network),
-        None if options.statistics and not fitted.bgr else _stored(file, fitted),
-        built_as=(fitted.name, fitted.shape),
+        file.sha256,
+        [*_listed(own_class_names(network)), *stored_class_names(file.settings.values())],
+        own,
+        bool(run) or _looks_published(network),
+        _stored(file, fitted, own if run else None) if is_needed else None,
+        was_told_normalisation=fitted.is_from_wrap or bool(run and run.network),
+        # A name alone would not rebuild a network that was given other arguments.
+        built_as=None if run and run.arguments else (fitted.name, fitted.shape),
         notes=fitted.notes,
         kind=Kind.WEIGHTS,
-        location=str(path),
+        location=str(file.path),
     )
 
 
-def _sizes(name: str, size: Size, is_stated: bool) -> list[Size]:
+def _sizes(name: str, size: Size, *, is_stated: bool) -> list[Size]:
     """Those to build a network for, likeliest first. A transformer's weights fit only one."""
     usual = usual_sizes(name)
     own = [size] if is_stated or max(size) <= MAX_SIDE or ":" in name else []
@@ -294,15 +343,22 @@ def _sizes(name: str, size: Size, is_stated: bool) -> list[Size]:
     )
 
 
-def _stored(file: WeightsFile, fitted: Fitted) -> Preprocessing | None:
+def _stored(
+    file: WeightsFile, fitted: Fitted, loader: Preprocessing | None
+) -> Preprocessing | None:
+    """Return the normalisation that a file records. `loader` has that of timm's data loader."""
     found = fitted.statistics
-    if not found and not fitted.is_from_wrap:
-        found = [pair for one in file.settings for pair in statistics_in(one).values()]
+    if not (found or fitted.is_from_wrap or loader):
+        found = [pair for one in file.settings.values() for pair in statistics_in(one).values()]
         # A network with such buffers of its own applies them itself.
         found = [] if statistics_in(fitted.network.state_dict()) else found
-    if stored := stored_preprocessing(found, file.path):
+    stored = stored_preprocessing(found, file.path)
+    if loader and loader.statistics:
+        both = composed(loader.statistics, stored.statistics if stored else None)
+        stored = Preprocessing(both, source=f"as in the run of timm that wrote {file.path.name}")
+    if stored:
         return replace(stored, bgr=fitted.bgr)
-    return Preprocessing() if fitted.is_from_wrap else None
+    return Preprocessing() if fitted.is_from_wrap or loader else None
 
 
 def _listed(names: ClassNames | None) -> list[ClassNames]:

@@ -1,9 +1,10 @@
 """What a training checkpoint says about its input, beside the weights."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
@@ -16,7 +17,10 @@ _STATISTIC = re.compile(
     r"((?:.*\.)?(?:(?:new|pixel|image|img|input|data|dataset|norm|normalize)_)?)(means?|mu|stds?|sigma)",
     re.IGNORECASE,
 )
-_CLASS_KEYS = ("class_to_idx", "label2id", "idx_to_class", "id2label", "class_names", "classes")
+CLASS_KEYS = (
+    *("class_to_idx", "label2id", "idx_to_class", "id2label", "class_names", "classes"),
+    *("label_names", "label_descriptions"),
+)
 
 
 def statistics_in(values: Mapping[str, object]) -> dict[tuple[str, str], tuple[Numbers, Numbers]]:
@@ -40,8 +44,16 @@ def stored_preprocessing(found: list[tuple[Numbers, Numbers]], path: Path) -> Pr
     return Preprocessing(checked_statistics((mean, std)), source=f"stored in {path.name}")
 
 
-def stored_class_names(settings: Sequence[Mapping[str, object]]) -> Iterator[ClassNames]:
-    for value in (one[key] for key in _CLASS_KEYS for one in settings if key in one):
+def composed(
+    first: tuple[Numbers, Numbers], second: tuple[Numbers, Numbers] | None
+) -> tuple[Numbers, Numbers]:
+    """Return the mean and std of one normalisation that does the work of two in a row."""
+    (mean, std), (next_mean, next_std) = np.array(first), np.array(second or ((0,), (1,)))
+    return tuple((mean + std * next_mean).tolist()), tuple((std * next_std).tolist())
+
+
+def stored_class_names(settings: Collection[Mapping[str, object]]) -> Iterator[ClassNames]:
+    for value in (one[key] for key in CLASS_KEYS for one in settings if key in one):
         if isinstance(value, Mapping):
             is_by_name = all(isinstance(index, int) for index in value.values())
             by_index = {

@@ -1,5 +1,7 @@
-"""Reading and rewriting a file of weights as people save it, without running anything in it."""
+"""Read and rewrite a file of weights as people save it, without running anything in it."""
 
+import hashlib
+import json
 import pickle
 import pkgutil
 import re
@@ -8,14 +10,16 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ._hardened import METADATA_KEY
+from ._paths import without_root
+from ._stored import CLASS_KEYS
 
 Weights = dict[str, Tensor]
 
@@ -26,7 +30,7 @@ _MOST_UNPACKED_RATIO, _ALWAYS_UNPACKED = 4, 2**28
 
 
 class _Skipped:
-    """Stands in for a run's settings and scores, so that the real classes are never called."""
+    """This stands in for a run's settings and scores, so that their classes are never called."""
 
     stands_for: str
     state: object = None
@@ -38,7 +42,7 @@ class _Skipped:
         self.state = state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is written back as it was read."""
+        """Pickle the object as the one that it stands in for."""
         arguments = (
             one.original() if isinstance(one, type) and issubclass(one, _Skipped) else one
             for one in vars(self).get("arguments", ())
@@ -85,60 +89,110 @@ _SKIPPED_DICTS = [
 
 @dataclass(frozen=True)
 class WeightsFile:
+    """This holds all of a file in memory, so the file itself may be replaced or deleted.
+
+    Attributes:
+        path: Where it was read from.
+        sha256: The digest of its bytes.
+        content: The object that it holds.
+        metadata: The text that a safetensors file has in its header.
+        is_safetensors: Whether it is a safetensors file, and not one of `torch.save`.
+        weights: Every dict of tensors in `content`, by the keys that lead to it.
+        settings: The other dicts, likewise.
+    """
+
     path: Path
-    weights: dict[str, Weights]  # Every dict of tensors, by the keys that lead to it.
-    settings: list[dict[str, object]]  # The other dicts.
+    sha256: str
+    content: Any
+    metadata: dict[str, str]
+    is_safetensors: bool
+    weights: dict[str, Weights]
+    settings: dict[str, dict[str, Any]]
 
 
 def read_weights(path: Path) -> WeightsFile:
-    weights, settings = {}, []
-    for name, mapping in _dicts(_read(path), "", _MOST_NESTING, set()):
+    with path.open("rb") as file:
+        # A safetensors file starts with eight bytes for its header's length, and then the header.
+        is_safetensors = file.read(9)[8:] == b"{"
+        file.seek(0)
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        file.seek(0)
+        content, metadata = (
+            _read_safetensors(path, file.read()) if is_safetensors else (_unpickled(path, file), {})
+        )
+    weights: dict[str, Weights] = {}
+    settings = {}
+    for name, mapping in _dicts(content, "", _MOST_NESTING, set()):
         items = {key: value for key, value in mapping.items() if isinstance(key, str)}
         if tensors := OrderedDict((k, v) for k, v in items.items() if isinstance(v, Tensor)):
             # torch.save keeps the names of the modules, even of those that have no weights.
             tensors._metadata = getattr(mapping, "_metadata", None)  # type: ignore[attr-defined]
             weights[name] = tensors
         if len(tensors) < len(items) or set(items) == {"mean", "std"}:
-            settings.append(items)
+            settings[name] = items
     if not weights:
         raise ValueError(f"{path} holds no named weights. Save them with {_SAVE}.")
-    return WeightsFile(path, dict(weights), settings)
+    return WeightsFile(path, sha256, content, metadata, is_safetensors, weights, settings)
 
 
-def write_weights(path: Path, like: Path, changes: Mapping[str, Weights]) -> None:
-    """A copy of the file `like`, with some tensors replaced in each of these dicts."""
-    content: Any = _read(like)
-    for name, mapping in list(_dicts(content, "", _MOST_NESTING, set())):
+def write_weights(path: Path, like: WeightsFile, changes: Mapping[str, Weights]) -> None:
+    """Write the content of `like`, after replacing some tensors in each of the named dicts."""
+    for name, mapping in list(_dicts(like.content, "", _MOST_NESTING, set())):
         mapping.update(changes.get(name, {}))  # type: ignore[attr-defined]
-    if not _is_safetensors(like):
-        torch.save(content, path)
-        return
-    with safe_open(like, framework="pt") as file:
-        metadata = {
-            key: text for key, text in (file.metadata() or {}).items() if key != METADATA_KEY
-        }
-    safetensors.torch.save_file(content, path, metadata or None)
+    if like.is_safetensors:
+        metadata = {key: text for key, text in like.metadata.items() if key != METADATA_KEY}
+        safetensors.torch.save_file(like.content, path, without_roots(metadata) or None)
+    else:
+        torch.save(without_roots(like.content), path)
 
 
-def _is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"  # Its header follows the header's length.
+def without_roots(value: Any, seen: set[int] | None = None) -> Any:
+    """Cut each absolute path in `value` to its last name. Dicts and lists change in place."""
+    if isinstance(value, str):
+        return without_root(value)
+    seen = set() if seen is None else seen
+    if type(value) is tuple:
+        return tuple(without_roots(item, seen) for item in value)
+    if id(value) in seen or not isinstance(value, list | dict | _Skipped):
+        return value
+    seen.add(id(value))
+    if isinstance(value, list):
+        value[:] = [without_roots(item, seen) for item in value]
+    elif isinstance(value, dict):
+        # The name of a class may look like a path, as Open Images' /m/01g317 does.
+        items = [
+            (key, item) if key in CLASS_KEYS else without_roots((key, item), seen)
+            for key, item in value.items()
+        ]
+        value.clear()
+        value.update(items)
+    elif value.stands_for.endswith("Path"):
+        value.arguments = (without_root("/".join(map(str, value.arguments)).replace("//", "/")),)
+    else:
+        value.state = without_roots(value.state, seen)
+    return value
 
 
-def _read(path: Path) -> object:
-    if _is_safetensors(path):
-        try:
-            return safetensors.torch.load_file(path)
-        except SafetensorError as error:
-            raise ValueError(f"{path} is truncated or damaged ({error}).") from error
+def _read_safetensors(path: Path, data: bytes) -> tuple[Weights, dict[str, str]]:
+    try:
+        tensors = safetensors.torch.load(data)
+    except (SafetensorError, KeyError) as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}).") from error
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return dict(sorted(tensors.items())), header.get("__metadata__") or {}
+
+
+def _unpickled(path: Path, file: IO[bytes]) -> object:
     stand_ins: list[Any] = [
         (type("_Skipped", (_Skipped,), {"stands_for": name}), name) for name in _SKIPPED
     ]
     stand_ins += [(_SkippedDict, name) for name in _SKIPPED_DICTS]
     try:
-        mapped = zipfile.is_zipfile(path) and _is_plain_archive(path)
+        if zipfile.is_zipfile(file):
+            _check_archive(path, file)
+        file.seek(0)
         with torch.serialization.safe_globals(stand_ins):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise ValueError(
@@ -153,9 +207,9 @@ def _read(path: Path) -> object:
         raise ValueError(f"{path} is truncated, or holds no PyTorch weights ({cause}).") from error
 
 
-def _is_plain_archive(path: Path) -> bool:
-    """Whether it can be mapped. It refuses what torch.load must not be given."""
-    with zipfile.ZipFile(path) as archive:
+def _check_archive(path: Path, file: IO[bytes]) -> None:
+    """Refuse an archive that holds code, or that would unpack to far more than its size."""
+    with zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
     if any(entry.filename.endswith(("constants.pkl", "archive_format")) for entry in entries):
         raise ValueError(
@@ -168,7 +222,6 @@ def _is_plain_archive(path: Path) -> bool:
             f"{path} unpacks to {unpacked:,} bytes, past the limit of {_MOST_UNPACKED_RATIO} times "
             "its size."
         )
-    return all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
 
 
 def _dicts(

@@ -1,5 +1,7 @@
 """Writing a hardened network in the format in which the user gave it."""
 
+import copy
+import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,14 +14,15 @@ from torch import Tensor, nn
 from gccs_plugin.storage.files import plain_tensors
 
 from ..data import ImageRecord
-from ._adapters import ADAPTER_CONFIG, adapter_weights
+from ._adapters import adapter_weights
 from ._checkpoints import hardened_checkpoint, inner_preprocessing, without_normalisation
 from ._hardened import CHECKPOINT, MODEL_FOLDER, WEIGHTS, Hardened
 from ._hugging_face import PROCESSOR_FILES, file_in
 from ._model_source import Kind, ModelSource
 from ._opened import OpenedModel
+from ._paths import relative_name
 from ._weight_sets import weight_sets
-from ._weights_file import read_weights, write_weights
+from ._weights_file import read_weights, without_roots, write_weights
 
 
 def write_hardened(
@@ -40,7 +43,7 @@ def write_hardened(
         network = _merged(source, network)
     state = without_normalisation(network).state_dict()
     tensors = plain_tensors({key: one for key, one in state.items() if isinstance(one, Tensor)})
-    record = _record(opened, model, trained_on, chosen_on)
+    record = _record(opened, folder, model, trained_on, chosen_on)
     safetensors.torch.save_file(tensors, folder / WEIGHTS, record.metadata())
 
 
@@ -60,7 +63,11 @@ def _write_as_given(
         return f"{MODEL_FOLDER}/{Path(given).name}"
     if source.kind == Kind.ADAPTER:
         _save(adapter_weights(network), place / "adapter_model.safetensors")
-        _copy_files(given, [ADAPTER_CONFIG, "config.json", *PROCESSOR_FILES], place)
+        config = copy.deepcopy(network.peft_config["default"])
+        if config.base_model_name_or_path and source.base:
+            config.base_model_name_or_path = relative_name(source.base, folder)
+        config.save_pretrained(place)
+        _copy_files(given, ["config.json", *PROCESSOR_FILES], place)
     elif source.kind == Kind.HUGGING_FACE:
         network.save_pretrained(place)
         _copy_files(given, PROCESSOR_FILES, place)
@@ -71,6 +78,8 @@ def _write_as_given(
         from timm.models import save_for_hf
 
         save_for_hf(network, str(place), safe_serialization=True)
+    for path in place.glob("*.json"):
+        path.write_text(json.dumps(without_roots(json.loads(path.read_bytes())), indent=2))
     return MODEL_FOLDER
 
 
@@ -87,15 +96,15 @@ def _write_file(given: Path, network: nn.Module, path: Path) -> None:
             for name, old in found.weights.items():
                 state[name].copy_(new := state[name].to(old.dtype))
                 changes.setdefault(found.place, {})[found.keys[name]] = new
-    write_weights(path, given, {place: plain_tensors(new) for place, new in changes.items()})
+    write_weights(path, file, {place: plain_tensors(new) for place, new in changes.items()})
 
 
 def _merged(source: ModelSource, adapted: nn.Module) -> nn.Module:
     """In a second copy, since merging cannot be undone."""
     assert source.unmerged is not None
-    copy: Any = source.unmerged()
-    copy.load_state_dict(adapted.state_dict())
-    return copy.merge_and_unload()
+    second: Any = source.unmerged()
+    second.load_state_dict(adapted.state_dict())
+    return second.merge_and_unload()
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
@@ -110,16 +119,22 @@ def _copy_files(model: str, names: Iterable[str], folder: Path) -> None:
 
 
 def _record(
-    opened: OpenedModel, model: str | None, trained_on: ImageRecord, chosen_on: ImageRecord
+    opened: OpenedModel,
+    folder: Path,
+    model: str | None,
+    trained_on: ImageRecord,
+    chosen_on: ImageRecord,
 ) -> Hardened:
     source, steps, resizing = opened.source, opened.steps, opened.reading.resizing
     inner = inner_preprocessing(source.network)
     stated = opened.options.network or (source.hardened.network if source.hardened else None)
-    network = source.function(stated) or (source.built_as[0] if source.built_as else stated)
+    network = source.function(stated) or stated
+    if source.kind == Kind.WEIGHTS:
+        network = source.built_as[0] if source.built_as else source.function(stated)
     key = opened.options.weights_key or (source.hardened.weights_key if source.hardened else None)
     return Hardened(
         model,
-        network,
+        network and relative_name(network, folder),
         key if source.kind == Kind.WEIGHTS else None,
         source.hardened.given_sha256 if source.hardened else source.weights_sha256,
         steps.statistics or inner.statistics,

@@ -203,6 +203,45 @@ def test_an_adapter_that_does_not_fit(change):
         opened()
 
 
+OLD_NAMES = {
+    "vit.layers.": "vit.encoder.layer.",
+    "q_proj": "attention.query",
+    "v_proj": "attention.value",
+    "o_proj": "output.dense",
+    "mlp.fc2": "output.dense",
+}
+
+
+def as_transformers_4_named_it(weights):
+    for key in list(weights):
+        old = key
+        for ours, theirs in OLD_NAMES.items():
+            old = old.replace(ours, theirs)
+        weights[old] = weights.pop(key)
+
+
+@pytest.mark.parametrize(
+    ("options", "old_options"),
+    [
+        ({"target_modules": ["q_proj", "v_proj"]}, {"target_modules": ["query", "value"]}),
+        (
+            {"target_modules": ["o_proj", "fc2"], "use_dora": True, "bias": "lora_only"},
+            {"target_modules": r".*output\.dense"},
+        ),
+        (
+            {"target_modules": ["q_proj", "v_proj"], "alpha_pattern": {"v_proj": 1}},
+            {"target_modules": ["query", "value"], "alpha_pattern": {"value": 1}},
+        ),
+    ],
+)
+def test_an_adapter_from_transformers_4(options, old_options):
+    base_folder()
+    model = adapter_folder(**options)
+    edit_weights("tuned/adapter_model.safetensors", as_transformers_4_named_it)
+    edit_json("tuned/adapter_config.json", **old_options)
+    assert_same(opened(), model)
+
+
 def test_a_hugging_face_folder_with_layers_that_its_config_lacks():
     base_folder()
     edit_weights("base/model.safetensors", lambda one: one.update(total_ops=torch.ones(1)))

@@ -1,0 +1,30 @@
+"""Keep absolute paths out of the models that we write, since people pass such files on."""
+
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+
+def without_root(text: str) -> str:
+    """Cut an absolute path to its last name, and return any other text as it is."""
+    is_absolute = PurePosixPath(text).is_absolute() or PureWindowsPath(text).is_absolute()
+    return PureWindowsPath(text).name or text if is_absolute else text
+
+
+def relative_name(name: str, folder: Path) -> str:
+    """Rewrite an absolute path so that `found_near` finds it from `folder`, if it lies near."""
+    path = Path(name).expanduser()
+    if path.is_absolute():
+        path = path.resolve()
+        # The root is left out, since a path from there is as telling as the absolute one.
+        for parent in folder.resolve().parents[:-1]:
+            if parent in path.parents:
+                return path.relative_to(parent).as_posix()
+    return without_root(name)
+
+
+def found_near(name: str, folder: Path) -> str:
+    """Return `name`, or the folder of that name beside `folder` or beside one of its parents."""
+    if folder.is_dir() and not Path(name).expanduser().exists():
+        for parent in folder.resolve().parents[:-1]:
+            if (parent / name).is_dir():
+                return str(parent / name)
+    return name
