@@ -14,7 +14,6 @@ TRAINING = "--epochs 1 --workers 1"
 COMMANDS = [
     f"train {DATA} {TRAINING} --defense cross-entropy --out model.safetensors",
     f"audit timm-model {DATA} {ATTACKS} --out audit",
-    f"audit timm-model {DATA} {ATTACKS} --out audit --baseline audit --overwrite",
     f"harden timm-model {DATA} {TRAINING} {ATTACKS} --max-clean-drop 1 --out hardened",
     f"table {DATA} {TRAINING} {ATTACKS} --defenses gccs --tuning never --attacks pgd "
     "--curve-images 0 --out table",

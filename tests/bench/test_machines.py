@@ -183,9 +183,10 @@ def test_a_log_gets_the_time_left_of_every_running_stage(monkeypatch, capsys):
         for _, __ in ((a, b) for a in track(range(2), "Rows") for b in track(range(4), "Steps")):
             now[0] += 10
     assert capsys.readouterr().err.splitlines() == [
-        "Steps, about 0:00:20 left (50% done).",
-        "Rows, about 0:00:40 left (50% done).",
-        "Rows, about 0:00:40 left (50% done); Steps, about 0:00:20 left (50% done).",
+        "Rows (0% done); Steps, about 0:00:20 left (50% done).",
+        "Rows (0% done).",
+        "Rows, about 0:00:20 left (50% done); Steps, about 0:00:20 left (50% done).",
+        "Rows (50% done).",
     ]
 
 

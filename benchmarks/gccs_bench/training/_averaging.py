@@ -9,7 +9,7 @@ from torch.optim.swa_utils import update_bn
 
 
 class Average:
-    """A plain mean of the first `span` steps, and from then on an exponential one of that span.
+    """Averages the weights: uniformly for `span` steps, and then exponentially with that span.
 
     Unlike torch's AveragedModel it reads no counter from the device, and never includes the
     untrained weights, which in a short run would not fade in time.
@@ -22,7 +22,7 @@ class Average:
         self.values = {name: value.clone() for name, value in self._live.items()}
 
     def update(self, step: int) -> None:
-        """`step` counts from 1."""
+        """Add the present weights to the average. `step` counts from 1."""
         if self.span:
             share = 1 / max(1, min(step, self.span))
             torch._foreach_lerp_(list(self.values.values()), list(self._live.values()), share)
@@ -32,7 +32,7 @@ class Average:
             value.copy_(values.get(name, value))
 
     def apply(self, batches: Iterable[Tensor]) -> None:
-        """Batch norm's statistics are measured afresh on `batches`.
+        """Give the model the averaged weights, and measure batch norm afresh on `batches`.
 
         Their average would not fit these weights: under a strong decay, variances fall so far that
         the first steps' outweigh all others.

@@ -1,4 +1,4 @@
-"""A row's untrained model: its transform, normalisation, network and head."""
+"""Building a defense's untrained model: its transform, normalisation, network and head."""
 
 import copy
 from dataclasses import dataclass
@@ -21,14 +21,14 @@ from ..models import PixelTransform, TransformedNetwork, build_network
 
 @dataclass(frozen=True)
 class Blueprint:
-    """The table's options, with whatever a row has in their place."""
+    """Describes a network by the shared options, or by a defense's own where it has them."""
 
     model: str
     pretrained: bool
     head: str | None
     normalization: str | None  # None leaves it to the network.
     transform: str | None = None
-    is_the_rows: bool = False  # Then the row's options describe the network, and no flag does.
+    is_the_rows: bool = False  # The defense's options describe the network, and no flag does.
 
     @classmethod
     def of(cls, setup: Training, own: RowNetwork) -> "Blueprint":
@@ -60,16 +60,16 @@ class Blueprint:
             raise ValueError(self._about_head(error.candidates)) from error
 
     def trained_network(self, data: Dataset) -> nn.Module | None:
-        """If it comes with trained weights. A user's factory may load some of its own accord."""
+        """Return the network if it comes with trained weights, which a user's factory may load."""
         if not self.pretrained and ":" not in self.model:
             return None
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # Its new head has a say in the learning rate.
+            torch.default_generator.manual_seed(0)  # The new head affects the learning rate.
             network = self._network(data)
         return network if self.pretrained or is_trained(network) else None
 
     def usual_normalization(self, has_trained_weights: bool) -> Normalization:
-        """A factory may begin with steps that are defined on pixels."""
+        """Choose the default. A user's own network may begin with steps that need raw pixels."""
         if self.pretrained:
             return "model"
         return "none" if ":" in self.model and not has_trained_weights else "data"
