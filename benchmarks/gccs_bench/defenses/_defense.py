@@ -17,6 +17,7 @@ from gccs_plugin.arguments.checks import suggest
 from gccs_plugin.arguments.options import checked_options, option_types
 from gccs_plugin.defaults import DEFAULT_MEAN
 
+from ..storage import public_argument
 from ._kinds import (
     GRID_SIZE,
     PARTS,
@@ -67,6 +68,9 @@ class Defense:
     own_title: str | None = field(default=None, compare=False)
     # As the user gave them, but for the title, on which no figure depends.
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # A table fills these two in for a row that has a user's code.
+    fingerprint: str | None = None
+    own_loss_value: float | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Defense":
@@ -99,7 +103,7 @@ class Defense:
             keywords = {key: value for key, value in options.items() if key not in ours}
             loss = first.configured(keywords, checked.get("setting"), checked.get("grid"))
             parts: tuple[Part, ...] = (loss,)
-            checked |= loss.keywords
+            checked |= {key: public_argument(value) for key, value in loss.keywords.items()}
         else:
             by_part = [_option_types(part) for part in self.parts]
             types = _ROW_OPTIONS | {key: kind for own in by_part for key, kind in own.items()}
@@ -169,15 +173,27 @@ class Defense:
 
     @cached_property
     def source(self) -> str | None:
-        """For a user's loss, network or transform, a digest that changes when its files do."""
+        """The digests of the user's source files behind the row, then `+` and its fingerprint."""
         losses = (part.source for part in self.parts if isinstance(part, OwnLoss))
-        return "-".join(filter(None, [*losses, *self.network.digests])) or None
+        files = "-".join(filter(None, [*losses, *self.network.digests]))
+        return f"{files}+{self.fingerprint}" if self.fingerprint else files or None
+
+    @property
+    def user_code(self) -> list[str]:
+        """The `module:name` of the row's own loss, network and transform."""
+        losses = (part.reference for part in self.parts if isinstance(part, OwnLoss))
+        return [*losses, *self.network.user_code]
+
+    @property
+    def keywords(self) -> Mapping[str, Any]:
+        """The keywords of a user's loss. Unlike the recorded `options`, they keep whole paths."""
+        return self.parts[0].keywords if isinstance(self.parts[0], OwnLoss) else {}
 
     @cached_property
     def loss_value(self) -> float | None:
-        """For a built-in loss, its value on a fixed batch. An edit that matters changes that."""
+        """The value of the loss on a fixed batch, by which a change to it is noticed."""
         if self.has_own_loss:
-            return None
+            return self.own_loss_value
         with seeded(0), torch.enable_grad():
             layers = nn.Flatten(), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 3)
             x, y = torch.rand(12, 1, 4, 4).double(), torch.arange(12) % 3
@@ -190,11 +206,17 @@ class Defense:
     def identity(self) -> list[object]:
         """All that sets its training apart from another row's, for the key of a stored piece."""
         value = None if self.loss_value is None else f"{self.loss_value:.5g}"
-        return [self.name, self.options, self.source, value, self.learning_rate, self.weight_decay]
+        options = {**self.options, **self.keywords}
+        return [self.name, options, self.source, value, self.learning_rate, self.weight_decay]
 
     @property
     def has_own_loss(self) -> bool:
         return isinstance(self.parts[0], OwnLoss)
+
+    @property
+    def uses_threat(self) -> bool:
+        """Whether its loss depends on the eps or the norm."""
+        return any(part.is_adversarial or getattr(part, "offered", None) for part in self.parts)
 
     @property
     def is_gccs(self) -> bool:

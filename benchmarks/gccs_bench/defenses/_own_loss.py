@@ -53,7 +53,7 @@ class OwnLoss(WholeLoss):
                     raise ValueError(f"{self.name} takes no keywords; got {key!r}.")
                 check_choice(f"keyword of {self.name}", key, list(named))
         try:
-            self._signature.bind("model", "x", "y", **dict.fromkeys([*self._offered, *passed]))
+            self._signature.bind("model", "x", "y", **dict.fromkeys([*self.offered, *passed]))
         except TypeError as error:
             raise ValueError(
                 f"{self.name} must be a function from (model, x, y) to a loss, whose other "
@@ -80,11 +80,11 @@ class OwnLoss(WholeLoss):
     def source(self) -> str | None:
         """What it is offered counts too, since earlier releases left it its defaults."""
         digest = source_digest(self.reference)
-        return digest and "-".join([digest, *self._offered])
+        return digest and "-".join([digest, *self.offered])
 
     def loss(self, context: Context) -> Loss:
         threat = {"eps": context.eps, "norm": context.norm.name}
-        keywords = {name: threat[name] for name in self._offered} | dict(self.keywords)
+        keywords = {name: threat[name] for name in self.offered} | dict(self.keywords)
         if self.tuned:
             keywords[self.tuned] = self.value
         return partial(import_object(self.reference), **keywords)
@@ -102,7 +102,8 @@ class OwnLoss(WholeLoss):
         return {one.name: one for one in others if one.kind in kinds}
 
     @property
-    def _offered(self) -> list[str]:
+    def offered(self) -> list[str]:
+        """Those of `eps` and `norm` that the function names, and therefore gets."""
         return [name for name in _OFFERED if name in self._parameters]
 
     @property

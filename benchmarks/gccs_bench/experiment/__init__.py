@@ -3,9 +3,9 @@
 Nothing here imports torch, so that `--help` and a mistyped flag are answered at once.
 """
 
-from ._commands import Experiment, ReportCommand, TrainCommand, TrainingCommand
+from ._commands import Attacks, Experiment, ReportCommand, TrainCommand, TrainingCommand
 from ._flags import add_flags
-from ._model_commands import AuditCommand, HardenCommand
+from ._model_commands import AuditCommand, HardenCommand, HardenOptions
 from ._presets import PRESETS
 from ._reading import check_own_options, flag_name, read_options
 from ._settings import (
@@ -23,6 +23,7 @@ from ._user_code import (
     OUR_PACKAGES,
     file_digest,
     import_object,
+    is_library,
     reload_edited_modules,
     source_digest,
 )
@@ -33,11 +34,13 @@ __all__ = [
     "OPTIMIZERS",
     "OUR_PACKAGES",
     "PRESETS",
+    "Attacks",
     "AuditCommand",
     "Command",
     "Experiment",
     "FileFormat",
     "HardenCommand",
+    "HardenOptions",
     "Measuring",
     "Normalization",
     "Regime",
@@ -55,6 +58,7 @@ __all__ = [
     "file_digest",
     "flag_name",
     "import_object",
+    "is_library",
     "read_options",
     "reload_edited_modules",
     "source_digest",

@@ -28,13 +28,12 @@ class _UserFile(NamedTuple):
     digest: str
 
 
-_imported: dict[
-    str, list[_UserFile]
-] = {}  # For each reference, the files as this process runs them.
+# This holds each reference's files as they were when this process first looked at them.
+_imported: dict[str, list[_UserFile]] = {}
 
 
 def import_object(reference: str) -> Any:
-    """What `module:name` refers to. The module may be in the current folder."""
+    """Return the object that `module:name` names. The module may be in the current folder."""
     if "" not in sys.path:  # A named folder would go on hiding the next one after a chdir.
         sys.path.append("")
     try:
@@ -45,7 +44,7 @@ def import_object(reference: str) -> Any:
 
 
 def source_digest(reference: str) -> str | None:
-    """Of the module that `module:name` names, and of the user's modules that it imports."""
+    """Return a digest of the source files of this module and of the user's that it imports."""
     home = getattr(import_object(reference), "__module__", None) or ""
     if reference not in _imported:
         files = _user_modules(_module_name(reference)).items()
@@ -55,7 +54,7 @@ def source_digest(reference: str) -> str | None:
 
 
 def reload_edited_modules() -> None:
-    """Before a command starts. In a notebook, a module can be older than its file."""
+    """Reload the user's modules whose files have changed since an earlier command used them."""
     for reference, files in list(_imported.items()):
         if any(_file_of(file.module) != file.path for file in files):
             del _imported[reference]  # The name now means another module.
@@ -76,12 +75,12 @@ def _module_name(reference: str) -> str:
 
 
 def _user_modules(first: str) -> dict[str, Path]:
-    """Each comes after those that it imports."""
+    """Return the files of a module and of the user's that it imports, each after its imports."""
     found: dict[str, Path] = {}
     seen = set()
 
     def visit(name: str) -> None:
-        if name in seen or (name != first and _is_library(name.partition(".")[0])):
+        if name in seen or (name != first and is_library(name)):
             return
         seen.add(name)
         if path := _file_of(name):
@@ -97,7 +96,9 @@ def _is_ours(name: str) -> bool:
     return name.partition(".")[0] in OUR_PACKAGES
 
 
-def _is_library(package: str) -> bool:
+def is_library(module: str) -> bool:
+    """Tell whether a module is installed or is this project's, and so is not the user's own."""
+    package = module.partition(".")[0]
     if _is_ours(package) or package in sys.stdlib_module_names:
         return True
     with suppress(ImportError, ValueError):
@@ -115,7 +116,7 @@ def _file_of(name: str) -> Path | None:
 
 
 def _imports(name: str, path: Path) -> Iterator[str]:
-    """Its packages, the modules among its globals, and those of its import statements anywhere."""
+    """Yield a module's package, the modules among its globals, and all that it imports."""
     parent = name.rpartition(".")[0]
     if parent:
         yield parent

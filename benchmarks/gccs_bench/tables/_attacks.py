@@ -22,7 +22,8 @@ from gccs_plugin.arguments.checks import suggest
 from gccs_plugin.arguments.options import checked_options, option_types
 from gccs_plugin.arguments.registry import Registry
 
-from ..experiment import import_object, source_digest
+from ..experiment import import_object
+from ..storage import public_argument
 
 ATTACKS: Registry[Attack] = Registry("attack", "title")
 DEFAULT_ATTACKS = tuple(ATTACKS.add(kind).name for kind in (PGD, TGSM, JSMA))
@@ -49,7 +50,7 @@ class OwnAttack(Attack):
             return self.function(scratch, x, y, threat.eps, **self.options)
 
     def settings(self, threat: Threat) -> dict[str, Any]:
-        return self.options | {"source": source_digest(self.name)}
+        return {key: public_argument(value) for key, value in self.options.items()}
 
 
 def build_attack(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gccs_adapters.attacks import Attack, Threat, perturb
 from gccs_plugin import Simplex
 from gccs_plugin.threat_models.norms import Norm
+from gccs_plugin.torch_guards.memory import BatchSize
 
 from ..auditing import TABLE_ADVICE, Audit, AuditReport, Chunks
 from ..data import ImagesInMemory, Split, correct, outputs
@@ -44,7 +45,8 @@ class Evaluation:
     def __post_init__(self) -> None:
         self.settings = self.plan.settings
         self.x, self.y = self.test[: self.settings.attack_images].tensors()
-        self.batch_size = max(_BATCH, _TINY_BATCH_VALUES // self.x[0].numel())
+        most = max(_BATCH, _TINY_BATCH_VALUES // self.x[0].numel())
+        self.batch_size = BatchSize.for_images(self.x.shape[1:], most).size
         self.side_audit = {"batch_size": self.batch_size, "tries_stock_pgd": False}
         self.counted = [attack for attack in self.plan.attacks if not attack.has_own_budget]
 
@@ -80,7 +82,7 @@ class Evaluation:
 
     def _perturbed(self, attack: Attack, threat: Threat, count: int) -> Tensor:
         x, y = self.x[:count], self.y[:count]
-        size = _BATCH if attack.needs_rehearsal else self.batch_size
+        size = min(_BATCH, self.batch_size) if attack.needs_rehearsal else self.batch_size
         return perturb(attack, self.model, x, y, threat, seed=self.seed, batch_size=size)
 
     def _right(self, images: Tensor) -> Tensor:

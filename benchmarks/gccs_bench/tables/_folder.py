@@ -16,18 +16,16 @@ from .report import REPORT_FILES, curve_files, own_report_files, report_files
 
 
 class TableFolder:
+    """Writes a table to its folder, and deletes only the files that a table wrote there."""
+
     def __init__(self, output: OutputFolder, given: Sequence[str]) -> None:
         """`given` are the user's models, which must outlive this command wherever they lie."""
         self.output, self.given = output, {Path(one).expanduser().resolve() for one in given}
+        self.grows = self.replaces = False
         self.written: set[str] = set()
         self.old: list[str] = []  # The files of the runs that the folder has.
         with suppress(FileNotFoundError, ValueError):
             self.old = _files_of(RESULTS_RECORD.read(output.path / RESULTS_RECORD.file).runs)
-
-    @property
-    def is_unreported(self) -> bool:
-        names = [*REPORT_FILES, RESULTS_RECORD.file] if self.output.overwrite else REPORT_FILES
-        return not any((self.output.path / name).exists() for name in names)
 
     def claim(self, jobs: Sequence[Job], results: Results) -> None:
         """Refuse, before any work, whatever would cost the user a file."""
@@ -36,19 +34,31 @@ class TableFolder:
         staying = _files_of(job.stored for job in jobs if job.stored)
         self._spare_given({*new, *self.old} - set(staying))
 
-    def add_finished(self, results: Results, stages: RunStages) -> None:
-        """Up to the first run that is unfinished, so that their order never depends on timing."""
-        runs = list(filter(None, takewhile(bool, map(stages.finished, stages.jobs))))
-        self._write(replace(results, runs=runs), stages, {})
+    def begin(self, *, replaces: bool, has_pending: bool) -> None:
+        """Choose how to write. `replaces` says whether any stored figure gives way to a new one.
 
-    def publish(self, results: Results, stages: RunStages, keeps_earlier: bool) -> None:
+        A new table grows run by run. Any other is replaced only when the new one is whole.
+        """
         output = self.output
-        obsolete = sorted(set(self.old) - set(_files_of(results.runs)))
-        obsolete += [name for name in leftover_work(output.path) if not output.is_foreign(name)]
-        obsolete += own_report_files(output)
+        names = [*REPORT_FILES, RESULTS_RECORD.file] if output.overwrite else REPORT_FILES
+        is_reported = any((output.path / name).exists() for name in names)
+        self.replaces = replaces
+        self.grows = output.work.workers.is_main and not (is_reported or replaces or has_pending)
+
+    def add_finished(self, stages: RunStages) -> None:
+        """Write the runs up to the first unfinished one, so that timing never changes the order."""
+        if self.grows:
+            runs = list(filter(None, takewhile(bool, map(stages.finished, stages.jobs))))
+            self._write(replace(stages.results, runs=runs), stages, {})
+
+    def publish(self, results: Results, stages: RunStages) -> None:
+        """Write the whole table, and remove what an earlier one wrote that would contradict it."""
+        output = self.output
+        outdated = sorted(set(self.old) - set(_files_of(results.runs)))
+        outdated += [*leftover_work(output.path), *REPORT_FILES, *own_report_files(output)]
+        obsolete = [name for name in outdated if not output.is_foreign(name)]
         self._spare_given(obsolete)
-        report = report_files(results)
-        if kept := self._write(results, stages, report, [*REPORT_FILES, *obsolete], keeps_earlier):
+        if kept := self._write(results, stages, report_files(results), obsolete):
             note(f"The earlier results are kept in {kept}.")
 
     def _write(
@@ -57,14 +67,13 @@ class TableFolder:
         stages: RunStages,
         report: Mapping[str, bytes],
         obsolete: Sequence[str] = (),
-        keeps_earlier: bool = False,
     ) -> Path | None:
         files: dict[str, Content] = {RESULTS_RECORD.file: RESULTS_RECORD.encoded(results), **report}
         for job in stages.jobs[: len(results.runs)]:
             if job.file_names[0] not in self.written:
                 files |= stages.new_files(job)
         staying = [name for name in _files_of(results.runs) if name not in files]
-        kept = self.output.replace(files, obsolete, keeps_earlier, staying)
+        kept = self.output.replace(files, obsolete, keeps_earlier=self.replaces, staying=staying)
         self.written |= files.keys()
         return kept
 

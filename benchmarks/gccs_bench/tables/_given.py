@@ -9,12 +9,13 @@ from gccs_adapters.guard import Guarded, SelectedOutputs
 from gccs_plugin.arguments.options import checked_options
 
 from ..auditing import AuditedModel
-from ..data import Split, changed_since, shared_images
+from ..data import Split, changed_since, shared_images, unrecognisable
 from ..experiment import Experiment
-from ..models import ModelOptions, open_model, plain_checkpoint
+from ..models import ModelOptions, copied_checkpoint, open_model, plain_checkpoint
 from ..rendering import note
 from ..storage import digest
 from ..training import Trainer
+from ._probes import Prober
 from ._records import Run, checkpoint_name
 
 _ASSUMPTION = "The data has no test split, so the held-out fifth was taken as unseen by this model."
@@ -28,6 +29,7 @@ class GivenRow:
     audited: AuditedModel
     model: nn.Module
     own_title: str | None = None
+    fingerprint: str | None = None  # It has one if a user's code builds it.
 
     @classmethod
     def of(cls, target: str, options: ModelOptions, trainer: Trainer) -> "GivenRow":
@@ -36,7 +38,11 @@ class GivenRow:
         origin, mapping, model = opened.source.origin, opened.mapping, opened.model
         # All rows share the test images, so none can be left out for this one.
         record = opened.source.trained_on
-        if record and (count := shared_images(record.recognises(data.test, data.train))):
+        if record and record.is_blind_to(data):
+            raise ValueError(
+                f"{unrecognisable(target, data)} Give the data a test split that it has not seen."
+            )
+        if record and (count := shared_images(record.has_seen(data.test, data))):
             raise ValueError(
                 f"{target} was trained on {count:,} of the {len(data.test):,} test images in "
                 f"{data.name}. Give the data a test split that it has not seen, or use gccs "
@@ -54,6 +60,15 @@ class GivenRow:
         audited = AuditedModel.of(opened, data.test, notes, warnings).with_checked_input()
         return cls(row_name(target), audited, model)
 
+    def identified(self, prober: Prober) -> "GivenRow":
+        """Return the row with a fingerprint, if a user's code builds its model."""
+        opened = self.audited.opened
+        names = [opened.target, opened.options.network]
+        if not (code := [name for name in prober.code.objects if name in names]):
+            return self
+        fingerprint = prober.model(code, lambda: opened.source.network, self.audited.images)
+        return replace(self, fingerprint=fingerprint)
+
     @property
     def title(self) -> str:
         is_file = Path(self.audited.opened.target).expanduser().is_file()
@@ -70,7 +85,7 @@ class GivenRow:
         return Run(
             self.name,
             seed,
-            digest(opened.identity),
+            "+".join(filter(None, [digest(opened.identity), self.fingerprint])),
             self.title,
             checkpoint=self.checkpoint_name if self._can_be_saved else None,
             caveat=" ".join(caveats).rstrip(".") or None,
@@ -87,7 +102,7 @@ class GivenRow:
         if not self._can_be_saved:
             return {}
         if opened.source.built_as is None:
-            return {self.checkpoint_name: Path(opened.target).expanduser().read_bytes()}
+            return {self.checkpoint_name: copied_checkpoint(Path(opened.target).expanduser())}
         by_output = sorted(zip(opened.mapping.indices, opened.data.class_names, strict=True))
         content = plain_checkpoint(
             opened.source.network,
@@ -112,13 +127,14 @@ def row_name(target: str) -> str:
     return Path(target).name if Path(target).expanduser().exists() else target
 
 
-def given_rows(experiment: Experiment, trainer: Trainer) -> list[GivenRow]:
+def given_rows(experiment: Experiment, prober: Prober) -> list[GivenRow]:
     options = ModelOptions.of(experiment)
     rows = []
     for target in dict.fromkeys(experiment.checkpoint):
         own = experiment.options.get(target, experiment.options.get(row_name(target), {}))
         title = checked_options(target, own, {"title": str}).get("title")
-        rows.append(replace(GivenRow.of(target, options, trainer), own_title=title))
+        row = replace(GivenRow.of(target, options, prober.trainer), own_title=title)
+        rows.append(row.identified(prober))
     names = [row.name for row in rows]
     for row in rows:
         if names.count(row.name) > 1:

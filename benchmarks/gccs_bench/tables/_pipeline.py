@@ -7,31 +7,36 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..defenses import BASELINE
+from gccs_plugin.torch_guards.memory import batch_limit
+
+from ..data import write_sketches
 from ..experiment import Experiment
 from ..rendering import note
-from ..storage import OutputFolder, output_folder
+from ..storage import output_folder
 from ..workers import Workers, chosen_kernels
 from ._finding import default_folder
 from ._folder import TableFolder
 from ._plan import TablePlan
-from ._records import Results
+from ._records import Results, Tuning
 from ._results_file import RESULTS_RECORD
-from ._reuse import Reuse
-from ._runs import Job, RunStages
+from ._reuse import Reuse, reuse_text
+from ._runs import RunStages, seeds_by_row
 from .report import table_records, terminal_table
 from .tuning import Tuner, as_tuned
 
 
 @dataclass(frozen=True)
 class TableReport:
-    """A finished table. Printed, it is what `gccs table` prints.
+    """A finished table. Printing it shows what `gccs table` prints.
 
     Attributes:
         folder: Where `results.json`, the report and the checkpoints are.
+        reused: The seeds of each defense whose figures came from the folder, and not from this
+            call.
     """
 
     folder: Path
+    reused: dict[str, list[int]]
     _results: Results = field(repr=False)
 
     @property
@@ -40,65 +45,81 @@ class TableReport:
         return table_records(self._results)
 
     def __str__(self) -> str:
-        return terminal_table(self._results, self.folder)
+        return terminal_table(self._results, self.folder, remarks=reuse_text(self.reused))
 
 
 def run_table(experiment: Experiment, command: str, workers: Workers) -> TableReport:
-    """Each stage takes from the folder what still holds. `command` is only recorded."""
-    with chosen_kernels(experiment.deterministic), _opened(experiment, workers) as (plan, output):
-        plan.check()
-        reuse = Reuse(plan, plan.empty_results(command), output)
-        folder = TableFolder(output, experiment.checkpoint)
-        if workers.is_main:
-            folder.claim(reuse.jobs(reuse.tuning), reuse.results)
-            reuse.announce()
-
-        tuning = reuse.tuning
-        if rows := reuse.rows_to_tune():
-            baseline = reuse.rows.get(BASELINE, plan.baseline)
-            may_be_shipped = not experiment.retune or bool(reuse.stored.earlier_tuning)
-            tuner = Tuner(plan.trainer, reuse.results.protocol, baseline, output.work, plan.forks)
-            tuning = tuner.tune(rows, reuse.tuning, may_be_shipped)
-        results, jobs = replace(reuse.results, tuning=tuning), reuse.jobs(tuning)
-        replaces = reuse.replaces_results(jobs)
-        if workers.is_main:
-            reuse.announce_selection(jobs)
-        if experiment.tune_only:
-            results = replace(results, pending=_seeds_left(jobs))
-            jobs = [job for job in jobs if job.is_finished]
-
-        baseline = as_tuned(reuse.rows.get(BASELINE, plan.baseline), tuning)
-        stages = RunStages(plan, output, baseline, jobs)
-        # A new table grows run by run. Any other is replaced only when the new one is whole.
-        grows = workers.is_main and folder.is_unreported and not (replaces or reuse.stored.pending)
-        if grows:
-            folder.add_finished(results, stages)
-        stages.train()
-        for _ in stages.attack():
-            if grows:
-                folder.add_finished(results, stages)
-
-        results = replace(results, runs=list(filter(None, map(stages.finished, jobs))))
-        workers.barrier()  # The others have read the checkpoints that may now be replaced.
-        if workers.is_main:
-            folder.publish(results, stages, keeps_earlier=replaces)
-        return TableReport(output.path, results)
+    """Make a table, taking from its folder whatever still holds. `command` is only recorded."""
+    with _opened(experiment, command, workers) as (reuse, folder):
+        tuning = _tune(reuse)
+        stages = _train(reuse, folder, tuning)
+        results = _attack(folder, stages)
+        return _report(folder, stages, results)
 
 
 @contextmanager
-def _opened(experiment: Experiment, workers: Workers) -> Iterator[tuple[TablePlan, OutputFolder]]:
-    """A folder that is named is taken before the data is read, which can take long."""
-    plan = cache(partial(TablePlan.of, experiment))
-    path = experiment.out or default_folder(plan())
-    with output_folder(path, "table", [RESULTS_RECORD], experiment.overwrite, workers) as output:
-        if plan().defenses and workers.is_main:
-            note(plan().trainer.describe())
-        yield plan(), output
+def _opened(
+    experiment: Experiment, command: str, workers: Workers
+) -> Iterator[tuple[Reuse, TableFolder]]:
+    """Take the output folder, and refuse whatever would fail later or cost the user a file."""
+    # A folder that is named is taken before the data is read, which can take long.
+    planned = cache(partial(TablePlan.of, experiment, workers))
+    with chosen_kernels(experiment.deterministic), batch_limit(experiment.batch_limit):
+        path, records = experiment.out or default_folder(planned()), [RESULTS_RECORD]
+        with (
+            output_folder(path, "table", records, experiment.overwrite, workers) as output,
+            (plan := planned()).code,
+        ):
+            if plan.defenses and workers.is_main:
+                note(plan.trainer.describe())
+            plan.check()
+            reuse = Reuse(plan, plan.empty_results(command), output)
+            folder = TableFolder(output, experiment.checkpoint)
+            if workers.is_main:
+                folder.claim(reuse.jobs(reuse.tuning), reuse.results)
+                reuse.announce()
+            yield reuse, folder
 
 
-def _seeds_left(jobs: list[Job]) -> dict[str, list[int]]:
-    seeds: dict[str, list[int]] = {}
-    for job in jobs:
-        if not job.is_finished:
-            seeds.setdefault(job.name, []).append(job.seed)
-    return seeds
+def _tune(reuse: Reuse) -> dict[str, Tuning]:
+    """Select each defense's hyperparameters on validation images."""
+    if not (rows := reuse.rows_to_tune()):
+        return reuse.tuning
+    plan, protocol = reuse.plan, reuse.results.protocol
+    tuner = Tuner(plan.trainer, protocol, reuse.baseline, reuse.output.work, plan.forks)
+    may_be_shipped = not plan.experiment.retune or bool(reuse.stored.earlier_tuning)
+    return tuner.tune(rows, reuse.tuning, may_be_shipped=may_be_shipped)
+
+
+def _train(reuse: Reuse, folder: TableFolder, tuning: dict[str, Tuning]) -> RunStages:
+    """Train each defense at each seed, unless the folder has that model."""
+    results, jobs = replace(reuse.results, tuning=tuning), reuse.jobs(tuning)
+    folder.begin(replaces=reuse.replaces_results(jobs), has_pending=bool(reuse.stored.pending))
+    if reuse.output.work.workers.is_main:
+        reuse.announce_jobs(jobs)
+    if reuse.plan.experiment.tune_only:
+        results = replace(results, pending=seeds_by_row(jobs, finished=False))
+        jobs = [job for job in jobs if job.is_finished]
+    stages = RunStages(reuse.plan, reuse.output, as_tuned(reuse.baseline, tuning), jobs, results)
+    folder.add_finished(stages)
+    stages.train()
+    return stages
+
+
+def _attack(folder: TableFolder, stages: RunStages) -> Results:
+    """Attack each model, unless the folder has its figures."""
+    for _ in stages.attack():
+        folder.add_finished(stages)
+    return replace(stages.results, runs=list(filter(None, map(stages.finished, stages.jobs))))
+
+
+def _report(folder: TableFolder, stages: RunStages, results: Results) -> TableReport:
+    """Write the results, the checkpoints and the report."""
+    workers = folder.output.work.workers
+    workers.barrier()  # The others have read the checkpoints that may now be replaced.
+    if workers.is_main:
+        folder.publish(results, stages)
+        if not all(run.is_given for run in results.runs):
+            data = stages.plan.trainer.data
+            write_sketches(folder.output.path, data, data.train)
+    return TableReport(folder.output.path, seeds_by_row(stages.jobs, finished=True), results)

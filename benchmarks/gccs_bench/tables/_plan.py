@@ -15,15 +15,16 @@ from gccs_plugin.threat_models.norms import NORMS, Norm
 from gccs_plugin.torch_guards.gradients import gradient_failure
 
 from ..data import Split, attacked_sample, outputs, sample_warnings
-from ..defenses import ALL, BASELINE, SLIDES, Defense
+from ..defenses import ALL, BASELINE, SLIDES, Defense, UserCode
 from ..experiment import Experiment, Settings, TuningPlan, check_own_options
 from ..measures import check_budgets
+from ..models import names_factory
 from ..storage import public_command
 from ..training import Trainer, build_trainer, configured_rows
-from ..workers import can_fork
-from ._attacks import DEFAULT_ATTACKS, build_attack
+from ..workers import Workers, can_fork
+from ._attacks import DEFAULT_ATTACKS, OwnAttack, build_attack
 from ._given import GivenRow, given_rows, row_name
-from ._moot_options import refuse_moot_options
+from ._probes import Prober
 from ._records import Column, DataRecord, Protocol, Results
 from .tuning import needs_tuning, usual_repeats
 
@@ -43,9 +44,12 @@ class TablePlan:
     baseline: Defense  # What fine-tuned rows start from.
     given: list[GivenRow]
     gain_over: str
+    code: UserCode
+    model_source: str | None  # The fingerprint of the table's network, if that is a user's code.
+    attack_sources: dict[str, str]  # The fingerprints of the user's attacks.
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "TablePlan":
+    def of(cls, experiment: Experiment, workers: Workers) -> "TablePlan":
         experiment = experiment.with_preset()
         written = _expanded(experiment.defenses)
         baseline, *rows = configured_rows([BASELINE, *written], experiment)
@@ -68,14 +72,29 @@ class TablePlan:
             check_choice("row for --gain-over", gain_over, [row.name for row in defenses])
         if experiment.tune_only and not any(map(needs_tuning, defenses)):
             raise ValueError("--tune-only found no row with anything to tune.")
-        refuse_moot_options(experiment, defenses, attacks)
+
+        # All of the user's code is read before any of it runs, which could change its state.
+        own_attacks = [attack for attack in attacks if isinstance(attack, OwnAttack)]
+        factories = filter(names_factory, [experiment.model, *experiment.checkpoint])
+        in_rows = (reference for row in (baseline, *defenses) for reference in row.user_code)
+        code = UserCode([*in_rows, *factories, *(attack.name for attack in own_attacks)])
 
         trainer = build_trainer(experiment)
-        baseline = trainer.with_start_weights(baseline)
+        prober = Prober(code, trainer, workers)
+        baseline = prober.identified(trainer.with_start_weights(baseline))
         defenses = [trainer.with_start_weights(row).started_from(baseline) for row in defenses]
-        settings, given = _settings(experiment, trainer), given_rows(experiment, trainer)
         return cls(
-            experiment, settings, trainer, tuple(attacks), defenses, baseline, given, gain_over
+            experiment,
+            _settings(experiment, trainer),
+            trainer,
+            tuple(attacks),
+            [prober.identified(row, baseline) for row in defenses],
+            baseline,
+            given_rows(experiment, prober),
+            gain_over,
+            code,
+            prober.shared_network(),
+            {attack.name: prober.attack(attack.name, attack.options) for attack in own_attacks},
         )
 
     @property
@@ -95,12 +114,15 @@ class TablePlan:
     def protocol(self) -> Protocol:
         trainer, data = self.trainer, self.trainer.data
         images, held_out = len(trainer.splits()[0]), len(data.validation or ()) or None
+        stock = {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks}
+        for name, source in self.attack_sources.items():
+            stock[name]["source"] = source
         return Protocol(
             data.name,
             DataRecord(data.fingerprint, data.shape, data.class_names, images, held_out),
             self.settings,
-            {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks},
-            trainer.model_source,
+            stock,
+            self.model_source,
             self.settings.effort,
             trainer.start_weights,
         )
@@ -154,6 +176,7 @@ class TablePlan:
             data_warnings=[*data.warnings, *sampling],
             gain_over=self.gain_over,
             version=__version__,
+            has_built_in_data=data.is_built_in(data.name),
         )
 
     @cached_property

@@ -49,7 +49,7 @@ class Protocol:
     data: DataRecord
     settings: Settings
     stock: dict[str, dict[str, Any]]  # Each attack's own settings.
-    model_source: str | None  # A digest of the user's files behind the network.
+    model_source: str | None  # The fingerprint of the network, if it is a user's code.
     trial_effort: str  # Of the trials' audits. It stays when the rows are attacked again.
     start_weights: str | None = None  # A digest, if the network comes with trained weights.
 
@@ -228,7 +228,7 @@ class Run:
 
     row: str
     seed: int
-    source: str | None  # A digest of the user's file or function behind the row.
+    source: str | None  # It identifies the user's code or model behind the row.
     title: str
     setting: str | None = None
     epochs: int | float | None = None
@@ -291,6 +291,8 @@ class Results:
     pending: dict[str, list[int]] = field(default_factory=dict)
     earlier_tuning: str | None = None  # How the rows were tuned, if not by today's rule.
     version: str | None = None  # Of the release that wrote it, where that is recorded.
+    # A user's folder can have the name of a built-in data set.
+    has_built_in_data: bool = True
 
     def by_eps(self) -> list["Results"]:
         """A view for each budget. Attacks with a budget of their own are in the first alone."""

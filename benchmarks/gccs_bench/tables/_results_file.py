@@ -38,10 +38,10 @@ RESULTS_RECORD = RecordFormat("results.json", "gccs-table", 4, Results, _convert
 
 
 def leftover_work(folder: Path) -> list[str]:
-    """Up to version 3, a finished table kept some work. In version 1 that has its weights."""
-    return [
-        path.relative_to(folder).as_posix() for path in folder.glob(f"work/{'[0-9a-f]' * 12}/*")
-    ]
+    """Return the pieces of work that a finished table kept, up to version 3 of the format."""
+    key = "[0-9a-f]" * 12
+    pieces = (folder.glob(f"work/{key}/{key}.{suffix}") for suffix in ("json", "safetensors"))
+    return [path.relative_to(folder).as_posix() for paths in pieces for path in paths]
 
 
 def _from_version_2(old: Json) -> Json:

@@ -1,12 +1,13 @@
 """What still holds of the table that a folder has, stage by stage."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gccs_plugin import __version__
 
 from ..defenses import BASELINE, FINE_TUNED, Defense, RowNetwork
 from ..experiment import flag_name
+from ..models import names_factory
 from ..rendering import note
 from ..storage import OutputFolder, public_command
 from ._finding import ANOTHER_FOLDER, stored_results
@@ -19,6 +20,7 @@ from ._keys import (
     training_key,
     tuning_key,
 )
+from ._moot_options import flags_without_effect, refuse_moot_options
 from ._plan import TablePlan
 from ._records import (
     AUDIT_VERSION,
@@ -30,7 +32,7 @@ from ._records import (
     stored_checkpoint,
 )
 from ._rows import has_own_network, stored_network, trainable_rows
-from ._runs import Job
+from ._runs import Job, seeds_by_row
 from .tuning import as_tuned, needs_tuning
 
 
@@ -46,19 +48,24 @@ class Reuse:
     def __init__(self, plan: TablePlan, fresh: Results, output: OutputFolder) -> None:
         self.plan, self.output, experiment = plan, output, plan.experiment
         self.stored = stored = stored_results(output, experiment) or fresh
+        refuse_moot_options(plan, stored)
         self.is_earlier = stored.version != __version__
         # Each says why the stored figures of a stage do not hold.
-        self.retraining = changes_in(training_key, stored.protocol, fresh.protocol)
+        changes = changes_in(training_key, stored.protocol, fresh.protocol)
+        unused = flags_without_effect(stored)
+        self.retraining = {key: why for key, why in changes.items() if key not in unused}
         self.retuning = changes_in(tuning_key, stored.protocol, fresh.protocol)
         self.reattacking = changes_in(attack_key, stored.protocol, fresh.protocol)
         if not stored.tuning:
             self.retuning = {key: why for key, why in self.retuning.items() if key == "tuning"}
         self._refuse_another_table()
         self.rows = trainable_rows(plan, stored)
+        self.baseline = self.rows.get(BASELINE, plan.baseline)
         self.edited = self._edited_rows()
         if experiment.reaudit:
             self._refuse_other_networks()
-            self.retraining, self.retuning, self.edited = {}, {}, set()
+            self.retraining, self.retuning = {}, {}
+            self.edited &= {row.name for row in plan.given if row.fingerprint}
         if experiment.tune_only:
             self.reattacking = {}
         self.tuning = self._true_tuning()
@@ -107,7 +114,9 @@ class Reuse:
 
     def announce(self) -> None:
         stored, reasons = self.stored, [*self.retraining.values(), *self.retuning.values()]
-        reasons += [f"{name} has been edited" for name in sorted(self.edited)]
+        reasons += [
+            f"{name}, or something that it reads, has been edited" for name in sorted(self.edited)
+        ]
         if self.plan.experiment.retune and stored.tuning:
             reasons.append("--retune is given")
         elif not self.plan.experiment.reaudit and (
@@ -127,7 +136,8 @@ class Reuse:
         for name in sorted(self.lost):
             note(f"{name} cannot be measured again unless it is named, so it stays in earlier/.")
 
-    def announce_selection(self, jobs: Iterable[Job]) -> None:
+    def announce_jobs(self, jobs: Sequence[Job]) -> None:
+        """Say which stored runs are reused, and which the tuning has outdated."""
         stored = {(run.row, run.seed): run for run in self.stored.runs}
         old = [(job, stored[job.name, job.seed]) for job in jobs if (job.name, job.seed) in stored]
         moved = [
@@ -138,8 +148,11 @@ class Reuse:
             self._say(
                 f"{rows} must be trained again", ["a selection has moved or a checkpoint is gone"]
             )
-        if reused := sum(job.is_finished for job, _ in old):
-            note(f"Reusing {reused} finished runs in {self.output.path}.")
+        for text in reuse_text(seeds_by_row(jobs, finished=True)):
+            note(text)
+        unchecked = (job.name for job in jobs if job.row is None and self._sources.get(job.name))
+        if names := ", ".join(dict.fromkeys(unchecked)):
+            note(f"This command does not name {names}, so an edit to its code would go unseen.")
 
     def _say(self, what: str, reasons: list[str]) -> None:
         note(
@@ -175,17 +188,22 @@ class Reuse:
         for name in sorted(self.edited & self.rows.keys()):
             row = self.rows[name]
             is_other = RowNetwork.of(row.options) != stored_network(self.stored, name)
-            if is_other or row.network.user_code:
+            # The checkpoint's own recorded outputs will show any change outside the source files.
+            is_edited = _files_digest(self._sources.get(name)) != _files_digest(row.source)
+            if is_other or (row.network.user_code and is_edited):
                 raise ValueError(
                     f"{name} has other options or code than in {self.output.path}, so its "
                     "checkpoint may no longer be the model that was trained. Repeat the table's "
                     "own options, or leave out --reaudit to train it again."
                 )
 
+    @property
+    def _sources(self) -> dict[str, str | None]:
+        tuned = {name: one.source for name, one in self.stored.tuning.items()}
+        return tuned | {run.row: run.source for run in self.stored.runs}
+
     def _edited_rows(self) -> set[str]:
-        stored = self.stored
-        sources = {name: one.source for name, one in stored.tuning.items() if one.source}
-        sources |= {run.row: run.source for run in stored.runs if run.source}
+        stored, sources = self.stored, self._sources
         edited = {
             name
             for name, row in self.rows.items()
@@ -196,9 +214,11 @@ class Reuse:
         if BASELINE in edited:
             edited |= {name for name in stored.row_options if name.endswith(FINE_TUNED)}
         for row in self.plan.given:
-            if sources.get(row.name) in (None, row.run(0).source):
+            before, now = sources.get(row.name), row.run(0).source
+            if before in (None, now):
                 continue
-            if not self.is_earlier:
+            is_function = names_factory(row.name)
+            if not (self.is_earlier or is_function or _files_digest(before) == _files_digest(now)):
                 raise ValueError(
                     f"{self.output.path} would have two different rows named {row.name}: its file, "
                     "code or flags have changed, or two files share the name. Rename it, change "
@@ -254,13 +274,13 @@ class Reuse:
         if self.tuning:
             protocol = replace(protocol, trial_effort=stored.protocol.trial_effort)
         options = {name: dict(row.options) for name, row in self.rows.items()}
-        losses = {name: row.loss_value for name, row in self.rows.items() if row.loss_value}
+        losses = {name: row.loss_value for name, row in self.rows.items()}
         return replace(
             fresh,
             protocol=protocol,
             commands=commands,
             row_options=stored.row_options | options,
-            loss_values=losses,
+            loss_values=stored.loss_values | {k: v for k, v in losses.items() if v is not None},
         )
 
     def _is_trained(self, run: Run, tuning: Mapping[str, Tuning]) -> bool:
@@ -290,6 +310,20 @@ class Reuse:
 
 def _selected(names: list[str], tuning: Mapping[str, Tuning]) -> list[Hyperparameters | None]:
     return [tuning[name].hyperparameters if name in tuning else None for name in names]
+
+
+def reuse_text(seeds: Mapping[str, list[int]]) -> list[str]:
+    """Return a sentence that names the reused rows, if there are any."""
+    rows = [
+        f"{name} (seed{'s' if own[1:] else ''} {', '.join(map(str, own))})"
+        for name, own in seeds.items()
+    ]
+    return [f"Reused from the folder, and not measured again: {', '.join(rows)}."] if rows else []
+
+
+def _files_digest(source: str | None) -> str:
+    """Return the part of a row's source that stands for its files, without the fingerprint."""
+    return (source or "").partition("+")[0]
 
 
 def _has_earlier_protocol(run: Run) -> bool:

@@ -24,7 +24,7 @@ from ._evaluation import Evaluation
 from ._given import GivenRow
 from ._keys import attack_key, training_key
 from ._plan import TablePlan
-from ._records import CLEAN, WORST_CASE, Outcomes, Run, checkpoint_name, stored_checkpoint
+from ._records import CLEAN, WORST_CASE, Outcomes, Results, Run, checkpoint_name, stored_checkpoint
 
 _PACKAGES = ("torch", "torchvision", "timm", "adversarial-robustness-toolbox")
 
@@ -48,12 +48,24 @@ class Job:
         return [checkpoint, *history_names(checkpoint)]
 
 
+def seeds_by_row(jobs: Sequence[Job], *, finished: bool) -> dict[str, list[int]]:
+    """Return each row's seeds at which the folder has its figures, or at which it lacks them."""
+    seeds: dict[str, list[int]] = {}
+    for job in jobs:
+        if job.is_finished == finished:
+            seeds.setdefault(job.name, []).append(job.seed)
+    return seeds
+
+
 @dataclass(frozen=True)
 class RunStages:
+    """Trains and attacks the runs that the folder lacks. Each result goes to the work store."""
+
     plan: TablePlan
     output: OutputFolder
     baseline: Defense  # As it was tuned.
     jobs: Sequence[Job]
+    results: Results  # The table so far, which has no runs.
 
     def train(self) -> None:
         """Fine-tuned rows start from the baseline, which is therefore in a round before them."""
@@ -115,7 +127,7 @@ class RunStages:
     def _training_work(self, job: Job) -> Work:
         assert isinstance(job.row, Defense)
         start = self.baseline.identity if job.row.fine_tuned else None
-        key = self.plan.trainer.identity, job.name, job.row.identity, job.seed, start
+        key = training_key(self.plan.protocol), job.name, job.row.identity, job.seed, start
         return self.output.work.under("training", key)
 
     def _train(self, job: Job) -> None:

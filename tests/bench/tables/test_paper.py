@@ -164,6 +164,16 @@ def test_what_the_headings_do_not_show_is_said(report, changes, what):
     assert ("The columns differ" in Path("out/table.tex").read_text()) == bool(what)
 
 
+@pytest.mark.parametrize("other", ["jacobian=1", "jacobian"])
+def test_rows_with_other_settings_are_not_joined_in_silence(report, other):
+    for folder, name in (("first", "jacobian=0.001"), ("other", other)):
+        runs = [replace(run, row=name) if run.row == "jacobian" else run for run in THIRTEEN.runs]
+        store(folder, replace(THIRTEEN, runs=runs))
+    files = (Path("out", name).read_text() for name in ("table.md", "table.tex"))
+    for text in (report("first other --out=out"), *files):
+        assert f"(jacobian=0.001 / {other})" in text
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -118,7 +118,7 @@ def test_torchrun_tunes_and_attacks_as_one_process_does(tmp_path):
 def test_adding_a_row_or_seed_reuses_what_is_finished(unbroken, tmp_path, capsys):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     assert table(tmp_path, "--defenses", "cross-entropy,mmc", "--seeds", "2") == 0
-    assert "Reusing 3 finished" in capsys.readouterr().err
+    assert "Reused from the folder" in capsys.readouterr().err
     assert results_in(tmp_path)["runs"][:3] == results_in(unbroken)["runs"]
     added = outcomes(tmp_path)
     assert len(added) == 6 and added["mmc", 0] != added["mmc", 1]

@@ -17,7 +17,7 @@ _TUNED = {"weight_decay", "learning_rate", "grid"}
 
 
 def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
-    """What differs, with the details."""
+    """Return each thing that differs between the tables, with the details."""
     tables = {folder: next(iter(rows.values())).results for folder, rows in by_folder.items()}
     aspects: dict[str, Callable[[Results], object]] = {
         "the audit's version": lambda one: min(run.audit_version for run in one.runs),
@@ -32,6 +32,11 @@ def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
         for what, names in _between(tables[a], tables[b], by_folder[a], by_folder[b]):
             if names:
                 found.setdefault(what, []).append(f"{', '.join(names)} between {a} and {b}")
+    for key in dict.fromkeys(key for rows in by_folder.values() for key in rows):
+        names = {folder: rows[key].name for folder, rows in by_folder.items() if key in rows}
+        if len(set(names.values())) > 1:  # The caption shows only this text, so it has the values.
+            what = f"the setting of {key} ({' / '.join(names.values())})"
+            found[what] = [f"{name} in {folder}" for folder, name in names.items()]
     return {what: "; ".join(details) for what, details in found.items()}
 
 
@@ -49,12 +54,15 @@ def _between(
         for key in _changed(settings, theirs.stock.get(name, settings), ignored=_EXPECTED)
     ]
     yield "the attacks' settings", attacks
-    changed = [key for key in rows if key in others and not _are_alike(rows[key], others[key])]
+    shared = [key for key in rows if key in others]
+    # On other data, other hyperparameters are to be expected too.
+    ignored = {"title"} if ours.dataset == theirs.dataset else {"title", *_TUNED}
+    changed = [key for key in shared if not _are_alike(rows[key], others[key], ignored)]
     yield "the code or options of a row", changed
 
 
-def _are_alike(row: RowSummary, other: RowSummary) -> bool:
-    options = _changed(row.own_options, other.own_options, ignored=_TUNED | {"title"})
+def _are_alike(row: RowSummary, other: RowSummary, ignored: set[str]) -> bool:
+    options = _changed(row.own_options, other.own_options, ignored)
     return not options and row.runs[0].source == other.runs[0].source
 
 

@@ -36,10 +36,13 @@ if TYPE_CHECKING:
 _ON_THE_PAGE = ("curves", "outputs", "trials", "trade-off")
 
 
-def terminal_table(results: Results, folder: Path, keys: Sequence[str] = ()) -> str:
-    """The short table. The files have the rest."""
+def terminal_table(
+    results: Results, folder: Path, keys: Sequence[str] = (), remarks: Sequence[str] = ()
+) -> str:
+    """Return the short table as a terminal shows it. The files have the rest."""
     ending = f"The full report is {folder / ('report.html' if results.runs else 'table.md')}"
-    return terminal_text(short_tables(results, keys), findings(results), actions(results), ending)
+    sentences = [*findings(results), *remarks]
+    return terminal_text(short_tables(results, keys), sentences, actions(results), ending)
 
 
 def terminal_text(

@@ -120,7 +120,8 @@ class RowSummary:
             return None
         theirs = preset.options["dataset"], preset.options["model"]
         is_altered = settings.pretrained or has_altered_training_set(self.results)
-        if is_altered or (protocol.dataset, settings.model) != theirs:
+        is_theirs = self.results.has_built_in_data and (protocol.dataset, settings.model) == theirs
+        if is_altered or not is_theirs:
             return None
         return preset.published.get(self.name)
 

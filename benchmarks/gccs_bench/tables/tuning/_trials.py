@@ -16,7 +16,7 @@ from ...measures import WarningRecord
 from ...rendering import note, tick
 from ...storage import Work
 from ...training import VALIDATION_SHARE, Trainer, accuracy, collapse
-from .._keys import tuning_key
+from .._keys import training_key, tuning_key
 from .._records import Hyperparameters, Protocol, Trial
 from ._search import with_hyperparameters
 
@@ -57,7 +57,7 @@ class TrialRunner:
     def __init__(self, trainer: Trainer, protocol: Protocol, work: Work) -> None:
         self.trainer, self.protocol, self.settings = trainer, protocol, protocol.settings
         self.work = work.under(
-            "trial", trainer.identity, tuning_key(protocol), protocol.trial_effort
+            "trial", training_key(protocol), tuning_key(protocol), protocol.trial_effort
         )
         share = validation_share(self.settings, len(trainer.drawn(_SEED)))
         self.splits = [

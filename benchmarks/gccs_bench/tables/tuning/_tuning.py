@@ -37,7 +37,7 @@ class Tuner:
         self.earlier: list[Mapping[str, Tuning]] = []  # Searches under the same settings.
 
     def tune(
-        self, rows: Sequence[Defense], stored: Mapping[str, Tuning], may_be_shipped: bool
+        self, rows: Sequence[Defense], stored: Mapping[str, Tuning], *, may_be_shipped: bool
     ) -> dict[str, Tuning]:
         """Fine-tuned rows start from the baseline as it was tuned, so they come second."""
         shipped = (
