@@ -1,4 +1,4 @@
-"""One call for the stock attacks of either toolkit."""
+"""One function that runs the attacks of ART and torchattacks."""
 
 from typing import Any
 

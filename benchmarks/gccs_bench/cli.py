@@ -91,12 +91,12 @@ def _run(name: str, options: Command, command_line: str) -> str:
 
 
 def _notes(error: BaseException) -> list[str]:
-    """Such as where the unfinished work is."""
+    """Return the notes that were added to the error, such as where the unfinished work is."""
     return getattr(error, "__notes__", [])
 
 
 def _is_explained(error: Exception) -> bool:
-    """Whether its message is written for the user. Any other error is a fault of ours."""
+    """Return whether the error's message is written for the user. Any other error is a bug."""
     if isinstance(error, ValueError | OSError | ModuleNotFoundError):
         return True
     from gccs_adapters.attacks import AttackError
@@ -117,7 +117,7 @@ def _explanation(error: Exception) -> str:
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        # No abbreviations: a new flag would break a script that relied on one.
+        # Abbreviations are off, since a new flag would break a script that relied on one.
         super().__init__(allow_abbrev=False, **options)
         self.add_argument("--help-all", action="help", help="show every flag and exit")
 
@@ -150,7 +150,7 @@ def _parser(arguments: list[str]) -> argparse.ArgumentParser:
 
 
 def _version() -> str:
-    """`gccs_plugin.__version__` would import torch."""
+    """Read the version from the metadata, since `gccs_plugin.__version__` would import torch."""
     try:
         return version("gccs-plugin")
     except PackageNotFoundError:

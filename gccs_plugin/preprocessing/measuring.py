@@ -43,7 +43,7 @@ def measured(pipeline: Pipeline, name: str, channels: int = 3) -> Preprocessing:
 
 
 class _Mismatch(Exception):
-    """Its text is what the pipeline does."""
+    """Says in its message what a pipeline does that normalisation cannot."""
 
 
 def _undone(pipeline: Pipeline, normalize: Normalize, image: Image.Image) -> Tensor:
@@ -66,7 +66,7 @@ def _image(pixels: np.ndarray) -> Image.Image:
 
 
 def _colour_steps(pipeline: Pipeline, channels: int) -> Preprocessing:
-    """Black gives the offset, and each primary colour one column of the linear map."""
+    """Measure the normalisation. Black gives its offset, and each primary colour one scale."""
 
     def response(colour: np.ndarray) -> Tensor:
         output = _run(pipeline, _image(np.tile(colour.astype(np.uint8), (_SIDE, _SIDE, 1))))
@@ -86,7 +86,7 @@ def _colour_steps(pipeline: Pipeline, channels: int) -> Preprocessing:
 
 
 def _check_against_probes(pixels: Pipeline, channels: int) -> tuple[int, int]:
-    """Return the size of the output."""
+    """Check that the pipeline only resizes and normalises, and return its output's size."""
     quarters = _QUARTERS[..., :channels]
     output = pixels(_image(quarters.repeat(_SIDE * 2, axis=0).repeat(_SIDE * 2, axis=1)))
     height, width = output.shape[1:]
@@ -105,7 +105,7 @@ def _check_against_probes(pixels: Pipeline, channels: int) -> tuple[int, int]:
 
 
 def _mode(pixels: Pipeline, channels: int) -> ResizeMode:
-    """A crop never reaches the first quarter of a wide image."""
+    """Tell squashing from cropping, which never reaches the first quarter of a wide image."""
     wide = np.zeros((_SIDE, 4 * _SIDE, channels), np.uint8)
     wide[:, :_SIDE] = 255
     return "squash" if pixels(_image(wide)).max() > 1 / 2 else "crop"

@@ -22,7 +22,7 @@ _PROBE_COLOUR = (0.2, 0.6, 0.9)
 
 
 def own_preprocessing(model: nn.Module, shape: Sequence[int] | None = None) -> Preprocessing | None:
-    """What must go in front of `model`, which is or holds such a network. None if nothing says.
+    """Return the steps that the library network in `model` expects, or None if they are unknown.
 
     `shape` is that of an image which the model takes, where that is known.
     """
@@ -40,13 +40,13 @@ def own_preprocessing(model: nn.Module, shape: Sequence[int] | None = None) -> P
 
 
 def torchvision_preprocessing(weights: Any) -> Preprocessing:
-    """From one of torchvision's `Weights`."""
+    """Return the preprocessing of one of torchvision's `Weights`."""
     preset = weights.transforms()
     return measured(preset, f"torchvision's resizing to {preset.resize_size[0]} and centre crop")
 
 
 def for_own_size(published: Sequence[Any], network: nn.Module) -> Any:
-    """The first of torchvision's `Weights`, unless a ViT was built for another one's size."""
+    """Return the first of these `Weights`, unless a ViT was built for another one's size."""
     side = getattr(network, "image_size", None)
     return next((one for one in published if one.transforms().crop_size == [side]), published[0])
 
@@ -62,7 +62,7 @@ def _from_library(network: nn.Module) -> Preprocessing | None:
 
 
 def _from_hugging_face(network: nn.Module) -> Preprocessing | None:
-    """The processor lies where the model came from, so a fresh model has none."""
+    """Read the image processor that lies where the model came from. A fresh model has none."""
     source = getattr(network, "name_or_path", None)
     if not source:
         return None
@@ -110,7 +110,7 @@ def _from_timm(network: nn.Module) -> Preprocessing | None:
 
 
 def _from_torchvision(network: nn.Module) -> Preprocessing | None:
-    """A trained one is taken to come from its own variant's published weights."""
+    """Assume that a trained network comes from the published weights of its own variant."""
     from torchvision import models
 
     # transform_input starts by undoing the published normalisation.
@@ -123,7 +123,7 @@ def _from_torchvision(network: nn.Module) -> Preprocessing | None:
         if models.get_model_builder(name).__module__ in modules
     ]
     if len(family) > 1:
-        # It does not know its own name. A new head or stem changes a few shapes, a sibling many.
+        # A network does not know its name. A new head changes a few shapes, another variant many.
         ours = _layer_shapes(network)
         family.sort(key=lambda name: ((ours - _stock(name)) + (_stock(name) - ours)).total())
     if not family:
@@ -146,7 +146,7 @@ def _stock(name: str) -> Counter[torch.Size]:
 
 
 class _WithoutWeights(TorchFunctionMode):
-    """Layers get no memory. On the meta device itself, RegNet cannot compute its widths."""
+    """Builds layers without memory. On the meta device, RegNet cannot compute its widths."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -158,7 +158,7 @@ class _WithoutWeights(TorchFunctionMode):
 def _left_to_do(
     model: nn.Module, network: nn.Module, own: Preprocessing, shape: Sequence[int] | None
 ) -> Preprocessing:
-    """`own`, unless the module around `network` already scales the pixels on their way there."""
+    """Return `own`, unless the module around `network` already normalises the pixels for it."""
     channels, *size = likely_shape(network)
     for tried in [tuple(shape)] if shape else [(channels, *size), (1, *size)]:
         if len(tried) != 3 or tried[0] not in (1, channels):
@@ -182,11 +182,11 @@ def _left_to_do(
 
 
 class _Arrived(Exception):
-    """It ends a forward pass at the first layer."""
+    """Ends a forward pass at the first layer."""
 
 
 def _at_stem(model: nn.Module, network: nn.Module, x: Tensor) -> Tensor | None:
-    """The colour that reaches the network's first layer. Adapters skip the network's own hooks."""
+    """Return the colour that reaches the first layer. Adapters skip the network's own hooks."""
 
     def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         raise _Arrived(inputs[0])

@@ -9,7 +9,7 @@ from ..torch_guards.modules import first_convolution
 
 
 def fixed_size(backbone: nn.Module) -> tuple[int, int] | None:
-    """The image size that a transformer was built for; pretrained_cfg ignores img_size=."""
+    """Return the image size that a transformer was built for. pretrained_cfg ignores img_size."""
     for part in backbone.modules():
         size = getattr(part, "img_size", None) or getattr(part, "image_size", None)
         if isinstance(size, int):
@@ -20,7 +20,7 @@ def fixed_size(backbone: nn.Module) -> tuple[int, int] | None:
 
 
 def likely_shape(backbone: nn.Module) -> tuple[int, int, int]:
-    """An image shape that a stock backbone accepts. Only ever used for a trial run."""
+    """Return an image shape that a library's backbone accepts, for a trial run."""
     stock = (part for part in backbone.modules() if hasattr(part, "pretrained_cfg"))
     backbone = next(stock, backbone)
     declared = (getattr(backbone, "pretrained_cfg", None) or {}).get("input_size", (3, 224, 224))

@@ -23,19 +23,19 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Resizing:
-    """It comes before the attack, so eps applies to what it returns."""
+    """Says how images are resized. That precedes the attack, so eps applies to the result."""
 
-    size: Size  # What it makes of a square image.
+    size: Size  # The size that a square image is given.
     mode: ResizeMode = "crop"
     function: Resize | None = None  # A model's own pipeline, which `mode` then only describes.
-    pipeline: str | None = None  # The name of that.
+    pipeline: str | None = None  # The name of `function`, for reports.
 
     @property
     def description(self) -> str:
         return self.pipeline or _MEANINGS[self.mode]
 
     def scaled(self, image: Image.Image) -> Image.Image:
-        """Without a pipeline. To squash is what torchvision's `Resize((height, width))` does."""
+        """Resize by `mode`. To squash is what torchvision's `Resize((height, width))` does."""
         height, width = self.size
         if image.size == (width, height):
             return image
@@ -72,7 +72,7 @@ class Preprocessing:
         return self.normalize() if self.changes_pixels else nn.Identity()
 
     def for_channels(self, channels: int) -> "Preprocessing":
-        """A network that was adapted to grey images gets the channels' average."""
+        """Fit the statistics to the channels. A network adapted to grey images gets their mean."""
         if self.statistics is None or len(self.statistics[0]) == channels:
             return replace(self, bgr=self.bgr and channels == 3)
         mean, std = self.statistics

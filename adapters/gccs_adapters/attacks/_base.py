@@ -31,7 +31,7 @@ class Attack(ABC):
     norms: tuple[str, ...] | None = None  # Those that it can keep to; None for any.
     targeted = False  # Then `run` gets targets in place of the labels.
     needs_gradient = False
-    has_own_budget = False  # Then it takes a smaller sample, and is no part of the worst case.
+    has_own_budget = False  # Then it takes a smaller sample, and robust accuracy leaves it out.
     has_curve = True
     makes_own_batches = False  # Then `run` gets all the images at once.
     needs_rehearsal = True  # A table tries it on two images before it trains anything.
@@ -39,10 +39,10 @@ class Attack(ABC):
 
     @abstractmethod
     def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        """Adversarial images for one batch. The global generators are seeded."""
+        """Return adversarial examples for one batch. The global generators are seeded."""
 
     def threat(self, asked: Threat, values: int) -> Threat:
-        """The threat to run under, on images of this many values. It refuses another norm."""
+        """Return the threat model for images of this many values, or refuse its norm."""
         if self.norms is not None and asked.norm.name not in self.norms:
             raise ValueError(
                 f"{self.name} is an attack for {' or '.join(self.norms)}, and the norm here is "
@@ -54,7 +54,7 @@ class Attack(ABC):
         """Refuse now what would fail after training."""
 
     def settings(self, threat: Threat) -> dict[str, Any]:
-        """All that its result depends on, as JSON."""
+        """Return every setting that the result depends on, as JSON values."""
         return dict(vars(self))
 
     @property
@@ -63,13 +63,13 @@ class Attack(ABC):
         return self.title
 
     def describe(self, threat: Threat) -> str:
-        """Its settings in words, for the foot of a table."""
+        """Return the settings in words, for the notes under a table."""
         settings = self.settings(threat).items()
         texts = (f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in settings)
         return ", ".join(texts) or "no options"
 
     def packages(self) -> tuple[str, ...]:
-        """The optional packages whose versions belong on the record."""
+        """Name the optional packages whose versions are recorded with the result."""
         return ()
 
     def groups(self, labels: Tensor) -> list[Tensor]:
@@ -85,7 +85,7 @@ class Attack(ABC):
 
 @contextmanager
 def failures_named(name: str) -> Iterator[None]:
-    """Around other people's code, which may fail in any way."""
+    """Turn any failure of a toolkit's or a user's code into an AttackError that names it."""
     try:
         yield
     except Exception as error:
@@ -106,7 +106,7 @@ def perturb(
     batch_size: int = 128,
     target: Tensor | int | None = None,
 ) -> Tensor:
-    """Checked adversarial images. The model and the global random state stay as they were."""
+    """Run an attack and check its examples. The model and the random state stay as they were."""
     batch_size, seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
     with under_attack(model, seed) as guarded, batch_limit(batch_size):
         images, device = checked_images(x), placement(guarded)[0]

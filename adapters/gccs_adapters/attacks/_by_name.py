@@ -18,13 +18,13 @@ from ._base import Attack, failures_named
 from ._threat import Threat
 
 _BUDGETS, _STEPS = ("eps", "max_epsilon"), ("alpha", "eps_step")
-# What the table sets. The toolkits' other arguments are options.
+# The table sets these arguments. The toolkits' other arguments are the user's options.
 _RESERVED = (*_BUDGETS, "norm", "n_classes")
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What a class's signature does not tell."""
+    """Holds the facts about an attack that its class's signature does not give."""
 
     norms: tuple[str, ...]
     # It looks for the smallest change, whatever the budget. One that is too large is a miss.
@@ -121,7 +121,7 @@ class ToolkitAttack(Attack):
         return super().describe(threat) + missed * self.traits.minimises
 
     def _chosen(self, threat: Threat) -> dict[str, Any]:
-        """A default step suits the default budget, so it grows and shrinks with the real one."""
+        """Scale the default step size, which suits the default budget, to the real budget."""
         chosen: dict[str, Any] = {"targeted": False} if "targeted" in self.defaults else {}
         for step in self.defaults.keys() & _STEPS if self.budget else ():
             chosen[step] = self.defaults[step] * threat.eps / self.defaults[str(self.budget)]

@@ -16,7 +16,7 @@ from ._threat import Threat
 
 @dataclass(frozen=True)
 class AutoAttack(Attack):
-    """The reference, from the optional pyautoattack package."""
+    """Runs standard AutoAttack (Croce and Hein, 2020) from the optional pyautoattack package."""
 
     name, title = "autoattack", "AutoAttack"
     norms = ("linf", "l2", "l1")

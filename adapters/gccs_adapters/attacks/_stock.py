@@ -26,7 +26,7 @@ _TARGETS = "targets drawn at random from the other classes"
 
 @dataclass(frozen=True, kw_only=True)
 class StockAttack(Attack):
-    """An attack that both toolkits have."""
+    """Runs an attack that both ART and torchattacks have."""
 
     toolkit: str = "art"
     needs_gradient = True
@@ -36,7 +36,7 @@ class StockAttack(Attack):
         check_choice("toolkit", self.toolkit, TOOLKITS)
 
     def check(self, num_classes: int) -> None:
-        if self.in_art:  # Now, since processes that race to import it can crash on its config file.
+        if self.in_art:  # Processes that race to import ART can crash on its config file.
             importlib.import_module("art.attacks.evasion")
         else:
             import_torchattacks()
@@ -96,7 +96,7 @@ class PGD(StockAttack):
         return (*_TORCHATTACKS_PGD, L1.name) if self.in_art else tuple(_TORCHATTACKS_PGD)
 
     def usual_step(self) -> float:
-        """As a share of eps."""
+        """The step size, as a share of eps."""
         return min(max(2.5 / self.steps, 0.25), 1)
 
     def step(self, threat: Threat) -> float:
@@ -139,7 +139,7 @@ class PGD(StockAttack):
 
 @dataclass(frozen=True, kw_only=True)
 class TGSM(PGD):
-    """Targeted FGSM in steps, which is targeted PGD from the clean image."""
+    """Runs iterative targeted FGSM, which is targeted PGD without a random start."""
 
     name, title = "tgsm", "TGSM"
     targeted = True
@@ -206,7 +206,7 @@ class JSMA(StockAttack):
 
 
 def _gamma(x: Tensor, threat: Threat) -> float:
-    """Both toolkits finish the pair that crosses gamma, so aim inside the last one."""
+    """Return JSMA's gamma. Both toolkits finish the pixel pair that crosses it, so aim lower."""
     return (threat.eps - 1.5) / x[0].numel()
 
 

@@ -9,7 +9,7 @@ from gccs_plugin.threat_models.norms import Norm
 
 
 class AttackError(RuntimeError):
-    """An attack failed, or broke the rules. The message names it."""
+    """Raised when an attack fails or exceeds its budget. The message names the attack."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Threat:
         return f"{self.norm.symbol} {self.norm.budget_text(self.eps)}"
 
     def allows(self, adversarial: Tensor, x: Tensor) -> Tensor:
-        """For each image, whether its change is within the budget."""
+        """Return whether each image's perturbation is within the budget."""
         return self.norm.size(adversarial - x) <= self.norm.with_rounding(self.eps, x[0].numel())
 
     def check(self, adversarial: Tensor, x: Tensor, source: str) -> None:

@@ -29,7 +29,7 @@ _TOO_LARGE = Image.DecompressionBombError, Image.DecompressionBombWarning  # If 
 
 
 class Header(NamedTuple):
-    size: Size  # Upright.
+    size: Size  # The height and width after any EXIF rotation.
     deep: bool  # Whether it has more than 8 bits a value.
     colour: bool
     has_alpha: bool
@@ -45,7 +45,7 @@ class Decoded(NamedTuple):
 def read_header(path: Path) -> Header:
     """Read what the file's header says, and refuse a file that is too large to decode."""
     with _opened(path) as image:
-        # The base class's method, since a PNG's own would decode the whole image.
+        # A PNG's own getexif would decode the whole image, so call the base class's.
         turn = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         turned = turn in _QUARTER_TURNS and image.format != "TIFF"  # Already upright.
         bands = getattr(image, "tag_v2", {}).get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
@@ -70,7 +70,7 @@ def decode(path: Path, choices: FileFormat) -> Decoded:
             )
         image.load()
         is_deep, lossy = _is_deep_grey(image), _is_lossy(image, path)
-        # Not ImageOps.exif_transpose, which fails on writing a mistyped tag back.
+        # ImageOps.exif_transpose would fail on writing a mistyped tag back.
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         upright = image if turn is None else image.transpose(turn)
         if is_deep:
@@ -137,7 +137,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps the top 8 bits, and only its decoder's arguments show that there were more."""
+    """Detect 16-bit colour. Pillow keeps the top 8 bits, and only its decoder shows the rest."""
     if image.mode not in ("RGB", "RGBA", "RGBX", "CMYK"):
         return False
     return any(

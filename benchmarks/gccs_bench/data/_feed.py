@@ -21,7 +21,7 @@ from ._dataset import Images, Split, as_floats
 from ._images import ImageFiles
 from ._torch_sets import TorchImages
 
-MOST_RESIDENT_BYTES = 2 * 2**30  # Of images that stay on an accelerator.
+MOST_RESIDENT_BYTES = 2 * 2**30  # Images up to this total stay on an accelerator.
 _LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
 _UPLOAD_BATCH, _EVALUATION_BATCH = 256, 250
 
@@ -120,7 +120,7 @@ class Feed:
             multiprocessing_context="fork" if decoders and _forks() else None,
             worker_init_fn=_give_way if self.device.type == "cpu" else None,
             pin_memory=self.device.type in ("cuda", "xpu"),
-            generator=torch.Generator(),  # Or it would draw from the one that training uses.
+            generator=torch.Generator(),  # Otherwise it would draw from training's generator.
         )
 
 

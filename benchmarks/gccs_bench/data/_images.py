@@ -26,7 +26,7 @@ from ._sketches import sketch
 T = TypeVar("T")
 
 MOST_CACHED_BYTES = 2 * 2**30  # This holds 14,000 colour images of 224 pixels a side.
-MAX_SIDE = 512  # Of what a network is given, unless the user or the network asks for more.
+MAX_SIDE = 512  # Larger images need --image-size, or a network that asks for them.
 _DEPTH_SAMPLE = 200
 _MOST_THREADS = 8  # More would only wait for the interpreter lock.
 
@@ -115,7 +115,7 @@ class ImageFiles:
         return replace(self, choices=choices, _facts={}, _sketches={}, _cache={})
 
     def with_known_depth(self, positions: Tensor) -> "ImageFiles":
-        """A file does not say how many of its 16 bits a camera used, so dark ones need a flag."""
+        """Check the depth of 16-bit files. They do not record it, so dark ones need --bit-depth."""
         headers = dict(zip(positions.tolist(), self.headers(positions), strict=True))
         deep = [at for at, header in headers.items() if header.deep]
         if deep and self.choices.bit_depth is None:
@@ -150,7 +150,7 @@ class ImageFiles:
         return replace(files, bands=self.channels(everything), content=content.hexdigest())
 
     def notes(self, positions: Tensor) -> Iterator[str]:
-        """What was done to the bits and bands of these files."""
+        """Yield sentences that say what was done to the bits and bands of these files."""
         headers, bits = self.headers(positions), self.choices.bit_depth or FULL_DEPTH
         if count := sum(one.deep and not one.colour for one in headers):
             rounded = ", and rounded to 8 bits for the model's own resizing"
@@ -242,7 +242,7 @@ def _brightest(image: Image.Image) -> float:
 
 
 def check_full_depth(brightest: list[float], what: str) -> None:
-    """`brightest` has each image's largest value, as a share of 16 bits."""
+    """Refuse 16-bit images that seem to use fewer bits, given each one's maximum in [0, 1]."""
     usual = median(brightest)
     if max(brightest) > 1 / 2 and usual > 1 / 4:
         return

@@ -75,13 +75,13 @@ PRESETS = {
         _shake_shake("cifar100", 112),
         (76.53, 77.48, 76.30, None, None, 74.89, 75.68, None, None),
     ),
-    # Rice, Wong and Kolter (2020).
+    # This is the recipe of Rice, Wong and Kolter (2020).
     "cifar10-pgd-at": Preset(
         _against("pgd-at", epochs=200)
         | {"augmentation": "reflect-flip", "rate_schedule": "steps", "nesterov": False}
         | {"train_attack_steps": 10}
     ),
-    # Should the one step overfit in spite of its noise, the most robust epoch is one from before.
+    # It has not been run at full size. Choosing the epoch guards against catastrophic overfitting.
     "cifar10-fast": Preset(
         _against("n-fgsm", epochs=30)
         | {"optimizer": "muon", "batch_size": 256, "weight_averaging": 0.1}

@@ -33,7 +33,7 @@ class Command(Section):
     _listed: tuple[str, ...] = PrivateAttr(())
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """With these values for the options that were not given."""
+        """Return a copy with these values for the options that were not given."""
         given = self.model_fields_set
         return self.but(**{name: value for name, value in defaults.items() if name not in given})
 
@@ -52,7 +52,7 @@ class Command(Section):
 
 
 class FileFormat(Section):
-    """What a user's files leave open. A checkpoint records it, for its audit."""
+    """Holds what a user's image files leave open. A checkpoint records it for later audits."""
 
     heading = "data"
 

@@ -20,9 +20,8 @@ _RANGES = {
     "brightness": (-0.12, 0.12),
 }
 _TINT = 0.04
-_LEAST_SLICED = (
-    64 * 64
-)  # From this many pixels, a CPU slices each image faster than it gathers all.
+# From this many pixels, a CPU crops image by image faster than it gathers the whole batch.
+_LEAST_SLICED = 64 * 64
 
 
 def augment(

@@ -1,4 +1,4 @@
-"""A schedule that fits the data and the network. docs/train.md has the rules."""
+"""Choosing a schedule that fits the data and the network, by the rules in docs/train.md."""
 
 import math
 from statistics import median
@@ -18,15 +18,15 @@ _IMAGES_PRETRAINED, _IMAGES_FROM_SCRATCH = 15_000, 40_000
 _LEAST_EPOCHS, _MOST_EPOCHS = 5, 100
 _LEAST_EPOCHS_TO_AUGMENT = 7  # A shorter run underfits already.
 _LEAST_IMAGES_FOR_MUON = 8000  # Its gain is speed, and a run on fewer has epochs to spare.
-# Adam moves each weight by about the rate, so a rate suits weights of one size only. Those of
-# published networks differ tenfold.
+# Adam moves each weight by about the learning rate, so that must be in proportion to the weights,
+# whose sizes differ tenfold among published networks.
 _RATE_OVER_WEIGHTS = 0.004
 _SGD_RATE_PRETRAINED = 0.01
 _COMPARED_IMAGES, _COMPARED_SIDE, _SIGNIFICANCE = 1000, 16, 0.01
 
 
 def fitted_schedule(given: Schedule, images: Split, pretrained: nn.Module | None) -> dict[str, Any]:
-    """Values for the options that `given` leaves open."""
+    """Return values for the options that `given` leaves open."""
     wanted = _IMAGES_FROM_SCRATCH if pretrained is None else _IMAGES_PRETRAINED
     epochs = min(max(round(wanted / len(images)), _LEAST_EPOCHS), _MOST_EPOCHS)
     optimizer = given.optimizer
@@ -59,7 +59,7 @@ def fine_tuning_rate(network: nn.Module, optimizer: str) -> float:
 
 
 def safe_augmentation(images: Split) -> Literal["none", "crop", "crop-flip"]:
-    """Without mirrors where they change an image's class, as they do for digits and arrows.
+    """Choose random crops, with flips unless they change an image's class, as for digits.
 
     That shows when an image's nearest neighbour has its label more often than its mirror's does.
     """
@@ -92,7 +92,11 @@ def fastest_precision(device: torch.device) -> Literal["fp32", "bf16"]:
 
 
 def rate_factor(progress: float, kind: str = "cosine") -> float:
-    """A linear warm-up and half a cosine down to zero, or two steps down by a factor of ten."""
+    """Return the factor on the learning rate when this share of the run is done.
+
+    "cosine" is a linear warm-up and cosine decay to zero. "steps" divides by ten after half and
+    after three quarters of the run.
+    """
     if kind == "steps":
         return 0.1 ** ((progress >= 1 / 2) + (progress >= 3 / 4))
     if progress < _WARM_UP_SHARE:

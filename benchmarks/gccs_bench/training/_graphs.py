@@ -1,4 +1,4 @@
-"""A whole training step as one CUDA graph, so that the host's time no longer bounds it."""
+"""Replaying a whole training step as one CUDA graph, so that the host no longer limits it."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from gccs_plugin.torch_guards.devices import is_out_of_memory
 
 Update = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_PLAIN_STEPS = 3  # In which libraries choose their kernels, and optimisers make their state.
+_PLAIN_STEPS = 3  # In these, libraries choose their kernels and optimisers make their state.
 
 
 class _Captured(NamedTuple):
@@ -22,7 +22,7 @@ class _Captured(NamedTuple):
 
 
 class GraphedUpdate:
-    """One graph for each shape of batch. A call's outputs last only until the next call."""
+    """Keeps one graph for each shape of batch. A call's outputs last only until the next call."""
 
     def __init__(self, update: Update, device: torch.device) -> None:
         self.update, self.device = update, device
@@ -44,7 +44,7 @@ class GraphedUpdate:
         return captured.outputs
 
     def _plainly(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """On the stream of the capture, since autograd remembers each weight's stream."""
+        """Run the step on the capture's stream, since autograd remembers each weight's stream."""
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             outputs = self.update(x, y)

@@ -1,4 +1,4 @@
-"""How a run went, epoch by epoch, as a table and a figure."""
+"""The history of a training run, epoch by epoch, as a table and a figure."""
 
 import csv
 import math
@@ -10,7 +10,7 @@ from ..rendering import STYLE, csv_file, encoded
 
 
 class EpochRecord(NamedTuple):
-    """The loss and the accuracy are those of the batches as they were trained on."""
+    """Holds one epoch's loss and accuracy, as measured on the batches while they were trained."""
 
     loss: float
     accuracy: float
@@ -48,7 +48,7 @@ def parsed_history(table: bytes) -> History:
 
 
 def history_figure(history: History) -> bytes:
-    """A PNG file."""
+    """Draw the loss and the accuracies over the epochs, and return a PNG file."""
     import matplotlib
     from matplotlib.figure import Figure
 

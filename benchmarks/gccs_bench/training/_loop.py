@@ -31,7 +31,7 @@ _SAMPLE_BATCHES = 32
 
 @dataclass(frozen=True)
 class TrainingOutcome:
-    epoch: int  # The one whose weights the model now has.
+    epoch: int  # The epoch whose weights the model now has.
     diverged: bool = False
     history: tuple[EpochRecord, ...] = ()
 
@@ -145,7 +145,7 @@ class _Run:
         parts = [rows[replica.part(len(rows))] for rows in batches]
         loaded = self.feed.batches(parts, draw=generator.initial_seed())
         sizes = map(len, batches)
-        # A copy, since dropout and the adversary draw from the original on a CPU, but not on a GPU.
+        # Dropout and attacks draw from the original on a CPU but not on a GPU, so use a copy.
         augmenting = generator.clone_state()
         losses, right = torch.zeros(2, device=self.feed.device)
         for step, (size, done, (x, y)) in enumerate(zip(sizes, shares, loaded, strict=True), 1):

@@ -12,15 +12,19 @@ from gccs_plugin.torch_guards.devices import has_native_bf16
 from ..experiment import Schedule
 
 _MOMENTUM = 0.9
-# Jordan et al.'s quintic. Five steps take all but the least singular values to about one.
+# Five steps of Jordan et al.'s quintic take all but the smallest singular values to about one.
 _QUINTIC, _STEPS = (3.4445, -4.7750, 2.0315), 5
-_ADAMS_UPDATE = 0.2  # Its usual root mean square, at a rate of one.
+_ADAMS_UPDATE = 0.2  # AdamW's update has about this root mean square at a learning rate of one.
 
 
 def build_optimizers(
     weights: Sequence[Tensor], schedule: Schedule, capturable: bool = False
 ) -> list[Optimizer]:
-    """If they are `capturable` in a CUDA graph, each one's rate is a tensor on the device."""
+    """Build torch's SGD or AdamW, or Muon for the weight matrices and AdamW for the rest.
+
+    Weight decay applies to every trained parameter, including biases and batch norm. If the
+    optimisers are `capturable` in a CUDA graph, each learning rate is a tensor on the device.
+    """
     rate: float | Tensor = schedule.learning_rate
     if capturable:
         rate = torch.full((), schedule.learning_rate, device=weights[0].device)
@@ -45,9 +49,10 @@ def set_rate(optimizers: Sequence[Optimizer], rate: float) -> None:
 
 
 class Muon(Optimizer):
-    """Momentum, orthogonalised (Jordan et al. 2024), and scaled to AdamW's size (Liu et al. 2025).
+    """Muon (Jordan et al., 2024), with its update scaled to AdamW's size (Liu et al., 2025).
 
-    torch's takes no convolutions. timm's always works in bf16, which a CPU may only emulate.
+    Its nearest relative is torch.optim.Muon with adjust_lr_fn="match_rms_adamw". This one also
+    takes convolutions, flattened to matrices, and uses bf16 only where the device has it natively.
     """
 
     @torch.no_grad()
@@ -67,7 +72,7 @@ class Muon(Optimizer):
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """By Newton-Schulz steps, on the side that gives the smaller Gram matrix."""
+    """Orthogonalise by Newton-Schulz steps, on the side that gives the smaller Gram matrix."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     linear, cubic, quintic = _QUINTIC

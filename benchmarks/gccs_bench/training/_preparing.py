@@ -1,4 +1,4 @@
-"""Finding how a network can be trained: its memory layout, and without reentrant checkpoints."""
+"""Preparing a network for training: its memory layout, and no reentrant checkpoints."""
 
 import copy
 
@@ -15,7 +15,7 @@ from gccs_plugin.torch_guards.modules import placement
 
 @torch.no_grad()
 def fastest_layout(model: nn.Module, x: Tensor) -> torch.memory_format:
-    """Channels last, unless the network flattens with `view`, which needs them first."""
+    """Return channels last, unless the network flattens with `view` and so needs them first."""
     layout = torch.channels_last
     scratch = copy.deepcopy(model).to(memory_format=layout).eval()
     try:
@@ -35,7 +35,7 @@ class _WithoutCheckpoints(nn.Module):
 
 
 def without_checkpoints(model: nn.Module, images: Tensor) -> nn.Module:
-    """The model itself, unless it has such checkpoints in its present mode."""
+    """Return the model, wrapped only if it uses reentrant checkpoints in its present mode."""
     probe = copy.deepcopy(model)  # A pass in train mode would shift batch norm's statistics.
     with torch.enable_grad():
         found = has_reentrant_checkpoint(probe(_tracked(sent(images, placement(model)[0]))))

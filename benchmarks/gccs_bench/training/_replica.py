@@ -15,14 +15,14 @@ _LEAST_PART = 2  # Batch norm fails on one image.
 
 
 class _Step(nn.Module):
-    """A loss may call the model many times. DistributedDataParallel must see one call."""
+    """Makes a loss's many calls of the model look like one, as DistributedDataParallel needs."""
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         super().__init__()
         self.model, self.loss = model, loss
 
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and how many of the images that were trained on were right.
+        """Return the loss, and how many of the images that were trained on were classified right.
 
         A pass whose images need a gradient is an adversary's, unless it is the last: a penalty's.
         """
@@ -43,13 +43,13 @@ class _Step(nn.Module):
 
 @dataclass
 class Replica:
-    """None of this changes what is learnt, beyond rounding, batch norm and random draws."""
+    """Says how this process trains. It affects only rounding, batch norm and random draws."""
 
     workers: Workers = field(default_factory=Workers)
     decoders: int | None = None
     compile: bool = False
     cuda_graphs: bool = False
-    weight: float = 1.0  # Of this process's images in the current batch, over an even share.
+    weight: float = 1.0  # This process's share of the current batch, divided by an even share.
 
     @property
     def is_alone(self) -> bool:
@@ -59,7 +59,7 @@ class Replica:
         self, model: nn.Module, loss: Loss
     ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
         if self.compile:
-            torch.compiler.reset()  # Or a table's models would use up one limit on recompiling.
+            torch.compiler.reset()  # Otherwise a table's models share one limit on recompiling.
             model = torch.compile(model)  # type: ignore[assignment]
         if self.is_alone:
             return _Step(model, loss)
@@ -93,7 +93,7 @@ class Replica:
         return slice(batch * rank // size, batch * (rank + 1) // size)
 
     def summed(self, values: Tensor) -> list[float]:
-        """Over the processes."""
+        """Return the sums of `values` over all processes."""
         values = values.cpu().double()
         if not self.is_alone:
             dist.all_reduce(values)

@@ -25,7 +25,7 @@ def accuracy(right: Tensor, labels: Tensor, balanced: bool) -> float:
 
 
 def collapse(z: Tensor, labels: Tensor, diverged: bool) -> str | None:
-    """Why a model with these outputs has learnt nothing, if it has not."""
+    """Return the reason why a model with these outputs has learnt nothing, or None if it has."""
     if diverged:
         return "its loss or a weight was not finite"
     if not z.isfinite().all():
@@ -42,7 +42,7 @@ def collapse(z: Tensor, labels: Tensor, diverged: bool) -> str | None:
 
 @dataclass(frozen=True)
 class RobustScore:
-    """Accuracy under a short attack on the margin, which a saturated softmax does not blunt."""
+    """Measures accuracy under 10 steps of PGD on the margin, which a softmax cannot saturate."""
 
     validation: Split
     eps: float
@@ -61,7 +61,7 @@ class RobustScore:
     def _attacked(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         device = placement(model)[0]
         ball, y = Ball(x.to(device), self.eps, self.norm), y.to(device)
-        start = torch.zeros_like(ball.centre)  # The same for every epoch.
+        start = torch.zeros_like(ball.centre)  # Every epoch gets the same start.
         with exact_fp32():
             found = training_examples(model, ball, _ATTACK_STEPS, lambda z: margins(z, y), start)
         return found.cpu()

@@ -1,4 +1,4 @@
-"""From a command's options to a device, data and a trainer, with the defaults that fit them."""
+"""Turning a command's options into a device, data and a trainer, with defaults that fit."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from gccs_plugin.defaults import MANY_CLASSES
 from gccs_plugin.threat_models.norms import NORMS
 from gccs_plugin.torch_guards.weights import weights_digest
 
-from ..data import Dataset, draw_training_images, load_dataset, with_validation
+from ..data import Dataset, draw_training_images, load_dataset, with_class_order, with_validation
 from ..defenses import Defense, RowNetwork
-from ..experiment import Command, FileFormat, Training, TrainingCommand
+from ..experiment import Command, Experiment, FileFormat, Training, TrainingCommand
 from ..measures import check_budgets
-from ..models import BUILT_IN
+from ..models import BUILT_IN, listed_classes
 from ..rendering import note
 from ..workers import chosen_device
 from ._building import Blueprint
@@ -26,13 +26,13 @@ _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they sav
 # Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
 # in the weights that only ever meet padding.
 _LEAST_SIDE_FOR_DEEP_BF16 = 64
-# The flag that beats each option. None beats a row's network, which is part of its defense.
+# These flags override a defense's options. None overrides its network, which is part of it.
 _FLAGS_OF_ROWS = {"weight_decay": "weight_decay", "learning_rate": "learning_rate"}
 _FLAGS_OF_PARTS = {"steps": "train_attack_steps"}
 
 
 def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
-    """With their own options. A flag that is given beside a config file beats the row's value."""
+    """Return the defenses with their options. A flag overrides a value in a config file."""
     rows = []
     for text in texts:
         row = Defense.parse(text)
@@ -48,7 +48,7 @@ def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
 
 
 def build_trainer(options: TrainingCommand) -> Trainer:
-    """A flag beats the preset, which beats the default."""
+    """Open the data and settle every option. A flag overrides the preset, and that the default."""
     options = options.with_preset()
     norm = NORMS[options.norm]()
     check_budgets(options.eps if "eps" in options.model_fields_set else None, norm)
@@ -57,7 +57,13 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     device, choices = chosen_device(options.device), FileFormat.of(options)
     if options.cuda_graphs and device.type != "cuda":
         raise ValueError(f"--cuda-graphs needs a CUDA device, and this run is on {device}.")
-    data = load_dataset(options.dataset, options.data_dir, options.image_size, choices)
+    classes = listed_classes(options.classes) or []
+    data = load_dataset(
+        options.dataset, options.data_dir, options.image_size, choices, classes=classes
+    )
+    # Beside --checkpoint, the flag lists that model's outputs, of which the data may lack some.
+    if classes and not (isinstance(options, Experiment) and options.checkpoint):
+        data = with_class_order(data, classes)
     data = with_validation(data, options)
     pretrained = Blueprint.of(options, RowNetwork()).trained_network(data)
     setup = Training.of(_with_fitted_defaults(options, data, pretrained, device))

@@ -1,4 +1,4 @@
-"""The weights, their average, the optimiser and the best epoch so far, and a snapshot of them."""
+"""The state of a training run, and the snapshot from which it resumes."""
 
 import time
 
@@ -13,11 +13,11 @@ from ._averaging import Average
 from ._history import EpochRecord
 from ._optimizers import build_optimizers
 
-_SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03  # In seconds, and of a run's time.
+_SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03  # Longer writes, in seconds, get this share of the time.
 
 
 class State:
-    """All that the next epoch needs."""
+    """Holds the weights, their average, the optimisers and the best epoch so far."""
 
     def __init__(
         self, model: nn.Module, schedule: Schedule, average_span: float, capturable: bool
@@ -36,7 +36,7 @@ class State:
             self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
     def write(self, work: Work, is_last: bool) -> None:
-        """Unless a slow write was just made: a large network on a few images has short epochs."""
+        """Save a snapshot, unless a slow one was just saved, which short epochs cannot afford."""
         if (began := time.monotonic()) < self._next_write and not is_last:
             return
         groups = {
@@ -79,5 +79,5 @@ class State:
 
 
 def _laid_out(moment: Tensor, weight: Tensor) -> Tensor:
-    """A fused optimiser assumes that a moment lies in memory as its weight does."""
+    """Copy a moment into its weight's memory layout, which a fused optimiser assumes."""
     return torch.empty_like(weight).copy_(moment) if moment.ndim else moment

@@ -1,4 +1,4 @@
-"""From a defense, a data set and a seed to a trained model."""
+"""Training a model for a defense, a data set and a seed."""
 
 import copy
 import math
@@ -29,7 +29,7 @@ from ._replica import Replica
 from ._selection import RobustScore, accuracy
 
 VALIDATION_SHARE = 0.1
-_MOST_ATTACKED = 1000  # Of our own validation images, after each epoch, as in Rice et al. (2020).
+_MOST_ATTACKED = 1000  # This many held-out images choose the epoch, as in Rice et al. (2020).
 _OF_THE_NETWORK = ("model", "pretrained", "head", "normalization", "transform")
 _SOLVED_IMAGES, _SOLVING_BATCH, _STATISTICS_BATCHES = 5000, 64, 8
 
@@ -69,19 +69,14 @@ class Trainer:
         if defense.network != RowNetwork():
             blueprint = vars(Blueprint.of(self.setup, defense.network))
             training |= {key: blueprint[key] for key in _OF_THE_NETWORK}
-        if seed not in self._trained_on:
-            self._trained_on[seed] = ImageRecord.of(self.drawn(seed))
-        return trained_checkpoint(model, defense.is_gccs, training, self._trained_on[seed])
-
-    @cached_property
-    def _trained_on(self) -> dict[int, ImageRecord]:
-        """By seed. A table's rows share them."""
-        return {}
+        return trained_checkpoint(
+            model, defense.is_gccs, training, ImageRecord.of(self.drawn(seed))
+        )
 
     def restored(
         self, checkpoint: bytes, seed: int, own: RowNetwork
     ) -> tuple[GCCSClassifier, bool]:
-        """The model that `checkpoint` made these bytes of, and whether its loss was GCCS."""
+        """Return the model that `checkpoint` was written from, and whether its loss was GCCS."""
         tensors, config = parsed_checkpoint(checkpoint)
         blueprint, training = Blueprint.of(self.setup, own), config["training"]
         is_same = (blueprint.model, own.transform) == (training["model"], training.get("transform"))
@@ -100,18 +95,18 @@ class Trainer:
         return self.for_attacks(model), not config["baseline"]
 
     def for_attacks(self, model: GCCSClassifier) -> GCCSClassifier:
-        """In the layout and the mode that training leaves it in."""
+        """Put the model in the memory layout and the mode that training leaves it in."""
         layout = fastest_layout(model, self.data.train[:2].tensors()[0])
         return model.to(memory_format=layout).eval()
 
     def untrained(self, defense: Defense, seed: int) -> GCCSClassifier:
-        """Baselines sit in the same container, so every row has one structure and scaling."""
+        """Build a fresh model. Baselines are wrapped too, so all have one structure and scaling."""
         torch.manual_seed(seed)
         blueprint = Blueprint.of(self.setup, defense.network)
         return blueprint.built(self.data, defense.keeps_head).to(self.device)
 
     def with_start_weights(self, defense: Defense) -> Defense:
-        """So that a row is trained again when its own model comes with other weights."""
+        """Record a defense's own pretrained weights, so that it is trained again if they change."""
         own = defense.network
         trained = Blueprint.of(self.setup, own).trained_network(self.data) if own.model else None
         if trained is None:
@@ -181,7 +176,7 @@ class Trainer:
         )
 
     def schedule(self, defense: Defense) -> Schedule:
-        """The table's, with whatever the row has of its own."""
+        """Return the shared schedule, with the values that the defense has of its own."""
         own = row_schedule(Schedule.of(self.setup), defense)
         return own.but(epochs=self.setup.fine_tune_epochs) if defense.fine_tuned else own
 
@@ -232,7 +227,7 @@ class Trainer:
         work: Work | None = None,
         after_epoch: Callable[[torch.nn.Module, int], object] | None = None,
     ) -> tuple[GCCSClassifier, TrainingOutcome]:
-        """`start` is the cross-entropy model for a fine-tuned defense; it is not changed."""
+        """Train a model. A fine-tuned defense continues from a copy of `start`."""
         if start is None:
             model = self.untrained(defense, seed)
         else:
@@ -259,7 +254,7 @@ class Trainer:
 
 
 def row_schedule(shared: Schedule, defense: Defense) -> Schedule:
-    """With the learning rate and the weight decay that the row has of its own."""
+    """Return `shared` with the defense's own learning rate and weight decay."""
     if (decay := defense.weight_decay) is None:
         decay = shared.weight_decay * (1 if defense.decay_factor is None else defense.decay_factor)
     rate = defense.learning_rate or shared.learning_rate
