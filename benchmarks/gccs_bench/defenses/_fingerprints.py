@@ -73,6 +73,10 @@ class UserCode(AbstractContextManager["UserCode"]):
         inputs = [path for path, stamp in files.items() if stamp and _stamp(path) == stamp]
         return digest([sources, code, list(map(file_digest, inputs))])
 
+    def digest(self) -> str:
+        """Return one digest of all the objects and the files that they name, with no probe."""
+        return self.fingerprint(list(self.objects))
+
     def __exit__(self, *_: object) -> None:
         """Note what this command did to the objects, so that the next takes it for no edit."""
         for name, value in self.objects.items():
@@ -88,7 +92,8 @@ class Snapshot:
     their classes, and the state of instances. A library's function or class counts by its name.
 
     Attributes:
-        files: The existing files that a string or a path among those values names.
+        files: The files that a string or a path among those values names. Empty ones and `.log`
+            files are left out.
         unreadable: The type of a value whose state cannot be read, if there is one.
     """
 
@@ -202,9 +207,9 @@ class Snapshot:
             self._hash.update(ascii(os.environ.get(text)).encode())
         for folder in self._folders:
             with suppress(OSError, ValueError, RuntimeError):  # It is no valid path.
-                if (path := folder / Path(text).expanduser()).is_file() and os.access(
-                    path, os.R_OK
-                ):
+                path = folder / Path(text).expanduser()
+                is_input = path.suffix != ".log" and path.is_file() and path.stat().st_size
+                if is_input and os.access(path, os.R_OK):
                     self.files[path.resolve()] = None
 
 

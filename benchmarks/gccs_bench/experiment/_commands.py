@@ -116,8 +116,8 @@ class Experiment(TableOutput, GivenWeights, Attacks, Settings, TrainingCommand, 
             raise ValueError("--reaudit does not go with --tune-only, --retune or --overwrite")
         if any(vars(GivenWeights.of(self)).values()) and not self.checkpoint:
             raise ValueError(
-                "--mean, --std, --channel-order, --classes, --mask-other-classes and --weights-key "
-                "describe a --checkpoint"
+                "--mean, --std, --channel-order, --mask-other-classes and --weights-key describe "
+                "a --checkpoint"
             )
         return self
 
