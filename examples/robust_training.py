@@ -22,8 +22,8 @@ criterion = model.criterion()
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.3)
 for epoch in range(1, EPOCHS + 1):
-    # One step finds less than the audit will, so the radius grows to a little beyond EPS.
-    radius = 1.25 * EPS * min(1, 2 * epoch / EPOCHS)
+    # A radius that grows at first helps the network to start learning.
+    radius = EPS * min(1, 2 * epoch / EPOCHS)
     for x, y in DataLoader(training_set, batch_size=64, shuffle=True):
         optimizer.zero_grad()
         gccs_plugin.robust_loss(model, criterion, x, y, eps=radius).backward()

@@ -7,15 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ._loss import GCCSLoss
 from ._walls import WallRecipe
 from .adversarial_training.methods import Criterion, pgd_at, pgd_examples, plain_step, trades
 from .arguments.checks import check_choice, check_count, check_number, describe
+from .threat_models.ascent import Steps
 from .threat_models.norms import NORMS, Ball, Linf
 from .torch_guards.devices import assert_later, sent
 from .torch_guards.modules import placement
 
-_PGD_STEPS = 7  # Madry et al.'s, on CIFAR-10.
+# In units of eps. The first two steps can cross the ball, and the short last one settles the pixels
+# that long steps make oscillate. benchmarks/studies/default_adversary.py measures the result.
+_FAST_STEP_SIZES = (1.25, 0.75, 0.5)
+_USUAL_STEPS = 7  # Madry et al. take as many on CIFAR-10.
+_USUAL_WALL_WEIGHT = 8.0
 
 
 def robust_loss(
@@ -28,7 +32,7 @@ def robust_loss(
     method: str | None = None,
     norm: str = Linf.name,
     steps: int | None = None,
-    wall_weight: float = 8.0,
+    wall_weight: float | None = None,
     beta: float = 6.0,
     awp: float = 0.0,
 ) -> Tensor:
@@ -40,24 +44,33 @@ def robust_loss(
         x: Images in [0, 1].
         y: Their class indices, or soft labels such as mixup's.
         eps: The radius of the attack. It may change from call to call.
-        method: "pgd-at", "trades" or "walls". The default is "walls" for a GCCSLoss, and "pgd-at"
-            for any other criterion. "walls" refuses `rescale=False` and `reduction="sum"`.
+        method: "pgd-at", which is the default for every criterion, "trades", or "walls", which
+            adds terms for the decision boundaries to a GCCSLoss and is the default only if
+            `wall_weight` is given. "walls" refuses `rescale=False` and `reduction="sum"`.
         norm: "linf", "l2", "l1" or "l0".
-        steps: The attack's steps, each eps·min(1.25, 2.5/steps) long. The default is 1 for "walls"
-            and otherwise 7. Raise it if the audit finds far less robustness than training does.
-        wall_weight: For "walls", the weight of the smooth count of images outside their cells.
+        steps: The number of equal attack steps, each eps·min(1.25, 2.5/steps) long. By default,
+            an L∞ attack takes three steps of decreasing size, which train about as robust a model
+            as ten do. TRADES and the other norms take 7. One step can overfit catastrophically.
+        wall_weight: For "walls", the weight of the smooth count of misclassified images. The
+            default is 8.
         beta: For "trades", the weight of the divergence.
         awp: The size of an adversarial weight perturbation, as a share of each layer's norm.
             0.005 is usual.
     """
     if method is None:
-        method = "walls" if isinstance(criterion, GCCSLoss) else "pgd-at"
+        method = "pgd-at" if wall_weight is None else "walls"
     check_choice("method", method, ("pgd-at", "trades", "walls"))
     measure = NORMS[norm]()
     eps = measure.checked(eps)
-    if steps is None:
-        steps = 1 if method == "walls" else _PGD_STEPS
-    steps = check_count("steps", steps)
+    attack_steps: Steps
+    if steps is not None:
+        attack_steps = check_count("steps", steps)
+    elif isinstance(measure, Linf) and method != "trades":
+        attack_steps = _FAST_STEP_SIZES
+    else:
+        attack_steps = _USUAL_STEPS
+    if wall_weight is None:
+        wall_weight = _USUAL_WALL_WEIGHT
     wall_weight = check_number("wall_weight", wall_weight, allow_zero=True)
     beta = check_number("beta", beta, allow_zero=True)
     awp = check_number("awp", awp, allow_zero=True)
@@ -69,16 +82,16 @@ def robust_loss(
         ball, step = Ball(x.detach(), eps, measure), plain_step(criterion)
         if method == "walls":
             recipe = WallRecipe(criterion, wall_weight)
-            adversary = partial(recipe.examples, steps=steps)
+            adversary = partial(recipe.examples, steps=attack_steps)
             loss = pgd_at(model, ball, y, plain_step(recipe.loss), adversary, awp).loss
         elif method == "pgd-at":
-            adversary = partial(pgd_examples, steps=steps, criterion=criterion)
+            adversary = partial(pgd_examples, steps=attack_steps, criterion=criterion)
             loss = pgd_at(model, ball, sent(y, x.device), step, adversary, awp).loss
         else:
             ball, y = Ball(x, eps, measure), sent(y, x.device)
             is_summed = getattr(criterion, "reduction", None) == "sum"
             loss = trades(
-                model, ball, y, step, steps=steps, beta=beta, awp=awp, is_summed=is_summed
+                model, ball, y, step, steps=attack_steps, beta=beta, awp=awp, is_summed=is_summed
             ).loss
     return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
 

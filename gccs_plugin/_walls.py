@@ -7,7 +7,7 @@ from ._labels import check_batch, to_probabilities
 from ._loss import GCCSLoss
 from .arguments.checks import describe
 from .defaults import DEFAULT_MEAN
-from .threat_models.ascent import training_examples
+from .threat_models.ascent import Steps, training_examples
 from .threat_models.margins import competing_outputs
 from .threat_models.norms import Ball
 from .torch_guards.devices import sent
@@ -33,7 +33,7 @@ class WallRecipe:
         self.criterion, self.wall_weight = criterion, wall_weight
         self.scale = criterion.target_mean / DEFAULT_MEAN
 
-    def examples(self, model: nn.Module, ball: Ball, y: Tensor, steps: int) -> Tensor:
+    def examples(self, model: nn.Module, ball: Ball, y: Tensor, steps: Steps) -> Tensor:
         def overshoot(z: Tensor) -> Tensor:
             check_batch(z, y, self.criterion.ignore_index)
             z, targets = self._with_targets(z, y)

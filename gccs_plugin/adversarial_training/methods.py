@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, pad
 
-from ..threat_models.ascent import training_examples
+from ..defaults import DEFAULT_MEAN
+from ..threat_models.ascent import Steps, training_examples
 from ..threat_models.norms import Ball
 from ..torch_guards.checkpointing import call_without_checkpoints
 from ..torch_guards.modules import in_mode
@@ -54,7 +55,7 @@ def trades(
     y: Tensor,
     step: Step,
     *,
-    steps: int,
+    steps: Steps,
     beta: float,
     awp: float = 0,
     is_summed: bool = False,
@@ -79,30 +80,35 @@ def pgd_examples(
     model: nn.Module,
     ball: Ball,
     y: Tensor,
-    steps: int,
+    steps: Steps,
     criterion: Criterion = cross_entropy,
     in_eval_mode: bool = True,
     noise: Tensor | None = None,
 ) -> Tensor:
-    """They raise cross-entropy, or the criterion where the labels mean nothing to that.
+    """Find images that raise cross-entropy, or the criterion if the labels are not classes.
 
-    Smoothed and squared losses also rise when a model grows surer of the right class.
+    Smoothed and squared losses would also rise when a model grows surer of the right class.
     """
+    # Outputs at distant GCCS targets would saturate the softmax, and leave no gradient.
+    temperature = getattr(criterion, "target_mean", DEFAULT_MEAN) / DEFAULT_MEAN
 
     def score(z: Tensor) -> Tensor:
         z = z.to(torch.promote_types(z.dtype, torch.float32))
         if z.ndim == 2 and z.shape[1] > 1:
+            logits = z if temperature == 1 else z / temperature
             if y.ndim == 1 and not y.is_floating_point():
-                ignored = getattr(criterion, "ignore_index", _IGNORED)
-                return cross_entropy(z, y.long(), ignore_index=ignored)
+                # A label that is out of range is left for the criterion to ignore or to report.
+                labels, ignored = y.long(), getattr(criterion, "ignore_index", _IGNORED)
+                labels = labels.where((labels >= 0) & (labels < z.shape[1]), ignored)
+                return cross_entropy(logits, labels, ignore_index=ignored)
             if y.shape == z.shape:
-                return cross_entropy(z, y.to(z.dtype))
+                return cross_entropy(logits, y.to(z.dtype))
         return criterion(z, y)
 
     return training_examples(model, ball, steps, score, noise, in_eval_mode)
 
 
-def _trades_examples(model: nn.Module, ball: Ball, steps: int) -> Tensor:
+def _trades_examples(model: nn.Module, ball: Ball, steps: Steps) -> Tensor:
     # Both sides of the attack's divergence are in eval mode. With batch norm, a train-mode
     # p(x) differs from p(x') before any step, and the attack would climb that difference.
     with (

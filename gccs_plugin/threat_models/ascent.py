@@ -1,6 +1,6 @@
 """Projected gradient ascent: the one loop behind the audit and adversarial training."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -22,6 +22,8 @@ from .norms import Ball
 Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 # A number, or a function from the gradient to a size for each point.
 StepSize = float | Callable[[Tensor], Tensor]
+# A training attack's number of equal steps, or the size of each step in units of eps.
+Steps = int | Sequence[float]
 
 _FP16_SCALE = 16  # Of the outputs' gradient. It leaves room to grow, and more to shrink.
 
@@ -69,7 +71,7 @@ def running_mean(gradient: Tensor, trend: Tensor | None, momentum: float) -> Ten
 def training_examples(
     model: nn.Module,
     ball: Ball,
-    steps: int,
+    steps: Steps,
     score: Callable[[Tensor], Tensor],
     noise: Tensor | None = None,
     in_eval_mode: bool = True,
@@ -84,8 +86,10 @@ def training_examples(
         raise ValueError("The model is quantised, so it has no gradients to train or attack with.")
     if noise is None:
         noise = ball.norm.noise(ball.centre, ball.eps)
-    # Madry et al.'s 2.5 eps in all, and Wong et al.'s 1.25 eps for a single step.
-    sizes = [ball.largest_eps * min(2.5 / steps, 1.25)] * steps
+    if isinstance(steps, int):
+        # Madry et al. take 2.5 eps in all, and Wong et al. take 1.25 eps for a single step.
+        steps = [min(2.5 / steps, 1.25)] * steps
+    sizes = [ball.largest_eps * size for size in steps]
 
     def scored(points: Tensor) -> Tensor:
         try:

@@ -119,12 +119,14 @@ class GCCS(Objective):
 @PARTS.add
 @dataclass(frozen=True)
 class RobustGCCS(WholeLoss):
+    """Trains GCCS with `robust_loss` and its defaults. A `wall_weight` adds the wall terms."""
+
     name, title = "gccs-robust", "GCCS, robust"
-    setting = replace(EPS_SETTING, default=1.25)
+    setting = EPS_SETTING
     keeps_head, is_adversarial = False, True
 
-    steps: PositiveInt = 1
-    wall_weight: NonNegativeFloat = 8.0
+    steps: PositiveInt | None = None
+    wall_weight: NonNegativeFloat | None = None
 
     @property
     def target_mean(self) -> float:
@@ -153,9 +155,6 @@ class RobustGCCS(WholeLoss):
             return value / max(1, added)
 
         return loss
-
-    def footnote(self, context: Context) -> str:
-        return "Robust GCCS attacks with one step."
 
 
 @PARTS.add
