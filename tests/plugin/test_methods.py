@@ -89,7 +89,7 @@ def test_the_walls_weigh_each_class_of_a_soft_label(batch):
     p, z = torch.rand(24, 3).softmax(1), model(batch[0])
     others = torch.stack([(2 * z[:, torch.arange(3) != i]).logsumexp(1) / 2 for i in range(3)], 1)
     added = (p * ((z - 7 * p).square() / 7 + 8 * (others - z).sigmoid())).sum(1).mean()
-    found = robust_loss(model, GCCSLoss(), x, p, eps=0)
+    found = robust_loss(model, GCCSLoss(), x, p, eps=0, method="walls")
     torch.testing.assert_close(found, GCCSLoss()(z, p) + added)
 
 
@@ -128,13 +128,14 @@ def test_awp_takes_the_gradient_at_the_perturbed_weights(batch):
         ("pgd-at", cross_entropy, "pgd-at"),
         ("trades", cross_entropy, "trades"),
         ("gccs+trades", GCCSLoss(), "trades"),
-        ("gccs-robust=1", GCCSLoss(), "walls"),
+        ("gccs-robust", GCCSLoss(), None),
     ],
 )
 def test_the_tables_rows_are_the_same_losses(batch, row, criterion, method, awp):
     model, defense = tiny_network(2), Defense.parse(f"{row}+awp={awp}" if awp else row)
     expected = seeded(defense.loss(Context(0.1)), copy.deepcopy(model), *batch)
-    found = seeded(robust_loss, model, criterion, *batch, eps=0.1, method=method, awp=awp)
+    options = {"method": method, "steps": 7} if method else {}
+    found = seeded(robust_loss, model, criterion, *batch, eps=0.1, awp=awp, **options)
     torch.testing.assert_close(found, expected)
 
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -50,18 +51,19 @@ def test_the_documented_formula(linear, batch):
     assert seeded_loss(linear, GCCSLoss(), x, y, eps=0, wall_weight=3) == pytest.approx(expected)
 
 
-def test_several_steps_reach_a_linear_models_worst_case(batch):
+@pytest.mark.parametrize("options", [{}, {"steps": 5}, {"method": "walls"}])
+def test_the_attack_reaches_a_linear_models_worst_case(batch, options):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     x, y = batch[0], batch[1] % 2
     towards_the_competitor = (model[1].weight[1 - y] - model[1].weight[y]).sign().view_as(x)
-    trained_on, _ = inputs_seen(model, x, y, eps=0.1, steps=5)[-1]
+    trained_on, _ = inputs_seen(model, x, y, eps=0.1, **options)[-1]
     torch.testing.assert_close(trained_on, (x + 0.1 * towards_the_competitor).clamp(0, 1))
 
 
-def test_one_step_in_eval_mode_then_one_training_pass(model, batch):
+def test_three_steps_in_eval_mode_then_one_training_pass(model, batch):
     x, y = batch
     seen = inputs_seen(model, x, y, eps=0.1)
-    assert [training for _, training in seen] == [False, True]
+    assert [training for _, training in seen] == [False, False, False, True]
     for moved, _ in seen:
         assert 0.09 < (moved - x).abs().max() <= 0.1 + 1e-6
         assert 0 <= moved.min() <= moved.max() <= 1
@@ -70,18 +72,32 @@ def test_one_step_in_eval_mode_then_one_training_pass(model, batch):
     assert not x.requires_grad
 
 
-def test_it_scales_with_the_targets(linear, batch):
-    larger = Then(linear, after=lambda z: 10 * z), GCCSLoss(target_mean=70, target_std=1)
-    expected = 10 * seeded_loss(linear, GCCSLoss(), *batch, eps=0.1)
-    assert seeded_loss(*larger, *batch, eps=0.1) == pytest.approx(expected, rel=1e-4)
+@pytest.mark.parametrize("options", [{"norm": "l2"}, {"method": "trades"}])
+def test_the_short_attack_is_only_for_what_it_was_measured_on(model, batch, options):
+    modes = [training for _, training in inputs_seen(model, *batch, eps=0.1, **options)]
+    assert modes.count(False) >= 7
 
 
-def test_ignored_and_weightless_classes_take_no_part(linear, batch):
+def test_the_default_is_the_criterion_alone(linear, batch):
     x, y = batch
-    expected = pytest.approx(seeded_loss(linear, GCCSLoss(), x[y != 3], y[y != 3], eps=0))
+    expected = GCCSLoss()(linear(x), y).item()
+    assert seeded_loss(linear, GCCSLoss(), x, y, eps=0) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("method", ["pgd-at", "walls"])
+def test_it_scales_with_the_targets(linear, batch, method):
+    larger = Then(linear, after=lambda z: 10 * z), GCCSLoss(target_mean=70, target_std=1)
+    expected = 10 * seeded_loss(linear, GCCSLoss(), *batch, eps=0.1, method=method)
+    assert seeded_loss(*larger, *batch, eps=0.1, method=method) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["pgd-at", "walls"])
+def test_ignored_and_weightless_classes_take_no_part(linear, batch, method):
+    (x, y), loss = batch, partial(seeded_loss, method=method)
+    expected = pytest.approx(loss(linear, GCCSLoss(), x[y != 3], y[y != 3], eps=0))
     weighted = GCCSLoss(weight=torch.tensor([2.0, 2, 2, 0]))
-    assert seeded_loss(linear, weighted, x, y, eps=0) == expected
-    assert seeded_loss(linear, GCCSLoss(), x, y.where(y != 3, -100), eps=0) == expected
+    assert loss(linear, weighted, x, y, eps=0) == expected
+    assert loss(linear, GCCSLoss(), x, y.where(y != 3, -100), eps=0) == expected
 
 
 def test_label_smoothing_moves_the_optimum_of_every_term():
@@ -117,7 +133,7 @@ torch.manual_seed(distributed.get_rank())
 layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3)
 wrapped = gccs_plugin.wrap(nn.Sequential(*layers), 3)
 model = nn.parallel.DistributedDataParallel(wrapped)
-for options in ({}, {"method": "trades"}, {"method": "pgd-at", "awp": 0.01}, {}):
+for options in ({}, {"method": "trades"}, {"method": "pgd-at", "awp": 0.01}, {"method": "walls"}):
     x, y = torch.rand(12, 1, 4, 4), torch.randint(3, (12,))
     gccs_plugin.robust_loss(model, wrapped.criterion(), x, y, eps=0.1, **options).backward()
 mine = torch.cat([weight.grad.flatten() for weight in model.parameters()])
@@ -147,8 +163,8 @@ distributed.destroy_process_group()
         ({"steps": 0}, "steps"),
         ({"wall_weight": math.nan}, "wall_weight"),
         ({"criterion": nn.CrossEntropyLoss(), "method": "walls"}, "CrossEntropyLoss"),
-        ({"criterion": GCCSLoss(rescale=False)}, "rescale=True"),
-        ({"criterion": GCCSLoss(reduction="sum")}, "reduction='mean'"),
+        ({"criterion": GCCSLoss(rescale=False), "method": "walls"}, "rescale=True"),
+        ({"criterion": GCCSLoss(reduction="sum"), "method": "walls"}, "reduction='mean'"),
     ],
 )
 def test_bad_input(model, batch, change, message):
