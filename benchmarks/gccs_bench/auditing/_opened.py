@@ -82,7 +82,10 @@ class AuditedModel:
         is_resizable = isinstance(images.images, ImageFiles | ResizedArrays)
         how = f", {resizing_note(resizing, images.sizes())}" if is_resizable else ""
         shape = "×".join(map(str, images.shape))
-        notes = [f"{data.name}: {len(images):,} test images at {shape}{how}.", *data.notes, *notes]
+        count = f"{len(images):,}"
+        if len(images) < len(data.test):
+            count += f" of the {len(data.test):,}"
+        notes = [f"{data.name}: {count} test images at {shape}{how}.", *data.notes, *notes]
         if isinstance(files := images.images, ImageFiles):
             notes += files.notes(images.positions)
         flaws = [*data.warnings, *narrow_range(sample, "test")] if not sample.is_built_in else []
@@ -167,8 +170,10 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
     stated, models = ModelOptions.of(options), []
     for target in options.target:
         files = ModelFiles.read(target)
-        choices = stated.file_format_for(files)
-        data = load_dataset(options.dataset, options.data_dir, choices=choices, purpose="audit")
+        choices, classes = stated.file_format_for(files), stated.class_names_for(files)
+        data = load_dataset(
+            options.dataset, options.data_dir, choices=choices, purpose="audit", classes=classes
+        )
         data = without_trained_on(data, options.trained_on, options.data_dir)
         models.append(open_model(files, stated, data, device, is_alone=len(options.target) == 1))
     refuse_unused_flags(models, has_surrogate=options.surrogate is not None)

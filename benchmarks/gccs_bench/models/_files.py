@@ -9,6 +9,8 @@ from gccs_plugin.storage.files import config_in
 from ._adapters import ADAPTER_CONFIG
 from ._checkpoints import Origin, origin_of
 from ._hardened import MODEL_PATH, WEIGHTS, Hardened, hardened_record
+from ._stored import stored_class_names
+from ._timm_folder import folder_config
 from ._weights_file import WeightsFile, read_weights
 
 TIMM_FOLDER = "local-dir:"  # timm puts this before the name of a folder.
@@ -57,6 +59,19 @@ class ModelFiles:
         config = config_in(path, file.metadata)
         origin = None if config is None else origin_of(path, config)
         return cls(target, location, file, config, origin, record, weights)
+
+    @property
+    def class_names(self) -> set[str]:
+        """Return every class name that the files record, in any of their lists."""
+        if self.hardened:
+            return set(self.hardened.class_names)
+        if self.config:
+            settings = [self.config.get("training") or {}]
+        elif self.file:
+            settings = list(self.file.settings.values())
+        else:
+            settings = [folder_config(Path(self.location).expanduser())]
+        return {aliases[0] for names in stored_class_names(settings) for aliases in names}
 
 
 def describes_model(folder: Path) -> bool:

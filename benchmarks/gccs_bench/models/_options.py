@@ -8,7 +8,7 @@ from torch import nn
 from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
 
 from ..data import read_lines
-from ..experiment import AuditCommand, Experiment, FileFormat, HardenCommand, Size
+from ..experiment import AuditCommand, Experiment, FileFormat, HardenOptions, Size
 from ._files import ModelFiles
 from ._hardened import Hardened
 from ._transforms import Transform
@@ -28,7 +28,7 @@ class ModelOptions:
     transform: Transform | None = None
 
     @classmethod
-    def of(cls, flags: AuditCommand | HardenCommand | Experiment) -> "ModelOptions":
+    def of(cls, flags: AuditCommand | HardenOptions | Experiment) -> "ModelOptions":
         statistics = None
         if flags.mean is not None and flags.std is not None:
             statistics = checked_statistics((flags.mean, flags.std))
@@ -51,6 +51,10 @@ class ModelOptions:
         if files.origin and files.origin.shape:
             usual = files.origin.file_format
         return usual.but(**self.file_format.model_dump(exclude_none=True))
+
+    def class_names_for(self, files: ModelFiles) -> set[str]:
+        """Return the names that are known to be classes, from --classes and from the model."""
+        return {*(self.classes or ()), *files.class_names}
 
     def reading_as(self, hardened: Hardened) -> "ModelOptions":
         """Return options that read images as in hardening, unless a flag says otherwise."""

@@ -20,7 +20,7 @@ _SUFFIXES = (".safetensors", ".pth", ".tar", ".bin")
 
 
 def is_timm_folder(folder: Path) -> bool:
-    config = _config(folder)
+    config = folder_config(folder)
     return "architecture" in config and "model_type" not in config
 
 
@@ -40,7 +40,8 @@ def read_timm_folder(folder: Path, key: str | None = None) -> tuple[nn.Module, l
     return network, fill_network(file, network, key, "the network in its config.json", advice)
 
 
-def _config(folder: Path) -> dict[str, Any]:
+def folder_config(folder: Path) -> dict[str, Any]:
+    """Return what a folder's config.json holds, which is nothing if it has none."""
     if not (path := folder / "config.json").is_file():
         return {}
     try:
@@ -73,7 +74,7 @@ def _renamed(file: WeightsFile, network: nn.Module) -> WeightsFile:
 
 def _check_pooling(folder: Path, network: nn.Module) -> None:
     """Older exports record the pooling where timm does not read it, and it has no weights."""
-    config, pool = _config(folder), getattr(network, "global_pool", None)
+    config, pool = folder_config(folder), getattr(network, "global_pool", None)
     stated, built = config.get("global_pool"), getattr(pool, "pool_type", pool)
     if "global_pool" in (config.get("model_args") or {}):
         return

@@ -15,7 +15,7 @@ import gccs_bench
 import gccs_plugin
 import linear
 from linear import MEAN, STD, X, Y
-from support import ROOT
+from support import ROOT, accuracy, save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -111,3 +111,12 @@ def test_a_function_that_returns_a_wrapped_model_gets_no_normalisation():
 def test_a_flag_with_no_effect_on_the_model_is_refused(gccs_audit, flag):
     done = gccs_audit("linear:trained", "--dataset=digits", flag)
     assert done.status == 2 and f"{flag.partition('=')[0]} has no effect" in done.text
+
+
+def test_a_class_that_the_model_records_needs_no_flag(gccs_audit):
+    names = ["none", "Na", *"abcdefgh"]
+    save_images("data", X, Y, names)
+    torch.save({"model": linear.trained().state_dict(), "classes": names}, "weights.pth")
+    done = gccs_audit("weights.pth", "--model=linear:build", "--dataset=data", "--eps=0")
+    assert done.status == 0, done.text
+    assert done.report["clean"] == pytest.approx(accuracy(linear.trained(), X, Y))
