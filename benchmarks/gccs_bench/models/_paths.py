@@ -11,14 +11,13 @@ def without_root(text: str) -> str:
 
 def relative_name(name: str, folder: Path) -> str:
     """Rewrite an absolute path so that `found_near` finds it from `folder`, if it lies near."""
-    path = Path(name).expanduser()
-    if path.is_absolute():
-        path = path.resolve()
-        # The root is left out, since a path from there is as telling as the absolute one.
-        for parent in folder.resolve().parents[:-1]:
-            if parent in path.parents:
-                return path.relative_to(parent).as_posix()
-    return without_root(name)
+    if not (path := Path(name).expanduser()).is_absolute():
+        return name
+    path = path.resolve()
+    # The root is left out, since a path from there is as telling as the absolute one.
+    shared = (parent for parent in folder.resolve().parents[:-1] if parent in path.parents)
+    # Without its dot, a path such as models/base could be taken for a name on a hub.
+    return f"./{path.relative_to(next(shared, path.parent)).as_posix()}"
 
 
 def found_near(name: str, folder: Path) -> str:

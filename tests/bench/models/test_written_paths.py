@@ -52,7 +52,7 @@ def test_an_adapter(tmp_path, is_named_by_flag):
     assert_no_file_holds(tmp_path, out)
     torch.testing.assert_close(gccs_bench.load(out)(X), opened.model.eval()(X).logits)
     shutil.move(base, tmp_path / "moved")
-    with pytest.raises(ValueError, match=r"not at models/base.*--model"):
+    with pytest.raises(ValueError, match=r"not at ./models/base.*--model"):
         gccs_bench.load(out)
     save_base(base)
     with pytest.raises(ValueError, match="is not the base model"):
