@@ -27,7 +27,7 @@ from gccs_plugin.torch_guards.kernels import (
 from gccs_plugin.torch_guards.modules import frozen, in_mode, placement
 from gccs_plugin.torch_guards.outputs import logits_in
 
-from ._endings import classes_behind, ends_in_sigmoid
+from ._endings import LabelOutput, Scale, binary_logits, scale_of
 
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPHS = (torch.jit.ScriptModule, torch.fx.GraphModule)
@@ -49,8 +49,9 @@ class Guarded(nn.Module):
         # The type that the model takes, while it is `kept_frozen`.
         self.fixed_dtype: torch.dtype | None = None
         # Found at the first call that returns one number for each image.
-        self._is_sigmoid: bool | None = None
-        self._classes: int | None = None
+        self._scale: Scale | None = None
+        self.label_output: LabelOutput | None = None
+        self._masks_classes = False
         # torchattacks looks for the device among the parameters.
         if next(model.parameters(), None) is None:
             self.anchor = nn.Parameter(torch.empty(0, device=placement(model)[0]), False)
@@ -73,22 +74,21 @@ class Guarded(nn.Module):
                 f"For {len(x)} images the model must return one ({len(x)}, classes) tensor of "
                 f"logits; got {describe(z)} and type {z.dtype}."
             )
-        return z.float()
+        z = z.float()
+        # Looking at the outputs would make a gradient step wait for the accelerator.
+        if not self.training and (z.is_cpu or not z.requires_grad):
+            self._masks_classes |= bool(_is_masked(z).any())
+        return _with_finite_masks(z) if self._masks_classes and not self.training else z
 
     def _for_each_class(self, values: Tensor, x: Tensor) -> Tensor:
-        """From a label, or from the logit or the probability of class 1."""
-        again = partial(self._outputs, x, training=False)
-        if not values.is_floating_point():
-            self._classes = self._classes or classes_behind(again)
-            if self._classes is None:
-                return values
-            return nn.functional.one_hot(values.long(), self._classes).float()
-        if self._is_sigmoid is None:
-            self._is_sigmoid = ends_in_sigmoid(again)
-        if self._is_sigmoid:
-            tiny = torch.finfo(values.dtype).tiny
-            values = values.clamp_min(tiny).log() - (1 - values).clamp_min(tiny).log()
-        return nn.functional.pad(values[:, None], (1, 0))  # Class 0 has a logit of zero.
+        """Turn labels, or a binary classifier's scores for class 1, into a score for each class."""
+        run = partial(self._outputs, training=False)
+        # The audit's gradient bypass may turn known labels into floats.
+        if values.is_floating_point() and self.label_output is None:
+            self._scale = self._scale or scale_of(run, x, values)
+            return binary_logits(values, self._scale)
+        self.label_output = self.label_output or LabelOutput.of(run, x)
+        return self.label_output.scores(values) if self.label_output else values
 
     def _outputs(self, x: Tensor, training: bool) -> Tensor:
         dtype = self.fixed_dtype or placement(self.model)[1]
@@ -164,6 +164,26 @@ class Guarded(nn.Module):
         return z
 
 
+def abstains(model: nn.Module) -> bool:
+    """Tell whether a guarded model that has been called gives its last column to abstentions."""
+    outputs = (part.label_output for part in model.modules() if isinstance(part, Guarded))
+    return any(output and output.abstains for output in outputs)
+
+
+def _is_masked(z: Tensor) -> Tensor:
+    """Mark the logits of -inf, and those such as -1e9 that stand for it and so overflow here."""
+    # A comparison would look to the audit like a threshold in the model.
+    return (z * 1e30).isneginf()
+
+
+def _with_finite_masks(z: Tensor) -> Tensor:
+    """Put each masked logit well below the others, so that it never wins and margins are finite."""
+    is_masked = _is_masked(z)
+    lowest = z.masked_fill(is_masked, torch.inf).amin(dim=1, keepdim=True)
+    spread = z.amax(dim=1, keepdim=True) - lowest
+    return torch.where(is_masked, lowest - spread - 1, z)
+
+
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
     is_on = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
@@ -186,7 +206,9 @@ class SelectedOutputs(nn.Module):
         z = self.model(x)
         if self.largest >= z.shape[1]:
             raise ValueError(f"classes names output {self.largest}; the model has {z.shape[1]}.")
-        return z.index_select(1, self.indices)
+        selected = z.index_select(1, self.indices)
+        labels = self.model.label_output
+        return torch.cat([selected, z[:, -1:]], dim=1) if labels and labels.abstains else selected
 
 
 def as_module(model: object) -> nn.Module:
