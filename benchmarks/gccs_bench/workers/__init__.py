@@ -2,7 +2,7 @@
 
 from ._devices import chosen_device, chosen_kernels
 from ._forking import Task, can_fork, run_forked
-from ._rendezvous import joined_workers
+from ._rendezvous import joined_workers, training_workers
 from ._workers import Workers
 
 __all__ = [
@@ -13,4 +13,5 @@ __all__ = [
     "chosen_kernels",
     "joined_workers",
     "run_forked",
+    "training_workers",
 ]

@@ -1,6 +1,7 @@
-"""The device that a process works on, and its kernels."""
+"""Chooses the device that a process works on, and its kernels."""
 
 import os
+import socket
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -13,7 +14,7 @@ def chosen_kernels(repeat_exactly: bool) -> AbstractContextManager[None]:
 
 
 def chosen_device(name: str | None) -> torch.device:
-    """Without an index, each of a host's processes takes a device of its own."""
+    """Return the named device. Without an index, a host's processes take its devices in turn."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cpu":
         return torch.device(name)
@@ -31,3 +32,10 @@ def chosen_device(name: str | None) -> torch.device:
     if found > 1:
         torch.accelerator.set_device_index(number)  # Toolkits and collectives use the current one.
     return torch.device(kind, number)
+
+
+def device_identity(device: torch.device) -> str:
+    """Return a name that is the same in two processes only if they use the same accelerator."""
+    if device.type == "cuda":  # A scheduler may show each process its own GPU as cuda:0.
+        return str(torch.cuda.get_device_properties(device).uuid)
+    return f"{socket.gethostname()}/{device}"

@@ -1,4 +1,4 @@
-"""Tasks side by side on one host, each in a forked process with one thread."""
+"""Runs tasks side by side on one host, each in a forked process with one thread."""
 
 import gc
 import multiprocessing
@@ -22,13 +22,16 @@ _tasks: Sequence[Task] = ()  # A forked process inherits them, so that none has 
 
 
 def can_fork() -> bool:
-    """Once autograd has seen an accelerator, it refuses to run in a forked process."""
+    """Tell whether forking is safe here. Where it is not, tasks run one after another."""
+    if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
+        return False
     is_daemon = multiprocessing.current_process().daemon  # It may have no children.
-    return sys.platform == "linux" and not is_daemon and not torch.accelerator.is_available()
+    # Once autograd has seen an accelerator, it refuses to run in a forked process.
+    return not is_daemon and not torch.accelerator.is_available()
 
 
 def run_forked(tasks: Sequence[Callable[[], T]], processes: int) -> Generator[T, None, None]:
-    """The results, as they come. The processes end with this one, however it ends."""
+    """Yield the results as they come. The processes end with this one, however it ends."""
     global _tasks
     _tasks, (watched, kept_open) = tasks, os.pipe()
     context = multiprocessing.get_context("fork")

@@ -1,4 +1,4 @@
-"""Joining the other processes, and parting from them."""
+"""Joins the other processes that torchrun started, and parts from them."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from ..experiment import DEFAULT_TIMEOUT
+from ._devices import chosen_device, device_identity
 from ._watch import ADVICE, LINGER, LOST_CONTACT, Watch
 from ._workers import Workers
 
@@ -18,6 +19,7 @@ _STOPPED = "it was told to stop, as torchrun does when another process has faile
 
 @contextmanager
 def joined_workers(timeout: float = DEFAULT_TIMEOUT) -> Iterator[Workers]:
+    """Yield this process's place among those of torchrun, and end it if another one fails."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Workers()
         return
@@ -48,3 +50,25 @@ def joined_workers(timeout: float = DEFAULT_TIMEOUT) -> Iterator[Workers]:
     while workers.is_main and left < size and time.monotonic() < deadline:
         time.sleep(0.01)
         left = store.add("left", 0)
+
+
+@contextmanager
+def training_workers(timeout: float, device_name: str | None) -> Iterator[Workers]:
+    """Join processes that train one model together, each of which needs its own accelerator."""
+    with joined_workers(timeout) as workers:
+        device = chosen_device(device_name)
+        if workers.size > 1 and device.type != "cpu":
+            _refuse_shared_device(workers, device_identity(device))
+        yield workers
+
+
+def _refuse_shared_device(workers: Workers, identity: str) -> None:
+    assert workers.store is not None
+    first = int(workers.store.compare_set(f"device/{identity}", "", str(workers.rank)))
+    if first != workers.rank:
+        raise ValueError(
+            f"Processes {first} and {workers.rank} would train on the same GPU, which NCCL cannot "
+            "do. Start no more processes on a host than it has GPUs (--nproc-per-node), and give "
+            "--device no index."
+        )
+    workers.barrier()  # The others start no work that would only be lost.

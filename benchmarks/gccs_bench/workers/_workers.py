@@ -1,4 +1,4 @@
-"""Sharing work and news between processes, through torchrun's store."""
+"""Shares work and news between processes, through torchrun's store."""
 
 import os
 import time
@@ -22,7 +22,10 @@ _CACHED_ABSENCE = 90  # By default, an NFS client believes for up to 60 s that a
 
 @dataclass
 class Workers:
-    """Waits have no limit of their own: the watch ends this process if another one stops."""
+    """Coordinates this process with the others of its command. By default there are none.
+
+    Its waits have no time limit, since the watch ends this process if another one stops.
+    """
 
     rank: int = 0
     size: int = 1
@@ -82,7 +85,7 @@ class Workers:
                 number += 1
 
     def from_main(self, read: Callable[[], bytes]) -> bytes:
-        """What the main process reads, in every process."""
+        """Call `read` in the main process, and return its result in every process."""
         if self.store is None:
             return read()
         name = f"main/{self._barriers}"
@@ -110,7 +113,7 @@ class Workers:
 
     @contextmanager
     def process_group(self, device: torch.device) -> Iterator[None]:
-        """For training one model together."""
+        """Set up torch's default process group, in which the processes train one model."""
         if self.store is None:
             yield
             return
