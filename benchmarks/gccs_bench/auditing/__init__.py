@@ -12,24 +12,35 @@ from .attacks.schedule import EFFORTS
 from .diagnosis.advice import TABLE_ADVICE
 from .reporting.conclusion import Conclusion
 from .reporting.distances import DistanceReport
-from .reporting.files import audit_names
+from .reporting.files import RECORDS, audit_names, earlier_audit, replace_audit
 from .reporting.findings import Findings, load_audit
 from .reporting.plain_warnings import plain_warnings
-from .reporting.records import AUDIT_RECORD
+from .reporting.records import (
+    AUDIT_RECORD,
+    COMPARISON_RECORD,
+    ComparisonAtBudget,
+    Difference,
+    ModelComparison,
+)
 from .reporting.report import AuditReport, compare, twins_of
 from .reporting.visibility import change_in_words, visibility
 
 __all__ = [
     "AUDIT_RECORD",
+    "COMPARISON_RECORD",
     "EFFORTS",
+    "RECORDS",
     "TABLE_ADVICE",
     "Audit",
     "AuditReport",
     "AuditedModel",
     "Chunks",
+    "ComparisonAtBudget",
     "Conclusion",
+    "Difference",
     "DistanceReport",
     "Findings",
+    "ModelComparison",
     "ModelUnderAttack",
     "Targets",
     "as_art_attack",
@@ -42,8 +53,10 @@ __all__ = [
     "compare",
     "curve",
     "distances",
+    "earlier_audit",
     "load_audit",
     "plain_warnings",
+    "replace_audit",
     "transfer_matrix",
     "twins_of",
     "visibility",

@@ -1,4 +1,4 @@
-"""`audit`, `curve` and `distances`."""
+"""The audit's Python functions: `audit`, `curve` and `distances`."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -39,7 +39,7 @@ def audit(
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> AuditReport:
-    """Find each image's worst case within `eps`. The model and random state stay as they were.
+    """Measure robust accuracy within `eps`. The model and the random state stay as they were.
 
     The model is taken as it is. If it does better with another normalisation, or with another
     order of channels or classes, a `ValueError` says so and nothing is attacked. What
@@ -47,13 +47,15 @@ def audit(
 
     Args:
         model: Any classifier of N×C×H×W images. Its logits may be in a dict, a tuple or an
-            object with `.logits`. A single logit is above zero for class 1.
+            object with `.logits`. For two classes it may return one logit or one probability, for
+            class 1. It may mask a class with -inf. If it returns labels, it may abstain with -1,
+            which counts as an error.
         x: The images, in [0, 1]; or any iterable of (images, labels) batches, which is read once.
         y: The true labels, unless `x` holds them.
         eps: The budget, on the scale of [0, 1] pixels whatever the normalisation.
         norm: "linf", "l2", "l1", or "l0", where eps is the number of values that may change.
-        targets: One class, or one for each image. An image then falls only when it is given that
-            class, and one whose label is its target never does.
+        targets: One class, or one for each image. An attack then succeeds only if the model
+            predicts that class, and never on an image whose label is its target.
         normalize: `(mean, std)`, if the model expects normalised input, or False if it does not.
         already_normalized: The images come normalised with those statistics.
         channel_order: "bgr" reverses the channels before `normalize`, and "rgb" does not.
@@ -62,7 +64,8 @@ def audit(
             It takes the same input.
         batch_size: The most images that the model sees at once. The default suits the device.
         seed: Fixes the attacks' random choices.
-        effort: "quick" for a first look, "standard", or "thorough" at several times the cost.
+        effort: "quick" stops before the long runs of "standard", and "thorough" goes on from its
+            end, at several times the cost. More effort is never weaker on any image.
     """
     stated = StatedInput.checked(normalize, channel_order, classes)
     plan = Audit([eps], norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
@@ -87,7 +90,7 @@ def curve(
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> list[AuditReport]:
-    """As `audit`, with a report for each budget in the order given. Accuracy never rises."""
+    """Run `audit` at each budget, and return the reports in that order. Accuracy never rises."""
     budgets = eps.tolist() if isinstance(eps, Tensor) else eps
     if not isinstance(budgets, Iterable) or not (budgets := list(budgets)):
         raise ValueError(f"curve needs a list of budgets, such as eps=[0.01, 0.02]; got {eps!r}.")
@@ -137,7 +140,7 @@ def audit_as_it_is(
     seed: int = 0,
     advice: Advice | None = None,
 ) -> AuditReport:
-    """Without the check of the input, for a model that we trained or have checked already."""
+    """Audit a model that we trained or have checked already, without the check of the input."""
     plan = Audit([eps], norm, seed=seed, effort=effort, advice=advice or Advice())
     return plan.run(model, Chunks(x, y)).reports[0]
 

@@ -1,49 +1,58 @@
-"""One audit: the checks, and then the attacks on each chunk of images."""
+"""Runs one audit: the checks, and then the attacks on each chunk of images."""
 
-import hashlib
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import Guarded, seeded, under_attack
+from gccs_adapters.guard import Guarded, abstains, seeded, under_attack
 from gccs_plugin.arguments.checks import check_choice, check_count
 from gccs_plugin.threat_models.norms import NORMS
 from gccs_plugin.torch_guards.modules import placement
 
+from ..data import Split
 from ..measures import WarningRecord
-from ..rendering import Meter
+from ..rendering import Meter, note, tick
 from ..storage import Work
-from ._batches import Chunks
-from ._cascade import Cascade
-from ._distances import DistanceSearch
+from ..workers import Workers
+from ._batches import Chunks, chunk_size
+from ._cascade import DISTANCES, WORK_OF_DISTANCES, ChunkAttack
 from ._stages import Stages
 from ._targets import Targets
-from .attacks.expectation import chances, likeliest, settle
+from .attacks.expectation import chances, likeliest
 from .attacks.model import ModelUnderAttack
-from .attacks.nearest import NearestExamples
 from .attacks.schedule import DEFAULT_EFFORT, EFFORTS
-from .attacks.search import Search
 from .diagnosis.advice import Advice
 from .diagnosis.examination import Examination
 from .diagnosis.input_check import InputCheck
-from .diagnosis.tally import AttackTally, CleanTally, DistanceTally
-from .diagnosis.warnings import attack_warnings, clean_warnings, spared_by_stock_pgd
+from .diagnosis.tally import AttackResult, AttackTally, CleanTally
+from .diagnosis.warnings import (
+    attack_warnings,
+    clean_warnings,
+    roughness_warnings,
+    spared_by_stock_pgd,
+)
 from .reporting.distances import DistanceReport
 from .reporting.findings import Findings
-from .reporting.gallery import Gallery
 from .reporting.report import AuditReport
 
-_DISTANCES = "distances"
-_WORK_OF_DISTANCES = 4  # In budgets.
+Results = dict[float | str, AttackResult]  # The keys are the budgets and `DISTANCES`.
+
 _UNKNOWN_SCALE = 1e3  # As a budget for the gradient check, which then takes its longest step.
+_ROUNDING = 1e-4  # Another device, or number of threads, may move the outputs by this fraction.
 
 
 @dataclass
 class Audit:
+    """Holds the settings of an audit, and runs it."""
+
     budgets: list[float]
     norm: str
     batch_size: int | None = None
@@ -64,10 +73,8 @@ class Audit:
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
         self.schedule = EFFORTS[self.effort]
-        self.clean, self.warnings = CleanTally(), list[WarningRecord]()
-        self.tallies = {budget: AttackTally() for budget in sorted(self.budgets)}
-        self.galleries = {budget: Gallery() for budget in self.budgets}
-        self.distances, self.nearest_gallery = DistanceTally(), Gallery()
+        self.chunk_size: int | None = None
+        self.is_shared = False
 
     def run(
         self,
@@ -76,150 +83,226 @@ class Audit:
         smooth_model: nn.Module | None = None,
         input_check: Callable[[ModelUnderAttack], InputCheck] | None = None,
     ) -> Findings:
-        """`model` takes images in [0, 1], and `smooth_model` is its surrogate."""
-        scales = self.budgets or [_UNKNOWN_SCALE]
-        self.examination = Examination(
-            self.measure, scales, self.seed, smooth_model is not None, self.advice
-        )
-        amount = sum(map(bool, self.tallies)) + _WORK_OF_DISTANCES * self.finds_distances
+        """Audit `model`, which takes images in [0, 1]. `smooth_model` is its surrogate."""
+        clean, on_input = CleanTally(), list[WarningRecord]()
+        tallies = defaultdict[float | str, AttackTally](AttackTally)
+        left_to_attack = 0 if self.is_shared else chunks.count or 0
+        with self._started(model, smooth_model, left_to_attack):
+            for images, labels in chunks.of_size(self.chunk_size):
+                start = len(clean.labels)
+                with self._surveyed(images, labels, start) as audited:
+                    if input_check and not start:
+                        on_input += input_check(audited).run(audited)
+                    chance = self._look_over(audited)
+                    results = self._results(audited, chance, start)
+                clean.add(audited, chance)
+                for key, result in results.items():
+                    tallies[key].add(result, audited)
+        on_input += clean_warnings(clean, chunks.seem_unnormalised, self.advice.on_input)
+        reports = {key: self._report(key, one, clean, on_input) for key, one in tallies.items()}
+        return Findings.of([reports[key] for key in self._keys])
+
+    def share(
+        self, model: nn.Module, images: Split, smooth_model: nn.Module | None, workers: Workers
+    ) -> None:
+        """Attack the images in all the processes, and leave the results in the work store.
+
+        Every process calls this. `run` then only collects the results, in the main process. With
+        one process, this merely settles the chunks, so that any other number can resume them.
+        """
+        size = int(workers.from_main(lambda: b"%d" % self._settled_size(images, workers.size)))
+        self.chunk_size = size
+        if workers.size == 1:
+            return
+
+        def attack(start: int) -> None:
+            ((x, y),) = Chunks(images[start : start + size].batches(self.batch_size), None)
+            with self._surveyed(x, y, start) as audited:
+                self._results(audited, self._look_over(audited), start, stores=True)
+
+        tasks = [partial(attack, start) for start in range(0, len(images), size)]
+        own_share = len(images) / min(workers.size, len(tasks))
+        with self._started(model, smooth_model, own_share if workers.is_main else 0):
+            for _ in workers.run_each(tasks, "Chunks of images"):
+                pass
+        self.is_shared = True
+
+    def _settled_size(self, images: Split, processes: int) -> int:
+        """Keep the chunks of an interrupted audit, unless they would leave a process idle."""
+        count = len(images)
+        size = chunk_size(count, math.prod(images.shape), processes)
+        if self.work is None:
+            return size
+        work = self.work.under("chunk size", count)
+        if earlier := work.record(int):
+            if math.ceil(count / earlier) >= min(processes, math.ceil(count / size)):
+                return earlier
+            note("The interrupted audit has too few chunks for these processes, so it starts anew.")
+        with suppress(OSError):
+            work.write(record=size)
+        return size
+
+    @property
+    def _keys(self) -> list[float | str]:
+        return [*self.budgets, DISTANCES] if self.finds_distances else [*self.budgets]
+
+    @property
+    def _work_per_image(self) -> int:
+        return len(set(self.budgets) - {0}) + WORK_OF_DISTANCES * self.finds_distances
+
+    @contextmanager
+    def _started(
+        self, model: nn.Module, smooth_model: nn.Module | None, images: float
+    ) -> Iterator[None]:
+        """Guard the models, and show the progress through so many images."""
+        scales, has_surrogate = self.budgets or [_UNKNOWN_SCALE], smooth_model is not None
+        self.examination = Examination(self.measure, scales, self.seed, has_surrogate, self.advice)
+        self.previous_batch_size: int | None = None
         with ExitStack() as stack:
-            self.meter = stack.enter_context(Meter("Audit", amount * (chunks.count or 0)))
-            network = stack.enter_context(under_attack(model, self.seed))
+            self.meter = stack.enter_context(Meter("Audit", self._work_per_image * images))
+            self.network = stack.enter_context(under_attack(model, self.seed))
+            self.network.register_forward_pre_hook(tick)  # Other processes watch for progress.
             self.surrogate = None
             if smooth_model is not None:
                 self.surrogate = stack.enter_context(under_attack(smooth_model, self.seed))
-            batch_size, draws = self.batch_size, self.schedule.draws
-            for number, (images, labels) in enumerate(chunks):
-                with seeded(self.seed + number, placement(network)[0]):  # A loader may have drawn.
-                    audited = ModelUnderAttack(network, images, labels, batch_size, draws)
-                    audited.take_shortcuts()
-                    if number == 0:
-                        if input_check is not None:
-                            self.warnings += input_check(audited).run(audited)
-                        self._look_over(audited)
-                    self._attack(audited)
-                    batch_size = audited.batch_size
-        self.warnings += self.examination.warnings
-        self.warnings += clean_warnings(self.clean, chunks.seem_unnormalised, self.advice.on_input)
-        reports = {budget: self._report(budget) for budget in self.tallies}
-        return Findings([reports[budget] for budget in self.budgets], self._distance_report())
+            yield
 
-    def _look_over(self, audited: ModelUnderAttack) -> None:
-        self.measure.checked(max(self.budgets, default=0), audited.x[0].numel())
-        if self.surrogate is not None:
-            _check_surrogate(self.surrogate, audited)
-        if audited.is_random and (self.targets or not self.budgets):
+    @contextmanager
+    def _surveyed(self, images: Tensor, labels: Tensor, start: int) -> Iterator[ModelUnderAttack]:
+        """Run the model on a chunk's clean images, under a seed that the chunk alone decides."""
+        with seeded(self.seed + start, placement(self.network)[0]):
+            batch_size = self.previous_batch_size or self.batch_size
+            audited = ModelUnderAttack(
+                self.network, images, labels, batch_size, self.schedule.draws
+            )
+            audited.take_shortcuts()
+            yield audited
+            self.previous_batch_size = audited.batch_size
+
+    def _look_over(self, audited: ModelUnderAttack) -> Tensor | None:
+        """Refuse what cannot be audited. For a random model, return how often it is right."""
+        if self.previous_batch_size is None:  # The first chunk is enough for these checks.
+            self.measure.checked(max(self.budgets, default=0), audited.x[0].numel())
+            if self.surrogate is not None:
+                _check_surrogate(self.surrogate, audited)
+            self.examination.glance_at(audited)
+            self.finds_distances &= not audited.is_random
+        if not audited.is_random:
+            return None
+        if self.targets or not self.budgets:
             raise ValueError(
-                "The model's outputs are random, so an image has no one prediction, and neither a "
-                "distance nor a targeted worst case. Audit it at a budget, without targets."
+                "The model's outputs are random, so an image has no single prediction, and neither "
+                "a distance nor a target makes sense. Audit it at a budget, without targets."
             )
-        self.finds_distances &= not audited.is_random
-        self.examination.glance_at(audited)
+        chance = chances(audited, audited.x)
+        audited.correct = likeliest(chance, torch.ones_like(audited.correct))
+        return chance
 
-    def _attack(self, audited: ModelUnderAttack) -> None:
-        chance, start = None, len(self.clean.labels)
-        if audited.is_random:
-            chance = chances(audited, audited.x)
-            audited.correct = likeliest(chance, torch.ones_like(audited.correct))
-            self.clean.chances.append(chance)
-        self.clean.add(audited)
+    def _results(
+        self, audited: ModelUnderAttack, chance: Tensor | None, start: int, *, stores: bool = False
+    ) -> Results:
+        """Return a chunk's results from the work store, or else attack the chunk."""
         aimed = audited.aimed_at(self.targets.of(audited, start)) if self.targets else audited
-        # The clean outputs stand for whatever else the model reads, such as a config file.
-        outputs = hashlib.sha256(aimed.competitor_margins.numpy().tobytes()).hexdigest()
-        settings = [self.norm, self.budgets, self.seed, self.effort, self.finds_distances]
-        key = [self.clean.identity, outputs, aimed.aim.classes.tolist(), self.batch_size, settings]
-        work = self.work and self.work.under(key)
+        work = self._work_for(aimed, start)
+        if work and (stored := self._stored(work)):
+            if not self.is_shared:
+                note("Going on where an interrupted audit stopped.")
+            self.meter.advance(self._work_per_image * len(audited.x), is_skipped=True)
+            return stored
         stages = Stages(self.seed + start, audited.device, self.meter, len(audited.x), work)
+        results = self._attack(audited, aimed, chance, stages)
+        if work and stores:
+            for key, result in results.items():
+                result.store_in(work.under("result", key))
+        return results
 
-        nearest = None
-        if self.finds_distances:
-            nearest = NearestExamples(aimed, self.measure)
-            diagnosis = self.examination.probed(audited, self.examination.budgets[0])
-            DistanceSearch(nearest, self.schedule, diagnosis, self.surrogate).run(
-                stages.under(_DISTANCES, _WORK_OF_DISTANCES)
-            )
-        searches: list[Search] = []
-        for budget in self.tallies:
-            earlier = searches[-1] if searches else None
-            search = Search(aimed, budget, self.measure, smaller=earlier)
-            examine = partial(self.examination.probed, audited, budget)
-            cascade = Cascade(search, self.schedule, examine, self.surrogate)
-            if budget > 0:
-                cascade.run(stages.under(budget))
-            else:
-                examine()
-            for name, images in self.examples.get(budget, {}).items():
-                search.offer(images)
-                search.finish(name)
-            if chance is not None:
-                before = earlier.worst if earlier else audited.x
-                chance = settle(search, cascade.sources(), before, chance)
-                self.tallies[budget].chances.append(chance)
-            searches.append(search)
+    def _stored(self, work: Work) -> Results | None:
+        found = {key: AttackResult.stored_in(work.under("result", key)) for key in self._keys}
+        results = {key: result for key, result in found.items() if result}
+        return results if len(results) == len(found) else None
+
+    def _work_for(self, aimed: ModelUnderAttack, start: int) -> Work | None:
+        """Return the chunk's place in the work store, which depends on its clean outputs too.
+
+        They stand for whatever else the model reads, such as a config file.
+        """
+        if self.work is None:
+            return None
+        settings = [self.norm, self.budgets, self.seed, self.effort, self.finds_distances]
+        tensors = aimed.x, aimed.y, aimed.aim.classes, aimed.predictions
+        work = self.work.under(settings, self.batch_size, start, list(map(_checksum, tensors)))
+        margins, earlier = aimed.competitor_margins, (work.tensors() or {}).get("margins")
+        is_comparable = earlier is not None and earlier.shape == margins.shape
+        if is_comparable and (margins - earlier).abs().max() <= _ROUNDING * margins.abs().max():
+            return work.under(_checksum(earlier))
+        with suppress(OSError):  # A full disk should not cost the audit itself.
+            work.write({"margins": margins})
+        return work.under(_checksum(margins))
+
+    def _attack(
+        self,
+        audited: ModelUnderAttack,
+        aimed: ModelUnderAttack,
+        chance: Tensor | None,
+        stages: Stages,
+    ) -> Results:
+        """Run the attacks on one chunk. `aimed` is `audited` with the attacker's targets."""
+        attack = ChunkAttack(
+            audited, aimed, self.schedule, self.examination, self.surrogate, self.examples, stages
+        )
+        searches, chance_at, nearest = attack.run(
+            self.budgets, chance, finds_distances=self.finds_distances
+        )
+        examination, results = self.examination, Results()
         if nearest is not None:
-            self._reconcile(nearest, searches)
+            results[DISTANCES] = AttackResult.of_distances(nearest, examination.warnings)
         for search in searches:
             spared = spared_by_stock_pgd(search) if self.tries_stock_pgd else 0
-            self.tallies[search.eps].add(search, spared)
-            self.galleries[search.eps].add(search)
+            rough = roughness_warnings(search, examination.so_far(search.eps), examination.remedy)
+            results[search.eps] = AttackResult.at_budget(
+                search, chance_at.get(search.eps), [*examination.warnings, *rough], spared
+            )
+        return results
 
-    def _reconcile(self, nearest: NearestExamples, searches: list[Search]) -> None:
-        """Each takes the other's examples, so that the curve passes through the worst cases."""
-        for search in searches:
-            nearest.offer(search.worst, ~search.still_robust)
-        nearest.tighten()
-        nearest.confirm()
-        self.distances.add(nearest)
-        self.nearest_gallery.add_nearest(nearest)
-        for search in searches:
-            within = self.measure.with_rounding(search.eps, nearest.points[0].numel())
-            search.offer(nearest.points, nearest.distances <= within)
-            search.finish(_DISTANCES)
-
-    def _report(self, budget: float) -> AuditReport:
-        tally, examination = self.tallies[budget], self.examination
-        late = attack_warnings(tally, examination.so_far(budget), examination.remedy)
+    def _report(
+        self, key: float | str, tally: AttackTally, clean: CleanTally, on_input: list[WarningRecord]
+    ) -> AuditReport | DistanceReport:
+        result, count = tally.joined(), len(clean.labels)
+        warnings = [*result.counts.warnings, *on_input]
+        shared: dict[str, Any] = {
+            "norm": self.norm,
+            "correct": clean.correct,
+            "labels": clean.labels,
+            "adversarial": result.adversarial,
+            "targets": self.targets.for_all(count) if self.targets else None,
+            "predictions": (clean.predictions, result.predictions),
+            "shown_images": tally.shown_images,
+        }
+        if isinstance(key, str):
+            return DistanceReport(distances=result.sizes, warnings=warnings, **shared)
         return AuditReport(
-            budget,
-            self.norm,
-            self.clean.correct,
-            torch.cat(tally.survived),
-            {stage: left / tally.total for stage, left in tally.left_after.items()},
-            tally.adversarial.joined(),
-            [*self.warnings, *late],
-            self.clean.identity,
-            self.clean.labels,
-            targets=self.targets.for_all(len(self.clean.labels)) if self.targets else None,
-            _broken_images=dict(self.galleries[budget].by_class),
-            _chances=(
-                (torch.cat(self.clean.chances), torch.cat(tally.chances)) if tally.chances else None
-            ),
-            _predictions=(self.clean.predictions, torch.cat(tally.predictions)),
-            _sizes=torch.cat(tally.sizes),
+            eps=key,
+            survived=result.survived,
+            by_attack={name: left / count for name, left in result.counts.left_after.items()},
+            warnings=[*warnings, *attack_warnings(result, self.examination.remedy)],
+            sizes=result.sizes,
+            chances=(torch.cat(clean.chances), result.chances) if clean.chances else None,
+            images_sha256=clean.identity,
+            **shared,
         )
 
-    def _distance_report(self) -> DistanceReport | None:
-        if not self.finds_distances:
-            return None
-        return DistanceReport(
-            self.norm,
-            torch.cat(self.distances.distances),
-            self.distances.adversarial.joined(),
-            self.clean.correct,
-            self.clean.labels,
-            list(self.warnings),
-            self.targets.for_all(len(self.clean.labels)) if self.targets else None,
-            _predictions=(self.clean.predictions, torch.cat(self.distances.predictions)),
-            _broken_images=dict(self.nearest_gallery.by_class),
-        )
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().numpy().data)
 
 
 def _check_surrogate(surrogate: Guarded, audited: ModelUnderAttack) -> None:
     probe = ModelUnderAttack(surrogate, audited.x[:2], torch.zeros_like(audited.y[:2]), 2)
-    if (probe.num_classes, probe.device) != (audited.num_classes, audited.device):
+    classes = audited.num_classes - abstains(audited.network)
+    if (probe.num_classes, probe.device) != (classes, audited.device):
         raise ValueError(
             f"The surrogate has {probe.num_classes} classes and is on {probe.device}; the model "
-            f"has {audited.num_classes} and is on {audited.device}."
+            f"has {classes} and is on {audited.device}."
         )
     if probe.gradient_failure:
         raise ValueError(f"The surrogate cannot be differentiated ({probe.gradient_failure}).")

@@ -1,5 +1,6 @@
-"""From tensors or any iterable of batches to chunks of checked images, reading them once."""
+"""Turns tensors, or any iterable of batches, into chunks of checked images."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,11 +14,25 @@ from gccs_plugin.preprocessing.normalize import Statistics
 
 # The cascade shares its effort among the images of a chunk, so a chunk should not be small.
 CHUNK_BYTES, CHUNK_IMAGES = 128 * 2**20, 1000
+_LEAST_SHARED = 8  # A process that would get fewer images than this gets none.
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x")
 _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
+def chunk_size(images: int, values: int, processes: int = 1) -> int:
+    """Return the size that cuts images of so many `values` into equal shares for the processes."""
+    needed = math.ceil(images / _largest_chunk(values))
+    shared = processes * math.ceil(needed / processes)
+    return math.ceil(images / max(needed, min(shared, images // _LEAST_SHARED)))
+
+
+def _largest_chunk(values: int) -> int:
+    return min(max(1, CHUNK_BYTES // (4 * values)), CHUNK_IMAGES)
+
+
 class Chunks:
+    """Reads the images once, and yields them in chunks with their labels. A tensor is one chunk."""
+
     def __init__(
         self, x: Any, y: Any, undone: Statistics | None = None, count: int | None = None
     ) -> None:
@@ -40,6 +55,10 @@ class Chunks:
             )
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.of_size(None)
+
+    def of_size(self, size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield chunks of `size` images, or by default the largest that are allowed."""
         if self.pair is not None:
             yield self._checked(*self.pair)
             return
@@ -56,8 +75,7 @@ class Chunks:
                 )
             while len(x):
                 if chunk is None:  # Its pages cost nothing until they are written to.
-                    size = min(max(1, CHUNK_BYTES // x[0].nbytes), CHUNK_IMAGES)
-                    chunk = torch.empty(size, *shape)
+                    chunk = torch.empty(size or _largest_chunk(x[0].numel()), *shape)
                 count = min(len(x), len(chunk) - filled)
                 chunk[filled : filled + count] = x[:count]  # A loader may reuse its buffer.
                 labels.append(y[:count].cpu())
@@ -79,7 +97,7 @@ class Chunks:
 
     @property
     def seem_unnormalised(self) -> bool:
-        """Whether images that were said to be normalised all lay in [0, 1]."""
+        """Tell whether images that were said to be normalised all lay in [0, 1]."""
         shifted = self.undone is not None and bool(torch.as_tensor(self.undone[0]).any())
         return shifted and bool(self.looks_raw)
 

@@ -1,14 +1,20 @@
-"""Several models in one `gccs audit`: paired differences, and a transfer matrix."""
+"""Compares several models in one `gccs audit`, by paired differences and a transfer matrix."""
 
 import re
-from dataclasses import dataclass
 from itertools import combinations
 
-from ..auditing import AuditedModel, AuditReport, Findings, transfer_matrix
+from ..auditing import (
+    AuditedModel,
+    AuditReport,
+    ComparisonAtBudget,
+    Difference,
+    Findings,
+    ModelComparison,
+    transfer_matrix,
+)
 from ..experiment import AuditCommand
-from ..measures import Comparison, budget_text, in_points, paired_difference
+from ..measures import budget_text, in_points, paired_difference
 from ..rendering import BLANK, TextTable, one_line
-from ..storage import RecordFormat
 
 _LONGEST_NAME = 60
 
@@ -19,10 +25,10 @@ def folder_names(models: list[AuditedModel]) -> list[str]:
 
 
 def beside_the_others(names: list[str], found: list[Findings], own: int) -> list[TextTable]:
-    """For the page of model number `own`, a table at each budget."""
+    """Return a table at each budget, for the page of the model at the index `own`."""
     tables = []
     for reports in zip(*(findings.reports for findings in found), strict=True):
-        attacked = "Under attack" if reports[own].targets is None else "Off target"
+        attacked = "Robust accuracy" if reports[own].targets is None else "Off target"
         rows = []
         for at, (name, report) in enumerate(zip(names, reports, strict=True)):
             low, high = paired_difference(report.survived, reports[own].survived).interval
@@ -30,83 +36,56 @@ def beside_the_others(names: list[str], found: list[Findings], own: int) -> list
             shares = f"{report.clean:.1%}", f"{report.robust:.1%}"
             rows.append([name, "This model" if at == own else verdict, *shares])
         title = f"On the same images, at {budget_text(reports[own].norm, reports[own].eps)}"
-        header = ["Model", "Beside this one", "Accuracy", attacked]
+        header = ["Model", "Beside this one", "Clean accuracy", attacked]
         tables.append(TextTable(title, header, rows, text_columns=2, stressed=attacked))
     return tables
 
 
-@dataclass(frozen=True)
-class Difference:
-    """The second model's accuracies minus the first's. Models are numbered from 1."""
+def compared(
+    models: list[AuditedModel], found: list[Findings], options: AuditCommand
+) -> ModelComparison:
+    """Pair the models' results, and try each model's adversarial examples on the others."""
+    by_budget = zip(*(findings.reports for findings in found), strict=True)
+    budgets = [_at_budget(models, list(reports), options) for reports in by_budget]
+    names = [audited.opened.source.name for audited in models]
+    return ModelComparison(names, folder_names(models), budgets)
 
-    first: int
-    second: int
-    clean: Comparison
-    robust: Comparison
 
-
-@dataclass(frozen=True)
-class AtOneBudget:
-    norm: str
-    eps: float
-    differences: list[Difference]
-    transfer: list[list[float | None]]  # The diagonal has the worst cases.
-
-    @classmethod
-    def of(
-        cls, models: list[AuditedModel], reports: list[AuditReport], options: AuditCommand
-    ) -> "AtOneBudget":
-        differences = [
-            Difference(
-                first,
-                second,
-                paired_difference(later.correct, earlier.correct),
-                paired_difference(later.survived, earlier.survived),
-            )
-            for (first, earlier), (second, later) in combinations(enumerate(reports, 1), 2)
-        ]
-        batches = [one.images.batches(options.batch_size) for one in models]
-        transfer = transfer_matrix(
-            [one.opened.model for one in models], batches, reports, options.seed
+def _at_budget(
+    models: list[AuditedModel], reports: list[AuditReport], options: AuditCommand
+) -> ComparisonAtBudget:
+    differences = [
+        Difference(
+            first,
+            second,
+            paired_difference(later.correct, earlier.correct),
+            paired_difference(later.survived, earlier.survived),
         )
-        for at, report in enumerate(reports):
-            transfer[at][at] = report.robust
-        return cls(reports[0].norm, reports[0].eps, differences, transfer)
+        for (first, earlier), (second, later) in combinations(enumerate(reports, 1), 2)
+    ]
+    batches = [one.images.batches(options.batch_size) for one in models]
+    transfer = transfer_matrix([one.opened.model for one in models], batches, reports, options.seed)
+    for at, report in enumerate(reports):
+        transfer[at][at] = report.robust
+    return ComparisonAtBudget(reports[0].norm, reports[0].eps, differences, transfer)
 
-    def __str__(self) -> str:
-        budget = budget_text(self.norm, self.eps)
-        lines = [f"Paired differences at {budget}, in points, 95% intervals"]
+
+def comparison_text(comparison: ModelComparison) -> str:
+    """Return the numbered models, and then their differences and transfer at each budget."""
+    numbered = {str(number): name for number, name in enumerate(comparison.models, 1)}
+    lines = [f"{number:<4}{one_line(name)}" for number, name in numbered.items()]
+    for found in comparison.budgets:
+        budget = budget_text(found.norm, found.eps)
+        lines += ["", f"Paired differences at {budget}, in points, 95% intervals"]
         lines += [
             f"{one.second} minus {one.first}   clean {in_points(one.clean)}, "
-            f"worst case {in_points(one.robust)}"
-            for one in self.differences
+            f"robust {in_points(one.robust)}"
+            for one in found.differences
         ]
-        numbers = [str(number) for number in range(1, len(self.transfer) + 1)]
         rows = [
-            [number, *(BLANK if share is None else f"{share:.1%}" for share in row)]
-            for number, row in zip(numbers, self.transfer, strict=True)
+            [number, *(BLANK if accuracy is None else f"{accuracy:.1%}" for accuracy in row)]
+            for number, row in zip(numbered, found.transfer, strict=True)
         ]
         title = "Transfer: each column's accuracy on examples made for each row's model"
-        return "\n".join([*lines, "", str(TextTable(title, ["", *numbers], rows))])
-
-
-@dataclass(frozen=True)
-class ModelComparison:
-    models: list[str]
-    folders: list[str]
-    budgets: list[AtOneBudget]
-
-    @classmethod
-    def of(
-        cls, models: list[AuditedModel], found: list[Findings], options: AuditCommand
-    ) -> "ModelComparison":
-        by_budget = zip(*(findings.reports for findings in found), strict=True)
-        budgets = [AtOneBudget.of(models, list(reports), options) for reports in by_budget]
-        return cls([one.opened.source.name for one in models], folder_names(models), budgets)
-
-    def __str__(self) -> str:
-        names = (f"{number:<4}{one_line(name)}" for number, name in enumerate(self.models, 1))
-        return "\n\n".join(["\n".join(names), *map(str, self.budgets)])
-
-
-COMPARISON_RECORD = RecordFormat("comparison.json", "gccs-audit-comparison", 1, ModelComparison)
+        lines += ["", str(TextTable(title, ["", *numbered], rows))]
+    return "\n".join(lines)

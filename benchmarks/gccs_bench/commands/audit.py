@@ -1,19 +1,24 @@
-"""`gccs audit`."""
+"""Runs `gccs audit`."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gccs_adapters.attacks import AutoAttack, Threat, perturb
 from gccs_adapters.guard import Guarded
 from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.torch_guards.memory import batch_limit
 from gccs_plugin.torch_guards.modules import placement
 
 from ..auditing import (
-    AUDIT_RECORD,
+    COMPARISON_RECORD,
+    RECORDS,
     Audit,
     AuditedModel,
     AuditReport,
@@ -21,58 +26,60 @@ from ..auditing import (
     Targets,
     audit_names,
     audited_models,
+    earlier_audit,
+    replace_audit,
 )
 from ..data import Dataset, ImagesInMemory, Split, correct
+from ..defenses import Need, needs_of_data, refuse_unmet_needs
 from ..experiment import AuditCommand, check_own_options
 from ..measures import check_budgets
+from ..rendering import tick
 from ..storage import Content, OutputFolder, Work, cached_work, output_folder
-from ..workers import chosen_device, chosen_kernels
-from ._comparison import COMPARISON_RECORD, ModelComparison, beside_the_others, folder_names
+from ..workers import Workers, chosen_device, chosen_kernels, joined_workers
+from ._comparison import beside_the_others, compared, comparison_text, folder_names
 from ._ending import Failure, show
-from ._gate import SavedAudit, reasons_to_fail
+from ._gate import Baseline, reasons_to_fail
 
 
 def run(options: AuditCommand, command_line: str) -> str:
+    """Audit the models, save the result under --out, and return the text to print."""
     _check_options(options)
-    baseline = SavedAudit.read(options)
-    with chosen_kernels(options.deterministic), _storage(options) as (output, work):
+    baseline = Baseline.read(options)
+    with (
+        chosen_kernels(options.deterministic),
+        batch_limit(options.batch_size),
+        joined_workers(options.timeout) as workers,
+        _storage(options, workers) as (output, work),
+    ):
         models = audited_models(options, chosen_device(options.device))
-        budgets = _budgets(options, models[0].opened.data, baseline)
-        folders = folder_names(models) if models[1:] else [""]
-        old = [name for folder in folders for name in audit_names(folder)]
-        if output:
-            output.claim([*old, COMPARISON_RECORD.file] if models[1:] else old)
-        if baseline:
-            baseline.check(models[0], budgets, _target(options, models[0]))
-        plans = [_plan(options, audited, budgets, work) for audited in models]
-        names = [audited.opened.source.name for audited in models]
-        for name, audited in zip(names, models, strict=True):
-            show("\n".join([name, *audited.notes, ""] if models[1:] else [*audited.notes, ""]))
-        # A wrong input should not wait for the other models' audits.
-        models = [audited.with_checked_input(options.batch_size) for audited in models]
+        _refuse_moot_options(options, models[0].opened.data)
+        plans = [_plan(options, audited, baseline, work) for audited in models]
+        if workers.is_main:
+            if output:
+                _claim(output, models, baseline)
+            _introduce(models)
+            # A wrong input should not wait for the other models' audits.
+            models = [audited.with_checked_input(options.batch_size) for audited in models]
+        for audited, (plan, surrogate) in zip(models, plans, strict=True):
+            plan.share(audited.opened.model, audited.images, surrogate, workers)
+        if not workers.is_main:
+            return ""
 
         found = [_findings(options, one, *plan) for one, plan in zip(models, plans, strict=True)]
-        texts, files = [str(found[0])], dict[str, Content]()
-        if models[1:]:
-            comparison = ModelComparison.of(models, found, options)
-            texts = [f"{name}\n{one}" for name, one in zip(names, found, strict=True)]
-            texts.append(str(comparison))
-            files[COMPARISON_RECORD.file] = COMPARISON_RECORD.encoded(comparison)
+        text, files = _results(options, models, found)
         if baseline:
-            texts.append(baseline.summary(found[0]))
+            text += f"\n\n{baseline.summary(found[0])}"
         if output:
-            for at, folder in enumerate(folders):
-                others = beside_the_others(names, found, at) if models[1:] else []
-                files |= found[at].files(folder, others)
-            texts.append(_saved(output, files, old, "\n\n".join(texts)))
+            text += f"\n\n{_saved(output, files, text)}"
+    # The gate comes last, or the other processes would take its failure for a crash.
     reasons = [
-        f"{name}: {reason}" if models[1:] else reason
-        for name, findings in zip(names, found, strict=True)
+        f"{audited.opened.source.name}: {reason}" if len(models) > 1 else reason
+        for audited, findings in zip(models, found, strict=True)
         for reason in reasons_to_fail(options, findings, baseline)
     ]
     if reasons:
-        raise Failure("\n\n".join(texts), f"failed: {'; '.join(reasons)}.", 1)
-    return "\n\n".join(texts)
+        raise Failure(text, f"failed: {'; '.join(reasons)}.", 1)
+    return text
 
 
 def _check_options(options: AuditCommand) -> None:
@@ -86,18 +93,57 @@ def _check_options(options: AuditCommand) -> None:
             raise ValueError("AutoAttack is not targeted, so it does not go with --target-class.")
 
 
+def _refuse_moot_options(options: AuditCommand, data: Dataset) -> None:
+    needs = [
+        Need(["overwrite"], bool(options.out), "there is no --out", ["out"]),
+        Need(["attacks", "surrogate"], not options.eps or any(options.eps), "--eps is 0", ["eps"]),
+    ]
+    if not options.trained_on:
+        # Even built-in images are resized for a model that takes another size.
+        for need in needs_of_data(data, reads_other_files=False):
+            needs.append(replace(need, options=set(need.options) - {"resize"}))
+    refuse_unmet_needs(options, needs)
+
+
 @contextmanager
-def _storage(options: AuditCommand) -> Iterator[tuple[OutputFolder | None, Work | None]]:
-    if options.out:
-        records = AUDIT_RECORD, COMPARISON_RECORD
-        with output_folder(options.out, "audit", records, options.overwrite) as output:
+def _storage(
+    options: AuditCommand, workers: Workers
+) -> Iterator[tuple[OutputFolder | None, Work | None]]:
+    """Yield the output folder, if there is one, and the work store that the processes share."""
+    with ExitStack() as stack:
+        if workers.size > 1:  # The others wait while the main process runs a model by itself.
+            stack.enter_context(register_module_forward_pre_hook(tick))
+        if options.out:
+            place = output_folder(options.out, "audit", RECORDS, options.overwrite, workers)
+            output = stack.enter_context(place)
             yield output, output.work
-    else:
-        with cached_work(options) as work:
-            yield None, work
+            return
+        work = stack.enter_context(cached_work(options)) if workers.is_main else None
+        folder = workers.from_main(lambda: os.fsencode(work.folder if work else ""))
+        if not folder and workers.size > 1:
+            raise ValueError("The processes cannot share your cache folder. Give them an --out.")
+        yield None, Work(Path(os.fsdecode(folder)), workers) if folder else None
 
 
-def _budgets(options: AuditCommand, data: Dataset, baseline: SavedAudit | None) -> list[float]:
+def _claim(output: OutputFolder, models: list[AuditedModel], baseline: Baseline | None) -> None:
+    """Refuse, before any attack, a folder in which the result would cost the user a file."""
+    old, new = earlier_audit(output), audit_names()
+    if len(models) > 1:
+        new = [name for folder in folder_names(models) for name in audit_names(folder)]
+        new.append(COMPARISON_RECORD.file)
+    replaced = {(output.path / name).parent.resolve() for name in [*old, *new]}
+    if baseline and baseline.folder.resolve() in replaced:
+        raise ValueError("--out would replace the --baseline. Give it another folder.")
+    output.claim([*old, *new])
+
+
+def _introduce(models: list[AuditedModel]) -> None:
+    for audited in models:
+        name = [audited.opened.source.name] if len(models) > 1 else []
+        show("\n".join([*name, *audited.notes, ""]))
+
+
+def _budgets(options: AuditCommand, data: Dataset, baseline: Baseline | None) -> list[float]:
     if options.eps:
         return list(options.eps)
     if baseline:
@@ -105,15 +151,15 @@ def _budgets(options: AuditCommand, data: Dataset, baseline: SavedAudit | None) 
     return [data.usual_eps] if NORMS[options.norm].has_usual_eps else []
 
 
-def _target(options: AuditCommand, audited: AuditedModel) -> int | None:
-    return None if options.target_class is None else audited.label_of(options.target_class)
-
-
 def _plan(
-    options: AuditCommand, audited: AuditedModel, budgets: list[float], work: Work | None
+    options: AuditCommand, audited: AuditedModel, baseline: Baseline | None, work: Work | None
 ) -> tuple[Audit, nn.Module | None]:
-    """With the surrogate, if there is one. It makes every check that is left."""
+    """Make every check that is left, and return the model's audit with its surrogate."""
     opened = audited.opened
+    budgets = _budgets(options, opened.data, baseline)
+    target = None if options.target_class is None else audited.label_of(options.target_class)
+    if baseline:
+        baseline.check(audited, budgets, target)
     surrogate, identity = opened.surrogate(options.surrogate) if options.surrogate else (None, [])
     if options.attacks:
         AutoAttack().check(opened.outputs)
@@ -123,8 +169,8 @@ def _plan(
         options.batch_size,
         options.seed,
         options.effort,
-        targets=Targets.checked(_target(options, audited)),
-        finds_distances=not options.eps,
+        targets=Targets.checked(target),
+        finds_distances=not options.eps or bool(baseline and baseline.distances),
         work=work and work.under(opened.identity, identity, placement(opened.model)[0].type),
     )
     return plan, surrogate
@@ -154,9 +200,26 @@ def _survivors_of_autoattack(
     return report.correct & correct(Guarded(model), Split.whole(ImagesInMemory(examples), y))
 
 
-def _saved(output: OutputFolder, files: dict[str, Content], old: list[str], results: str) -> str:
+def _results(
+    options: AuditCommand, models: list[AuditedModel], found: list[Findings]
+) -> tuple[str, dict[str, Content]]:
+    """Return the text to print, and the files to write if there is an --out."""
+    if len(models) == 1:
+        return str(found[0]), found[0].files() if options.out else {}
+    comparison = compared(models, found, options)
+    texts = [f"{name}\n{one}" for name, one in zip(comparison.models, found, strict=True)]
+    files: dict[str, Content] = {}
+    if options.out:
+        files[COMPARISON_RECORD.file] = COMPARISON_RECORD.encoded(comparison)
+        for at, folder in enumerate(comparison.folders):
+            files |= found[at].files(folder, beside_the_others(comparison.models, found, at))
+    return "\n\n".join([*texts, comparison_text(comparison)]), files
+
+
+def _saved(output: OutputFolder, files: dict[str, Content], results: str) -> str:
+    """Write the files and say so. If that fails, the `results` are still printed."""
     try:
-        kept = output.replace(files, old, keeps_earlier=not output.overwrite)
+        kept = replace_audit(output, files)
     except (OSError, ValueError) as error:
         reason = f"error: cannot write to {output.path}: {error}"
         raise Failure(results, reason, 2) from error

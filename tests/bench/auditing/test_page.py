@@ -80,9 +80,24 @@ def test_several_budgets_lead_with_the_least_that_fells_half():
     budgets = [0.4, 2 / 255, 0.2, 0]
     assert linear.survivors(eps=0.2).sum() < RIGHT.sum() / 2 < linear.survivors(eps=2 / 255).sum()
     page = page_of(*gccs_bench.curve(linear.trained(), X, Y, eps=budgets, effort="quick"))
-    assert "under attack, at L∞ 0.2 " in conclusion(page) and 'class="curve"' in page
+    assert "robust accuracy, at L∞ 0.2 " in conclusion(page) and 'class="curve"' in page
     for name, eps in {"No attack": 0, "L∞ 2/255": 2 / 255, "L∞ 0.4": 0.4}.items():
         assert f"{name} {linear.survivors(eps=eps).double().mean():.1%}" in words(page)
+
+
+def test_a_notebook_shows_the_page_and_the_repr_has_both_accuracies(report):
+    (framed,) = re.findall(r'<iframe sandbox srcdoc="([^"<>]*)"', report._repr_html_())
+    assert html.unescape(framed) == page_of(report)
+    clean, robust = RIGHT.double().mean(), linear.survivors().double().mean()
+    assert f"clean={clean:.4g}, robust={robust:.4g}" in repr(report)
+
+
+def test_a_robust_accuracy_of_zero_points_to_the_smallest_perturbations(report):
+    broken = audit(eps=0.4)
+    assert broken.robust == 0 and "weakest" not in str(broken) and "weakest" in str(report)
+    for text in (str(broken), conclusion(page_of(broken))):
+        assert "gccs_bench.distances" in text
+    assert "distances" not in str(report) + conclusion(page_of(report))
 
 
 def test_distances_alone_give_the_change_that_fells_half():
@@ -100,7 +115,7 @@ def test_a_targeted_audit_counts_only_the_images_that_could_be_steered():
     reached = optima.to_targets(linear.trained(), X[others], torch.full_like(Y[others], 3)) < 0.25
     top = conclusion(page_of(audit(eps=0.25, targets=3)))
     assert f"say “class 3” for {reached.sum()} of the {others.sum()} other images" in top
-    assert "under attack" not in top
+    assert "robust accuracy" not in top
 
 
 def test_a_random_models_figures_are_averages():

@@ -291,7 +291,11 @@ def test_the_gate(gccs_audit):
     exact = EXACT.double().mean().item()
     assert gccs_audit(*MODEL, "--min-robust", exact, "--fail-on-warning").status == 0
     done = gccs_audit(*MODEL, "--min-robust", exact + 0.01, "--eps=0.5/255,0.1")
-    assert done.status == 1 and "is below" in done.text and f"worst case  {exact:.1%}" in done.text
+    assert (
+        done.status == 1
+        and "is below" in done.text
+        and f"robust accuracy  {exact:.1%}" in done.text
+    )
     assert done.report["eps"] == 0.5 / 255
     assert gccs_audit(*MODEL, "--min-robust=40").status == 2
 
@@ -303,7 +307,7 @@ def test_a_report_that_cannot_be_written_is_still_printed(gccs_audit, monkeypatc
     save_images("data", X, Y)
     monkeypatch.setattr(os, "fsync", full)
     done = gccs_audit(*MODEL)
-    assert done.status == 2 and "worst case" in done.text and "No space" in done.text
+    assert done.status == 2 and "robust accuracy" in done.text and "No space" in done.text
 
 
 @pytest.mark.parametrize("version", [1, 2])

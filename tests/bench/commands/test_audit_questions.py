@@ -50,8 +50,10 @@ def test_a_norm_without_a_usual_budget_has_the_curve_alone():
     (report,) = gccs_bench.load_audit("out")
     found = [float(line["distance"]) for line in lines_of("out")]
     assert len(found) == 50 and report.distances.tolist() == pytest.approx(found)
-    for gate in ("--min-robust=0.1", "--baseline=out"):
-        assert main([*COMMAND, "good.pt", "--norm=l2", gate]) == 2
+    gate = [*COMMAND, "good.pt", "--norm=l2", "--effort=quick"]
+    assert main([*gate, "--min-robust=0.1"]) == 2
+    assert main([*gate, "--min-robust=0.1", "--baseline=out"]) == 2
+    assert main([*gate, "--baseline=out"]) == 0
 
 
 def test_saved_distances_load_whole_even_without_their_examples():
@@ -140,7 +142,7 @@ def test_the_gate_notices_lost_robustness_alone(capsys):
     assert main([*COMMAND, "good.pt", "--eps=0.1", "--out=before"]) == 0
     assert main([*COMMAND, "brittle.pt", "--eps=0.1", "--baseline=before"]) == 1
     reason = capsys.readouterr().err
-    assert "worst case" in reason and "clean accuracy" not in reason
+    assert "robust accuracy" in reason and "clean accuracy" not in reason
 
 
 def test_the_gate_fails_exactly_when_its_interval_is_below_zero(capsys):
@@ -154,9 +156,109 @@ def test_the_gate_fails_exactly_when_its_interval_is_below_zero(capsys):
         if lost > 3:
             capsys.readouterr()
             statuses.append(main([*command, "--baseline=before"]))
-            (high,) = re.findall(r"worst case at L∞ 0.2 .* to (\S+)\)", capsys.readouterr().out)
+            (high,) = re.findall(
+                r"robust accuracy at L∞ 0.2 .* to (\S+)\)", capsys.readouterr().out
+            )
             assert statuses[-1] == (float(high) < 0)
     assert statuses == [0, 1, 1]
+
+
+def test_the_gate_sees_a_regression_in_a_model_that_is_already_at_zero(capsys):
+    # A weight on a pixel that is always black changes no clean output, and shrinks the distances.
+    dark = linear.X.amax(dim=0).flatten() == 0
+    for name, weight in {"brittle.pt": 200, "worse.pt": 400}.items():
+        model = linear.trained()
+        model[1].weight.data[:2, dark] = weight * torch.tensor([[1.0], [2.0]])
+        model[1].weight.data[0, dark.nonzero()[0]] = 20 * weight
+        torch.save(model.state_dict(), name)
+    command = [*COMMAND, "--effort=quick"]
+    assert main([*command, "brittle.pt", "--out=before"]) == 0
+    assert gccs_bench.load_audit("before")[0].robust == 0
+    assert "compare models by the median smallest" in capsys.readouterr().out
+    assert main([*command, "brittle.pt", "--baseline=before", "--seed=1"]) == 0
+    assert main([*command, "good.pt", "--baseline=before"]) == 0
+    for budget in ([], ["--eps=8/255"]):
+        capsys.readouterr()
+        assert main([*command, "worse.pt", "--baseline=before", *budget]) == 1
+        (loss,) = re.findall(
+            r"failed: the smallest perturbations are (\S+)%", capsys.readouterr().err
+        )
+        assert float(loss) == pytest.approx(50, abs=2)
+
+    assert main([*command, "brittle.pt", "--eps=8/255", "--out=blind"]) == 0
+    assert "without --eps" in capsys.readouterr().out
+    assert main([*command, "worse.pt", "--baseline=blind"]) == 0
+    assert "no robust accuracy to lose" in capsys.readouterr().out
+
+
+def audits_in(folder):
+    records = [*Path(folder).glob("*.json"), *Path(folder).glob("*/audit.json")]
+    pages = [*Path(folder).glob("audit.html"), *Path(folder).glob("*/audit.html")]
+    assert {page.with_suffix(".json") for page in pages} <= set(records)
+    return {record.relative_to(folder).as_posix() for record in records}
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite"], ["--overwrite", "without receipts"]])
+def test_a_folder_holds_only_its_latest_audit_of_one_model_or_several(flags):
+    shutil.copy("good.pt", "twin.pt")
+    assert main([*COMMAND, "good.pt", "--eps=0", "--out=out/3-mine"]) == 0
+    one = {"audit.json"}
+    two = {"comparison.json", "1-good.pt/audit.json", "2-weak.pt/audit.json"}
+    other_two = {"comparison.json", "1-weak.pt/audit.json", "2-twin.pt/audit.json"}
+    runs = [("good.pt", one), ("good.pt weak.pt", two), ("weak.pt twin.pt", other_two)]
+    for models, expected in [*runs, ("weak.pt", one)]:
+        if "without receipts" in flags:
+            shutil.rmtree("out/.written", ignore_errors=True)
+        assert main([*COMMAND, *models.split(), "--eps=0", "--out=out", *flags[:1]]) == 0
+        assert audits_in("out") == expected | {"3-mine/audit.json"}
+    if flags == ["--overwrite"]:
+        assert not Path("out/earlier").exists()
+    else:
+        assert [audits_in(f"out/earlier/{n}") for n in "123"] == [one, two, other_two]
+
+
+def test_saving_from_python_replaces_a_comparison():
+    assert main([*COMMAND, "good.pt", "weak.pt", "--eps=0", "--out=out"]) == 0
+    gccs_bench.load_audit("out/1-good.pt")[0].save("out")
+    assert audits_in("out") == {"audit.json"} and "comparison.json" in audits_in("out/earlier/1")
+
+
+def test_a_comparison_loses_neither_an_edited_page_nor_a_baseline():
+    several = [*COMMAND, "good.pt", "weak.pt", "--eps=0", "--out=out"]
+    assert main([*COMMAND, "good.pt", "--eps=0", "--out=out"]) == 0
+    Path("out/audit.html").write_text("edited")
+    assert main(several) == 2
+    assert main([*several, "--overwrite"]) == 0
+    assert Path("out/earlier/1/audit.html").read_text() == "edited"
+    assert main([*COMMAND, "good.pt", "--baseline=out/1-good.pt", "--out=out", "--overwrite"]) == 2
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--overwrite",
+        "--eps=0 --attacks=autoattack",
+        "--eps=0 --surrogate=linear:trained",
+        "--data-dir=here",
+        "--dataset=digits --alpha=drop",
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(flags, capsys):
+    assert main([*COMMAND, "good.pt", *flags.split()]) == 2
+    assert "would have no effect" in capsys.readouterr().err
+
+
+def test_no_file_of_a_comparison_holds_an_absolute_path(in_tmp):
+    save_images("photos", linear.X, linear.Y)
+    save_images("seen", linear.X[:20], linear.Y[:20])
+    Path("classes.txt").write_text("\n".join("0123456789"))
+    files = {"dataset": "photos", "trained-on": "seen", "classes": "classes.txt", "out": "out"}
+    flags = [f"--{flag}={in_tmp / name}" for flag, name in files.items()]
+    models = [str(in_tmp / name) for name in ("good.pt", "weak.pt")]
+    assert main([*COMMAND, *models, "--eps=0.1", "--effort=quick", *flags]) == 0
+    for path in Path("out").rglob("*"):
+        assert in_tmp.name not in path.as_posix()
+        assert path.is_dir() or in_tmp.name.encode() not in path.read_bytes(), path
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from gccs_plugin.threat_models.norms import Linf
 from gccs_plugin.torch_guards.gradients import is_quantised
 
 from ...measures import WarningRecord
 from ..attacks.expectation import MEASURING_DRAWS
-from ..attacks.gradient import ascend_margin, survivors_of_stock_pgd
-from ..attacks.gradient_source import GradientSource
+from ..attacks.gradient import survivors_of_stock_pgd
 from ..attacks.model import JITTER, ModelUnderAttack
-from ..attacks.schedule import INDIRECT, LONG, PATHS, WHITE_BOX, StepSchedule
+from ..attacks.schedule import INDIRECT, MARGIN, PATHS, WHITE_BOX
 from ..attacks.search import Search
 from .gradient_check import Diagnosis
-from .tally import AttackTally, CleanTally
+from .tally import AttackResult, CleanTally
 
 _DEAD_SHARE = 0.02
 _SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
@@ -25,7 +21,6 @@ _LATE_GAP = 0.02
 _LEAST_IMAGES = 3
 _NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8  # The share is of the way from guessing to perfect.
 _DARK = 0.25
-_UNBOUNDED_SAMPLE, _UNBOUNDED_SHARE, _UNBOUNDED_STEPS = 16, 0.1, 20
 
 
 def model_warnings(
@@ -82,6 +77,13 @@ def clean_warnings(
     tally: CleanTally, seem_unnormalised: bool, advice: str
 ) -> Iterator[WarningRecord]:
     """Those about the clean images, and the outputs for them."""
+    if tally.abstains:
+        yield WarningRecord(
+            "abstentions",
+            f"the model abstains on {(tally.predictions < 0).float().mean():.1%} of the clean "
+            "images. An abstention counts as an error, so an untargeted attack succeeds as soon "
+            "as it forces one.",
+        )
     saturated = float((tally.top_gaps > _SATURATED_GAP).float().mean())
     if saturated > _SATURATED_SHARE:
         yield WarningRecord(
@@ -122,26 +124,6 @@ def clean_warnings(
         )
 
 
-def unbounded_warnings(model: ModelUnderAttack, advice: str) -> Iterator[WarningRecord]:
-    if model.gradient_failure:
-        return
-    search = Search(model, Linf.largest_eps, Linf())
-    sample = search.rows()[:_UNBOUNDED_SAMPLE]
-    source = GradientSource(model, draws=model.draws)
-    for first_step in (0.25, 1.0, 0.1):
-        ascend_margin(search, sample, StepSchedule(_UNBOUNDED_STEPS, first_step), source)
-        if search.still_robust[sample].any() and not source.smoothing:
-            source = source.smoothed_for(search.norm, search.eps)
-    left = int(search.still_robust[sample].sum())
-    if left > _UNBOUNDED_SHARE * len(sample):
-        yield WarningRecord(
-            "unbounded eps",
-            f"{left} of {len(sample)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
-            "withstood gradient attacks that could change every pixel at will. The gradients "
-            f"mislead.{advice}",
-        )
-
-
 def spared_by_stock_pgd(search: Search) -> int:
     """Zero without a run, where too few images are broken for the answer to matter."""
     broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
@@ -153,19 +135,11 @@ def spared_by_stock_pgd(search: Search) -> int:
     return survivors_of_stock_pgd(search, broken, least) if matters and applies else 0
 
 
-def attack_warnings(
-    tally: AttackTally, diagnosis: Diagnosis, advice: str
+def roughness_warnings(
+    search: Search, diagnosis: Diagnosis, advice: str
 ) -> Iterator[WarningRecord]:
-    """Those that come from how the attacks fared at one eps."""
-    total, dead = tally.total, tally.without_gradient / max(1, tally.attacked)
-    if dead > _DEAD_SHARE:
-        yield WarningRecord(
-            "dead gradients",
-            f"the gradient is zero or not finite on {dead:.0%} of the attacked "
-            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them." + advice,
-        )
-    still_robust = float(torch.cat(tally.survived).sum()) / total
-    if diagnosis.is_rough and not diagnosis.is_wrong and still_robust > _LATE_GAP:
+    """Warn of rough gradients, unless too few images are left for them to matter."""
+    if diagnosis.is_rough and not diagnosis.is_wrong and search.survived.float().mean() > _LATE_GAP:
         yield WarningRecord(
             "rough gradients",
             f"over a step of {diagnosis.step * 255:.2g}/255, the gradient's "
@@ -173,16 +147,28 @@ def attack_warnings(
             f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
             f"points, but the figure may be too high.{advice}",
         )
-    if elsewhere := tally.broken_by[PATHS]:
+
+
+def attack_warnings(result: AttackResult, advice: str) -> Iterator[WarningRecord]:
+    """Yield the warnings that come from how the attacks fared at one budget."""
+    tally, total = result.counts, len(result.survived)
+    dead = tally.without_gradient / max(1, tally.attacked)
+    if dead > _DEAD_SHARE:
+        yield WarningRecord(
+            "dead gradients",
+            f"the gradient is zero or not finite on {dead:.0%} of the attacked "
+            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them." + advice,
+        )
+    if elsewhere := tally.broken_by.get(PATHS):
         yield WarningRecord(
             "several paths",
             "the model chooses a path by its input, and attacks on the paths that it had not taken "
             f"broke {elsewhere / total:.1%} of the images. Attacks that follow its own gradient "
             "alone overstate its robustness.",
         )
-    if LONG not in tally.left_after:  # No gradient attack ran.
+    if MARGIN not in tally.left_after:  # No gradient attack ran.
         return
-    missed = sum(tally.broken_by[stage] for stage in INDIRECT)
+    missed = sum(tally.broken_by.get(stage, 0) for stage in INDIRECT)
     if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
         yield WarningRecord(
             "black box wins",
@@ -197,6 +183,6 @@ def attack_warnings(
         yield WarningRecord(
             "stock PGD misleads",
             f"PGD-20 on cross-entropy leaves {100 * spared / total:.1f} "
-            f"points more than the worst case (threshold {100 * _STOCK_GAP:.0f}). Quote the "
-            "worst case, not PGD.",
+            f"points more accuracy than the audit (threshold {100 * _STOCK_GAP:.0f}). Quote the "
+            "audit's robust accuracy, and not PGD's.",
         )

@@ -1,34 +1,34 @@
-"""The top of a page: what the figures mean, in plain words."""
+"""Writes the top of a page, which says in plain words what the figures mean."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
+from torch import Tensor
 
 from ...measures import accuracy_interval
-from .gallery import Twins
+from .gallery import ExamplePair
 from .outcome import Outcome
 from .plain_warnings import Doubt, PlainWarning
-from .records import BudgetRecord
+from .report import SEE_DISTANCES, AuditReport, twins_of
 from .visibility import change_in_words, visibility, wipes_out
 
-_NEARLY_ALL, _FEW = 0.9, 0.1  # Shares of the images that could fall.
+_NEARLY_ALL, _FEW = 0.9, 0.1  # These are attack success rates.
 
 
 @dataclass(frozen=True)
 class Conclusion:
-    """What the macro `conclusion` shows."""
+    """Holds what the template macro `conclusion` shows."""
 
     headline: str
     figures: dict[str, str]  # Large numbers, by their captions.
     answers: dict[str, str]  # By their questions.
-    twins: Twins | None
+    twins: ExamplePair | None
 
 
 def audit_conclusion(
-    lead: Outcome, outcomes: Sequence[Outcome], warnings: list[PlainWarning], shape: Sequence[int]
+    lead: Outcome, outcomes: Sequence[Outcome], warnings: list[PlainWarning]
 ) -> Conclusion:
-    """It is about `lead`, and mentions the rest of the `outcomes`."""
+    """Return the conclusion about `lead`, which also mentions the rest of the `outcomes`."""
     figures = {"accuracy with no attack": f"{lead.right.mean():.1%}"}
     answers = {
         "How accurate is the model?": _accuracy(lead),
@@ -36,20 +36,22 @@ def audit_conclusion(
     }
     if lead.eps and lead.exposed:
         if lead.target:
-            figures[f"can be steered to the target, at {lead.budget}"] = f"{lead.share_fallen:.1%}"
+            figures[f"can be steered to the target, at {lead.budget}"] = f"{lead.success_rate:.1%}"
         else:
-            figures[f"under attack, at {lead.budget}"] = f"{lead.safe_after.mean():.1%}"
-        answers["How visible is the change?"] = visibility(lead.record.norm, lead.eps, shape)
-    answers["What should be done next?"] = _next_step(lead, warnings, shape)
+            figures[f"robust accuracy, at {lead.budget}"] = f"{lead.safe_after.mean():.1%}"
+        answers["How visible is the change?"] = visibility(
+            lead.report.norm, lead.eps, lead.report.image_shape
+        )
+    answers["What should be done next?"] = _next_step(lead, warnings)
     headline = _headline(lead)
     if _casts_doubt(lead, warnings):
         headline += " Read the warnings before you rely on this."
-    twins = Twins.leading(lead.broken_images, lead.record.class_names)
-    return Conclusion(headline, figures, answers, twins)
+    return Conclusion(headline, figures, answers, twins_of(lead.report))
 
 
-def interval_text(shares: np.ndarray) -> str:
-    return "{:.1%} to {:.1%}".format(*accuracy_interval(shares))
+def interval_text(scores: Tensor) -> str:
+    """Return the 95% interval of the images' mean score."""
+    return "{:.1%} to {:.1%}".format(*accuracy_interval(scores.numpy()))
 
 
 def _headline(lead: Outcome) -> str:
@@ -60,19 +62,19 @@ def _headline(lead: Outcome) -> str:
     if not lead.eps and not lead.is_measured:
         return "The model was tested with no attack."
     verb = f"make the model say {lead.target}" if lead.target else "fool the model"
-    if not lead.fallen:
+    if not lead.successes:
         size = "of any size" if lead.is_measured else f"within {lead.budget}"
         return f"The audit found no change {size} that can {verb}."
     images = "the other images" if lead.target else "the images that it had right"
-    change = change_in_words(lead.record.norm, lead.eps) or f"a change of size {lead.budget}"
+    change = change_in_words(lead.report.norm, lead.eps) or f"a change of size {lead.budget}"
     return f"{change[0].upper()}{change[1:]} can {verb} on {_share(lead)} of {images}."
 
 
 def _share(outcome: Outcome) -> str:
-    """Of the images that fell, where some did."""
-    if outcome.fallen == outcome.exposed:
+    """Put an attack success rate above zero into words."""
+    if outcome.successes == outcome.exposed:
         return "all"
-    percent = f"{outcome.share_fallen:.0%}"
+    percent = f"{outcome.success_rate:.0%}"
     return {"0%": "a few", "100%": "nearly all"}.get(percent, percent)
 
 
@@ -99,7 +101,7 @@ def _harm(lead: Outcome) -> str:
     attacker = f"An attacker who knows the model, and may change each image by {lead.budget},"
     if lead.target:
         return (
-            f"{attacker} makes it say {lead.target} for {lead.fallen:,.0f} of the "
+            f"{attacker} makes it say {lead.target} for {lead.successes:,.0f} of the "
             f"{lead.exposed:,.0f} other images. That leaves out those that are of that class, or "
             "are taken for it already. Other wrong answers do not count."
         )
@@ -116,31 +118,34 @@ def _harm(lead: Outcome) -> str:
 
 def _other_figures(lead: Outcome, outcomes: Sequence[Outcome]) -> list[str]:
     sentences = []
-    if isinstance(lead.record, BudgetRecord) and (theirs := lead.record.autoattack):
+    if isinstance(lead.report, AuditReport) and (theirs := lead.report.autoattack):
         sentences.append(
-            f"The field's reference attack, AutoAttack, leaves {theirs.robust:.1%}, and the two "
-            f"together leave {theirs.robust_with_audit:.1%}."
+            f"The field's reference attack, AutoAttack, leaves {theirs['robust']:.1%}, and the two "
+            f"together leave {theirs['robust_with_audit']:.1%}."
         )
     others = [one for one in outcomes if one.eps and one is not lead]
     sentences += [
-        f"At {one.budget}, the attacks succeed on {_share(one)} of the images that could fall."
+        f"A typical image's smallest perturbation is {one.budget}: at that size, "
+        f"{_share(one)} of the attacks succeed."
         for one in others
         if one.is_measured
     ]
     if others or (lead.is_measured and lead.eps):
         sentences.append("The curve below has other sizes of change.")
+    elif isinstance(lead.report, AuditReport) and lead.report.is_broken:
+        sentences.append(SEE_DISTANCES)
     return sentences
 
 
 def _casts_doubt(lead: Outcome, warnings: list[PlainWarning]) -> bool:
-    """A stronger attack cannot change the verdict on a model that has nothing left."""
+    """Tell whether a warning bears on the verdict. No stronger attack can lower a zero."""
     doubts = {warning.doubt for warning in warnings}
     if not lead.right.any():
         return False
-    return Doubt.SETUP in doubts or (Doubt.ATTACKS in doubts and lead.share_fallen < _NEARLY_ALL)
+    return Doubt.SETUP in doubts or (Doubt.ATTACKS in doubts and lead.success_rate < _NEARLY_ALL)
 
 
-def _next_step(lead: Outcome, warnings: list[PlainWarning], shape: Sequence[int]) -> str:
+def _next_step(lead: Outcome, warnings: list[PlainWarning]) -> str:
     if not lead.right.any():
         return "Check that the model, the images and their labels belong together."
     doubts = {warning.doubt for warning in warnings}
@@ -153,30 +158,30 @@ def _next_step(lead: Outcome, warnings: list[PlainWarning], shape: Sequence[int]
         )
     elif Doubt.UNKNOWN in doubts:
         first = "Read the warnings below. "
-    return first + _advice(lead, shape)
+    return first + _advice(lead)
 
 
-def _advice(lead: Outcome, shape: Sequence[int]) -> str:
+def _advice(lead: Outcome) -> str:
     hardening = "The command “gccs harden” trains it to resist, at some cost in accuracy."
     if not lead.exposed:
         return "Repeat the audit with images of other classes."
     if not lead.eps and not lead.is_measured:
         return "Repeat the audit with a budget above zero."
     if lead.is_measured:
-        if not lead.fallen:
+        if not lead.successes:
             return "Check that the model's answer depends on the image at all."
         return (
             "Decide how large a change an attacker could slip past you, and read off the curve "
             f"what is left at that size. If that is too little, the model needs work. {hardening}"
         )
-    if wipes_out(lead.record.norm, lead.eps, shape):
+    if wipes_out(lead.report.norm, lead.eps, lead.report.image_shape):
         return "Repeat the audit with a smaller budget. No model can withstand this one."
-    if lead.share_fallen >= _NEARLY_ALL:
+    if lead.success_rate >= _NEARLY_ALL:
         return (
             "Do not rely on this model wherever someone could gain by making such a change. "
             + hardening
         )
-    if lead.share_fallen > _FEW:
+    if lead.success_rate > _FEW:
         return f"Decide whether what is left is enough for the model's use. {hardening}"
     return (
         "The model holds up well at this budget, though a test is no proof. Check that a real "

@@ -1,7 +1,7 @@
 """The curve of accuracy against the budget, as text and as a picture."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ _MOST_TICKS = 6  # More would collide on a phone.
 
 @dataclass(frozen=True)
 class Axis:
-    """Round budgets, from zero."""
+    """Holds round budgets from zero, and writes a budget in the same unit as them."""
 
     symbol: str
     in_levels: bool
@@ -26,7 +26,7 @@ class Axis:
 
     @classmethod
     def covering(cls, distances: np.ndarray, norm: Norm) -> "Axis":
-        """Up to a budget at which nearly every image has fallen."""
+        """Return an axis up to a budget at which nearly every image is misclassified."""
         found = distances[np.isfinite(distances) & (distances > 0)]
         end = float(np.quantile(found, _COVERED)) if len(found) else 1.0
         return cls.up_to(end, norm, _is_in_levels(end, norm), _MOST_STEPS)
@@ -48,19 +48,22 @@ def _is_in_levels(eps: float, norm: Norm) -> bool:
     return norm.has_usual_eps and eps * LEVELS <= _MOST_LEVELS
 
 
-def curve_text(axis: Axis, robust_at: Callable[[float], float], measure: str) -> list[str]:
-    shares = {axis.text(eps): robust_at(eps) for eps in axis.budgets}
-    bars = (
-        f"{eps:<12}{share:>6.1%}  {'█' * round(_BAR_WIDTH * share)}".rstrip()
-        for eps, share in shares.items()
-    )
-    return [f"{axis.symbol:<12}{measure}", *bars]
+def curve_text(
+    axis: Axis, robust_at: Callable[[float], float], measure: str
+) -> Iterator[tuple[str, str]]:
+    """Yield the two columns of a header, and then of a bar for each budget until none is left."""
+    yield axis.symbol, measure
+    for eps in axis.budgets:
+        accuracy = robust_at(eps)
+        yield axis.text(eps), f"{accuracy:>6.1%}  {'█' * round(_BAR_WIDTH * accuracy)}".rstrip()
+        if not accuracy:
+            return
 
 
 def curve_png(
     norm: Norm, measure: str, audited: Mapping[float, float], distances: np.ndarray | None
 ) -> bytes:
-    """A point for each budget that was `audited`, and the whole curve if there are distances."""
+    """Draw a point for each `audited` budget, and the whole curve if there are distances."""
     from matplotlib.figure import Figure
 
     end = max(audited)
@@ -72,7 +75,7 @@ def curve_png(
     end = axis.budgets[-1]
     with styled():
         figure = Figure(figsize=(4.6, 2.7), layout="constrained")
-        panel = figure.add_subplot(xlabel=f"Size of the change, in {axis.symbol}")
+        panel = figure.add_subplot(xlabel=f"Size of the perturbation, in {axis.symbol}")
         if distances is not None:
             ordered = np.sort(distances)
             budgets = np.unique([0, *ordered[ordered < end], end])

@@ -1,84 +1,44 @@
-"""Saving audits: audit.json, the examples, a table of the images, and a page that shows them."""
+"""The names of an audit's files, and replacing the audit that a folder already holds."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-import safetensors.torch
-import torch
-from safetensors import SafetensorError
-from torch import Tensor
+from ...storage import Content, OutputFolder
+from .records import AUDIT_RECORD, COMPARISON_RECORD
 
-from gccs_plugin import __version__
-
-from ...rendering import TextTable
-from ...storage import Content, output_folder
-from .gallery import BrokenImages
-from .image_table import ImageOutcomes, image_table
-from .outcome import Outcome
-from .page import audit_page
-from .records import (
-    AUDIT_RECORD,
-    AuditRecord,
-    BudgetRecord,
-    DistanceRecord,
-    Provenance,
-    image_shape,
-)
-
-EXAMPLES, _PAGE, _TABLE = "examples.safetensors", "audit.html", "images.csv"
-AUDIT_FILES = AUDIT_RECORD.file, EXAMPLES, _PAGE, _TABLE
-
-
-class ReportFiles(NamedTuple):
-    """What one report adds to the files."""
-
-    record: BudgetRecord | DistanceRecord
-    examples: Tensor
-    labels: Tensor
-    outcomes: ImageOutcomes | None
-    broken_images: BrokenImages
-
-
-def audit_files(
-    provenance: Provenance | None, parts: Sequence[ReportFiles], others: Sequence[TextTable] = ()
-) -> dict[str, Content]:
-    """A search for distances comes before the budgets."""
-    nearest = parts[0].record if isinstance(parts[0].record, DistanceRecord) else None
-    budgets = parts[1:] if nearest else parts
-    record = AuditRecord(
-        **vars(provenance or Provenance()),
-        version=__version__,
-        reports=[part.record for part in budgets if isinstance(part.record, BudgetRecord)],
-        distances=nearest,
-    )
-    examples = {f"adversarial.{at}": part.examples for at, part in enumerate(budgets)}
-    examples |= {"nearest": parts[0].examples} if nearest else {}
-    found = [Outcome.of(part.record, part.broken_images) for part in parts]
-    files: dict[str, Content] = {
-        AUDIT_RECORD.file: AUDIT_RECORD.encoded(record),
-        EXAMPLES: partial(_write_examples, examples | {"labels": parts[0].labels}),
-        _PAGE: audit_page(record, found, image_shape(parts[0].examples, provenance), others),
-    }
-    if outcomes := [part.outcomes for part in parts if part.outcomes]:
-        fell = torch.stack([one.fell for one in outcomes[-len(budgets) :]]).any(dim=0)
-        files[_TABLE] = image_table(outcomes, fell, record.sources)
-    return files
-
-
-def save_audit(folder: Path, files: dict[str, Content]) -> None:
-    with output_folder(folder, "saving", [AUDIT_RECORD]) as output:
-        output.replace(files, AUDIT_FILES, keeps_earlier=True)
-
-
-def _write_examples(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        safetensors.torch.save_file({key: one.cpu() for key, one in tensors.items()}, path)
-    except SafetensorError as error:  # Such as a full disk.
-        raise OSError(str(error)) from error
+EXAMPLES, PAGE, TABLE = "examples.safetensors", "audit.html", "images.csv"
+RECORDS = AUDIT_RECORD, COMPARISON_RECORD
 
 
 def audit_names(folder: str = "") -> list[str]:
-    """From a command's output folder."""
-    return [PurePosixPath(folder, name).as_posix() for name in AUDIT_FILES]
+    """Return the paths of one model's audit under `folder`."""
+    names = AUDIT_RECORD.file, EXAMPLES, PAGE, TABLE
+    return [PurePosixPath(folder, name).as_posix() for name in names]
+
+
+def earlier_audit(output: OutputFolder) -> list[str]:
+    """Return the files of the audit that is in the folder now, whether of one model or several."""
+    folders, names = [""], []
+    if COMPARISON_RECORD.is_in(output.path):
+        names.append(COMPARISON_RECORD.file)
+        with suppress(ValueError):
+            folders += COMPARISON_RECORD.read(output.path / COMPARISON_RECORD.file).folders
+    for record in (output.path / AUDIT_RECORD.file, *output.path.glob(f"*/{AUDIT_RECORD.file}")):
+        folder = "" if record.parent == output.path else record.parent.name
+        # A numbered folder with a receipt is left over from a comparison before the last.
+        is_left_over = folder[:1].isdecimal() and output.is_own(f"{folder}/{record.name}")
+        if (folder in folders or is_left_over) and AUDIT_RECORD.is_in(record.parent):
+            names += [name for name in audit_names(folder) if (output.path / name).is_file()]
+    return names
+
+
+def replace_audit(output: OutputFolder, files: Mapping[str, Content]) -> Path | None:
+    """Write the files in place of the folder's audit, and return where that is kept, if it is.
+
+    With `overwrite` the earlier audit is deleted, unless the folder has no receipt for one of its
+    files that no new file replaces.
+    """
+    old = earlier_audit(output)
+    is_all_ours = all(output.is_own(name) for name in old if name not in files)
+    return output.replace(files, old, keeps_earlier=not (output.overwrite and is_all_ours))

@@ -1,7 +1,6 @@
-"""A few broken images of each class, for the report's page."""
+"""Keeps a few successful adversarial examples of each class, for the report's page."""
 
 import io
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,56 +9,40 @@ from PIL import Image
 from torch import Tensor
 
 from ...measures import LEVELS
-from ..attacks.nearest import NearestExamples
-from ..attacks.search import Search
 
+ABSTAINED = -1  # In a report's predictions.
 _PER_CLASS, _LARGEST_SIDE = 4, 112
 
 
 @dataclass(frozen=True)
-class BrokenImage:
-    """An image that the model had right. All but one are kept small, and as bytes."""
+class ShownImage:
+    """Holds a correctly classified image and its adversarial example, usually as thumbnails."""
 
     clean: Tensor
     adversarial: Tensor
     prediction: int
-    is_exact: bool  # Shrinking an image smooths its change away, so the leading pair is not shrunk.
+    is_exact: bool  # Shrinking smooths a perturbation away, so the leading pair is not shrunk.
 
 
-BrokenImages = Mapping[int, list[BrokenImage]]  # By their true class.
+ShownImages = dict[int, list[ShownImage]]  # The keys are the true classes.
 
 
-class Gallery:
-    def __init__(self) -> None:
-        self.by_class: dict[int, list[BrokenImage]] = defaultdict(list)
-
-    def add(self, search: Search) -> None:
-        model = search.model
-        fooled = model.is_open & ~search.still_robust & (search.predictions != model.y)
-        self._keep(search, search.worst, fooled.nonzero().flatten())
-
-    def add_nearest(self, nearest: NearestExamples) -> None:
-        """Those of a middling distance come first, so that the leading pair is a typical one."""
-        rows = (nearest.model.is_open & nearest.distances.isfinite()).nonzero().flatten()
-        distances = nearest.distances[rows]
-        self._keep(nearest, nearest.points, rows[(distances - distances.median()).abs().argsort()])
-
-    def _keep(self, found: Search | NearestExamples, examples: Tensor, rows: Tensor) -> None:
-        model = found.model
-        for row in rows[(model.predictions == model.y)[rows]].tolist():
-            is_first = not self.by_class
-            shown = self.by_class[int(model.y[row])]
-            if len(shown) < _PER_CLASS:
-                clean, attacked = (
-                    image.to("cpu", copy=True) if is_first else _thumbnail(image)
-                    for image in (model.x[row], examples[row])
-                )
-                shown.append(BrokenImage(clean, attacked, int(found.predictions[row]), is_first))
+def keep_for_page(
+    shown: ShownImages, clean: Tensor, adversarial: Tensor, label: int, prediction: int
+) -> None:
+    """Add an image and its example to `shown`, unless its class has enough already."""
+    is_first = not shown
+    if len(kept := shown.setdefault(label, [])) < _PER_CLASS:
+        clean, adversarial = (
+            image.to("cpu", copy=True) if is_first else _thumbnail(image)
+            for image in (clean, adversarial)
+        )
+        kept.append(ShownImage(clean, adversarial, prediction, is_first))
 
 
 @dataclass(frozen=True)
-class Twins:
-    """A clean image and its attacked twin, as PNG files, with what the model says of each."""
+class ExamplePair:
+    """Holds an image and its adversarial example as PNG files, with the class given to each."""
 
     clean: bytes
     attacked: bytes
@@ -69,14 +52,15 @@ class Twins:
     largest_change: float = 0  # In levels of a byte.
 
     @classmethod
-    def small(cls, image: BrokenImage, label: int, names: Mapping[int, str]) -> "Twins":
+    def small(cls, image: ShownImage, label: int, names: Mapping[int, str]) -> "ExamplePair":
+        """Return the pair as thumbnails."""
         pair = image.clean, image.adversarial
         clean, attacked = (_png(_thumbnail(one) if image.is_exact else one) for one in pair)
         return cls(clean, attacked, class_name(label, names), class_name(image.prediction, names))
 
     @classmethod
-    def leading(cls, images: BrokenImages, names: Mapping[int, str]) -> "Twins | None":
-        """The one pair that has every pixel as the model saw it."""
+    def leading(cls, images: ShownImages, names: Mapping[int, str]) -> "ExamplePair | None":
+        """Return the one pair that has every pixel as the model saw it."""
         for label, (image, *_) in images.items():
             if image.is_exact:
                 change = image.adversarial - image.clean
@@ -94,7 +78,7 @@ class Twins:
 
 
 def class_name(label: int, names: Mapping[int, str]) -> str:
-    return names.get(label, f"class {label}")
+    return "“no answer”" if label == ABSTAINED else names.get(label, f"class {label}")
 
 
 def _thumbnail(image: Tensor) -> Tensor:

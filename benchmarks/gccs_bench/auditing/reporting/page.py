@@ -1,20 +1,21 @@
-"""audit.html: the conclusion, the curve, the classes, the warnings, and then an appendix."""
+"""Writes audit.html: the conclusion, the curve, the classes, the warnings and an appendix."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from gccs_plugin import __version__
 from gccs_plugin.threat_models.norms import NORMS
 
 from ...measures import budget_text
 from ...rendering import BLANK, TextTable, page
 from .conclusion import audit_conclusion, interval_text
 from .curve import curve_png
-from .gallery import Twins, class_name
-from .outcome import Outcome, distances_in
+from .distances import DistanceReport
+from .gallery import ExamplePair, class_name
+from .outcome import Outcome
 from .plain_warnings import plain_warnings
-from .records import AuditRecord
+from .records import Provenance
+from .report import AuditReport, class_means, twins_of
 
 _CLASSES_SHOWN = 10
 
@@ -28,75 +29,69 @@ class _ClassRow(NamedTuple):
 
 
 def audit_page(
-    record: AuditRecord,
-    outcomes: Sequence[Outcome],
-    shape: Sequence[int],
-    others: Sequence[TextTable] = (),
+    reports: Sequence[AuditReport], distances: DistanceReport | None, others: Sequence[TextTable]
 ) -> bytes:
-    """`outcomes` has one for each of the record's reports, after one for its distances."""
-    by_size = sorted(outcomes, key=lambda one: one.eps)
-    budgets = [one for one in by_size if not one.is_measured]
-    lead = _leading(budgets) if budgets else outcomes[0]
-    warnings = plain_warnings(one for found in (lead, *outcomes) for one in found.record.warnings)
+    """Return the page of one model's audit. The tables in `others` compare it with other models."""
+    reports = sorted(reports, key=lambda report: report.eps)
+    budgets = list(map(Outcome.at_budget, reports))
+    outcomes = [Outcome.at_typical_distance(distances), *budgets] if distances else budgets
+    # The page leads with the smallest budget at which half of the attacks succeed.
+    lead = next((one for one in budgets if one.success_rate >= 0.5), outcomes[-1])
+    warnings = plain_warnings(one for found in (lead, *outcomes) for one in found.report.warnings)
     classes = _weakest_first(lead)
-    names = lead.record.class_names
     pairs = [
-        Twins.small(image, row.label, names)
+        ExamplePair.small(image, row.label, lead.report.class_names)
         for row in classes[:_CLASSES_SHOWN]
-        for image in lead.broken_images.get(row.label, [])
+        for image in lead.report.shown_images.get(row.label, [])
     ]
     rows = {"No attack": lead.safe_before}
+    by_size = sorted(outcomes, key=lambda one: one.eps)
     rows |= {one.budget: one.safe_after for one in by_size if one.eps}
-    summary = audit_conclusion(lead, outcomes, warnings, shape)
-    beyond = None
-    if record.distances and not summary.twins:  # The budget broke nothing, so show what does.
-        beyond = Twins.leading(outcomes[0].broken_images, names)
+    summary = audit_conclusion(lead, outcomes, warnings)
+    provenance = lead.report.provenance or Provenance()
     return page(
         "audit",
-        record=record,
+        record=provenance,
         lead=lead,
         summary=summary,
-        beyond=beyond,
-        curve=_curve(record, lead, budgets),
-        shares=[(name, shares.mean(), interval_text(shares)) for name, shares in rows.items()],
+        # Where no attack succeeded within the budget, the page shows what it takes.
+        beyond=twins_of(distances) if distances and not summary.twins else None,
+        curve=_curve(lead, budgets, distances),
+        shares=[(name, float(safe.mean()), interval_text(safe)) for name, safe in rows.items()],
         others=others,
         classes=classes,
         most=_CLASSES_SHOWN,
         pairs=pairs,
         warnings=warnings,
-        stages=_stages(record),
-        facts=_facts(record, shape),
+        stages=_stages(reports),
+        facts=_facts(provenance, lead.report.image_shape),
     )
 
 
-def _leading(budgets: Sequence[Outcome]) -> Outcome:
-    """The smallest budget that fells half of the images, or else the largest."""
-    return next((one for one in budgets if one.share_fallen >= 0.5), budgets[-1])
-
-
-def _curve(record: AuditRecord, lead: Outcome, budgets: Sequence[Outcome]) -> bytes | None:
-    """One budget makes no curve."""
+def _curve(
+    lead: Outcome, budgets: Sequence[Outcome], distances: DistanceReport | None
+) -> bytes | None:
+    """Draw accuracy against the budget, unless there is only one budget to draw."""
     audited = {0.0: float(lead.safe_before.mean())}
     audited |= {one.eps: float(one.safe_after.mean()) for one in budgets}
-    if not lead.exposed or (record.distances is None and len(audited) < 3):
+    if not lead.exposed or (distances is None and len(audited) < 3):
         return None
-    distances = distances_in(record.distances) if record.distances else None
     measure = "Off target" if lead.target else "Accuracy"
-    return curve_png(NORMS[lead.record.norm](), measure, audited, distances)
+    found = distances.distances.numpy() if distances else None
+    return curve_png(NORMS[lead.report.norm](), measure, audited, found)
 
 
 def _weakest_first(lead: Outcome) -> list[_ClassRow]:
-    labels, names = lead.record.labels, lead.record.class_names
-    before, after = (np.bincount(labels, one) for one in (lead.safe_before, lead.safe_after))
+    labels, names = lead.report.labels, lead.report.class_names
+    before, after = (class_means(labels, safe) for safe in (lead.safe_before, lead.safe_after))
+    counts = labels.bincount().tolist()
     return sorted(
-        _ClassRow(after[at] / size, before[at] / size, at, size, class_name(at, names))
-        for at, size in enumerate(np.bincount(labels).tolist())
-        if size
+        _ClassRow(after[label], before[label], label, counts[label], class_name(label, names))
+        for label in after
     )
 
 
-def _stages(record: AuditRecord) -> TextTable | None:
-    reports = sorted(record.reports, key=lambda one: one.eps)
+def _stages(reports: Sequence[AuditReport]) -> TextTable | None:
     # The largest budget comes first, as a budget of zero runs no stage.
     stages = dict.fromkeys(stage for one in reversed(reports) for stage in one.by_attack)
     rows = [
@@ -109,10 +104,10 @@ def _stages(record: AuditRecord) -> TextTable | None:
         }
         for stage in stages
     ]
-    return TextTable.of("What each stage of the attack left", rows) if rows else None
+    return TextTable.of("The accuracy left after each attack", rows) if rows else None
 
 
-def _facts(record: AuditRecord, shape: Sequence[int]) -> dict[str, object]:
+def _facts(record: Provenance, shape: Sequence[int]) -> dict[str, object]:
     steps = record.preprocessing
     mean, std = steps.get("mean"), steps.get("std")
     facts = {
@@ -124,6 +119,6 @@ def _facts(record: AuditRecord, shape: Sequence[int]) -> dict[str, object]:
         "Normalisation": f"mean {mean}, standard deviation {std}" if mean else None,
         "Effort": record.effort,
         "Seed": record.seed,
-        "Written by": f"gccs-plugin {record.version}",
+        "Written by": f"gccs-plugin {__version__}",
     }
     return {name: value for name, value in facts.items() if value is not None}

@@ -74,7 +74,7 @@ _BY_KINDS = {
     ),
     ("flat margins",): PlainWarning(
         Doubt.ATTACKS,
-        "Many images fell only to long attacks",
+        "Many images were misclassified only after long attacks",
         "A still longer search may fool the model on a few more.",
     ),
     ("several paths",): PlainWarning(
@@ -87,6 +87,12 @@ _BY_KINDS = {
         Doubt.NOTHING,
         "Common tools may overrate this model",
         "Their attacks can fail on it where the audit's succeed. Quote the figure on this page.",
+    ),
+    ("abstentions",): PlainWarning(
+        Doubt.NOTHING,
+        "The model may decline to answer",
+        "That counts as an error here, with or without an attack. An attacker who needs a wrong "
+        "answer, and not just none, will succeed less often.",
     ),
     ("random outputs",): PlainWarning(
         Doubt.NOTHING,

@@ -1,20 +1,20 @@
-"""audit.json: what was audited and how, and what each report found."""
+"""The formats of audit.json and comparison.json."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from gccs_plugin.preprocessing.normalize import Normalize
 from gccs_plugin.preprocessing.steps import Preprocessing
 
-from ...measures import Interval, WarningRecord
-from ...storage import RecordFormat
+from ...measures import Comparison
+from ...storage import Json, RecordFormat
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """All that a paper needs in order to cite the figure. Version 1 has only notes and sources."""
+    """Records what was audited and how. Version 1 of audit.json has only notes and sources."""
 
     model: str | None = None
     weights_sha256: str | None = None
@@ -29,84 +29,52 @@ class Provenance:
     assumption: str | None = None  # That the images are unseen, where nothing could check it.
 
 
-@dataclass(frozen=True)
-class AutoAttackRecord:
-    robust: float
-    robust_with_audit: float
-    survived: list[bool]
-
-
-@dataclass(frozen=True)
-class BudgetRecord:
-    """An `AuditReport`. A pair holds the clean images' values, and then the attacked ones'."""
-
-    eps: float
-    norm: str
-    clean: float
-    robust: float
-    balanced_clean: float
-    balanced_robust: float
-    clean_interval: Interval
-    robust_interval: Interval
-    by_class: dict[str, float]
-    by_attack: dict[str, float]
-    warnings: list[WarningRecord]
-    class_names: dict[int, str]
-    correct: list[bool]
-    survived: list[bool]
-    labels: list[int]
-    targets: list[int] | None = None
-    predictions: tuple[list[int], list[int]] | None = None
-    sizes: list[float] | None = None
-    chances: tuple[list[float], list[float]] | None = None
-    images_sha256: str = ""
-    autoattack: AutoAttackRecord | None = None
-
-    def __post_init__(self) -> None:
-        if not len(self.correct) == len(self.survived) == len(self.labels):
-            raise ValueError("its lists differ in length")
-
-
-@dataclass(frozen=True)
-class DistanceRecord:
-    """A `DistanceReport`. An infinite distance is None."""
-
-    norm: str
-    clean: float
-    median: float | None
-    distances: list[float | None]
-    warnings: list[WarningRecord]
-    class_names: dict[int, str]
-    correct: list[bool]
-    labels: list[int]
-    targets: list[int] | None
-    predictions: tuple[list[int], list[int]]
-
-    def __post_init__(self) -> None:
-        if not len(self.distances) == len(self.correct) == len(self.labels):
-            raise ValueError("its lists differ in length")
-
-
 @dataclass(frozen=True, kw_only=True)
 class AuditRecord(Provenance):
+    """Holds the contents of audit.json, with each report as its `to_dict` gives it."""
+
     version: str  # Of the release that wrote it.
-    reports: list[BudgetRecord]
-    distances: DistanceRecord | None = None
+    reports: list[Json]
+    distances: Json | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Holds the second model's accuracies minus the first's. Models are numbered from 1."""
+
+    first: int
+    second: int
+    clean: Comparison
+    robust: Comparison
+
+
+@dataclass(frozen=True)
+class ComparisonAtBudget:
+    """Compares several models at one budget."""
+
+    norm: str
+    eps: float
+    differences: list[Difference]
+    transfer: list[list[float | None]]  # The diagonal has the robust accuracies.
+
+
+@dataclass(frozen=True)
+class ModelComparison:
+    """Holds the contents of comparison.json. Each model's audit is in one of the `folders`."""
+
+    models: list[str]
+    folders: list[str]
+    budgets: list[ComparisonAtBudget]
 
 
 AUDIT_RECORD = RecordFormat("audit.json", "gccs-audit", 2, AuditRecord, receipted=("images.csv",))
-
-
-def image_shape(examples: Tensor, provenance: Provenance | None) -> tuple[int, ...]:
-    """A stored audit may lack its examples. It is empty if that one records no shape either."""
-    recorded = provenance.preprocessing.get("shape", ()) if provenance else ()
-    return tuple(examples.shape[1:] or recorded)
+COMPARISON_RECORD = RecordFormat("comparison.json", "gccs-audit-comparison", 1, ModelComparison)
 
 
 def preprocessing_record(
     model: nn.Module, steps: Preprocessing, shape: tuple[int, ...]
 ) -> dict[str, Any]:
-    """`steps` come before `model`. A model that `wrap` made has its own inside."""
+    """Describe the `steps` that come before `model`, or those inside a model that `wrap` made."""
     inner = next((part for part in model.modules() if isinstance(part, Normalize)), None)
     if inner is not None and steps.statistics is None:
         mean, std = (

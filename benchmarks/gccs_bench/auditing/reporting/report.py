@@ -1,14 +1,16 @@
-"""What an audit returns."""
+"""The report of an audit at one budget, and what it shares with a report of distances."""
 
+import html
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
+from pydantic import ConfigDict, PlainValidator
 from torch import Tensor
 
 from ...measures import (
@@ -19,210 +21,248 @@ from ...measures import (
     budget_text,
     paired_difference,
 )
-from ...storage import to_json
-from .files import ReportFiles, audit_files, save_audit
-from .gallery import BrokenImages, Twins
-from .image_table import ImageOutcomes
-from .records import AutoAttackRecord, BudgetRecord, Provenance
+from .gallery import ExamplePair, ShownImages
+from .records import Provenance
 
+if TYPE_CHECKING:
+    from .findings import Findings
+
+# With these annotations, `from_json` reads a report straight from the lists in audit.json.
+Mask = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.bool))]
+Classes = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.long))]
+Sizes = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.float32))]
+Chances = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.float64))]
+
+SEE_DISTANCES = (
+    "No image is robust at this budget. The smallest perturbations say how far the model is from "
+    "it: run gccs audit without --eps, or call gccs_bench.distances."
+)
 _WEAKEST_PRINTED = 3
 
 
-class _ClassResult(NamedTuple):
-    robust: float
-    clean: float
-    label: int
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Report:
+    """Holds what every kind of report says about the images, and saves or shows the report."""
 
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
 
-@dataclass(frozen=True, eq=False)
-class AuditReport:
-    """Accuracies are fractions of all the images.
-
-    For a random model they are expected values, and `correct` and `survived` mark that many images:
-    those on which it is most often right.
-
-    Attributes:
-        eps: The budget.
-        norm: "linf", "l2", "l1" or "l0".
-        correct: For each image, whether the model is right on it as it is.
-        survived: For each image, whether the model stayed right under every attack.
-        by_attack: The accuracy left after each attack, in the order in which they ran.
-        adversarial: The worst version found of each image. Accuracy on these is `robust`.
-        warnings: Signs that the figure is not real; empty for a sound model. Each is a string
-            that also has a `kind`, such as "no gradient", and a `detail`.
-        labels: Each image's true class.
-        class_names: The classes' names, where `gccs audit` knows them.
-        targets: In a targeted audit, each image's target. `survived` and `robust` then count the
-            images that were never given it, whether or not the model has them right.
-        provenance: What was audited and how, as `audit.json` records it.
-        survived_autoattack: As `survived`, where `gccs audit` ran AutoAttack too.
-    """
-
-    eps: float
     norm: str
-    correct: Tensor = field(repr=False)
-    survived: Tensor = field(repr=False)
-    by_attack: dict[str, float]
-    adversarial: Tensor = field(repr=False)
+    correct: Mask
+    labels: Classes
     warnings: list[WarningRecord]
-    _images: str = field(repr=False)
-    labels: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long), repr=False)
-    class_names: Mapping[int, str] = field(default_factory=dict, repr=False)
-    targets: Tensor | None = field(default=None, repr=False)
-    _predictions: tuple[Tensor, Tensor] | None = field(default=None, repr=False)  # Clean, attacked.
-    _sizes: Tensor | None = field(default=None, repr=False)  # Of the changes in `adversarial`.
-    _broken_images: BrokenImages = field(default_factory=dict, repr=False)
-    _chances: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
-    provenance: Provenance | None = field(default=None, repr=False)
-    survived_autoattack: Tensor | None = field(default=None, repr=False)
-
-    @property
-    def clean(self) -> float:
-        """The accuracy on the images as they are."""
-        return float(self._right()[0].sum()) / len(self.correct)
-
-    @property
-    def robust(self) -> float:
-        """An upper bound on the true robust accuracy, not a certificate."""
-        return float(self._right()[1].sum()) / len(self.survived)
-
-    @property
-    def clean_interval(self) -> Interval:
-        """Wilson's 95% interval."""
-        return accuracy_interval(self.correct.numpy())
-
-    @property
-    def robust_interval(self) -> Interval:
-        """Wilson's 95% interval."""
-        return accuracy_interval(self.survived.numpy())
-
-    @property
-    def by_class(self) -> dict[int | str, float]:
-        """The worst-case accuracy of each class that has images, by its index or its name."""
-        return {self._name(one.label): one.robust for one in self._classes()}
-
-    @property
-    def balanced_clean(self) -> float:
-        """The mean of those classes' clean accuracies."""
-        return fmean(one.clean for one in self._classes())
-
-    @property
-    def balanced_robust(self) -> float:
-        """The mean of those classes' worst-case accuracies."""
-        return fmean(one.robust for one in self._classes())
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but `adversarial`, as plain JSON with keys named like the fields."""
-        return json.loads(to_json(self._record()))
+    adversarial: Tensor
+    class_names: Mapping[int, str] = field(default_factory=dict)
+    targets: Classes | None = None
+    predictions: tuple[Classes, Classes] | None = None
+    provenance: Provenance | None = None
+    shown_images: ShownImages = field(default_factory=dict)  # A loaded report has none.
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `audit.json`, `examples.safetensors`, `images.csv` and `audit.html` into `folder`.
 
         An audit that is already there is kept, in a numbered folder under `earlier`.
         """
-        save_audit(Path(folder), audit_files(self.provenance, [self._part()]))
+        self._as_findings().save(Path(folder))
 
-    def _record(self) -> BudgetRecord:
-        return BudgetRecord(
-            self.eps,
-            self.norm,
-            self.clean,
-            self.robust,
-            self.balanced_clean,
-            self.balanced_robust,
-            self.clean_interval,
-            self.robust_interval,
-            {str(name): value for name, value in self.by_class.items()},
-            dict(self.by_attack),
-            self.warnings,
-            dict(self.class_names),
-            self.correct.tolist(),
-            self.survived.tolist(),
-            self.labels.tolist(),
-            _listed(self.targets),
-            _listed_pair(self._predictions),
-            _listed(self._sizes),
-            _listed_pair(self._chances),
-            self._images,
-            self._autoattack(),
-        )
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """Return C×H×W. It is empty for a loaded audit that has neither examples nor a shape."""
+        recorded = self.provenance.preprocessing.get("shape", ()) if self.provenance else ()
+        return tuple(self.adversarial.shape[1:] or recorded)
 
-    def _part(self) -> ReportFiles:
-        outcomes = None
-        if self._predictions and self._sizes is not None:
-            clean, attacked = self._predictions
-            distances = self._sizes.masked_fill(self.survived, torch.inf)
-            outcomes = ImageOutcomes(
-                self.labels, clean, ~self.survived, attacked, distances, self.class_names
-            )
-        return ReportFiles(
-            self._record(), self.adversarial, self.labels, outcomes, self._broken_images
-        )
+    def _as_findings(self) -> "Findings":
+        from .findings import Findings  # That module imports this one.
 
-    def _autoattack(self) -> AutoAttackRecord | None:
+        return Findings.of([self])
+
+    def _repr_html_(self) -> str:
+        # The frame keeps the page's style out of the notebook.
+        page = html.escape(self._as_findings().page().decode())
+        return f'<iframe sandbox srcdoc="{page}" width="100%" height="720"></iframe>'
+
+    def _check_length(self, values: Tensor) -> None:
+        if self.labels.ndim != 1 or not values.shape == self.correct.shape == self.labels.shape:
+            raise ValueError("A report needs one entry for each image in each of its lists.")
+
+    def _as_json(self, figures: dict[str, Any]) -> dict[str, Any]:
+        shared = ("norm", "warnings", "correct", "labels", "targets", "predictions")
+        fields = figures | {name: getattr(self, name) for name in shared}
+        fields["class_names"] = dict(self.class_names)
+        return json.loads(json.dumps(fields, default=Tensor.tolist))
+
+    def _caveats(self) -> list[str]:
+        assumption = self.provenance and self.provenance.assumption
+        lines = [text_line("assumed", assumption)] if assumption else []
+        return lines + [f"WARNING {warning}" for warning in self.warnings]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AuditReport(Report):
+    """Holds the result of an audit at one budget. Accuracies are fractions of all the images.
+
+    For a random model they are expected values, and `correct` and `survived` mark that many images:
+    those on which it is most often right. In a notebook, a report shows its page.
+
+    Attributes:
+        eps: The budget.
+        norm: "linf", "l2", "l1" or "l0".
+        correct: For each image, whether the model classifies it correctly with no attack.
+        survived: For each image, whether the model classified it correctly under every attack.
+        by_attack: The accuracy left after each attack, in the order in which they ran.
+        adversarial: The strongest example found for each image. Accuracy on these is `robust`.
+        warnings: Signs that the robust accuracy is not real; empty for a sound model. Each is a
+            string that also has a `kind`, such as "no gradient", and a `detail`.
+        labels: Each image's true class.
+        predictions: The model's classes for the clean images and for `adversarial`, with -1 where
+            it abstains.
+        sizes: The norm of each example's perturbation.
+        chances: For a random model, how often it is right on each clean image and each example.
+        class_names: The classes' names, where `gccs audit` knows them.
+        targets: In a targeted audit, each image's target. `survived` and `robust` then count the
+            images that were never given it, whether or not they are classified correctly.
+        provenance: What was audited and how, as `audit.json` records it.
+        images_sha256: A digest of the images and their labels.
+        survived_autoattack: The same as `survived` for AutoAttack, where `gccs audit` ran it too.
+    """
+
+    eps: float
+    survived: Mask
+    by_attack: dict[str, float]
+    sizes: Sizes | None = None
+    chances: tuple[Chances, Chances] | None = None
+    images_sha256: str = ""
+    survived_autoattack: Mask | None = None
+
+    def __post_init__(self) -> None:
+        self._check_length(self.survived)
+
+    @property
+    def clean(self) -> float:
+        """Return the accuracy with no attack."""
+        return float(self.scores[0].sum()) / len(self.correct)
+
+    @property
+    def robust(self) -> float:
+        """Return the robust accuracy, which is an upper bound on the true one."""
+        return float(self.scores[1].sum()) / len(self.survived)
+
+    @property
+    def scores(self) -> tuple[Tensor, Tensor]:
+        """Return what each image adds to the clean and to the robust accuracy, from 0 to 1."""
+        return self.chances or (self.correct.double(), self.survived.double())
+
+    @property
+    def clean_interval(self) -> Interval:
+        """Return Wilson's 95% interval for the clean accuracy."""
+        return accuracy_interval(self.correct.numpy())
+
+    @property
+    def robust_interval(self) -> Interval:
+        """Return Wilson's 95% interval for the robust accuracy."""
+        return accuracy_interval(self.survived.numpy())
+
+    @property
+    def by_class(self) -> dict[int | str, float]:
+        """Return the robust accuracy of each class that has images, by its index or its name."""
+        means = class_means(self.labels, self.scores[1])
+        return {self.class_names.get(label, label): mean for label, mean in means.items()}
+
+    @property
+    def balanced_clean(self) -> float:
+        """Return the mean of the classes' clean accuracies."""
+        return fmean(class_means(self.labels, self.scores[0]).values())
+
+    @property
+    def balanced_robust(self) -> float:
+        """Return the mean of the classes' robust accuracies."""
+        return fmean(class_means(self.labels, self.scores[1]).values())
+
+    @property
+    def autoattack(self) -> dict[str, Any] | None:
+        """Return AutoAttack's robust accuracy, alone and together with the audit, if it ran."""
         if (theirs := self.survived_autoattack) is None:
             return None
         alone, both = (int(one.sum()) / len(theirs) for one in (theirs, theirs & self.survived))
-        return AutoAttackRecord(alone, both, theirs.tolist())
+        return {"robust": alone, "robust_with_audit": both, "survived": theirs}
 
-    def _right(self) -> tuple[Tensor, Tensor]:
-        """How often the model is right on each image, clean and attacked."""
-        return self._chances or (self.correct.double(), self.survived.double())
+    @property
+    def is_broken(self) -> bool:
+        """Tell whether the attacks succeeded on every image that was classified correctly."""
+        return bool(self.eps and self.clean and not self.robust)
 
-    def _name(self, label: int) -> int | str:
-        return self.class_names.get(label, label)
+    def to_dict(self) -> dict[str, Any]:
+        """Return everything but `adversarial`, as plain JSON with keys named like the fields."""
+        names = (
+            *("eps", "norm", "clean", "robust", "balanced_clean", "balanced_robust"),
+            *("clean_interval", "robust_interval", "by_class", "by_attack", "survived"),
+            *("sizes", "chances", "images_sha256", "autoattack"),
+        )
+        return self._as_json({name: getattr(self, name) for name in names})
 
-    def _classes(self) -> list[_ClassResult]:
-        if not len(self.labels):
-            return []
-        sizes = self.labels.bincount().tolist()
-        clean, robust = (self.labels.bincount(right).tolist() for right in self._right())
-        return [
-            _ClassResult(robust[label] / size, clean[label] / size, label)
-            for label, size in enumerate(sizes)
-            if size
-        ]
+    def __repr__(self) -> str:
+        return (
+            f"AuditReport(eps={self.eps:.4g}, norm={self.norm!r}, images={len(self.labels)}, "
+            f"clean={self.clean:.4g}, robust={self.robust:.4g}, "
+            f"warnings={[warning.kind for warning in self.warnings]})"
+        )
 
     def __str__(self) -> str:
-        title = "worst case" if self.targets is None else "off target"
+        return self.text(SEE_DISTANCES)
+
+    def text(self, if_broken: str) -> str:
+        """Return the report as text, with the sentence `if_broken` if no image is robust."""
+        figure = "{:.1%} ({:.1%} to {:.1%})".format
+        title = "robust accuracy" if self.targets is None else "off target"
         lines = [
-            f"{len(self.correct)} images, {budget_text(self.norm, self.eps)}, 95% intervals",
-            "clean       {:.1%} ({:.1%} to {:.1%})".format(self.clean, *self.clean_interval),
-            "{}  {:.1%} ({:.1%} to {:.1%})".format(title, self.robust, *self.robust_interval),
+            f"{len(self.correct):,} images, {budget_text(self.norm, self.eps)}, 95% intervals",
+            text_line("clean accuracy", figure(self.clean, *self.clean_interval)),
+            text_line(title, figure(self.robust, *self.robust_interval)),
+            *self._lines_on_classes(),
         ]
-        if weakest := sorted(self._classes())[:_WEAKEST_PRINTED]:
-            classes = ", ".join(f"{self._name(one.label)} at {one.robust:.1%}" for one in weakest)
-            lines += [
-                f"balanced    {self.balanced_clean:.1%} unattacked, "
-                f"{self.balanced_robust:.1%} attacked",
-                f"weakest     {classes}",
-            ]
-        if theirs := self._autoattack():
-            lines.append(
-                f"AutoAttack  {theirs.robust:.1%}; with the audit {theirs.robust_with_audit:.1%}"
-            )
-        if self.provenance and self.provenance.assumption:
-            lines.append(f"assumed     {self.provenance.assumption}")
-        return "\n".join([*lines, *(f"WARNING {warning}" for warning in self.warnings)])
+        if theirs := self.autoattack:
+            text = "{robust:.1%}, and {robust_with_audit:.1%} together with the audit"
+            lines.append(text_line("AutoAttack", text.format(**theirs)))
+        if self.is_broken and if_broken:
+            lines.append(if_broken)
+        return "\n".join([*lines, *self._caveats()])
+
+    def _lines_on_classes(self) -> list[str]:
+        """Return only those lines that add something to the overall accuracies."""
+        lines, pair = [], "{:.1%} clean, {:.1%} attacked".format
+        balanced = pair(self.balanced_clean, self.balanced_robust)
+        if balanced != pair(self.clean, self.robust):
+            lines.append(text_line("class-balanced", balanced))
+        ranked = sorted(self.by_class.items(), key=lambda item: item[1])
+        lowest, highest = ranked[0][1], ranked[-1][1]
+        if lowest == highest:
+            return lines
+        weakest = [item for item in ranked[:_WEAKEST_PRINTED] if item[1] < highest]
+        text = ", ".join(f"{name} at {accuracy:.1%}" for name, accuracy in weakest)
+        if (tied := sum(accuracy == lowest for _, accuracy in ranked)) > _WEAKEST_PRINTED:
+            text = f"{tied:,} of the {len(ranked):,} are at {lowest:.1%}"
+        return [*lines, text_line("weakest classes", text)]
 
 
-def _listed(values: Tensor | None) -> list[Any] | None:
-    return None if values is None else values.tolist()
+def text_line(title: str, text: str) -> str:
+    """Return a line of a printed report, with its text in the second column."""
+    return f"{title:<17}{text}"
 
 
-def _listed_pair(pair: tuple[Tensor, Tensor] | None) -> tuple[list[Any], list[Any]] | None:
-    return None if pair is None else (pair[0].tolist(), pair[1].tolist())
+def class_means(labels: Tensor, scores: Tensor) -> dict[int, float]:
+    """Return the mean score of each class that has images."""
+    sums, counts = labels.bincount(scores).tolist(), labels.bincount().tolist()
+    return {label: sums[label] / count for label, count in enumerate(counts) if count}
 
 
-def twins_of(report: AuditReport) -> Twins | None:
-    """The pair of images for a page's conclusion. A report that was loaded has none."""
-    return Twins.leading(report._broken_images, report.class_names)
+def twins_of(report: Report) -> ExamplePair | None:
+    """Return the image and adversarial example that open a page. A loaded report has none."""
+    return ExamplePair.leading(report.shown_images, report.class_names)
 
 
 def compare(first: AuditReport, second: AuditReport) -> Comparison:
-    """The first report's worst-case accuracy minus the second's, paired image by image."""
+    """Return the first report's robust accuracy minus the second's, paired image by image."""
     # A stored audit may lack its images' digest.
-    differ = len({first._images, second._images} - {""}) > 1
+    differ = len({first.images_sha256, second.images_sha256} - {""}) > 1
     if differ or not torch.equal(first.labels, second.labels):
         raise ValueError("A paired comparison needs the same images and labels, in the same order.")
     if (first.eps, first.norm) != (second.eps, second.norm):
@@ -230,6 +270,7 @@ def compare(first: AuditReport, second: AuditReport) -> Comparison:
             f"The reports have different budgets: {budget_text(first.norm, first.eps)} and "
             f"{budget_text(second.norm, second.eps)}."
         )
-    if _listed(first.targets) != _listed(second.targets):
+    targets = [None if one.targets is None else one.targets.tolist() for one in (first, second)]
+    if targets[0] != targets[1]:
         raise ValueError("The reports have different targets.")
     return paired_difference(first.survived.numpy(), second.survived.numpy())
