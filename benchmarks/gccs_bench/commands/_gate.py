@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from scipy import stats
+import scipy
 from torch import Tensor
 
 from ..auditing import AuditedModel, AuditReport, DistanceReport, Findings
@@ -91,8 +91,8 @@ class Baseline:
         if (count := len(logs)) < 2:
             return None
         mean, error = float(logs.mean()), max(float(logs.std()) / math.sqrt(count), 1e-12)
-        low, high = stats.t.interval(0.95, count - 1, mean, error)
-        p_value = float(2 * stats.t.sf(abs(mean) / error, count - 1))
+        low, high = scipy.stats.t.interval(0.95, count - 1, mean, error)
+        p_value = float(2 * scipy.stats.t.sf(abs(mean) / error, count - 1))
         return Comparison(math.expm1(mean), (math.expm1(low), math.expm1(high)), p_value)
 
     def summary(self, findings: Findings) -> str:
