@@ -27,6 +27,7 @@ gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.studies.gpu_check $(ARGS)
 
 docs: install
+	$(BIN)/python tools/api_page.py
 	$(BIN)/mkdocs build --strict
 
 lint: install

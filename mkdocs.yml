@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - tutorial.md
+  - drop-in.md
   - The four jobs:
       - train.md
       - audit.md
@@ -28,13 +29,3 @@ markdown_extensions:
   - pymdownx.superfences
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [., adapters, benchmarks]
-          options:
-            heading_level: 3
-            members_order: source
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false

@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import gccs_bench
+from api_page import PAGE, api_page
 from gccs_bench.cli import main
-from processes import torchrun
+from processes import python, torchrun
 from support import ROOT, accuracy, csv_in, save_images
 
 pytestmark = pytest.mark.slow
@@ -95,6 +96,8 @@ def run(words):
             torchrun(*command, "--epochs=1")
         case ["python", "-m", study, *flags] if study.startswith("benchmarks.studies."):
             print_study(study.rpartition(".")[2], flags)
+        case ["python", "benchmarks/robustness_table.py", *flags]:
+            python(str(ROOT / words[1]), *flags, *FLAGS["table"].split())
         case ["make", target]:  # `make test` is what is running now.
             subprocess.run(["make", "--dry-run", "-C", ROOT, target], check=True)
         case _:  # `make install` has done these.
@@ -148,6 +151,19 @@ def test_the_readme():
     names = follow("README.md")
     assert all(weight.grad is not None for weight in names["model"].parameters())
     assert Path("hardened/weights.safetensors").exists()
+
+
+def test_the_api_page_has_todays_docstrings():
+    assert PAGE.read_text(encoding="utf-8") == api_page(), "Run `make docs`."
+
+
+def test_dropping_in():
+    names = follow("docs/drop-in.md")
+    x, model = names["x"], names["model"].eval()
+    normalised = transforms.Normalize(*map(names["plain"].pretrained_cfg.get, ("mean", "std")))(x)
+    torch.testing.assert_close(names["plain"].eval()(normalised), model(x))
+    for name in ("from_art", "from_torchattacks"):
+        assert 0 < (torch.as_tensor(names[name]) - x).abs().max() <= 2 / 255 + 1e-6
 
 
 def test_the_tutorial(capsys):
