@@ -185,7 +185,7 @@ def test_auditing(capsys):
     train_checkpoint("other", seed=1)
     clean = train_plain_weights()
     names = follow("docs/audit.md")
-    assert f"clean       {clean:.1%}" in capsys.readouterr().out
+    assert f"clean accuracy   {clean:.1%}" in capsys.readouterr().out
     assert abs(names["examples"] - names["x"].numpy()).max() <= 2 / 255 + 1e-6
 
 

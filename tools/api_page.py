@@ -39,13 +39,19 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     if not inspect.isclass(value) or value.__module__.startswith("gccs_plugin"):
         yield _call(value.__name__, value)
     yield _markdown(value)
-    for member_name, member in vars(value).items() if inspect.isclass(value) else ():
+    for member_name, member in _members(value).items():
         if member_name.startswith("_") or not member.__doc__:
             continue
         if isinstance(member, property):
             yield f"**`{member_name}`** — {_markdown(member)}"
         elif inspect.isfunction(member):
             yield f"**`{member_name}({', '.join(_parameters(member))})`** — {_markdown(member)}"
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """Return what a class defines, or inherits from another class of ours."""
+    ours = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith(_PACKAGES)]
+    return {name: member for kind in reversed(ours) for name, member in vars(kind).items()}
 
 
 def _call(name: str, function: Any) -> str:

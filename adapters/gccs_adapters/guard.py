@@ -98,21 +98,30 @@ class Guarded(nn.Module):
         else:  # Flattened, since toolkits call .view on the gradient of a channels-last model too.
             x = x.reshape(-1).to(dtype, copy=True).view(x.shape)
         if training and self.model.training:
-            z = self.model(x)  # As the caller set it up, frozen batch norm included.
-        elif training:
-            with in_mode(self.model, training=True):
-                z = self.model(x)
-        else:
-            with ExitStack() as stack:
-                if self.fixed_dtype is None:  # On a small network, these cost as much as the pass.
-                    stack.enter_context(in_mode(self.model, training=False))
-                    if x.requires_grad:  # Otherwise it may be a trainer that is in eval mode.
-                        stack.enter_context(frozen(self.model))
-                    stack.enter_context(_without_autocast(x.device))
-                if self.is_recurrent:
-                    stack.enter_context(without_cudnn(True))
-                z = call_exactly(self._through_graph if self.is_graph else self._through_layers, x)
-        return logits_in(z, self.model)
+            # It stays as the caller set it up, frozen batch norm included.
+            return logits_in(self.model(x), self.model)
+        switched = partial(self._switched, training=training, is_attacked=x.requires_grad)
+        with switched():
+            if training:
+                output = self.model(x)
+            else:
+                through = self._through_graph if self.is_graph else self._through_layers
+                with _without_autocast(x.device), without_cudnn(self.is_recurrent):
+                    output = call_exactly(through, x)
+        z = logits_in(output, self.model)
+        if z.requires_grad and self.fixed_dtype is None:
+            # Activation checkpoints run the model again in the backward pass, and need it the same.
+            z.register_hook(lambda _: _until_backward_ends(switched()))
+        return z
+
+    def _switched(self, *, training: bool, is_attacked: bool) -> ExitStack:
+        """Put the model in this mode until the returned stack is closed."""
+        stack = ExitStack()
+        if self.fixed_dtype is None or training:  # Otherwise `kept_frozen` has done all this.
+            stack.enter_context(in_mode(self.model, training=training))
+            if is_attacked and not training:  # A trainer may train its weights in eval mode.
+                stack.enter_context(frozen(self.model))
+        return stack
 
     @contextmanager
     def kept_frozen(self) -> Iterator[None]:
@@ -182,6 +191,10 @@ def _with_finite_masks(z: Tensor) -> Tensor:
     lowest = z.masked_fill(is_masked, torch.inf).amin(dim=1, keepdim=True)
     spread = z.amax(dim=1, keepdim=True) - lowest
     return torch.where(is_masked, lowest - spread - 1, z)
+
+
+def _until_backward_ends(stack: ExitStack) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(stack.close)
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:

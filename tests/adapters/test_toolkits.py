@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchattacks
 from art.attacks import evasion
@@ -166,6 +167,17 @@ def test_the_estimators_layers_are_the_networks(images):
     assert found == pytest.approx(network[:3](x).detach().numpy(), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_timms_gradient_checkpointing_changes_no_attack(name):
+    model = wrap(timm.create_model(name, num_classes=3), 3).train()
+    x, y = torch.rand(2, 3, 160, 160), torch.arange(2)
+    expected = torchattacks.FGSM(to_torchattacks(model))(x, y)
+    model.set_grad_checkpointing()
+    before = everything_about(model)
+    assert torch.equal(torchattacks.FGSM(to_torchattacks(model))(x, y), expected)
+    assert everything_about(model) == before
+
+
 def test_a_wrong_input_shape_is_named():
     with pytest.raises(ValueError, match="input_shape"):
         to_art(tiny_network(), (8, 8, 1))
@@ -178,6 +190,7 @@ def test_torchattacks_attacks(trained, images, name, eps):
     model, (x, y) = trained("gccs").train(), (part[:20] for part in images)
     model.backbone.features[2].eval()
     before = everything_about(model)
-    found = getattr(torchattacks, name)(to_torchattacks(model), eps=eps)(x, y)
+    steps = {"alpha": eps / 4} if name == "PGD" else {}  # Its default step cannot reach this eps.
+    found = getattr(torchattacks, name)(to_torchattacks(model), eps=eps, **steps)(x, y)
     assert all(everything_about(model)[key] == before[key] for key in ("state", "modes", "grads"))
     assert accuracy(model.eval(), found, y) < 0.5
