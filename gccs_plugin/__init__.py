@@ -1,4 +1,7 @@
-"""The Gaussian class-conditional simplex (GCCS) loss and Voronoi head for any classifier."""
+"""The Gaussian class-conditional simplex (GCCS) loss and Voronoi head for any classifier.
+
+Importing this package imports no attack toolkit. `gccs_plugin.__version__` is the release.
+"""
 
 from importlib.metadata import PackageNotFoundError, version
 
@@ -11,7 +14,7 @@ from .checkpoint import load, save
 
 try:
     __version__ = version("gccs-plugin")
-except PackageNotFoundError:  # A source tree on the path.
+except PackageNotFoundError:  # This is a source tree that is not installed.
     __version__ = "0+unknown"
 
 __all__ = [

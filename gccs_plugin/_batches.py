@@ -12,6 +12,7 @@ _BATCH_SIZE = 128
 
 
 def batches_of(data: LabelledImages) -> Iterator[tuple[Tensor, Tensor]]:
+    """Return (images, labels) batches from a DataLoader or from one pair of tensors."""
     if isinstance(data, tuple | list) and data and isinstance(data[0], Tensor):
         x, y = _checked_batch(data)
         return zip(x.split(_BATCH_SIZE), y.split(_BATCH_SIZE), strict=True)

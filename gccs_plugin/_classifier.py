@@ -24,11 +24,11 @@ from .torch_guards.outputs import logits_in
 
 _TARGETS = f"head.{TARGETS_KEY}"
 _CALIBRATION = {f"calibration.{field.name}": field.name for field in fields(Calibration)}
-SETTINGS_KEYS = (_TARGETS, *_CALIBRATION)  # What a state dict holds besides the layers' tensors.
+SETTINGS_KEYS = (_TARGETS, *_CALIBRATION)  # A state dict's keys besides those of the layers.
 
 
 class NamedOutputs(dict[str, Tensor]):
-    """`logits`, and `loss` if there were labels, as keys and as attributes."""
+    """Holds `logits`, and `loss` if there were labels, both as keys and as attributes."""
 
     @property
     def logits(self) -> Tensor:
@@ -40,16 +40,16 @@ class NamedOutputs(dict[str, Tensor]):
 
 
 class GCCSClassifier(NormalizedNetwork):
-    """What `wrap` returns: images in [0, 1] go in, and one (N, D) tensor of logits comes out.
+    """Maps images in [0, 1] to one (N, D) tensor of logits. `wrap` returns one of these.
 
     Built directly, it uses `backbone` as it is, which must already have D outputs. Any other
     public attribute is the backbone's, such as timm's `get_classifier` or `forward_features`, and
     those methods take images in [0, 1] too. `load_state_dict` also takes the backbone's own keys.
 
     Attributes:
-        normalize: What scales the images.
+        normalize: The layer that normalises the images.
         backbone: The network.
-        head: Its VoronoiHead.
+        head: The VoronoiHead, which holds the class targets.
         normalization_is_stated: Whether `wrap` was given `normalize`, and did not infer it.
     """
 
@@ -69,7 +69,7 @@ class GCCSClassifier(NormalizedNetwork):
         # An assignment would replace the backbone's own `head`, where it has one.
         self._modules["head"] = VoronoiHead(simplex).train(backbone.training)
         self.normalization_is_stated = False
-        # What `save` needs in order to try the model out and to repeat wrap's surgery.
+        # `save` needs these in order to try the model out and to repeat wrap's change of head.
         self._input_shape: tuple[int, ...] | None = None
         self._surgery: dict[str, Any] | None = None
         self._seen_a_batch = False
@@ -93,7 +93,7 @@ class GCCSClassifier(NormalizedNetwork):
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
     ) -> Any:
-        """The logits of `x`.
+        """Return the logits of the images `x`.
 
         Hugging Face's `Trainer` passes `pixel_values` and `labels` instead. Such a call gets a
         dict with the `logits`, and with the `loss` under `criterion()` if there are labels.
@@ -120,10 +120,10 @@ class GCCSClassifier(NormalizedNetwork):
         self._calibration = None
 
     def predict(self, x: Tensor, *, abstain: float = 0.0) -> Tensor:
-        """The nearest centre's index for each image, computed in eval mode.
+        """Return the index of the nearest centre for each image, computed in eval mode.
 
-        After `calibrate`, `abstain` is the share of images like the held-out ones to answer with
-        -1: those of which the model is least sure.
+        After `calibrate`, the model can answer -1 where it is least sure. `abstain` is the share of
+        images like the held-out ones for which it does so.
         """
         if check_number("abstain", abstain, allow_zero=True) >= 1:
             raise ValueError(f"abstain is a share below 1, such as 0.05; got {abstain}.")
@@ -147,17 +147,21 @@ class GCCSClassifier(NormalizedNetwork):
         self._calibration = Calibration.fit(self.head, z, labels)
 
     def predict_proba(self, x: Tensor) -> Tensor:
-        """Calibrated class probabilities, (N, D)."""
+        """Return calibrated class probabilities, of shape (N, D). It needs `calibrate` first."""
         calibration = self._calibrated("predict_proba")
         return calibration.probabilities(self.head, self._outputs(x)).float().to(x.device)
 
     def ood_score(self, x: Tensor) -> Tensor:
-        """Distance to the nearest centre, over that of held-out images there; higher is odder."""
+        """Return an outlier score for each image, which is higher for stranger ones.
+
+        It is the distance to the nearest centre, divided by the typical distance of the held-out
+        images in that class. It needs `calibrate` first.
+        """
         calibration = self._calibrated("ood_score")
         return calibration.ood_scores(self.head, self._outputs(x)).float().to(x.device)
 
     def criterion(self, **options: Any) -> GCCSLoss:
-        """A GCCSLoss for this model's targets. It takes GCCSLoss's other options."""
+        """Return a GCCSLoss for this model's targets. It takes GCCSLoss's other options."""
         if fixed := sorted(options.keys() & {"target_mean", "target_std"}):
             raise ValueError(f"{fixed[0]} belongs to the model: pass it to wrap instead.")
         loss = GCCSLoss(
@@ -178,7 +182,7 @@ class GCCSClassifier(NormalizedNetwork):
                 state[prefix + key] = torch.tensor(numbers[name], dtype=torch.float64, device="cpu")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Weights bring their normalisation and calibration, whatever the fresh model has."""
+        """Take the normalisation and the calibration from the state dict, where it has them."""
         stored: nn.Module | None = Normalize.stored_in(state, f"{prefix}normalize.")
         if self._is_plain(state, prefix):
             stored, self._calibration = None, None
@@ -197,7 +201,7 @@ class GCCSClassifier(NormalizedNetwork):
 
     @torch.no_grad()
     def _outputs(self, x: Tensor) -> Tensor:
-        """In eval mode, and on the CPU because not every accelerator has float64."""
+        """Return the outputs in eval mode, on the CPU because some accelerators lack float64."""
         with in_mode(self, training=False):
             return self(x.to(placement(self)[0])).cpu().double()
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def pool_rows(rows: Tensor) -> Tensor:
-    """Every rank's rows, in rank order; ranks may hold different numbers of them.
+    """Return every rank's rows, in rank order. Ranks may hold different numbers of them.
 
     The local rows keep their gradient, times the number of ranks: DistributedDataParallel
     averages the ranks' gradients, where the joint loss needs their sum.

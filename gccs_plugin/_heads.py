@@ -15,7 +15,7 @@ _RESHAPING_CALLS = {"flatten", "view", "reshape", "squeeze", "contiguous", "floa
 
 
 def hugging_face_model(module: nn.Module) -> nn.Module | None:
-    """`module`, or the model that it stands in for, as a LoRA adapter does."""
+    """Return the Hugging Face model that `module` is or adapts, as a LoRA adapter does."""
     config = getattr(module, "config", None)
     inside = filter(is_hugging_face, stock_networks(module) if config is not None else [])
     return next((model for model in inside if model.config is config), None)
@@ -36,7 +36,7 @@ def remove_extra_outputs(network: nn.Module) -> None:
 
 
 def find_head(network: nn.Module, name: str | None) -> list[Layer]:
-    """The head's layers: several for paired heads, none for a timm model without a head.
+    """Return the head's layers. Paired heads have several, and a headless timm model has none.
 
     An activation module after the head is removed from `network`.
     """
@@ -82,8 +82,8 @@ def _candidates(network: nn.Module) -> str:
     return f"Candidates{' (the last 12)' if len(names) > 12 else ''}: {shown}."
 
 
-def _output_layers(module: nn.Module, allow_convolution: bool = False) -> list[Layer] | None:
-    """The layers whose output `module` returns, or None if that is not certain."""
+def _output_layers(module: nn.Module, *, allow_convolution: bool = False) -> list[Layer] | None:
+    """Return the layers whose output `module` returns, or None if that is not certain."""
     if isinstance(module, nn.Linear):
         return [module]
     if isinstance(module, nn.Conv2d):
@@ -94,13 +94,13 @@ def _output_layers(module: nn.Module, allow_convolution: bool = False) -> list[L
     if inner := hugging_face_model(module):
         return _hugging_face_layers(inner)
     if is_torchvision(module, "SqueezeNet"):
-        _replace_with_identity(module, "classifier.2")  # A ReLU, which would clip the logits.
+        _replace_with_identity(module, "classifier.2")  # This ReLU would clip the logits.
         return _output_layers(module.get_submodule("classifier"), allow_convolution=True)
     if is_torchvision(module, "GoogLeNet", "Inception3"):
         return _output_layers(module.get_submodule("fc"))
     if not any(module.children()):
         return None
-    return _traced_layers(module, allow_convolution)
+    return _traced_layers(module, allow_convolution=allow_convolution)
 
 
 def _timm_layers(model: nn.Module) -> list[Layer] | None:
@@ -115,7 +115,7 @@ def _timm_layers(model: nn.Module) -> list[Layer] | None:
         if head is None or isinstance(head, nn.Identity):
             continue
         found = _output_layers(head, allow_convolution=True)
-        if found is None:  # A block that holds a pair of heads, or none.
+        if found is None:  # Then it is a block that holds a pair of heads, or none.
             inside = [part for part in head.modules() if isinstance(part, Layer)]
             if any(layer.weight.shape[0] != classes for layer in inside):
                 return None
@@ -125,11 +125,11 @@ def _timm_layers(model: nn.Module) -> list[Layer] | None:
 
 
 def _hugging_face_layers(model: nn.Module) -> list[Layer] | None:
-    """Distilled models have two children with such names, and average them."""
+    """Return a Hugging Face model's classifiers. A distilled model averages two of them."""
     if hasattr(model, "timm_model"):
         return _timm_layers(model.get_submodule("timm_model"))
     heads = [part for name, part in model.named_children() if "classifier" in name]
-    layers = [[one for one in head.modules() if isinstance(one, Layer)] for head in heads]
+    layers = [[part for part in head.modules() if isinstance(part, Layer)] for head in heads]
     if any(layers):
         return [inside[-1] for inside in layers if inside]
     linear = (part for part in model.children() if isinstance(part, nn.Linear))
@@ -142,13 +142,16 @@ class _ShallowTracer(fx.Tracer):
         return True
 
 
-def _traced_layers(module: nn.Module, allow_convolution: bool) -> list[Layer] | None:
-    """Follow the output back through `forward`: the order of attributes proves nothing."""
+def _traced_layers(module: nn.Module, *, allow_convolution: bool) -> list[Layer] | None:
+    """Find the head by following the output back through `forward`.
+
+    The order of a module's attributes says nothing about the order in which they run.
+    """
     # Tracing runs forward, which may store things on the module.
     scratch = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
     try:
         nodes = list(_ShallowTracer().trace(scratch).nodes)
-    except Exception:  # Anything that a user's forward raises when it is given a proxy.
+    except Exception:  # A user's forward can raise anything when it is given a proxy.
         layers = [part for part in module.modules() if isinstance(part, nn.Linear)]
         return [layers[0]] if len(layers) == 1 else None
 
@@ -162,7 +165,7 @@ def _traced_layers(module: nn.Module, allow_convolution: bool) -> list[Layer] | 
             if isinstance(part, _SOFTMAXES):
                 _replace_with_identity(module, operation)
             elif not isinstance(part, _RESHAPING_MODULES):
-                return _output_layers(part, allow_convolution)
+                return _output_layers(part, allow_convolution=allow_convolution)
         elif operation in ("softmax", "log_softmax"):
             raise ValueError(
                 f"{type(module).__name__}.forward ends in {operation}, so its outputs can never "

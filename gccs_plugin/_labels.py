@@ -6,7 +6,7 @@ from torch import Tensor
 from .arguments.checks import check_class_indices, describe
 from .torch_guards.devices import assert_later
 
-# Wide enough for probabilities that were rounded to bfloat16.
+# This is wide enough for probabilities that were rounded to bfloat16.
 _SUM_TOLERANCE = 0.02
 _NOT_PROBABILITIES = (
     "Each row of soft labels must be non-negative and sum to 1. A sample has one centre, so "
@@ -15,6 +15,7 @@ _NOT_PROBABILITIES = (
 
 
 def check_batch(z: Tensor, labels: Tensor, ignore_index: int) -> None:
+    """Raise a ValueError unless `z` and `labels` are a batch that the loss can take."""
     if not isinstance(z, Tensor) or z.ndim != 2 or not z.is_floating_point():
         raise ValueError(
             f"GCCSLoss takes one float (N, D) tensor of outputs; got {describe(z)}. Its statistics "
@@ -45,7 +46,7 @@ def check_batch(z: Tensor, labels: Tensor, ignore_index: int) -> None:
 
 
 def to_probabilities(z: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-    """One row like `z`'s for each label: zeros if it is ignored, NaN if it is invalid."""
+    """Return a row of class probabilities for each label: zeros if ignored, NaN if invalid."""
     rows = labels
     if labels.ndim == 1:
         column = labels.long()[:, None]

@@ -14,7 +14,7 @@ MAX_FULL_COVARIANCE_CLASSES = 128
 
 _REDUCTIONS = ("mean", "sum", "none")
 _SAMPLES_FOR_VARIANCE = 2
-_SAMPLES_FOR_KURTOSIS = 4  # That of 2 or 3 samples is a constant.
+_SAMPLES_FOR_KURTOSIS = 4  # The kurtosis of 2 or 3 samples is a constant.
 
 
 class GCCSLoss(nn.CrossEntropyLoss):
@@ -121,7 +121,7 @@ class GCCSLoss(nn.CrossEntropyLoss):
         losses = self._sample_losses(offsets, groups)
         losses = losses * (self._balancing_weights(groups) if self.weight is None else weights)
         if self._is_narrow(num_classes):
-            losses = losses / num_classes + weights * self._across_walls(offsets, targets)
+            losses = losses / num_classes + weights * self._narrow_losses(offsets, targets)
         if self.rescale:
             losses = losses * (self.target_std**2 / self.target_mean)
         if self.cross_entropy:
@@ -140,8 +140,11 @@ class GCCSLoss(nn.CrossEntropyLoss):
             return num_classes >= MANY_CLASSES and self.rescale and not self.cross_entropy
         return self.target == "narrow"
 
-    def _across_walls(self, offsets: Tensor, targets: Tensor) -> Tensor:
-        """Half the square of the own class's offset, less a soft maximum of the others' offsets."""
+    def _narrow_losses(self, offsets: Tensor, targets: Tensor) -> Tensor:
+        """Return each sample's loss under the narrow target.
+
+        It is half the square of the true class's offset less a soft maximum of the others' offsets.
+        """
         softness = self.target_mean / DEFAULT_MEAN / self.target_std
         others = ((1 - targets).clamp_min(0) / (offsets.shape[1] - 1)).log()
         nearest = softness * (offsets / softness + others).logsumexp(dim=1)
@@ -200,7 +203,7 @@ class GCCSLoss(nn.CrossEntropyLoss):
 
 
 def _huber(squared: Tensor, radius: float) -> Tensor:
-    """d² up to the radius and linear in d beyond it, which bounds one sample's pull."""
+    """Return d² up to the radius and a line in d beyond it, which bounds a sample's gradient."""
     # The clamp keeps the unused branch's gradient finite at d = 0.
     linear = 2 * radius * squared.clamp_min(radius**2).sqrt() - radius**2
     return torch.where(squared > radius**2, linear, squared)

@@ -12,7 +12,7 @@ from .torch_guards.libraries import is_timm, is_torchvision
 
 Recipe = dict[str, Any]
 
-# Others, such as pretrained= and checkpoint_path=, could download or unpickle.
+# Other arguments, such as pretrained= and checkpoint_path=, could download or unpickle.
 _ALLOWED_ARGUMENTS = {
     "timm": {"num_classes", "in_chans", "img_size", "patch_size", "global_pool"},
     "torchvision": {"image_size", "transform_input", "init_weights", "aux_logits"},
@@ -45,7 +45,7 @@ def build(recipe: Recipe) -> nn.Module:
 
 
 def candidates(network: nn.Module) -> Iterator[Recipe]:
-    """Recipes that may rebuild a wrapped model's backbone. The caller must verify them."""
+    """Yield recipes that may rebuild a wrapped model's backbone. The caller must verify them."""
     if isinstance(network, nn.Sequential) and is_timm(getattr(network, "features", network)):
         yield from _timm_candidates(network.get_submodule("features"), {"num_classes": 0})
     elif is_timm(network):
@@ -88,7 +88,7 @@ def _torchvision_candidates(network: nn.Module) -> Iterator[Recipe]:
 
 
 def may_fit(recipe: Recipe, network: nn.Module) -> bool:
-    """A quick test on shapes alone, which spares building gigabytes of siblings."""
+    """Return whether the shapes agree, which spares building gigabytes of other variants."""
     if recipe["library"] != "torchvision":
         return True
     sibling = outline(lambda: build(recipe))

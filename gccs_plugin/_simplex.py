@@ -12,12 +12,12 @@ from .defaults import DEFAULT_MEAN, DEFAULT_STD
 from .threat_models.margins import margins
 from .torch_guards.devices import sent
 
-TARGETS_KEY = "_extra_state"  # In a head's state dict.
+TARGETS_KEY = "_extra_state"  # A head's state dict holds its targets under this key.
 
 
 @dataclass(frozen=True)
 class Simplex:
-    """Class i has the target N(target_mean * e_i, target_std**2 * I)."""
+    """Holds the class targets. Class i has the target N(target_mean * e_i, target_std**2 * I)."""
 
     num_classes: int
     _: KW_ONLY
@@ -25,20 +25,20 @@ class Simplex:
     target_std: float = DEFAULT_STD
 
     def __post_init__(self) -> None:
-        # Stored as plain Python numbers, so that NumPy scalars can go into a checkpoint.
+        # NumPy's scalars become plain Python numbers, so that they can go into a checkpoint.
         object.__setattr__(self, "num_classes", check_count("num_classes", self.num_classes, 2))
         for name in ("target_mean", "target_std"):
             object.__setattr__(self, name, check_number(name, getattr(self, name)))
 
     def centres(self, labels: Tensor | None = None) -> Tensor:
-        """One row for each label's centre; all of them, as a D×D matrix, by default."""
+        """Return each label's centre as a row. By default it returns all D of them."""
         if labels is None:
             labels = torch.arange(self.num_classes)
         return nn.functional.one_hot(labels.long(), self.num_classes) * self.target_mean
 
 
 class VoronoiHead(nn.Module):
-    """The nearest-centre decision. It has no parameters and stores no centres."""
+    """Assigns an output to the nearest class centre. It has no parameters."""
 
     def __init__(self, simplex: Simplex) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class VoronoiHead(nn.Module):
         return z
 
     def distances(self, z: Tensor) -> Tensor:
-        """Euclidean distance from each output to each centre, (N, D)."""
+        """Return the Euclidean distance from each output to each centre, of shape (N, D)."""
         dtype = torch.promote_types(self(z).dtype, torch.float32)
         squares = z.to(dtype).square()
         # Leaving the largest square out of the sum keeps the precision near a centre.
@@ -70,19 +70,24 @@ class VoronoiHead(nn.Module):
         return squared.clamp_min(torch.finfo(dtype).tiny).sqrt()
 
     def predict(self, z: Tensor) -> Tensor:
-        """The index of the nearest centre, (N,)."""
+        """Return the index of the nearest centre for each output."""
         return self(z).argmax(dim=1)
 
     def margin(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
-        """Distance to the nearest wall of each label's cell (default: the predicted one), (N,).
+        """Return each output's distance to the nearest decision boundary of its label.
 
-        Outside that cell it is minus the distance to the wall that was crossed furthest.
+        The label is the predicted class by default. For a misclassified output, the result is minus
+        the distance to the boundary that it has crossed furthest.
         """
         own = self.predict(z) if labels is None else sent(labels, z.device).long()
         return -margins(self(z), own) / math.sqrt(2)
 
     def get_extra_state(self) -> Tensor:
-        """Not a buffer, which `half()` would round. A tensor, since safetensors takes no other."""
+        """Return the targets' mean and std, for the state dict.
+
+        They are not a buffer, which `half()` would round. They are a tensor, since safetensors
+        stores nothing else.
+        """
         targets = self.simplex.target_mean, self.simplex.target_std
         return torch.tensor(targets, dtype=torch.float64, device="cpu")
 
@@ -91,7 +96,8 @@ class VoronoiHead(nn.Module):
         self.simplex = replace(self.simplex, target_mean=mean, target_std=std)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state.setdefault(prefix + TARGETS_KEY, self.get_extra_state())  # 0.1 stored no targets.
+        # A plain network's state dict has no targets, so the present ones stay.
+        state.setdefault(prefix + TARGETS_KEY, self.get_extra_state())
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:

@@ -13,10 +13,12 @@ from .arguments.checks import check_class_indices
 from .torch_guards.kernels import exact_fp32
 from .torch_guards.modules import frozen, in_mode, placement
 
-MOST_VALUES = 2**27  # Of all the images' features, and of their targets.
-# Over the mean eigenvalue of the features' Gram matrix.
+# This bounds the numbers in all the images' features, or in their targets, to save memory.
+MOST_VALUES = 2**27
+# The ridge penalties are relative to the mean eigenvalue of the features' Gram matrix.
 _PENALTIES = torch.logspace(-4, 3, 15, dtype=torch.float64)
-_TOLERANCE = 0.05  # Of the outputs' size. Half precision is within it.
+# The outputs must be linear in the head to this share of their size, which half precision meets.
+_TOLERANCE = 0.05
 
 
 def solve_head(
@@ -47,16 +49,18 @@ def solve_head(
                 layer.bias.copy_((offsets / (bias_gain or 1)).to(layer.bias.dtype))
 
 
-def ridge(features: Tensor, targets: Tensor, has_offset: bool) -> tuple[Tensor, Tensor]:
-    """The weights and offsets, at the penalty with the least leave-one-out error."""
-    feature_mean, target_mean = (has_offset * one.mean(dim=0) for one in (features, targets))
+def ridge(features: Tensor, targets: Tensor, *, has_offset: bool) -> tuple[Tensor, Tensor]:
+    """Return ridge regression's weights and offsets, at the least leave-one-out error."""
+    feature_mean, target_mean = features.mean(dim=0), targets.mean(dim=0)
+    if not has_offset:
+        feature_mean, target_mean = torch.zeros_like(feature_mean), torch.zeros_like(target_mean)
     left, singular, right = torch.linalg.svd(features - feature_mean, full_matrices=False)
     targets, squares = targets - target_mean, singular.square()
     projected, left_squares = left.T @ targets, left.square()
 
     def error(penalty: Tensor) -> float:
         kept = squares / (squares + penalty)
-        leverage = left_squares @ kept + has_offset / len(features)
+        leverage = left_squares @ kept + (1 / len(features) if has_offset else 0)
         residuals = targets - left @ (kept[:, None] * projected)
         return float((residuals / (1 - leverage)[:, None]).square().sum())
 
@@ -66,7 +70,7 @@ def ridge(features: Tensor, targets: Tensor, has_offset: bool) -> tuple[Tensor, 
 
 
 def _features(model: nn.Module, layers: Sequence[Layer], x: Tensor) -> tuple[Tensor, float]:
-    """An output's gradient with respect to its row of weights, and to the biases together.
+    """Return the gradient of an output with respect to its weights, and to the biases.
 
     That is the layer's input, pooled or averaged as the network does with the layer's output.
     """
@@ -90,7 +94,7 @@ def _features(model: nn.Module, layers: Sequence[Layer], x: Tensor) -> tuple[Ten
     pooled = {layer: torch.zeros(len(x), layer.weight[0].numel()) for layer in layers}
     rebuilt, bias_gain = torch.zeros(z.shape), 0.0
     for (layer, given, _), gradient in zip(calls, gradients, strict=True):
-        places, shares = (one.cpu().float() for one in _by_place(layer, given, gradient))
+        places, shares = (part.cpu().float() for part in _by_place(layer, given, gradient))
         features = (shares[..., None] * places).sum(dim=1)
         pooled[layer] += features
         rebuilt += features @ layer.weight.detach().cpu().float().flatten(1).T
@@ -106,7 +110,7 @@ def _features(model: nn.Module, layers: Sequence[Layer], x: Tensor) -> tuple[Ten
 
 
 def _by_place(layer: Layer, given: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """The input at each token or position, and that place's share in the first output."""
+    """Return the layer's input at each token or position, and its share in the first output."""
     if isinstance(layer, nn.Linear):
         count = len(given)
         return given.reshape(count, -1, layer.in_features), gradient[..., 0].reshape(count, -1)

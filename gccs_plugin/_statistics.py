@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-# The least variance that a statistic sees, as a share of the target's.
+# Variances are at least this share of the target's, which keeps their logarithms finite.
 VARIANCE_FLOOR = 1e-3
 
 
 class ClassGroups:
-    """A batch's samples, grouped by class into at most min(N, D) slots."""
+    """Groups a batch's samples by class, into at most min(N, D) slots."""
 
     def __init__(self, classes: Tensor, counted: Tensor, num_classes: int) -> None:
         """`counted` is 1 for a sample that takes part and 0 for an ignored one."""
@@ -34,7 +34,11 @@ class ClassGroups:
         return values - self.mean(values).index_select(0, self.slots)
 
     def covariance_eigenvalues(self, centred: Tensor) -> Tensor:
-        """On the CPU: a GPU's solver makes the host wait too, and MPS has no float64."""
+        """Return the eigenvalues of each slot's covariance matrix.
+
+        They are computed on the CPU, since a GPU's solver makes the host wait too and MPS has no
+        float64.
+        """
         slot_numbers = torch.arange(len(self.classes), device=centred.device)
         membership = ((slot_numbers[:, None] == self.slots) * self.shares).cpu()
         # float32 cannot resolve the floor beside the large eigenvalues of early training, and

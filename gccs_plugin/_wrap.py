@@ -140,7 +140,7 @@ def _resized(old: Layer, num_classes: int) -> Layer:
     bias = old.bias is not None
     new: Layer
     if isinstance(old, nn.Linear):
-        new = nn.Linear(old.in_features, num_classes, bias)
+        new = nn.Linear(old.in_features, num_classes, bias=bias)
     else:
         geometry = (old.kernel_size, old.stride, old.padding, old.dilation)
         new = nn.Conv2d(old.in_channels, num_classes, *geometry, bias=bias)  # type: ignore[arg-type]
@@ -163,7 +163,7 @@ def _made_small(layer: Layer) -> Layer:
 
 
 def _timm_width(network: nn.Module) -> int:
-    """Measured, because num_features is not always the width that a headless model returns."""
+    """Measure the width of a headless model's features, which is not always `num_features`."""
     advice = "Pass feature_width=, the width of its pooled features."
     shape = likely_shape(network)
     try:
@@ -178,7 +178,7 @@ def _timm_width(network: nn.Module) -> int:
     return features.shape[1]
 
 
-def _try_out(model: GCCSClassifier, shape: tuple[int, ...], must_run: bool) -> None:
+def _try_out(model: GCCSClassifier, shape: tuple[int, ...], *, must_run: bool) -> None:
     """Report a wrong output or ignored pixels now, not in the middle of training."""
     try:
         output = _run_blank(nn.Sequential(model.normalize, model.backbone), shape)

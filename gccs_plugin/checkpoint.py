@@ -28,7 +28,8 @@ from .torch_guards.outputs import logits_in
 from .torch_guards.weights import load_weights
 
 _PROBE_OUTPUT = "probe_output"
-_PROBE_TOLERANCE = 1e-3  # Of the largest output; CPUs differ in the last few bits.
+# CPUs differ in their last bits, so outputs need only agree to this share of the largest.
+_PROBE_TOLERANCE = 1e-3
 _SPATIAL_LAYERS = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 
 
@@ -40,7 +41,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def contents(
     model: GCCSClassifier, input_shape: Sequence[int] | None = None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """`input_shape` is for a model that `wrap` did not make."""
+    """Return the tensors and the config of a model's checkpoint.
+
+    Pass `input_shape` for a model that `wrap` did not make.
+    """
     tensors = _layer_tensors(model)
     config: dict[str, Any] = {
         "simplex": asdict(model.simplex),
@@ -79,6 +83,7 @@ def load(path: str | os.PathLike[str], *, backbone: nn.Module | None = None) -> 
 def rebuild(
     path: Path, tensors: dict[str, Tensor], config: dict[str, Any], backbone: nn.Module | None
 ) -> GCCSClassifier:
+    """Build the model that a checkpoint's tensors and config describe."""
     try:
         with torch.random.fork_rng(devices=[]):
             if backbone is None and config["recipe"] is None:
@@ -101,7 +106,7 @@ def rebuild(
 def reassembled(
     normalize: nn.Module, backbone: nn.Module, config: dict[str, Any]
 ) -> GCCSClassifier:
-    """The parts of a model that was loaded with this config, in a form that can be saved."""
+    """Join the parts of a model that was loaded with this config, so that it can be saved."""
     model = GCCSClassifier(backbone, Simplex(**config["simplex"]))
     model.normalize, model._surgery = normalize, config["surgery"]
     model.normalization_is_stated = config.get("normalization_is_stated", False)
@@ -111,21 +116,21 @@ def reassembled(
 
 def load_layers(model: GCCSClassifier, tensors: dict[str, Tensor]) -> None:
     """Put a checkpoint's tensors into a model that was built as the saved one was."""
-    load_weights(model, {name: one for name, one in tensors.items() if name != _PROBE_OUTPUT})
+    load_weights(model, {key: value for key, value in tensors.items() if key != _PROBE_OUTPUT})
 
 
 def stored_values(tensors: dict[str, Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors.values())
 
 
-def _layer_tensors(model: GCCSClassifier, keep_vars: bool = False) -> dict[str, Tensor]:
-    """The targets and the calibration are in the config."""
+def _layer_tensors(model: GCCSClassifier, *, keep_vars: bool = False) -> dict[str, Tensor]:
+    """Return the state dict without the targets and the calibration, which the config holds."""
     state = model.state_dict(keep_vars=keep_vars)
     return {name: tensor for name, tensor in state.items() if name not in SETTINGS_KEYS}
 
 
 def _check_sizes(tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
-    """A few digits in a config must not be able to ask for all the memory there is."""
+    """Refuse a config whose few digits would ask for all the memory that there is."""
     if config["input_shape"] is not None:
         check_image_shape(config["input_shape"], "It")
     if surgery := config["surgery"]:
@@ -140,7 +145,7 @@ def _unwrapped(model: nn.Module) -> GCCSClassifier:
         return model
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    if hasattr(model, "_orig_mod"):  # What torch.compile returns.
+    if hasattr(model, "_orig_mod"):  # torch.compile keeps the model under this name.
         return _unwrapped(model.get_submodule("_orig_mod"))
     raise TypeError(f"save takes a model that wrap returned; got a {type(model).__name__}.")
 
@@ -148,6 +153,7 @@ def _unwrapped(model: nn.Module) -> GCCSClassifier:
 def _verified_recipe(
     model: GCCSClassifier, tensors: dict[str, Tensor], config: dict[str, Any]
 ) -> _recipes.Recipe | None:
+    """Return a recipe that rebuilds this very backbone, or None if there is none."""
     for recipe in _recipes.candidates(model.backbone):
         try:
             if _recipes.may_fit(recipe, model.backbone):
@@ -180,7 +186,7 @@ def _restore(
     _require_same("weights", _shapes(stored), _shapes(state))
     _require_same("layers", config["geometry"], _geometry(model))
     for name, tensor in state.items():
-        tensor.data = stored[name].detach().cpu()  # Keeps each tensor's dtype, and any ties.
+        tensor.data = stored[name].detach().cpu()  # This keeps the stored dtype, and any ties.
 
     if config["input_shape"] is not None:
         model._input_shape = tuple(config["input_shape"])
@@ -195,7 +201,7 @@ def _restore(
 def outputs_differ(
     model: GCCSClassifier, tensors: dict[str, Tensor], config: dict[str, Any]
 ) -> bool:
-    """From those of the saved model. A random one has none on record."""
+    """Return whether the outputs differ from the saved model's. A random model stored none."""
     if config["input_shape"] is None:
         return False
     output = _repeatable_probe(model, tuple(config["input_shape"]))
@@ -207,7 +213,7 @@ def _shapes(tensors: dict[str, Tensor]) -> dict[str, str]:
 
 
 def _geometry(model: nn.Module) -> dict[str, str]:
-    """What a changed stem changes without touching any weight's shape."""
+    """Describe the kernels and strides, which can change without changing any weight's shape."""
     return {
         name: f"kernel {part.kernel_size}, stride {part.stride}, padding {part.padding}"
         for name, part in model.named_modules()
@@ -225,8 +231,8 @@ def _require_same(what: str, saved: dict[str, str], built: dict[str, str]) -> No
 
 
 def _repeatable_probe(model: GCCSClassifier, shape: tuple[int, ...]) -> Tensor | None:
-    """Float32 CPU outputs for two fixed images; None if they fail or change from run to run."""
-    # A formula, since seeded generators may change between releases. It is part of the format.
+    """Return float32 outputs for two fixed images, or None if they fail or do not repeat."""
+    # This formula is part of the format, since seeded generators may change between releases.
     positions = torch.arange(2 * math.prod(shape))
     images = ((positions * positions % 251) / 250).float().view(2, *shape)
     network = copy.deepcopy(nn.Sequential(model.normalize, model.backbone))

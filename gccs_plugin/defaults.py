@@ -1,8 +1,8 @@
 """The method's default targets."""
 
-# A ratio of 70, in units that give outputs the size of ordinary logits.
+# The mean is 70 times the std, in units that give outputs the size of ordinary logits.
 DEFAULT_MEAN = 7.0
 DEFAULT_STD = 0.1
 
-# From here the published, round target trails cross-entropy.
+# From this many classes on, the published round target is less accurate than cross-entropy.
 MANY_CLASSES = 30

@@ -23,7 +23,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. Whatever goes wrong, `path` holds its old content or all of the new."""
+    """Yield a temporary path to write to, which then replaces `path` whole or not at all."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
@@ -42,7 +42,7 @@ def checkpoint_bytes(tensors: dict[str, Tensor], config: dict[str, Any]) -> byte
 
 
 def plain_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tied and channels-last tensors."""
+    """Return contiguous copies, since safetensors refuses tied and channels-last tensors."""
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
@@ -52,7 +52,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, framework="pt") as file:
             config = _parse_config(path, file.metadata() or {})
-            # Cloned, so that the model does not depend on a mapped file staying as it is.
+            # They are cloned, so that the model does not depend on a mapped file.
             return {name: file.get_tensor(name).clone() for name in file.keys()}, config  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(
@@ -62,7 +62,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def parsed_checkpoint(content: bytes) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The inverse of `checkpoint_bytes`. A file starts with its header's length and the header."""
+    """Undo `checkpoint_bytes`. Such a file starts with its header's length and its header."""
     try:
         tensors = safetensors.torch.load(content)
     except SafetensorError as error:
