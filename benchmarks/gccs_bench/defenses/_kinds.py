@@ -117,10 +117,6 @@ class Part:
             [f"{self.setting.label} {self.value:g}"] if self.setting and self.setting.grid else []
         )
 
-    def footnote(self, context: Context) -> str | None:
-        """What a reader of the table must know besides the setting."""
-        return None
-
 
 class Objective(Part, ABC):
     """A loss on the outputs. A defense has one: by default, cross-entropy."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..data import Dataset
 from ..experiment import PRESETS, Command, FileFormat, Training, TrainingCommand, flag_name
 from ._defense import Defense
-from ._parts import NoisyFGSM, PGDTraining
+from ._parts import TRADES, NoisyFGSM, PGDTraining
 
 _ROWS = ("defenses", "defense")
 
@@ -65,8 +65,8 @@ def needs_of_rows(setup: Training, rows: Sequence[Defense]) -> Iterator[Need]:
     )
     yield Need(
         ["train_attack_steps"],
-        any(getattr(part, "steps", 0) is None for part in parts),
-        "no defense has an adversary that takes its steps from it, as pgd-at and trades do",
+        any(isinstance(part, PGDTraining | TRADES) and part.steps is None for part in parts),
+        "no defense has pgd-at or trades, without steps of its own",
     )
     yield Need(
         ["train_attack_mode"],

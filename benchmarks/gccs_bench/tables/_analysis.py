@@ -5,7 +5,6 @@ import io
 
 import torch
 from torch import Tensor, nn
-from torchvision.transforms.functional import resize, to_pil_image
 
 from gccs_plugin import Simplex
 from gccs_plugin.threat_models.margins import competing_outputs
@@ -65,6 +64,9 @@ def samples(model: nn.Module, x: Tensor, adversarial: Tensor, y: Tensor) -> Samp
 
 def _strip(images: Tensor) -> str:
     """The first few images side by side, as a base64 PNG."""
+    # It takes a second to import, and `gccs report` does not need it.
+    from torchvision.transforms.functional import resize, to_pil_image
+
     shown = images[:_SAMPLES]
     if max(shown.shape[2:]) > _SAMPLE_SIDE:
         shown = resize(shown, [_SAMPLE_SIDE, _SAMPLE_SIDE])

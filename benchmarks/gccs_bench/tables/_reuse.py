@@ -114,9 +114,7 @@ class Reuse:
 
     def announce(self) -> None:
         stored, reasons = self.stored, [*self.retraining.values(), *self.retuning.values()]
-        reasons += [
-            f"{name}, or something that it reads, has been edited" for name in sorted(self.edited)
-        ]
+        reasons += [f"{name} has been edited, or what it reads has" for name in sorted(self.edited)]
         if self.plan.experiment.retune and stored.tuning:
             reasons.append("--retune is given")
         elif not self.plan.experiment.reaudit and (

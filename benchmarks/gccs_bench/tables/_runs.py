@@ -243,4 +243,4 @@ def _with_earlier_breaks(now: Run, before: Run) -> Run:
 
 def _scores(run: Run) -> str:
     clean, worst = (run.outcomes[column].accuracy for column in (CLEAN, WORST_CASE))
-    return f"clean {clean:.1%}, worst case {worst:.1%}"
+    return f"clean {clean:.1%}, robust {worst:.1%}"

@@ -111,7 +111,7 @@ def test_every_preset_runs_on_other_data_without_its_published_figure(preset, ca
     assert main(["table", "--preset", preset, *shortened.split(), *rest.split()]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert PRESETS[preset].options["model"] in printed
-    assert "best on validation" in next(Path().glob("runs/*/table.md")).read_text()
+    assert "; best-epoch" in next(Path().glob("runs/*/table.md")).read_text()
     assert "Published" not in printed
 
 

@@ -15,7 +15,7 @@ from support import ROOT, bits, csv_in, results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
 
-QUICK = ["table", "--attack-images=30", "--jsma-images=5", "--curve-images=0", "--out=out"]
+QUICK = ["table", "--attack-images=30", "--curve-images=0", "--out=out"]
 QUICK += ["--effort=quick"]
 # The toolkits' own defaults take minutes.
 SHORT = {

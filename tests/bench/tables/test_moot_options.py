@@ -32,7 +32,7 @@ def check(**arguments):
         ({"steps": 5}, {"attacks": "tgsm,jsma"}, {"attacks": "pgd"}),
         ({"steps": 5}, {"norm": "l0", "eps": 2}, {}),
         ({"toolkit": "art"}, {"attacks": "torchattacks/FGSM"}, {"attacks": "tgsm"}),
-        ({"train_attack_steps": 2}, {"defenses": "n-fgsm"}, {"defenses": "gccs+trades"}),
+        ({"train_attack_steps": 2}, {"defenses": "gccs-robust"}, {"defenses": "gccs+trades"}),
         (
             {"train_attack_steps": 2},
             {"defenses": "pgd-at", "options": {"pgd-at": {"steps": 3}}},

@@ -66,7 +66,8 @@ def test_a_new_row_joins_when_all_are_tuned_again(old):
 
 @pytest.mark.slow
 def test_overwriting_leaves_nothing_of_the_earlier_rule(old):
-    command = [*old.command, "--defenses=cross-entropy=1", f"--out={old.folder}", "--overwrite"]
+    command = ["table", "--defenses=cross-entropy=1", "--epochs=3", "--attacks=", "--overwrite"]
+    command += ["--attack-images=20", "--curve-images=0", f"--out={old.folder}"]
     assert main(command) == 0
     assert "earlier release" not in (old.folder / "table.md").read_text()
     pieces = {path.name for path in old.stored.glob("work/*/*")}

@@ -9,6 +9,7 @@ import torch
 import gccs_bench
 import gccs_plugin
 from gccs_bench.cli import main
+from gccs_bench.training import Trainer
 from support import accuracy, bits, results_in
 
 CODE = """
@@ -96,22 +97,22 @@ def test_a_loss_gets_the_threat_its_keywords_and_its_grid(mine):
     assert run["setting"].startswith(f"repeats {tuning['pick']:g},")
 
 
-def test_a_flag_may_switch_off_a_files_tuning_but_not_its_model(mine):
+def test_a_flag_may_switch_off_a_files_tuning(mine):
     text = (
         '["mine:loss"]\nsetting = "repeats"\ngrid = [1, 2, 4, 8]\nmodel = "mine:Net"\nhead = "fc"'
     )
     Path("run.toml").write_text(text)
-    table({}, defenses="mine:loss", config="run.toml", model="small")
+    table({}, defenses="mine:loss", config="run.toml")
     assert {(0.1, "linf", 3, 1)} == mine.CALLS and mine.RANGES
 
 
-def test_a_title_alone_trains_nothing(mine, capsys):
+def test_a_title_alone_trains_nothing(monkeypatch):
     rows = {"mine:loss": {}, "gccs": {}}
     before = table(rows)
-    mine.CALLS.clear()
+    monkeypatch.delattr(Trainer, "fit")
     after = table({name: {"title": name.upper()} for name in rows})
     assert after == {name: run | {"title": name.upper()} for name, run in before.items()}
-    assert not mine.CALLS and not Path("out/earlier").exists()
+    assert not Path("out/earlier").exists()
     given = Path("out", before["gccs"]["checkpoint"])
     runs = table({given.name: {"title": "Saved"}}, defenses="none", checkpoint=given, steps=2)
     assert [run["title"] for run in runs.values()] == ["MINE:LOSS", "GCCS", "Saved"]
@@ -166,7 +167,7 @@ def test_fine_tuned_rows_go_on_from_the_baselines_network(mine, digits):
 
 
 def test_a_rows_built_in_model_loads_by_itself(digits):
-    run = table({"gccs": {"model": "small"}}, model="mine:Net", head="fc")["gccs"]
+    run = table({"gccs": {"model": "small"}, "mmc": {}}, model="mine:Net", head="fc")["gccs"]
     assert correct(load(run), digits) == run["outcomes"]["clean"]["correct"]
 
 
@@ -259,7 +260,9 @@ def test_mistakes_stop_it_before_any_training(rows, flags, message):
 
 
 def test_the_advice_on_a_cut_gradient_can_be_followed():
-    run = table({"gccs": {"transform": "mine:cut"}}, attacks="", attack_images=4)["gccs"]
+    run = table({"gccs": {"transform": "mine:cut"}}, attacks="", steps=None, attack_images=4)[
+        "gccs"
+    ]
     assert "worst_case" in run["outcomes"]
 
 
@@ -287,11 +290,10 @@ def test_the_first_images_are_attacked_with_no_outcome_of_the_others(digits):
     assert gccs_bench.load_audit("audit")[0].labels.tolist() == y[:9].tolist()
 
 
-def test_other_budgets_for_the_curves_train_nothing(mine):
+def test_other_budgets_for_the_curves_train_nothing(monkeypatch):
     table({"mine:loss": {}}, curve_images=10)
-    mine.CALLS.clear()
+    monkeypatch.delattr(Trainer, "fit")
     run = table({"mine:loss": {}}, curve_images=20, curve_eps="0.3,0.02,0.1")["mine:loss"]
-    assert not mine.CALLS
     for name, curve in run["curves"].items():
         assert [eps for eps, _ in curve] == [0, 0.02, 0.1, 0.3]
         assert curve[2][1] == run["outcomes"][name]["correct"] / 20
@@ -320,5 +322,6 @@ def test_a_function_hands_a_transformed_library_network_to_another_table():
     run = table({"gccs": own}, epochs=1)["gccs"]
     call = f"gccs_bench.load('out/{run['checkpoint']}', transform=mine.invert)"
     Path("saved.py").write_text(f"import gccs_bench, mine\ndef model():\n    return {call}\n")
-    given = table({}, defenses="none", checkpoint="saved:model", out="other")["saved:model"]
+    untrained = {"defenses": "none", "epochs": None, "learning_rate": None}
+    given = table({}, **untrained, checkpoint="saved:model", out="other")["saved:model"]
     assert given["outcomes"]["clean"] == run["outcomes"]["clean"]

@@ -18,6 +18,7 @@ from support import ROOT, csv_in
 MANY = ROOT / "tests/data/results-many-rows.json"
 ONE_SEED = ROOT / "tests/data/results-format-3.json"
 THIRTEEN = RESULTS_RECORD.read(MANY)
+OPTIONS = THIRTEEN.row_options
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +153,14 @@ def test_joining_without_out_writes_nothing(report, in_tmp):
     [
         ({"effort": "thorough"}, "attacks' settings: effort"),
         ({"epochs": 99}, "training: epochs"),
-        ({"results": replace(THIRTEEN, row_options={"pgd-at": {"steps": 1}})}, "row: pgd-at"),
+        (
+            {"results": replace(THIRTEEN, row_options=OPTIONS | {"pgd-at": {"steps": 1}})},
+            "row: pgd-at",
+        ),
+        (
+            {"results": replace(THIRTEEN, row_options={"gccs=7": {"weight_decay": 1}})},
+            "row: gccs=7",
+        ),
         ({"epochs": 99, "dataset": "mnist", "eps": (0.1,)}, None),
     ],
 )

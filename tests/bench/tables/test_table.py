@@ -19,13 +19,15 @@ from gccs_plugin import GCCSClassifier
 from processes import forked, torchrun
 from support import ROOT, accuracy, csv_in, results_in
 
-QUICK = ["table", "--epochs", "4", "--attack-images", "40", "--jsma-images", "10"]
+QUICK = ["table", "--epochs", "4", "--attack-images", "40"]
 QUICK += ["--curve-images", "0", "--tuning", "never", "--effort", "quick"]
+JSMA = "--jsma-images=10"
 ROWS = ["--defenses", "cross-entropy,gccs:fine-tuned,jacobian"]
 
 
 def table(out, *arguments):
-    return main([*QUICK, "--out", str(out), *map(str, arguments)])
+    has_jsma = not any(str(one).startswith("--attacks") for one in arguments)
+    return main([*QUICK, *[JSMA] * has_jsma, "--out", str(out), *map(str, arguments)])
 
 
 def outcomes(out):
@@ -77,7 +79,7 @@ def test_the_l0_worst_case_lies_within_jsma(unbroken):
 
 @pytest.mark.slow
 def test_killed_at_any_moment_it_resumes_to_the_same_result(unbroken, tmp_path):
-    command = ["gccs_bench", *QUICK, *ROWS, "--out", tmp_path]
+    command = ["gccs_bench", *QUICK, JSMA, *ROWS, "--out", tmp_path]
     # In the first row's training, then among the attacks of a later row.
     for count in (1, 8):
         with forked(*command, log=os.devnull) as process:
@@ -199,7 +201,7 @@ def test_every_row_is_a_checkpoint_to_take_away(unbroken, digits, capsys):
         )
     audit = ["audit", str(unbroken / run["checkpoint"]), "--dataset=digits", "--attack-images=40"]
     assert main([*audit, "--effort=quick"]) == 0
-    assert f"worst case  {run['by_attack']['square']:.1%}" in capsys.readouterr().out
+    assert f"robust accuracy  {run['by_attack']['square']:.1%}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "torchvision/shufflenet_v2_x0_5"])
@@ -214,7 +216,7 @@ def test_a_library_network_with_a_grey_stem_loads_by_itself(tmp_path, digits, na
 def test_overwrite_spares_what_is_not_its_own(tmp_path, capsys):
     assert table(tmp_path, "--defenses", "gccs") == 0
     kept = tmp_path / results_in(tmp_path)["runs"][0]["checkpoint"]
-    assert table(tmp_path, "--defenses", "none", "--checkpoint", kept, "--overwrite") == 2
+    assert table(tmp_path, "--defenses", "mmc", "--checkpoint", kept, "--overwrite") == 2
     assert "would delete" in capsys.readouterr().err
     mine = shutil.copy(kept, kept.with_name("mine"))
     assert table(tmp_path, "--defenses", "mmc", "--overwrite") == 0
@@ -267,7 +269,7 @@ def test_a_checkpoint_is_whatever_the_audit_takes(in_tmp, digits, mask):
 @pytest.mark.slow
 def test_rows_side_by_side_resume_to_the_same_bytes(in_tmp):
     def command(out):
-        flags = [*QUICK[1:], *ROWS, f"--out={out}"]
+        flags = [*QUICK[1:], JSMA, *ROWS, f"--out={out}"]
         return [sys.executable, ROOT / "benchmarks/robustness_table.py", *flags]
 
     environment = os.environ | {"OMP_NUM_THREADS": "2"}

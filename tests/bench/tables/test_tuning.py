@@ -11,7 +11,6 @@ from gccs_bench.defenses import _parts
 from gccs_bench.experiment import TuningPlan
 from gccs_bench.measures import WarningRecord
 from gccs_bench.tables._records import Trial, Tuning
-from gccs_bench.tables.report._trade_off import at_least
 from gccs_bench.tables.tuning import _trials
 from support import csv_in, results_in
 
@@ -67,14 +66,9 @@ def test_every_row_gets_the_same_decays_rates_trials_and_steps(optimizers):
 
 
 def test_short_trials_are_declared(optimizers):
-    assert (
-        main(
-            [*QUICK, "--defenses=gccs", "--decay-factors=1", "--tune=setting", "--trial-length=1/3"]
-        )
-        == 0
-    )
+    assert main([*QUICK, "--defenses=gccs", "--tune=setting", "--trial-length=1/3"]) == 0
     assert [used(optimizer)[2] for optimizer in optimizers] == [13] * 4 + [39]
-    assert "33% of the steps" in Path("out/table.md").read_text()
+    assert "trial-length 0.333" in Path("out/table.md").read_text()
 
 
 def test_a_given_decay_is_kept_and_declared(capsys):
@@ -190,7 +184,7 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
     assert main([*command, "--tune-only"]) == 0
     assert radii[::39] == pytest.approx([0.0375, 0.05, 0.0625, 0.075] * 3)
     before = results_in("out")
-    assert not before["runs"] and Path("out/trade-off.pdf").exists()
+    assert not before["runs"]
     assert "validation accuracy" in capsys.readouterr().out and main(["report", "out"]) == 0
 
     radii.clear()
@@ -199,7 +193,7 @@ def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypa
     picks = [0.05 * tuning["eps_factor"] for tuning in before["tuning"].values()]
     assert sorted(radii[-3 * 39 :: 39]) == pytest.approx(sorted(picks))
     page = Path("out/report.html").read_text()
-    assert "Worst case against clean accuracy" in page and Path("out/trials.pdf").exists()
+    assert "Robust against clean accuracy" in page and Path("out/trials.pdf").exists()
 
 
 def test_gains_can_be_over_any_row(capsys):
@@ -211,12 +205,6 @@ def test_gains_can_be_over_any_row(capsys):
     gap = float(ours["worst_case"]) - float(theirs["worst_case"])
     assert float(ours["worst_case_gain"]) == pytest.approx(gap) and not theirs["worst_case_gain"]
     assert "Gain on mmc" in Path("out/table.md").read_text()
-
-
-@pytest.mark.parametrize(("clean", "worst"), [(0.8, 0.4), (0.9, 0.3), (0.5, 0.5), (0.95, None)])
-def test_a_curve_is_read_at_one_clean_accuracy(clean, worst):
-    curve = [(0.9, 0.3), (0.8, 0.1), (0.7, 0.5)]
-    assert at_least(clean, curve) == pytest.approx(worst)
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def _definitions(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str
         yield f"{apart[0][1].norm}: a budget of {_each(budgets)} values"
     shown = [measure for one in tables for measure in measures_of(one) if measure.key in keys]
     if apart or any(measure.outcomes == WORST_CASE for measure in shown):
-        yield "Worst case: the images that survive an ensemble of attacks in that norm"
+        yield "Worst case: robust accuracy under an ensemble of attacks in that norm"
     if any(measure.balanced for measure in shown):
         yield "Balanced: the mean over classes"
     if GAIN in keys:

@@ -17,7 +17,6 @@ from .._records import WORST_CASE, Results, Trial
 from ._curves import ONE_COLUMN, TWO_COLUMNS, curve_names, curves_figure
 from ._names import SLIDES_FIGURE, curve_figure
 from ._summary import RowSummary, rows_of
-from ._trade_off import Point, eps_curves, points
 
 _PANELS_ACROSS = 4
 _TICK_GAPS = 4  # More labels than that run together in a narrow panel.
@@ -40,8 +39,6 @@ def draw(results: Results) -> dict[str, Callable[[], Figure]]:
         figures[SLIDES_FIGURE] = partial(curves_figure, rows, [TGSM.name, WORST_CASE], TWO_COLUMNS)
     for name in names:
         figures[curve_figure(name)] = partial(curves_figure, rows, [name], ONE_COLUMN)
-    if curves := eps_curves(results):
-        figures["trade-off"] = partial(_trade_off, curves)
     return {name: styled()(make) for name, make in figures.items()}
 
 
@@ -73,7 +70,8 @@ def _trials(rows: list[RowSummary], results: Results) -> Figure:
     left = min((100 * trial.clean for trial in every if not trial.collapsed), default=2) - 2
 
     def plot(panel: Axes, trials: list[Trial], marker: str, **style: Any) -> None:
-        clean, worst = 100 * np.reshape(points(trials), (-1, 2)).T
+        points = [(trial.clean, trial.worst_case or 0) for trial in trials]
+        clean, worst = 100 * np.reshape(points, (-1, 2)).T
         panel.plot(clean.clip(left), worst, marker, **style)
 
     for panel, row in zip(panels, rows, strict=True):
@@ -93,22 +91,9 @@ def _trials(rows: list[RowSummary], results: Results) -> Figure:
         )
         panel.set_title(one_line(row.label))
     figure.supxlabel("clean accuracy on validation images, %", fontsize="medium")
-    figure.supylabel("worst case, %", x=0.005, fontsize="medium")
+    figure.supylabel("robust accuracy, %", x=0.005, fontsize="medium")
     kinds = ["all rows", "this row", "drew a warning", "collapsed", "selected"]
     figure.legend(panel.lines, kinds, loc="upper center", ncols=5, frameon=False)
-    return figure
-
-
-def _trade_off(curves: dict[str, list[Point]]) -> Figure:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    panel = figure.add_subplot(xlabel="clean accuracy on validation images, %")
-    for curve in curves.values():
-        clean, worst = 100 * np.array(curve).T
-        panel.plot(clean, worst, "o-", ms=4)
-    panel.set(ylabel="worst case, %", title="Over the training eps")
-    panel.grid(alpha=0.25)
-    names = list(map(one_line, curves))
-    figure.legend(panel.lines, names, loc="outside right upper", frameon=False)
     return figure
 
 

@@ -33,7 +33,8 @@ from ._tables import FullTable, full_table, short_tables
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ON_THE_PAGE = ("curves", "outputs", "trials", "trade-off")
+_ON_THE_PAGE = ("curves", "outputs", "trials")
+_GEOMETRY = ("Separability", "Mean's offset, in target stds", "Std, in target stds", "Kurtosis")
 
 
 def terminal_table(
@@ -100,15 +101,12 @@ def _page(
     results: Results, keys: Sequence[str], full: FullTable, pictures: dict[str, bytes]
 ) -> bytes:
     rows = [row for row in rows_of(results) if not row.collapsed]
-    header = ["Separability", "Mean's offset, in target stds", "Std, in target stds", "Kurtosis"]
     return page(
         "table",
         short_tables=short_tables(results, keys),
         full=full,
         rows=rows,
-        geometry=TextTable(
-            "", ["Defense", *header], [[row.label, *_geometry(row)] for row in rows]
-        ),
+        geometry=rows and TextTable.of("", list(map(_geometry, rows))),
         pictures=pictures,
         results=results,
         findings=findings(results),
@@ -120,11 +118,12 @@ def _page(
     )
 
 
-def _geometry(row: RowSummary) -> list[str]:
+def _geometry(row: RowSummary) -> dict[str, str]:
     summaries = [run.outputs for run in row.runs if run.outputs]
     fits = [astuple(one.gaussian) if one.gaussian else (None,) * 3 for one in summaries]
     # None becomes NaN.
     table = np.array(
         [(one.separability, *fit) for one, fit in zip(summaries, fits, strict=True)], float
     )
-    return [BLANK if np.isnan(mean) else f"{mean:.1f}" for mean in table.mean(axis=0)]
+    cells = [BLANK if np.isnan(mean) else f"{mean:.1f}" for mean in table.mean(axis=0)]
+    return {"Defense": row.label, **dict(zip(_GEOMETRY, cells, strict=True))}

@@ -1,152 +1,109 @@
 """The notes under a table, which say how its figures were made."""
 
-from ...defenses import Context, built_in_parts
-from .._records import Column, Protocol, Results
-from ._summary import RowSummary
+from collections.abc import Iterator
+
+from ...experiment import Regime, Training, TuningPlan, flag_name
+from .._moot_options import flags_without_effect
+from .._records import WORST_CASE, Results
+from ._summary import WORST, RowSummary, measures_of
 
 
 def footer(results: Results, rows: list[RowSummary]) -> list[str]:
-    protocol = results.protocol
-    settings, threat = protocol.settings, protocol.threat
+    """Return the notes on the images, the attacks, the columns and the settings."""
+    settings, threat = results.protocol.settings, results.protocol.threat
     seeds = {", ".join(map(str, row.seeds)) for row in rows}
-    seed_text = "; ".join(f"{row.label} {row.seeds}" for row in rows)
-    drawn = "the first" if settings.sample == "first" else "a sample of"
+    by_row = "; ".join(f"{row.label} {row.seeds}" for row in rows)
+    drawn = "the first" if settings.sample == "first" else "a random sample of"
     lines = [
-        f"Clean: {settings.test_images:,} test images. The {threat.norm.symbol} attacks share "
-        f"{drawn} {settings.attack_images:,}, at eps {threat.norm.budget_text(threat.eps)}. An "
-        "image counts if it is right both clean and attacked. "
-        f"Seeds: {seeds.pop() if len(seeds) == 1 else seed_text}.",
-        *(_attack_text(column, protocol, rows) for column in results.columns),
-        f"Worst case: the images that survive the audit (effort: {settings.effort}) and every "
-        f"{threat.norm.symbol} attack here; an upper bound. Gain: its paired difference from "
-        f"{results.gain_over}'s. Balanced: the mean over classes. Brackets are 95% intervals.",
+        f"Clean accuracy is on {settings.test_images:,} test images, and {drawn} "
+        f"{settings.attack_images:,} are attacked at {threat}. An image counts only if it is "
+        "classified correctly both before and after an attack. "
+        f"Seeds: {seeds.pop() if len(seeds) == 1 else by_row}.",
+        *_attack_notes(results),
+        " ".join(_column_notes(results, rows)),
     ]
-    trained = [row for row in rows if not row.is_given]
-    if trained:
-        lines.append(_training_text(protocol, trained))
     for row in rows:
         if row.is_given:
-            lines.append(
-                " ".join(
-                    [
-                        f"{row.label} is as given: it was not trained or tuned here.",
-                        *row.runs[0].given_input,
-                    ]
-                )
-            )
-    if not trained:
+            facts = [f"{row.label} was not trained or tuned here.", *row.runs[0].given_input]
+            lines.append(" ".join(facts))
+    if all(row.is_given for row in rows):
         return lines
     if settings.eps[1:]:
         lines.append(
-            f"Each block attacks the same models. They were trained and tuned for {threat}, and "
-            "step sizes above are for that budget too."
+            f"The models are the same at every eps. They were trained and tuned for {threat}, and "
+            "the step sizes above are for that eps too."
         )
-    lines.append(_tuning_text(results))
-    if any(row.published for row in rows):
-        lines.append(
-            f"Published: the maximum test accuracy in the GCCS authors' slides for "
-            f"{settings.preset}. Ours is not chosen on the test images."
-        )
-    return lines
+    return lines + settings_notes(results)
 
 
-def tuning_footer(results: Results) -> list[str]:
-    return [_training_text(results.protocol, []), _tuning_text(results)]
-
-
-def _tuning_text(results: Results) -> str:
-    settings = results.protocol.settings
+def settings_notes(results: Results) -> list[str]:
+    """Return the settings of training and of tuning that were in effect."""
+    settings, data = results.protocol.settings, results.protocol.data
+    training = f"Training on {data.train_images:,} images: {_in_effect(Training, results)}."
     if results.earlier_tuning:
-        return (
-            f"Settings: tuned by an earlier release, in which {results.earlier_tuning}. So a gain "
-            "may not be a fair comparison."
-        )
+        return [
+            training,
+            f"An earlier release tuned these rows, and there {results.earlier_tuning}. A gain may "
+            "not be a fair comparison.",
+        ]
     if not results.tuning:
-        return "Settings: not tuned."
-    factors = ", ".join(f"{factor:g}" for factor in settings.decay_factors)
-    stages = {
-        "decay": f"the weight decay × {factors}",
-        "rate": "three more learning rates",
-        "setting": "three more values of its own setting, or else of the learning rate",
-        "eps": "three more training eps, or else learning rates",
-        "shared": "the other rows' best learning rates and decays, or else some near its own",
-    }
-    length = "as many steps as"
-    if settings.trial_length < 1:
-        length = f"{settings.trial_length:.0%} of the steps of"
-    repeats = ""
-    if settings.trial_repeats > 1:
-        repeats = f", and is the mean of {settings.trial_repeats} repeats"
-    return (
-        f"Settings: each row tried {', then '.join(stages[one] for one in settings.tune)}. A "
-        f"trial takes {length} the real run{repeats}. {_selection_text(results)}"
-    )
-
-
-def _selection_text(results: Results) -> str:
-    settings, held = results.protocol.settings, results.protocol.data.validation_images
-    images = "validation images"
-    if held:
-        images = f"{min(held, settings.validation_images):,} images that no run trains on"
-    clean = "balanced clean accuracy" if settings.balanced else "clean accuracy"
-    if settings.tune_for_clean:
-        return f"The selected one has the best {clean} on {images}; no trial was attacked."
-    floor = next(iter(results.tuning.values())).clean_floor or 0
-    return (
-        f"The selected one has the best worst case plus a quarter of its {clean}, on {images}. "
-        f"All rows have the same floor on {clean}, {floor:.1%}, and may go a little below it "
-        "only at the learning rate and decay of a row that leads them."
-    )
-
-
-def _attack_text(column: Column, protocol: Protocol, rows: list[RowSummary]) -> str:
-    if not column.has_own_budget:
-        return f"{column.label}: {column.description}."
-    text = (
-        f"{column.label}: the sample's first {protocol.settings.jsma_images:,} images, "
-        f"{column.description}. Not part of the worst case."
-    )
-    if any(column.worst_case in run.outcomes for row in rows for run in row.runs):
-        text += (
-            f" Worst case, {column.norm}: those that survive both it and the audit at that budget."
+        return [training, "The hyperparameters were not tuned."]
+    rule = "the best clean accuracy on validation images; no trial was attacked"
+    if not settings.tune_for_clean:
+        floor = next(iter(results.tuning.values())).clean_floor or 0
+        rule = (
+            "the best robust accuracy plus a quarter of its clean accuracy, on validation images. "
+            f"Its clean accuracy must be at least {floor:.1%}, or a little less if it has the "
+            "learning rate and weight decay of a more robust defense"
         )
-    return text
+    return [training, f"Tuning: {_in_effect(TuningPlan, results)}. The selected trial has {rule}."]
 
 
-def _training_text(protocol: Protocol, rows: list[RowSummary]) -> str:
-    training = protocol.settings
-    epoch = "the last epoch"
-    if training.best_epoch:
-        best = "most robust" if training.best_robust_epoch else "best"
-        epoch = f"the epoch that was {best} on validation"
-    sentences = [
-        f"Training: {protocol.data.train_images:,} images, {training.optimizer} at "
-        f"{training.learning_rate:g}, weight decay {training.weight_decay:g}, batch "
-        f"{training.batch_size}, {training.precision}, augmentation {training.augmentation}; "
-        f"{epoch} is reported."
-    ]
-    if training.solved_head:
-        sentences.append("Every row starts from the head that ridge regression gives.")
-    if training.gccs_target == "narrow":
-        sentences.append("GCCS has the narrow target for many classes, not the published one.")
-    if training.imbalance > 1:
-        sentences.append(f"The training classes have a long tail of {training.imbalance:g}:1.")
-    if training.wrong_labels:
-        sentences.append(
-            f"{100 * training.wrong_labels:g}% of the training labels were made wrong."
+def _in_effect(section: type[Training | TuningPlan], results: Results) -> str:
+    """List a section's settings under their flags' names, without those that did nothing."""
+    unused, texts = {"eps", "norm", "tuning", *flags_without_effect(results)}, []
+    for name, value in section.of(results.protocol.settings):
+        is_default = value == section.model_fields[name].default
+        is_off = is_default and (not value or name in Regime.model_fields)
+        if is_off or (flag := flag_name(name)) in unused:
+            continue
+        if isinstance(value, bool):
+            texts.append(flag if value else f"no-{flag}")
+        else:
+            parts = value if isinstance(value, tuple) else [value]
+            shown = (f"{part:g}" if isinstance(part, float) else str(part) for part in parts)
+            texts.append(f"{flag} {','.join(shown)}")
+    return "; ".join(texts)
+
+
+def _attack_notes(results: Results) -> Iterator[str]:
+    for column in results.columns:
+        text = f"{column.label}: {column.description}."
+        if column.has_own_budget:
+            text += (
+                f" It attacks the first {results.protocol.settings.jsma_images:,} images of the "
+                "sample, and is not part of the worst case."
+            )
+        if any(column.worst_case in run.outcomes for run in results.runs):
+            text += f" “Worst case, {column.norm}” combines it with the audit at its budget."
+        yield text
+
+
+def _column_notes(results: Results, rows: list[RowSummary]) -> Iterator[str]:
+    """Explain the columns that this table has figures in."""
+    settings, symbol = results.protocol.settings, results.protocol.threat.norm.symbol
+    if any(WORST_CASE in run.outcomes for run in results.runs):
+        yield (
+            "“Worst case” is the robust accuracy: the share of images that withstand the audit "
+            f"(effort: {settings.effort}) and every {symbol} attack here. It is an upper bound. "
+            "Brackets hold 95% intervals."
         )
-    if training.resample:
-        sentences.append("Each seed draws its own training set.")
-    if share := training.weight_averaging:
-        sentences.append(f"Weights are averaged over {100 * share:g}% of the run.")
-    if training.train_attack_mode == "train":
-        sentences.append("PGD-AT and N-FGSM attack the network in train mode.")
-    if training.pretrained:
-        sentences.append("Every row starts from pretrained weights.")
-    context = Context(training.training_eps, attack_steps=training.train_attack_steps)
-    usual = [row for row in rows if not row.results.row_options.get(row.name)]
-    notes = (part.footnote(context) for row in usual for part in built_in_parts(row.name))
-    sentences += filter(None, dict.fromkeys(notes))
-    if weight := training.gccs_cross_entropy:
-        sentences.append(f"GCCS has cross_entropy={weight:g}, which is not in the paper.")
-    return " ".join(sentences)
+    if any(row.against_baseline(WORST) for row in rows):
+        yield f"“Gain” is its paired difference from that of {results.gain_over}."
+    if any(row.mean(one) for row in rows for one in measures_of(results) if one.balanced):
+        yield "“Balanced” is the mean over the classes."
+    if any(row.published for row in rows):
+        yield (
+            "“Published” is the highest test accuracy in the GCCS authors' slides for "
+            f"{settings.preset}. Ours is not selected on the test images."
+        )

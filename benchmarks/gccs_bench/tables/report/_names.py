@@ -7,7 +7,7 @@ from ._columns import slug
 SLIDES_FIGURE = "tgsm-and-worst-case"
 REPORT_FILES = (
     *("table.md", "table.tex", "table.csv", "report.html"),
-    *(f"{name}.pdf" for name in ("curves", "outputs", "trials", "trade-off", SLIDES_FIGURE)),
+    *(f"{name}.pdf" for name in ("curves", "outputs", "trials", SLIDES_FIGURE)),
 )
 
 
@@ -24,4 +24,5 @@ def curve_files(results: Results) -> list[str]:
 def own_report_files(output: OutputFolder) -> list[str]:
     """What an earlier report left. A new one removes them, or they would contradict it."""
     curves = sorted(path.name for path in output.path.glob("curve-*.pdf"))
-    return [name for name in (*REPORT_FILES, *curves) if output.is_own(name)]
+    # Earlier releases also drew trade-off.pdf.
+    return [name for name in (*REPORT_FILES, "trade-off.pdf", *curves) if output.is_own(name)]

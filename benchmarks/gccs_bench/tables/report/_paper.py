@@ -37,5 +37,5 @@ def _selection(results: Results, name: str) -> str:
     table = selection_table(results)
     (_, *names), *others = zip(table.header, *table.rows, strict=True)
     columns = [PaperColumn(heading, list(map(Cell, cells))) for heading, *cells in others]
-    text = "Each trial was selected on these images, which flatters it."
+    text = "Each trial was selected on these images, so its figures are optimistic."
     return PaperTable(table.title, names, columns).latex(name, text)

@@ -15,7 +15,7 @@ def findings(results: Results) -> list[str]:
     """At the first budget. Only a gain that holds across seeds is called one."""
     if not results.runs:
         return [
-            "These figures flatter the selected trials, which won on these images. Without "
+            "These figures are optimistic, since the trials were selected on these images. Without "
             "--tune-only, the same command goes on to the test images."
         ]
     worst = {row.name: found[0] for row in rows_of(results) if (found := row.accuracy(WORST))}
@@ -23,11 +23,16 @@ def findings(results: Results) -> list[str]:
     if not rows:
         return []
     best = max(rows, key=lambda row: worst[row.name])
-    subject = "The highest worst case" if len(rows) > 1 else "The worst case"
-    first = (
-        f"{subject}, the share of images that no attack broke at {results.protocol.threat}, is "
-        f"{worst[best.name]:.1%} ({best.label})."
-    )
+    threat = results.protocol.threat
+    if not worst[best.name]:
+        return [f"The attacks succeed on every image at {threat}, so try a smaller --eps."]
+    first = f"The robust accuracy (“Worst case”) at {threat} is {worst[best.name]:.1%}."
+    if len(rows) > 1:
+        leaders = [row for row in rows if worst[row.name] == worst[best.name]]
+        first = (
+            f"The highest robust accuracy (“Worst case”) at {threat} is {worst[best.name]:.1%}, "
+            f"for {_named(leaders)}."
+        )
     return [first, *_on_gains(rows, results)]
 
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median_low
 
 from ...measures import Comparison
 from ...rendering import BLANK, TextTable
 from .._records import WORST_CASE, Results
 from ._columns import accuracy_cell, gain_scope, main_keys, main_table, title
-from ._footer import footer, tuning_footer
+from ._footer import footer, settings_notes
 from ._summary import WORST, RowSummary, measures_of, rows_of
-from ._trade_off import at_least, eps_curves
 
 _WORST_CASE = "Worst case"
 
@@ -24,14 +22,14 @@ class FullTable:
 
 def full_table(results: Results) -> FullTable:
     if not results.runs:
-        return FullTable([selection_table(results)], [], tuning_footer(results))
+        return FullTable([selection_table(results)], [], settings_notes(results))
     numbered: dict[str, int] = {}
     tables = [_at_one_budget(view, numbered) for view in results.by_eps()]
     marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
     marks += [f"WARNING {text}" for text in results.data_warnings]
     if ends := [f"{r.label} ({', '.join(r.at_grid_ends)})" for r in rows if r.at_grid_ends]:
         marks.append(
-            "* A selected value is the least or the most that was tried, so one beyond it may do "
+            "* A selected value is the smallest or largest that was tried, so one beyond it may do "
             f"better: {'; '.join(ends)}."
         )
     return FullTable(tables, marks, footer(results, rows))
@@ -49,25 +47,20 @@ def short_tables(results: Results, keys: Sequence[str] = ()) -> list[TextTable]:
 
 def selection_table(results: Results) -> TextTable:
     """What there is to say before any test image is used."""
-    protocol, curves, table = results.protocol, eps_curves(results), []
-    selected = {name: tuning.selected for name, tuning in results.tuning.items()}
-    level = median_low(best.clean for best in selected.values())
-    for name, best in selected.items():
+    protocol, table = results.protocol, []
+    for name, tuning in results.tuning.items():
+        best = tuning.selected
         values = {"setting": best.setting, "eps ×": best.eps_factor}
-        values |= {"rate": best.learning_rate, "decay": best.weight_decay}
+        values |= {"learning rate": best.learning_rate, "weight decay": best.weight_decay}
         texts = (f"{label} {value:g}" for label, value in values.items() if value is not None)
         cells = {
             "Defense": f"{name} (collapsed)" if best.collapsed else name,
             "Selected": ", ".join(texts),
-            "Trials": str(len(results.tuning[name].trials)),
+            "Trials": str(len(tuning.trials)),
             "Clean": f"{100 * best.clean:.1f}",
         }
         if best.worst_case is not None:
             cells[_WORST_CASE] = f"{100 * best.worst_case:.1f}"
-        if curves:
-            worst = at_least(level, curves.get(name, []))
-            figure = BLANK if worst is None else f"{100 * worst:.1f}"
-            cells[f"Worst case, clean ≥ {100 * level:.1f}"] = figure
         table.append(cells)
     heading = f"{protocol.dataset}, {protocol.settings.model}: validation accuracy in %"
     if not protocol.settings.tune_for_clean:

@@ -118,7 +118,7 @@ class TrialRunner:
                 survived, warnings = self._attacked(model, *images.tensors())
             worst = accuracy(survived, labels, settings.balanced)
             trial = replace(trial, worst_case=round(worst, 4), warnings=warnings)
-            verdict += f", worst case {worst:.1%}"
+            verdict += f", robust {worst:.1%}"
         if settings.trial_repeats > 1:
             verdict += f" (split {attempt.repeat + 1})"
         note(f"Tuning {attempt.row.name}, {self.trainer.settings_text(attempt.defense)}: {verdict}")
