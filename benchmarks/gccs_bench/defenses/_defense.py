@@ -58,6 +58,8 @@ _OWN_LOSS_OPTIONS = _ROW_OPTIONS | {"setting": str, "grid": list[int | float]}
 
 @dataclass(frozen=True)
 class Defense:
+    """A loss made of parts, with the options and the network that it is trained with."""
+
     parts: tuple[Part, ...]
     fine_tuned: bool = False
     # The next three replace what the table has.
@@ -91,11 +93,11 @@ class Defense:
 
     @staticmethod
     def names_user_code(text: str) -> bool:
-        """Whether parsing it would import a module."""
+        """Tell whether parsing this name would import a module."""
         return ":" in text.strip().removesuffix(FINE_TUNED)
 
     def configured(self, options: Mapping[str, Any]) -> "Defense":
-        """With options of its own, and those of its parts."""
+        """Return the defense with these options, which are its own or those of its parts."""
         if isinstance(first := self.parts[0], OwnLoss):
             ours = {key: value for key, value in options.items() if key in _OWN_LOSS_OPTIONS}
             checked = checked_options(self.name, ours, _OWN_LOSS_OPTIONS)
@@ -145,13 +147,13 @@ class Defense:
             )
 
     def refuse_options(self, names: Iterable[str], command: str) -> None:
-        """Those of them that it was given, and for which the command has no use."""
+        """Raise ValueError if it was given one of these options, which the command cannot use."""
         given = {*self.options, *(["title"] if self.own_title else [])}
         if moot := [name for name in names if name in given]:
             raise ValueError(f"The {moot[0]} of {self.name} would have no effect in {command}.")
 
     def started_from(self, baseline: "Defense") -> "Defense":
-        """A fine-tuned row has the baseline's network, and its transform unless it has its own."""
+        """Give a fine-tuned row the baseline's network, and its transform unless it has its own."""
         if not self.fine_tuned:
             return self
         transform = self.options.get("transform", baseline.network.transform)
@@ -249,7 +251,7 @@ class Defense:
         return next((part.open_eps for part in self.parts if part.open_eps), None)
 
     def at_eps(self, factor: float) -> "Defense":
-        """With this factor on the training eps of each adversary that has none yet."""
+        """Return the defense with this factor on the eps of each adversary that has none."""
         return replace(self, parts=tuple(p.at_eps(factor) if p.open_eps else p for p in self.parts))
 
     @property
@@ -283,7 +285,7 @@ class Defense:
 
 
 def built_in_parts(row: str) -> list[Part]:
-    """Those that a stored row's name mentions. Unlike parsing it, this imports nothing."""
+    """Return the built-in parts in a stored row's name. Unlike parsing, this imports nothing."""
     names = (text.partition("=")[0] for text in row.removesuffix(FINE_TUNED).split("+"))
     return [PARTS[name]() for name in names if name in PARTS]
 
@@ -293,7 +295,7 @@ def _option_types(part: Part) -> dict[str, Any]:
 
 
 def _depth(part: Wrapper) -> tuple[bool, int]:
-    """Penalties go innermost, to see the images that were trained on, however the name runs."""
+    """Order the wrappers so that penalties are innermost, and see the images trained on."""
     return not isinstance(part, Penalty), list(PARTS).index(part.name)
 
 

@@ -20,7 +20,7 @@ Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Context:
-    """What every row of a table shares."""
+    """The settings that every row's loss shares."""
 
     eps: float
     norm: Norm = field(default_factory=Linf)
@@ -34,7 +34,7 @@ class Context:
     weight_perturbation: float = 0.0  # A row's own, from its `awp` part.
 
     def of_whole_batch(self, pooled: Tensor) -> Tensor:
-        """For a loss that covers every process's images, and so must not get that factor."""
+        """Undo the factor `part_weight`, for a loss that covers every process's images."""
         return pooled / self.part_weight() if self.part_weight else pooled
 
 
@@ -68,7 +68,7 @@ EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1, scales_eps=True)
 
 @dataclass(frozen=True)
 class Part:
-    """A subclass of one of the kinds below. If it is a dataclass, its own fields are options."""
+    """One part of a defense. Subclass one of the kinds below; a dataclass's fields are options."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -88,23 +88,23 @@ class Part:
 
     @property
     def value(self) -> float:
-        """That of its setting."""
+        """The value of its setting: the one that was given, or else the default."""
         assert self.setting is not None, f"{self.name} has no setting."
         return self.setting.default if self.given is None else self.given
 
     @property
     def target_mean(self) -> float | None:
-        """For a part that trains towards GCCS's targets."""
+        """The mean of GCCS's targets, if the part trains towards them."""
         return None
 
     @property
     def decay_factor(self) -> float | None:
-        """For a part that fixes the row's weight decay."""
+        """The factor on the weight decay, if the part fixes one."""
         return None
 
     @property
     def open_eps(self) -> float | None:
-        """For an adversary whose factor on the training eps is not given: the usual one."""
+        """The default factor on the training eps, if it is an adversary that was given none."""
         is_eps = self.setting and self.setting.scales_eps
         return self.value if is_eps and self.given is None else None
 
@@ -123,7 +123,7 @@ class Objective(Part, ABC):
 
     @abstractmethod
     def criterion(self, context: Context) -> Criterion:
-        """A function from (outputs, labels) to a loss."""
+        """Return a function from (outputs, labels) to a loss."""
 
 
 class Wrapper(Part, ABC):
@@ -142,7 +142,7 @@ class Penalty(Wrapper):
 
     @abstractmethod
     def penalty(self, x: Tensor, z: Tensor, fit: Tensor) -> Tensor:
-        """From the images, their outputs and the objective's value."""
+        """Compute the penalty from the images, their outputs and the objective's value."""
 
     def around(self, inner: Step, context: Context) -> Step:
         def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:

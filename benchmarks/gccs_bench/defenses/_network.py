@@ -16,7 +16,7 @@ NETWORK_OPTIONS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class RowNetwork:
-    """Names only, so making one imports nothing. Without a `model`, a row has the table's."""
+    """The names of a row's own network and transform. Without a `model`, it has the table's."""
 
     model: str | None = None
     head: str | None = None
@@ -30,7 +30,7 @@ class RowNetwork:
 
     @property
     def user_code(self) -> list[str]:
-        """What building it would import."""
+        """The `module:name` references that building it would import."""
         names = [self.model] if ":" in str(self.model) else []
         return [name for name in (*names, self.transform) if name is not None]
 

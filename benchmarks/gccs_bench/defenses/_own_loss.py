@@ -34,7 +34,7 @@ class OwnLoss(WholeLoss):
     def configured(
         self, keywords: Mapping[str, Any], tuned: str | None, grid: Sequence[float] | None
     ) -> "OwnLoss":
-        """It refuses now whatever the call would refuse in training."""
+        """Return the loss with these keywords, and refuse now what a call would refuse later."""
         named = self._parameters
         if (tuned is None) != (grid is None):
             example = next((name for name in named if name not in _OFFERED), "lam")
@@ -70,7 +70,7 @@ class OwnLoss(WholeLoss):
 
     @property
     def value(self) -> float:
-        """Until it is tuned, the function's own default."""
+        """The value of the tuned keyword. Until it is tuned, that is the function's own default."""
         if self.given is None and self._default is not None:
             return self._default
         value = super().value
@@ -78,7 +78,7 @@ class OwnLoss(WholeLoss):
 
     @property
     def source(self) -> str | None:
-        """What it is offered counts too, since earlier releases left it its defaults."""
+        """The digest of its source files, with the names of the table's arguments that it takes."""
         digest = source_digest(self.reference)
         return digest and "-".join([digest, *self.offered])
 
@@ -96,7 +96,7 @@ class OwnLoss(WholeLoss):
 
     @property
     def _parameters(self) -> dict[str, inspect.Parameter]:
-        """Those that have a name, after the model, the images and the labels."""
+        """The named parameters that follow the model, the images and the labels."""
         others = list(self._signature.parameters.values())[3:]
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
         return {one.name: one for one in others if one.kind in kinds}

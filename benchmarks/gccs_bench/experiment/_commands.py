@@ -40,7 +40,7 @@ class Rows(Section):
 
 
 class Attacks(Section):
-    """The record holds what these come to: each attack's own settings."""
+    """The options that choose the attacks. A table records each attack's resulting settings."""
 
     heading = "attacks"
 
@@ -84,7 +84,7 @@ class TableOutput(Section):
 
 
 class TrainingCommand(Command, Processes, Device, Validation, Training, Data):
-    """What `gccs table` and `gccs train` share."""
+    """The options that `gccs table` and `gccs train` share."""
 
     heading = "hardware"
 
@@ -93,7 +93,7 @@ class TrainingCommand(Command, Processes, Device, Validation, Training, Data):
     ] = False
 
     def with_preset(self) -> Self:
-        """A flag beats the preset, which beats the default."""
+        """Return the options with the preset's values for those that were not given."""
         if self.preset is None:
             return self
         check_known("There is no preset", self.preset, PRESETS)

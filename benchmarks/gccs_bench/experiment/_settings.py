@@ -117,7 +117,7 @@ class Regime(Section):
 
 
 class Training(Regime, Schedule):
-    """All that the rows of one table share in training."""
+    """The options of training that all rows of a table share."""
 
     heading = "training"
 
@@ -263,4 +263,4 @@ class Measuring(Section):
 
 
 class Settings(Measuring, TuningPlan, Training):
-    """What must agree for runs to share a table, besides the data and the attacks."""
+    """The options that must agree for runs to share a table, besides the data and the attacks."""

@@ -16,7 +16,10 @@ _BINS, _CLASSES_DRAWN, _SAMPLES, _SAMPLE_SIDE = 40, 10, 8, 48
 
 
 def describe_outputs(z: Tensor, y: Tensor, simplex: Simplex | None) -> OutputSummary:
-    """Separability for any model; with `simplex`, also the distance from its target Gaussians."""
+    """Summarise a model's outputs by their histograms and the separability of the classes.
+
+    With a `simplex`, it also measures how far they are from their target Gaussians.
+    """
     z = z.double()
     groups = {int(label): z[y == label] for label in y.unique()}
     # Adding one number to all of an image's outputs changes no decision, so leave that out.
@@ -42,7 +45,7 @@ def describe_outputs(z: Tensor, y: Tensor, simplex: Simplex | None) -> OutputSum
 
 
 def _gaussian_fits(groups: dict[int, Tensor], simplex: Simplex) -> list[list[float]]:
-    """For each class: its mean's distance and its std, in target stds, and its kurtosis."""
+    """Return each class's mean offset and spread, in target deviations, and its kurtosis."""
     fits = []
     for label, rows in groups.items():
         centred = rows - rows.mean(dim=0)
@@ -63,7 +66,7 @@ def samples(model: nn.Module, x: Tensor, adversarial: Tensor, y: Tensor) -> Samp
 
 
 def _strip(images: Tensor) -> str:
-    """The first few images side by side, as a base64 PNG."""
+    """Return the first few images side by side, as a PNG in base64."""
     # It takes a second to import, and `gccs report` does not need it.
     from torchvision.transforms.functional import resize, to_pil_image
 

@@ -1,4 +1,4 @@
-"""`gccs_bench.table`."""
+"""The Python function behind `gccs table`."""
 
 import inspect
 from typing import Any

@@ -56,7 +56,11 @@ class OwnAttack(Attack):
 def build_attack(
     name: str, options: Mapping[str, Any], flags: Mapping[str, Any], typed: Collection[str] = ()
 ) -> Attack:
-    """A built-in attack also takes its `flags`. Those that were `typed` beat its `options`."""
+    """Build an attack from its name and its `options` in a config file.
+
+    A built-in attack also takes its `flags`. Those that were `typed` on the command line override
+    its options.
+    """
     toolkit, _, class_name = name.partition("/")
     if toolkit in BY_TOOLKIT:
         return BY_TOOLKIT[toolkit](class_name, options)
@@ -76,6 +80,6 @@ def build_attack(
 
 
 def recorded_attack(name: str, settings: Mapping[str, Any]) -> Attack:
-    """For its title and description: the toolkit need not be installed."""
+    """Rebuild a stored attack for its title and description, which needs no toolkit."""
     kind = ATTACKS[name]
     return kind(**{key: settings[key] for key in option_types(kind) if key in settings})

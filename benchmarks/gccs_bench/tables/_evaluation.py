@@ -29,6 +29,8 @@ _BATCH, _TINY_BATCH_VALUES = 128, 2**15  # Tiny images go in larger batches.
 
 @dataclass(frozen=True)
 class WorstCases:
+    """The audit's results for one model, at each eps."""
+
     by_eps: list[Attacked]
     samples: Samples
     warned_at_own_budget: list[str]
@@ -36,6 +38,8 @@ class WorstCases:
 
 @dataclass
 class Evaluation:
+    """Measures one model's clean accuracy, its accuracy under each attack, and its curves."""
+
     model: nn.Module
     test: Split
     plan: TablePlan
@@ -51,6 +55,7 @@ class Evaluation:
         self.counted = [attack for attack in self.plan.attacks if not attack.has_own_budget]
 
     def completed(self, run: Run, simplex: Simplex | None) -> Run:
+        """Return the run with all its figures. A model that has collapsed is not attacked."""
         run = run.unattacked()
         z = outputs(self.model, self.test)
         right = (z.argmax(dim=1) == self.test.labels) & z.isfinite().all(dim=1)
@@ -89,7 +94,7 @@ class Evaluation:
         return correct(self.model, Split.whole(ImagesInMemory(images), self.y[: len(images)]))
 
     def _survived(self, adversarial: Tensor) -> Tensor:
-        """An attacker may always leave an image alone, so it must be right both ways."""
+        """Tell which images are classified correctly both before and after an attack."""
         return self._right(self.x[: len(adversarial)]) & self._right(adversarial)
 
     def _examples(self, attack: Attack, threat: Threat) -> Tensor:
@@ -142,6 +147,7 @@ class Evaluation:
         return WorstCases(by_eps, shown, [one.kind for one in by_eps[0].warnings[at_first_eps:]])
 
     def _with_worst_case_of(self, attack: Attack, found: Attacked) -> Attacked:
+        """Add the robust accuracy at the budget of an attack that has its own, such as JSMA."""
         threat, count = self.plan.threat_for(attack), self.settings.jsma_images
         (report,) = self._audited([threat.eps], threat.norm, slice(count), **self.side_audit)
         survived = report.survived & self._outcomes(attack, threat).as_mask()
@@ -179,7 +185,11 @@ class Evaluation:
     def _worst_cases_at(
         self, budgets: list[float], known: dict[float, dict[str, Outcomes]]
     ) -> Tensor:
-        """Budgets × images. Between two known budgets, only the images that fell there are open."""
+        """Return which images are robust at each budget, as a mask of budgets × images.
+
+        Between two known budgets, only the images that are robust at the lower one and not at the
+        higher one need an attack.
+        """
         count, norm = self.settings.curve_images, self.plan.threat.norm
         left = {eps: one[WORST_CASE].as_mask()[:count] for eps, one in known.items()}
         left |= {0.0: self._right(self.x[:count]), math.inf: torch.zeros(count, dtype=torch.bool)}

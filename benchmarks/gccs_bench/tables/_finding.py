@@ -17,7 +17,11 @@ _DEFAULT_PARENT = Path("runs")
 
 
 def default_folder(plan: TablePlan) -> Path:
-    """Named after all that training and tuning depend on, so that other attacks share it."""
+    """Return the folder for a command without --out.
+
+    Its name comes from all that training and tuning depend on, so that commands which differ only
+    in their attacks share it.
+    """
     protocol = plan.protocol
     stem = Path(protocol.dataset).stem.replace(":", "-")  # Windows allows no colon.
     key = [training_key(protocol), tuning_key(protocol)]
@@ -40,7 +44,10 @@ def default_folder(plan: TablePlan) -> Path:
 
 
 def stored_results(output: OutputFolder, experiment: Experiment) -> Results | None:
-    """As the main process sees it: another host may have an older file in its cache."""
+    """Return the folder's results, or None if it has none or they are to be overwritten.
+
+    The main process reads them for all, since another host may have an older file in its cache.
+    """
 
     def read() -> bytes:
         if experiment.overwrite or not (path := output.path / RESULTS_RECORD.file).exists():

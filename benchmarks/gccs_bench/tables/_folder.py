@@ -19,7 +19,7 @@ class TableFolder:
     """Writes a table to its folder, and deletes only the files that a table wrote there."""
 
     def __init__(self, output: OutputFolder, given: Sequence[str]) -> None:
-        """`given` are the user's models, which must outlive this command wherever they lie."""
+        """Open the folder. `given` names the user's models, which must never be deleted."""
         self.output, self.given = output, {Path(one).expanduser().resolve() for one in given}
         self.grows = self.replaces = False
         self.written: set[str] = set()

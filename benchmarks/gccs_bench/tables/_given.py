@@ -1,4 +1,4 @@
-"""A row that is a user's model, from `--checkpoint`."""
+"""A row that is a user's trained model, named with `--checkpoint`."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,11 @@ _ASSUMPTION = "The data has no test split, so the held-out fifth was taken as un
 
 @dataclass(frozen=True)
 class GivenRow:
-    """`model` has the table's classes first, in their order, and then any other outputs."""
+    """A user's model as a row of the table.
+
+    `model` gives the outputs for the table's classes first, in the table's order, and then any
+    others.
+    """
 
     name: str
     audited: AuditedModel
@@ -78,7 +82,7 @@ class GivenRow:
         return self.audited.opened.reading.of(images, self.audited.opened.data.name)
 
     def run(self, seed: int) -> Run:
-        """What there is to say of it before any attack."""
+        """Return the row's record as it is before any attack."""
         opened, caveats = self.audited.opened, list(map(str, self.audited.warnings))
         if (shape := self.audited.images.shape) != opened.data.shape:
             caveats.append(f"it takes images of {shape}, where the table's are {opened.data.shape}")
@@ -97,7 +101,7 @@ class GivenRow:
         return checkpoint_name(f"given-{self.name.removesuffix('.safetensors')}")
 
     def files(self) -> dict[str, bytes]:
-        """Its checkpoint, if one can hold all that the row was attacked with."""
+        """Return its checkpoint, if a checkpoint can describe the whole model that was attacked."""
         opened = self.audited.opened
         if not self._can_be_saved:
             return {}

@@ -13,6 +13,7 @@ _ROUNDING = 1e-4  # Of a loss's value, between machines.
 
 
 def training_key(protocol: Protocol) -> dict[str, Any]:
+    """Return all that the training of every row depends on, under the flags' names."""
     training = Training.of(protocol.settings).but(eps=protocol.settings.eps[:1])
     key = {"dataset": protocol.dataset, "data": protocol.data, **_by_flag(vars(training))}
     digests = zip(CODE_KEYS, (protocol.model_source, protocol.start_weights), strict=True)
@@ -20,10 +21,12 @@ def training_key(protocol: Protocol) -> dict[str, Any]:
 
 
 def tuning_key(protocol: Protocol) -> dict[str, Any]:
+    """Return all that the search for hyperparameters depends on, besides training."""
     return _by_flag(vars(TuningPlan.of(protocol.settings)))
 
 
 def attack_key(protocol: Protocol) -> dict[str, Any]:
+    """Return all that the figures of a trained model depend on."""
     key = _by_flag(attack_settings(protocol)) | {"attacks": tuple(protocol.stock)}
     return key | {f"the attack {name}": settings for name, settings in protocol.stock.items()}
 
@@ -39,7 +42,7 @@ def _by_flag(options: Mapping[str, Any]) -> dict[str, Any]:
 def changes_in(
     key: Callable[[Protocol], dict[str, Any]], old: Protocol, new: Protocol
 ) -> dict[str, str]:
-    """Each part of a stage's key that differs, with that in words."""
+    """Return each part of a stage's key that differs, with a clause that describes the change."""
     before, now, changes = key(old), key(new), {}
     for name in (name for name in now if before.get(name, now[name]) != now[name]):
         if isinstance(now[name], dict | DataRecord) or name in CODE_KEYS:
@@ -54,5 +57,6 @@ def _shown(value: object) -> str:
 
 
 def same_loss(row: Defense, results: Results) -> bool:
+    """Tell whether the row's loss still has its stored value on the fixed batch."""
     stored, value = results.loss_values.get(row.name), row.loss_value
     return stored is None or value is None or math.isclose(stored, value, rel_tol=_ROUNDING)

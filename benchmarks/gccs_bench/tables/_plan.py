@@ -36,6 +36,8 @@ _SMALL_WEIGHTS, _SMALL_IMAGE, _MOST_THREADS_A_RUN = 1_000_000, 3 * 32 * 32, 4
 
 @dataclass(frozen=True)
 class TablePlan:
+    """The data, rows and attacks of a table, built from its options."""
+
     experiment: Experiment  # As it was given.
     settings: Settings  # With the defaults filled in.
     trainer: Trainer
@@ -106,7 +108,7 @@ class TablePlan:
 
     @property
     def test_split(self) -> Split:
-        """The attacked images are its first."""
+        """The test images, in an order that puts the attacked ones first."""
         settings = self.settings
         return attacked_sample(self.trainer.data.test, settings.test_images, settings.sample)
 
@@ -128,8 +130,10 @@ class TablePlan:
         )
 
     def forks(self, runs: int) -> int:
-        """How many processes share so many runs, or 0 for none. It goes by the command alone, since
-        the number of threads changes the rounding, and a resumed run must round as before.
+        """Return how many processes should share this many runs, or 0 to run them in this one.
+
+        The answer depends on the command alone, since the number of threads changes the rounding,
+        and a resumed run must round as it did before.
         """
         threads = torch.get_num_threads()
         is_worthwhile = min(threads, runs) > 1 and threads <= _MOST_THREADS_A_RUN * runs
@@ -149,6 +153,7 @@ class TablePlan:
             self._rehearse(given.name, given.model, given.prepared(images))
 
     def _rehearse(self, name: str, model: nn.Module, images: Split) -> None:
+        """Try the attacks on a few images, so that a fault shows before any training."""
         x, y = images.tensors()[0], outputs(model, images).argmax(dim=1)
         needy = [attack.name for attack in self.attacks if attack.needs_gradient]
         with under_attack(model, seed=0) as guarded:
@@ -181,7 +186,7 @@ class TablePlan:
 
     @cached_property
     def _untrained(self) -> list[tuple[Defense, nn.Module]]:
-        """The first row of each network, with its model."""
+        """One untrained model for each distinct network, with the first row that uses it."""
         first = {row.network: row for row in reversed(self.defenses)}
         return [(row, self.trainer.untrained(row, 0)) for row in first.values()]
 

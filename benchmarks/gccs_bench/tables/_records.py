@@ -72,7 +72,7 @@ class Column:
 
     @property
     def worst_case(self) -> str:
-        """The key of a run's outcomes under this attack and the audit, at the attack's budget."""
+        """The key of the outcomes under both this attack and the audit, at the attack's budget."""
         return f"worst_case_{self.name}"
 
     @classmethod
@@ -113,15 +113,16 @@ class Hyperparameters:
 
     @property
     def optimizer(self) -> tuple[float, float]:
-        """The two that mean the same for every row."""
+        """The learning rate and the weight decay, which mean the same for every row."""
         return self.learning_rate, self.weight_decay
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Its accuracies are on validation images. A collapsed trial is not attacked.
+    """One choice of hyperparameters, with its accuracies on validation images.
 
-    One with a warning was attacked again with more effort, and `worst_case` counts both attacks.
+    A collapsed trial is not attacked. One that drew a warning was attacked again with more effort,
+    and `worst_case` counts both attacks.
     """
 
     setting: int | float | None  # None where the row has none to tune.
@@ -139,7 +140,7 @@ class Trial:
 
     @classmethod
     def pooled(cls, repeats: list["Trial"]) -> "Trial":
-        """Their means. One repeat's warning or collapse counts for all."""
+        """Average the repeats of a trial. A warning or a collapse in one counts for all."""
         worst = [one.worst_case for one in repeats if one.worst_case is not None]
         return replace(
             repeats[0],
@@ -176,7 +177,7 @@ class Tuning:
 
     @property
     def at_grid_ends(self) -> list[str]:
-        """The hyperparameters that are the least or the most that was tried, and not zero."""
+        """The selected hyperparameters that are the smallest or largest tried, and not zero."""
         ends = []
         for name, value in vars(self.hyperparameters).items():
             tried = {getattr(trial, name) for trial in self.trials}
@@ -187,7 +188,7 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Samples:
-    """The first few images as base64 PNG strips, with their labels and the worst predictions."""
+    """The first few images as PNG strips, with their labels and the predictions under attack."""
 
     clean: str
     adversarial: str
@@ -197,7 +198,10 @@ class Samples:
 
 @dataclass(frozen=True)
 class GaussianFit:
-    """Means over the classes. The offset and the spread are in target standard deviations."""
+    """How well the outputs fit their target Gaussians, averaged over the classes.
+
+    The offset and the spread are in target standard deviations.
+    """
 
     offset: float
     spread: float
@@ -214,7 +218,7 @@ class OutputSummary:
 
 @dataclass(frozen=True)
 class Attacked:
-    """What the attacks left at one eps."""
+    """A model's outcomes under the attacks at one eps."""
 
     eps: float
     outcomes: dict[str, Outcomes]
@@ -260,12 +264,12 @@ class Run:
         return self.epochs is None
 
     def unattacked(self) -> "Run":
-        """With only what its training, or its file, says."""
+        """Return the run with only the facts of its training or of its file."""
         blank = Run(self.row, self.seed, self.source, self.title)
         return replace(blank, **{name: getattr(self, name) for name in _OF_TRAINING})
 
     def at(self, eps: float) -> "Run":
-        """As if one of the other budgets were the first."""
+        """Return the run as if `eps` were the table's first budget."""
         for other in self.at_other_eps:
             if other.eps == eps:
                 outcomes = {CLEAN: self.outcomes[CLEAN]} | other.outcomes
@@ -295,7 +299,7 @@ class Results:
     has_built_in_data: bool = True
 
     def by_eps(self) -> list["Results"]:
-        """A view for each budget. Attacks with a budget of their own are in the first alone."""
+        """Return a view for each eps. Only the first has the attacks with their own budget."""
         shared = [column for column in self.columns if not column.has_own_budget]
         views = [self]
         for eps in self.protocol.settings.eps[1:]:
@@ -306,10 +310,10 @@ class Results:
 
 
 def checkpoint_name(stem: str) -> str:
-    """From the table's folder. Windows allows no colon, and a hub's name has a slash."""
+    """Return a checkpoint's path in the table's folder, without colons or further slashes."""
     return f"checkpoints/{re.sub(r'[:/]', '-', stem)}.safetensors"
 
 
 def stored_checkpoint(run: Run) -> str | None:
-    """By its name alone, since results.json could say anything."""
+    """Return a run's checkpoint inside the folder, whatever path results.json gives for it."""
     return run.checkpoint and f"checkpoints/{Path(run.checkpoint).name}"

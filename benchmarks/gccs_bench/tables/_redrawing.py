@@ -78,7 +78,7 @@ def _blaming(paths: Sequence[Path]) -> Iterator[None]:
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
-    """Without what they share, since they may end up in a paper."""
+    """Name the folders without the path that they share, since the names may reach a paper."""
     places = [p.parent if p.name == RESULTS_RECORD.file else p for p in map(Path.resolve, paths)]
     shared = os.path.commonpath([place.parent for place in places])
     return [place.relative_to(shared).as_posix() for place in places]

@@ -63,7 +63,7 @@ def _from_version_2(old: Json) -> Json:
 
 
 def _settings(protocol: Json) -> Json:
-    """Its sections become one set of options. What it did not record had today's default."""
+    """Merge version 2's sections into one set of options. Missing ones had today's defaults."""
     training, tuning, attacks = (protocol[key] for key in ("training", "tuning", "attacks"))
     settings = {"preset": protocol["preset"], "tune": ["decay", "setting"]}
     settings |= training["schedule"] | training.get("regime", {})
@@ -108,7 +108,7 @@ def _from_version_1(old: Json) -> Json:
 
 
 def _parts(row: str) -> dict[str, str]:
-    """Each part's name, with its setting as written."""
+    """Return the name of each part of a row, with its setting as it was written."""
     return dict(text.partition("=")[::2] for text in row.removesuffix(":fine-tuned").split("+"))
 
 
@@ -120,7 +120,7 @@ def _optimizer(row: str, schedule: Json, factor: float | None = None) -> Json:
 
 
 def _tuning(row: str, old: Json, schedule: Json) -> Json:
-    """Cross-entropy's setting was a factor on the weight decay."""
+    """Convert a search of version 1, where cross-entropy's setting scaled the weight decay."""
     tuned_part = [name for name, written in _parts(row).items() if not written][-1]
 
     def knobs(key: str, value: float) -> Json:

@@ -1,4 +1,4 @@
-"""What still holds of the table that a folder has, stage by stage."""
+"""Deciding which of a folder's stored results still hold, stage by stage."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ from .tuning import as_tuned, needs_tuning
 
 
 class Reuse:
-    """It refuses a folder that holds another table, and says what must be measured again.
+    """Compares a folder with a command, and refuses one that holds another table.
 
     Attributes:
         results: The table that this command begins with. It has no runs yet.
@@ -74,14 +74,17 @@ class Reuse:
         self.results = self._begun(fresh)
 
     def rows_to_tune(self) -> list[Defense]:
-        """All of them or none, since a new row changes the floor and the shared trials."""
+        """Return every row that can be tuned if any lacks a stored search, and otherwise none.
+
+        A new row changes the minimum clean accuracy and the trials that the rows share.
+        """
         if self.plan.settings.tuning == "never" or self.plan.experiment.reaudit:
             return []
         rows = [row for row in self.rows.values() if needs_tuning(row)]
         return rows if any(row.name not in self.tuning for row in rows) else []
 
     def jobs(self, tuning: Mapping[str, Tuning]) -> list[Job]:
-        """The folder's runs in their order, and then this command's."""
+        """Return the folder's runs in their stored order, followed by this command's new ones."""
         plan, stored = self.plan, self.stored
         runs = {(run.row, run.seed): run for run in stored.runs}
         wanted = [*runs]
@@ -108,11 +111,12 @@ class Reuse:
         return jobs
 
     def replaces_results(self, jobs: Iterable[Job]) -> bool:
-        """Whether any stored figure gives way to a new one."""
+        """Tell whether any stored figure gives way to a new one."""
         finished = sum(job.is_finished for job in jobs)
         return finished < len(self.stored.runs) or self.tuning.keys() != self.stored.tuning.keys()
 
     def announce(self) -> None:
+        """Say which stored results must be measured again, and why."""
         stored, reasons = self.stored, [*self.retraining.values(), *self.retuning.values()]
         reasons += [f"{name} has been edited, or what it reads has" for name in sorted(self.edited)]
         if self.plan.experiment.retune and stored.tuning:
@@ -159,7 +163,11 @@ class Reuse:
         )
 
     def _refuse_another_table(self) -> None:
-        """An earlier release had other defaults and splits, so there only a flag can clash."""
+        """Raise ValueError if the folder's table has other data or settings.
+
+        An earlier release had other defaults and splits, so for its folders only a flag that the
+        user gave can clash.
+        """
         experiment, clashes = self.plan.experiment, dict(self.retraining)
         for key in CODE_KEYS:  # An edit, which is measured again.
             clashes.pop(key, None)
@@ -182,7 +190,7 @@ class Reuse:
         raise ValueError(f"{self.output.path} holds another table: {reasons}. {advice}")
 
     def _refuse_other_networks(self) -> None:
-        """Nothing is trained again, so each checkpoint needs the code that it was trained with."""
+        """Raise ValueError if --reaudit would load a checkpoint into a different network."""
         for name in sorted(self.edited & self.rows.keys()):
             row = self.rows[name]
             is_other = RowNetwork.of(row.options) != stored_network(self.stored, name)
@@ -201,6 +209,7 @@ class Reuse:
         return tuned | {run.row: run.source for run in self.stored.runs}
 
     def _edited_rows(self) -> set[str]:
+        """Return the stored rows whose code, options or model have changed."""
         stored, sources = self.stored, self._sources
         edited = {
             name
@@ -226,6 +235,7 @@ class Reuse:
         return edited & {*stored.tuning, *(run.row for run in stored.runs)}
 
     def _true_tuning(self) -> dict[str, Tuning]:
+        """Return the stored searches that still hold."""
         stored, experiment = self.stored, self.plan.experiment
         if experiment.reaudit:
             return stored.tuning
@@ -234,7 +244,7 @@ class Reuse:
         return {name: one for name, one in stored.tuning.items() if name not in self.edited}
 
     def _lost_rows(self) -> set[str]:
-        """Those that must be measured again, of which this command has neither code nor model."""
+        """Return the outdated rows whose code or model this command lacks."""
         stored, named = self.stored, {*self.rows, *(row.name for row in self.plan.given)}
         lost = {*stored.pending, *(stored.tuning if self.rows_to_tune() else ())} - named
         for run in stored.runs:
@@ -258,6 +268,7 @@ class Reuse:
         return lost
 
     def _begun(self, fresh: Results) -> Results:
+        """Return the table that this command begins with, which has no runs yet."""
         stored, experiment, protocol = self.stored, self.plan.experiment, fresh.protocol
         commands = list(dict.fromkeys([*map(public_command, stored.commands), *fresh.commands]))
         if experiment.reaudit:  # All but the attacks stays as it was measured.
@@ -282,7 +293,7 @@ class Reuse:
         )
 
     def _is_trained(self, run: Run, tuning: Mapping[str, Tuning]) -> bool:
-        """Whether its model is the one that this command would train, or was given."""
+        """Tell whether a run's model is the one that this command would train, or was given."""
         if run.row in self.edited:
             return False
         if run.is_given or self.plan.experiment.reaudit:

@@ -8,7 +8,11 @@ from ._records import Results
 
 
 def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
-    """A name in a file never imports a user's code, or builds a network."""
+    """Return this command's rows, and the folder's built-in ones, by name.
+
+    A stored row that has a user's code or a network of its own is left out, since a name in a file
+    must never import code or build a network.
+    """
     trained = (run.row for run in stored.runs if not run.is_given)
     names = [*stored.tuning, *trained, *stored.pending]
     named = {row.name: row for row in plan.defenses}
@@ -36,7 +40,7 @@ def stored_network(stored: Results, row: str) -> RowNetwork:
 
 
 def has_own_network(stored: Results, row: str) -> bool:
-    """Then the table's network cannot take its checkpoint."""
+    """Tell whether a stored row has its own network, so that the table's cannot load it."""
     rows = [row, BASELINE] if row.endswith(FINE_TUNED) else [row]
     return any(stored_network(stored, name) != RowNetwork() for name in rows)
 

@@ -31,7 +31,7 @@ _PACKAGES = ("torch", "torchvision", "timm", "adversarial-robustness-toolbox")
 
 @dataclass(frozen=True)
 class Job:
-    """One row at one seed."""
+    """One row at one seed, with whatever the folder has of it."""
 
     name: str
     seed: int
@@ -41,7 +41,7 @@ class Job:
 
     @property
     def file_names(self) -> list[str]:
-        """From the table's folder. The first is its checkpoint."""
+        """The paths of its files within the table's folder. The first is its checkpoint."""
         if isinstance(self.row, GivenRow):
             return [self.row.checkpoint_name]
         checkpoint = checkpoint_name(f"{self.name}-seed{self.seed}")
@@ -68,7 +68,7 @@ class RunStages:
     results: Results  # The table so far, which has no runs.
 
     def train(self) -> None:
-        """Fine-tuned rows start from the baseline, which is therefore in a round before them."""
+        """Train the missing models in two rounds, since fine-tuned rows start from the baseline."""
         new = [job for job in self.jobs if job.stored is None and isinstance(job.row, Defense)]
         fine_tuned = [job for job in new if job.name.endswith(FINE_TUNED)]
         starts = {
@@ -82,12 +82,12 @@ class RunStages:
                 pass
 
     def attack(self) -> Iterator[None]:
-        """It yields whenever a run has finished."""
+        """Attack the models that lack figures, and yield whenever one is finished."""
         tasks = [partial(self._attack, job) for job in self.jobs if not job.is_finished]
         return self._run_each(tasks, "Attacking")
 
     def finished(self, job: Job) -> Run | None:
-        """No stage is keyed by a title, so a run gets its own only here."""
+        """Return a job's finished run, or None. The title is set here, since no key includes it."""
         run = job.stored if job.is_finished else self._attack_work(job).record(Run)
         if (
             run is None
@@ -98,7 +98,7 @@ class RunStages:
         return replace(run, title=job.row.title)
 
     def new_files(self, job: Job) -> dict[str, Content]:
-        """Each is read only when it is written, since together they may not fit in memory."""
+        """Return a job's new files. Each is read only when it is written, to save memory."""
         if job.stored is not None:
             return {}
         if isinstance(job.row, GivenRow):
@@ -114,7 +114,7 @@ class RunStages:
         return self.output.work.workers.run_each(tasks, description, forks)
 
     def _start_of(self, job: Job) -> Job:
-        """The baseline at its seed, from the folder if the files there are whole."""
+        """Return the baseline's job at this seed: the folder's, if its files are intact."""
         for other in self.jobs:
             if (other.name, other.seed) == (BASELINE, job.seed) and other.stored:
                 paths = {name: self.output.path / name for name in other.file_names[:2]}
@@ -165,7 +165,7 @@ class RunStages:
         work.under("epochs").discard()
 
     def _trained(self, job: Job) -> tuple[Run, dict[str, bytes]]:
-        """A trained row's record and files, from the folder or from the work so far."""
+        """Return a trained row's record and files, from the folder or from the work store."""
         if job.stored is not None:
             paths = {name: self.output.path / name for name in job.file_names}
             return job.stored, {k: path.read_bytes() for k, path in paths.items() if path.is_file()}
@@ -225,7 +225,7 @@ class RunStages:
 
 
 def _with_earlier_breaks(now: Run, before: Run) -> Run:
-    """On the same images, one that an earlier audit of this model broke stays broken."""
+    """Count an image as misclassified if an earlier audit of this model found it to be."""
 
     def lowest(outcomes: dict[str, Outcomes], earlier: dict[str, Outcomes]) -> dict[str, Outcomes]:
         ours, theirs = outcomes.get(WORST_CASE), earlier.get(WORST_CASE)

@@ -9,7 +9,7 @@ from ._summary import has_altered_training_set, measures_of, rows_of
 
 
 def caption(tables: Sequence[Results], keys: Sequence[str]) -> str:
-    """`tables` stand side by side. Where they differ, their values are given in that order."""
+    """Return the caption of tables that stand side by side. Differing values are in that order."""
     counts = [[len(row.seeds) for row in rows_of(one)] for one in tables]
     seeds = f"Mean ± standard deviation over {_each(map(seeds_text, counts))}"
     sentences = [
@@ -39,7 +39,7 @@ def _images(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str]:
 
 
 def _apart(tables: Sequence[Results], keys: Sequence[str]) -> list[tuple[Results, Column]]:
-    """The attacks with a budget of their own that are shown, or whose worst case is."""
+    """Return the attacks with a budget of their own that are shown, or whose worst case is."""
     return [
         (one, column)
         for one in tables

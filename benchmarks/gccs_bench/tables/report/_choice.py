@@ -9,7 +9,10 @@ from ._columns import GAIN, column_keys
 
 
 def row_keys(results: Results) -> dict[str, str]:
-    """What each row is called across tables: `pgd-at=1` is `pgd-at`, unless there are several."""
+    """Return the name by which each row is matched across tables.
+
+    It lacks the setting, so that `pgd-at=1` is `pgd-at`, unless the table has several such rows.
+    """
     given = {run.row for run in results.runs if run.is_given}
     names = dict.fromkeys([run.row for run in results.runs] or results.tuning)
     bare = {name: name if name in given else re.sub(r"=[^+:]*", "", name) for name in names}
@@ -17,7 +20,7 @@ def row_keys(results: Results) -> dict[str, str]:
 
 
 def with_rows(tables: Sequence[Results], rows: Sequence[str]) -> list[Results]:
-    """As if the tables had these rows alone, in this order."""
+    """Return the tables with only these rows, in this order."""
     if not rows:
         return list(tables)
     keys = list(map(row_keys, tables))
@@ -34,7 +37,7 @@ def with_rows(tables: Sequence[Results], rows: Sequence[str]) -> list[Results]:
 
 
 def chosen_columns(tables: Sequence[Results], columns: Sequence[str]) -> list[str]:
-    """Their keys. A name may have hyphens where its key has underscores."""
+    """Return the keys of these columns. A name may have hyphens where its key has underscores."""
     if not columns:
         return []
     known = {key.replace("_", "-"): key for results in tables for key in column_keys(results)}

@@ -12,12 +12,12 @@ GAIN, PUBLISHED = "gain", "published"
 
 
 def slug(text: str) -> str:
-    """For the name of a file or a label."""
+    """Return a text in a form that can name a file or a LaTeX label."""
     return re.sub(r"[\W_]+", "-", text).strip("-").lower()
 
 
 def column_keys(results: Results) -> list[str]:
-    """All that this table has figures for."""
+    """Return the keys of all the columns that this table has figures for."""
     rows, keys = rows_of(results), [PUBLISHED, *(one.key for one in measures_of(results)), GAIN]
     return [key for key in keys if any(_cell(row, key).text != BLANK for row in rows)]
 
@@ -36,7 +36,7 @@ def main_table(results: Results, keys: Sequence[str]) -> PaperTable:
 def columns_of(
     results: Results, rows: Sequence[RowSummary | None], keys: Sequence[str]
 ) -> list[PaperColumn]:
-    """An attack with a budget of its own always brings the worst case at that budget."""
+    """Return these columns. An attack with its own budget brings the worst case at that budget."""
     beside = {one.name: one.worst_case for one in results.columns if one.has_own_budget}
     attached = [beside[key] for key in keys if key in beside]
     headings = {measure.key: measure.title for measure in measures_of(results)}
@@ -71,7 +71,7 @@ def network(results: Results) -> str:
 
 
 def gain_scope(results: Results) -> str:
-    """How many seeds the gains rest on, for their column's heading."""
+    """Say how many seeds the gains rest on, for their column's heading."""
     return seeds_text([row.paired_seeds for row in rows_of(results) if row.paired_seeds] or [1])
 
 
@@ -112,7 +112,7 @@ def _percent(row: RowSummary, measure: Measure) -> float | None:
 def _with_best(
     cells: list[Cell], rows: Sequence[RowSummary | None], measure: Measure | None
 ) -> list[Cell]:
-    """Figures that print alike are equally good, and where all do, none stands out."""
+    """Mark the cells that print the highest figure, unless all print the same."""
     figures = [_percent(row, measure) if row and measure else None for row in rows]
     measured = [figure for figure in figures if figure is not None]
     if len(set(measured)) < 2:

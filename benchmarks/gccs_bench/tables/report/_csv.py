@@ -29,7 +29,7 @@ def _cell(value: object) -> object:
 
 
 def _record(row: RowSummary) -> dict[str, Any]:
-    """Columns are only ever added at the end, for programs that read them by position."""
+    """Return a row's record. New columns go at the end, for programs that read by position."""
     first, measures = row.runs[0], measures_of(row.results)
     record = {
         "row": row.name,

@@ -32,7 +32,7 @@ _STYLE: dict[Any, Any] = {"font.family": ["STIXGeneral", "DejaVu Sans"], "axes.t
 
 
 def curves_figure(rows: list[RowSummary], names: Sequence[str], width: float) -> Figure:
-    """A panel for each of `names`, over one legend. Fixed margins spare a costly layout."""
+    """Draw a panel for each of `names`, over one legend. Fixed margins save a slow layout."""
     # The long names of fine-tuned rows then share the legend's last column.
     rows = sorted(rows, key=lambda row: row.name.endswith(FINE_TUNED))
     labels = [textwrap.fill(one_line(row.label), int((width - _HANDLE) / _LETTER)) for row in rows]
@@ -66,7 +66,7 @@ def curves_figure(rows: list[RowSummary], names: Sequence[str], width: float) ->
 
 
 def _legend_shape(labels: list[str], width: float) -> tuple[int, int]:
-    """The most columns that fit, and the lines of the longest."""
+    """Return the most columns that fit the width, and the number of lines in the longest."""
     font = FontProperties(family=_STYLE["font.family"], size=_LEGEND_FONT)
 
     def inches(line: str) -> float:
@@ -103,7 +103,7 @@ def _draw_panel(panel: Axes, rows: list[RowSummary], name: str) -> None:
 
 
 def _draw_worst_cases(panel: Axes, rows: list[RowSummary], column: Column, end: float) -> None:
-    """In a band beside the curves, since they were measured at the table's budget alone."""
+    """Draw the robust accuracies in a band beside the curves, since they are at one budget."""
     protocol = rows[0].results.protocol
     measure = Measure(column.worst_case, "", column.worst_case)
     places = end * np.linspace(1.13, 1.47, len(rows) + 2)[1:-1]
@@ -119,7 +119,7 @@ def _draw_worst_cases(panel: Axes, rows: list[RowSummary], column: Column, end: 
 
 
 def _styles(rows: list[RowSummary]) -> list[dict[str, Any]]:
-    """A defense and its fine-tuned form share a shape, which is hollow for the second."""
+    """Return each row's line style. A fine-tuned defense has a hollow form of its marker."""
     families = list(dict.fromkeys(row.name.removesuffix(FINE_TUNED) for row in rows))
     styles = []
     for row in rows:
@@ -133,7 +133,7 @@ def _styles(rows: list[RowSummary]) -> list[dict[str, Any]]:
 
 
 def _spaced(budgets: Sequence[float]) -> list[float]:
-    """Those of the measured budgets whose labels do not run together."""
+    """Return those of the measured budgets whose labels do not run together."""
     ticks = [budgets[-1]]
     for budget in reversed(budgets[:-1]):
         if ticks[-1] - budget >= budgets[-1] / _TICKS:
@@ -142,7 +142,7 @@ def _spaced(budgets: Sequence[float]) -> list[float]:
 
 
 def curve_names(results: Results, rows: list[RowSummary]) -> list[str]:
-    """Those that were measured. The worst case follows the attacks that are part of it."""
+    """Return the measured curves, with the worst case after the attacks that it includes."""
     shared = [column.name for column in results.columns if not column.has_own_budget]
     apart = [column.name for column in results.columns if column.has_own_budget]
     curves = [run.curves for row in rows for run in row.runs if run.curves]

@@ -24,7 +24,7 @@ _WIDTH = 11  # In inches.
 
 
 def draw(results: Results) -> dict[str, Callable[[], Figure]]:
-    """A function for each figure, so that several processes can share them. The slow come first."""
+    """Return a function for each figure, the slowest first, so that processes can share them."""
     rows = [row for row in rows_of(results) if not row.collapsed]
     figures: dict[str, Callable[[], Figure]] = {}
     tuned = [row for row in rows_of(results) if row.name in results.tuning]
@@ -45,7 +45,7 @@ def draw(results: Results) -> dict[str, Callable[[], Figure]]:
 def _grid(
     count: int, height: float, top: float, bottom: float, left: float
 ) -> tuple[Figure, list[Axes]]:
-    """Sizes are in inches. Fixed margins spare a layout, which takes as long as the drawing."""
+    """Make a grid of panels, with sizes in inches. Fixed margins save a slow layout."""
     down, across = math.ceil(count / _PANELS_ACROSS), min(count, _PANELS_ACROSS)
     whole, between = top + bottom + height * down, 0.55
     figure = Figure(figsize=(_WIDTH, whole))
@@ -63,7 +63,7 @@ def _grid(
 
 
 def _trials(rows: list[RowSummary], results: Results) -> Figure:
-    """A panel for each row's trials, over those of all rows in grey."""
+    """Draw a panel for each row's trials, over those of all rows in grey."""
     figure, panels = _grid(len(rows), height=2.2, top=0.35, bottom=0.3, left=0.65)
     every = [trial for row in rows for trial in results.tuning[row.name].trials]
     # Collapsed trials go to the left edge, or they would squeeze the rest into a corner.

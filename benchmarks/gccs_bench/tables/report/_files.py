@@ -56,7 +56,7 @@ def terminal_text(
 
 
 def report_files(results: Results, keys: Sequence[str] = ()) -> dict[str, bytes]:
-    """`keys` choose the columns. table.csv and the page's second table always have them all."""
+    """Return the report's files. `keys` choose the columns of all but the full tables."""
     from ._figures import draw  # matplotlib takes a second to import.
 
     if not results.runs and not results.tuning:

@@ -24,7 +24,10 @@ def footer(results: Results, rows: list[RowSummary]) -> list[str]:
     ]
     for row in rows:
         if row.is_given:
-            facts = [f"{row.label} was not trained or tuned here.", *row.runs[0].given_input]
+            facts = [
+                f"{row.label} is as given, and was not trained here.",
+                *row.runs[0].given_input,
+            ]
             lines.append(" ".join(facts))
     if all(row.is_given for row in rows):
         return lines

@@ -19,7 +19,7 @@ from ._summary import RowSummary, rows_of
 
 @dataclass(frozen=True)
 class JoinedTable:
-    """Each table is shown at its first budget."""
+    """Several tables side by side, each at its first budget."""
 
     by_folder: Mapping[str, Results]
     chosen: Sequence[str]
@@ -67,7 +67,7 @@ class JoinedTable:
 
     @cached_property
     def _subjects(self) -> list[list[str]]:
-        """The data sets, the networks and the threats."""
+        """The tables' data sets, networks and threat models, as three lists."""
         tables = self.by_folder.values()
         return [
             [results.protocol.dataset for results in tables],
@@ -77,7 +77,7 @@ class JoinedTable:
 
     @cached_property
     def _headings(self) -> dict[str, tuple[str, ...]]:
-        """What tells the tables apart, and the folder where that is not enough."""
+        """Each table's headings: what sets it apart, and its folder if that is not enough."""
         varying = [texts for texts in self._subjects if len(set(texts)) > 1]
         parts = [[texts[at] for texts in varying] for at in range(len(self.by_folder))]
         return {

@@ -16,13 +16,13 @@ def curve_figure(name: str) -> str:
 
 
 def curve_files(results: Results) -> list[str]:
-    """Those that it may write besides, which are named after its attacks."""
+    """Return the names of the curves' files, which depend on the table's attacks."""
     names = (WORST_CASE, *(column.name for column in results.columns))
     return [f"{curve_figure(name)}.pdf" for name in names if results.protocol.settings.curve_images]
 
 
 def own_report_files(output: OutputFolder) -> list[str]:
-    """What an earlier report left. A new one removes them, or they would contradict it."""
+    """Return the files of an earlier report, which would contradict a new one if they stayed."""
     curves = sorted(path.name for path in output.path.glob("curve-*.pdf"))
     # Earlier releases also drew trade-off.pdf.
     return [name for name in (*REPORT_FILES, "trade-off.pdf", *curves) if output.is_own(name)]

@@ -1,4 +1,4 @@
-"""table.tex."""
+"""The table in LaTeX, for a paper."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from ._tables import selection_table
 
 
 def latex_file(results: Results, keys: Sequence[str] = ()) -> bytes:
-    """A table for each budget."""
+    """Return table.tex, which has a table for each budget."""
     name = label(results.protocol.dataset, results.protocol.settings.model)
     if not results.runs:
         return latex_document(_selection(results, name))

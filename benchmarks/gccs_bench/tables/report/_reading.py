@@ -12,7 +12,7 @@ _ANSWERED = ("stock PGD misleads", "saturated softmax")
 
 
 def findings(results: Results) -> list[str]:
-    """At the first budget. Only a gain that holds across seeds is called one."""
+    """Return the main findings at the first budget. A gain must hold across seeds to be named."""
     if not results.runs:
         return [
             "These figures are optimistic, since the trials were selected on these images. Without "
@@ -37,6 +37,7 @@ def findings(results: Results) -> list[str]:
 
 
 def actions(results: Results) -> list[str]:
+    """Return the warnings that the reader should act on."""
     found = []
     if results.earlier_tuning:
         found.append(
@@ -76,7 +77,7 @@ def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
 
 
 def doubts(results: Results) -> dict[str, dict[str, RowSummary]]:
-    """By the kind of warning, the rows whose worst case may be too high."""
+    """Return the rows whose robust accuracy may be too high, by the kind of warning."""
     by_kind: dict[str, dict[str, RowSummary]] = defaultdict(dict)
     for row, warning in _open_warnings(results):
         by_kind[warning.kind][row.name] = row
@@ -108,7 +109,7 @@ def _on_caveats(rows: list[RowSummary]) -> Iterator[str]:
 
 
 def _named(rows: Sequence[RowSummary]) -> str:
-    """Labels are quoted where they have commas of their own."""
+    """Join the rows' labels in a phrase, and quote those that have commas of their own."""
     labels = [f"“{row.label}”" if "," in row.label and rows[1:] else row.label for row in rows]
     if len(labels) == 1:
         return labels[0]

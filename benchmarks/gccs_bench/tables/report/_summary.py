@@ -36,6 +36,8 @@ WORST = Measure(WORST_CASE, "Worst case", WORST_CASE)
 
 @dataclass(frozen=True)
 class RowSummary:
+    """One row's runs, with their means over seeds, intervals and gains."""
+
     runs: list[Run]  # One for each seed.
     results: Results
 
@@ -63,7 +65,7 @@ class RowSummary:
 
     @property
     def collapsed(self) -> str | None:
-        """One collapsed seed marks the row, since a mean over the others would flatter it."""
+        """Why any seed collapsed. That marks the row, as a mean over the rest would be biased."""
         failed = [run for run in self.runs if run.collapsed]
         return "; ".join(f"seed {run.seed}: {run.collapsed}" for run in failed) or None
 
@@ -102,7 +104,7 @@ class RowSummary:
         return self.results.row_options.get(self.name, {})
 
     def has_own(self, part: str) -> bool:
-        """A model or a transform. A fine-tuned row also has that of the row that it starts from."""
+        """Tell whether the row, or its starting point, has its own model or transform."""
         start = self.results.row_options.get(BASELINE, {}) if self.name.endswith(FINE_TUNED) else {}
         return part in self.own_options | start
 
@@ -126,7 +128,7 @@ class RowSummary:
         return preset.published.get(self.name)
 
     def outcomes(self, measure: Measure) -> np.ndarray | None:
-        """Seeds × images."""
+        """Return which images were classified correctly, as an array of seeds × images."""
         if self.collapsed and (measure.outcomes != CLEAN or measure.images):
             return None
         if any(measure.outcomes not in run.outcomes for run in self.runs):
@@ -196,7 +198,7 @@ def has_altered_training_set(results: Results) -> bool:
 
 
 def attack_columns(results: Results) -> list[Column]:
-    """Those with a budget of their own come last."""
+    """Return the attacks' columns, with those that have a budget of their own last."""
     return sorted(results.columns, key=lambda column: column.has_own_budget)
 
 

@@ -36,7 +36,7 @@ def full_table(results: Results) -> FullTable:
 
 
 def short_tables(results: Results, keys: Sequence[str] = ()) -> list[TextTable]:
-    """Without the intervals and settings. The terminal and the page show these first."""
+    """Return the tables that the terminal and the page show first, without intervals."""
     if not results.runs:
         return [selection_table(results)]
     tables = (
@@ -46,7 +46,7 @@ def short_tables(results: Results, keys: Sequence[str] = ()) -> list[TextTable]:
 
 
 def selection_table(results: Results) -> TextTable:
-    """What there is to say before any test image is used."""
+    """Return the table of selected trials, which is all there is after --tune-only."""
     protocol, table = results.protocol, []
     for name, tuning in results.tuning.items():
         best = tuning.selected

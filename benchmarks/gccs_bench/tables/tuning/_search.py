@@ -31,14 +31,14 @@ def as_tuned(row: Defense, tuning: Mapping[str, Tuning]) -> Defense:
 
 
 def shared_rounds(plan: TuningPlan) -> int:
-    """A third as many trials as the other stages have."""
+    """Return the number of shared trials, which is a third of the other stages' trials."""
     stages = (stage for stage in plan.tune if stage != SHARED)
     trials = sum(len(plan.decay_factors) if one == "decay" else GRID_SIZE - 1 for one in stages)
     return max(1, trials // 3)
 
 
 def needs_tuning(row: Defense) -> bool:
-    """A row whose decay and setting are both given is taken as it is."""
+    """Tell whether a row leaves its setting or its weight decay open."""
     return bool(row.open_setting or row.grid) or not _has_own_decay(row)
 
 
@@ -70,6 +70,7 @@ class RowSearch:
         )
 
     def add(self, stage: str) -> None:
+        """Add the trials of one stage."""
         if stage == "decay":
             factors = (1,) if _has_own_decay(self.row) else self.plan.decay_factors
             decay = self.schedule.weight_decay
@@ -86,7 +87,7 @@ class RowSearch:
         self.tried = list(dict.fromkeys([*self.tried, *new]))
 
     def add_shared(self, selected: Mapping[str, Trial], is_late: bool) -> None:
-        """One trial at the learning rate and decay that another row has `selected`.
+        """Add one trial at the learning rate and weight decay that another row has `selected`.
 
         Once it has tried them all, a row explores around its own. In the late rounds all rows
         explore the same places, so that none ends where the others have never been.
@@ -103,7 +104,10 @@ class RowSearch:
         self.tried = list(dict.fromkeys([*known, next(untried, self.best)]))
 
     def _by_relevance(self, selected: Mapping[str, Trial]) -> list[tuple[float, float]]:
-        """First those of many rows, and of rows whose worst case is near this one's."""
+        """Rank the other rows' learning rates and weight decays for this row to try.
+
+        First come those that many rows selected, and those of rows with a similar robust accuracy.
+        """
         own = (selected[self.name].worst_case or 0) if self.name in selected else 0
         relevance: dict[tuple[float, float], float] = {}
         for name, trial in sorted(selected.items()):
@@ -122,7 +126,7 @@ class RowSearch:
                     yield rate * on_rate, decay * on_decay
 
     def _at(self, rate: float, decay: float) -> Hyperparameters:
-        """What the user gave for this row stays as given."""
+        """Return the best trial with these two values, unless the user fixed one for this row."""
         decay = self.best.weight_decay if _has_own_decay(self.row) else decay
         return replace(self.best, learning_rate=self.row.learning_rate or rate, weight_decay=decay)
 

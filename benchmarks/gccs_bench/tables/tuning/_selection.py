@@ -13,7 +13,10 @@ CLEAN_WEIGHT = 0.25
 
 
 def clean_floor(rows: Iterable[Sequence[Trial]]) -> float:
-    """One for all rows, which each can meet. A row whose every trial collapsed has no say."""
+    """Return the minimum clean accuracy of a selected trial, which every row can reach.
+
+    A row whose every trial collapsed is left out.
+    """
     sound = ([trial.clean for trial in trials if not trial.collapsed] for trials in rows)
     best = min((max(accuracies) for accuracies in sound if accuracies), default=0)
     return round(max(0, best - CLEAN_TOLERANCE), 4)
@@ -22,10 +25,11 @@ def clean_floor(rows: Iterable[Sequence[Trial]]) -> float:
 def select(
     rows: Mapping[str, Sequence[Trial]], floor: float, settled: Iterable[Trial] = ()
 ) -> dict[str, Trial]:
-    """Each row's best trial. `settled` has the selected trials of the table's other rows.
+    """Return each row's best trial. `settled` has the selected trials of the other rows.
 
-    A floor can fall between two rows at one learning rate and decay, and so open a gap that says
-    nothing about the defenses. A row may therefore follow one that leads it a little below.
+    The floor can fall between two rows at the same learning rate and weight decay, and so open a
+    gap that says nothing about the defenses. A row may therefore go a little below the floor at the
+    values that a more robust row selected.
     """
     first = {name: _best_above(floor, trials) for name, trials in rows.items()}
     everyone = [*first.values(), *settled]

@@ -17,7 +17,10 @@ SHIPPED_FOLDER = Path(__file__).with_name("shipped")
 def shipped_searches(
     protocol: Protocol, rows: Sequence[Defense], baseline: Defense
 ) -> list[dict[str, Tuning]]:
-    """What each has for these rows, if its trials are this table's. The smallest comes first."""
+    """Return these rows' part of each shipped search with this table's settings.
+
+    The smallest search comes first.
+    """
     if protocol.settings.tuning != "stored":
         return []
     searches = []

@@ -25,7 +25,7 @@ _MOST_FOLDS = 4  # So a trial trains on three quarters of the images at least.
 
 
 def usual_repeats(plan: TuningPlan, images: int) -> int:
-    """As many disjoint splits as it takes to score a trial on `validation_images` in all."""
+    """Return how many disjoint splits it takes to score a trial on `validation_images`."""
     return min(_MOST_FOLDS, math.ceil(plan.validation_images * _MOST_FOLDS / images))
 
 
@@ -76,7 +76,10 @@ class TrialRunner:
         self.trained(start)
 
     def trained(self, attempt: Attempt) -> tuple[GCCSClassifier, bool]:
-        """With whether it diverged. The baseline's weights are kept, for the fine-tuned rows."""
+        """Return a trial's model, and whether it diverged.
+
+        The baseline's weights are stored, since the fine-tuned rows start from them.
+        """
         work, seed = self.work.under(attempt.key), _SEED + attempt.repeat
         kept = work.under("weights")
         if (weights := kept.tensors()) is not None:
@@ -98,7 +101,10 @@ class TrialRunner:
         return model, outcome.diverged
 
     def _epochs(self, row: Defense, images: int) -> float:
-        """As many steps as the real run: no rescaling makes a decay act alike on fewer."""
+        """Return the epochs in which a trial takes as many steps as the real run.
+
+        A weight decay acts differently over fewer steps, and no rescaling makes up for that.
+        """
         schedule = self.trainer.schedule(row)
         real, ours = map(schedule.steps_per_epoch, (self.protocol.data.train_images, images))
         return max(1, round(schedule.epochs * real * self.settings.trial_length)) / ours
@@ -127,7 +133,7 @@ class TrialRunner:
     def _attacked(
         self, model: nn.Module, x: Tensor, y: Tensor
     ) -> tuple[Tensor, list[WarningRecord]]:
-        """After a warning, the images that are left get a second audit with the next effort up."""
+        """Audit a trial. After a warning, the robust images are audited again with more effort."""
         eps, norm, efforts = self.settings.training_eps, self.settings.norm, list(EFFORTS)
         effort = self.protocol.trial_effort
         report = audit_as_it_is(model, x, y, eps=eps, norm=norm, effort=effort, advice=TABLE_ADVICE)

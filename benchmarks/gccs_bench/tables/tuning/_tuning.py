@@ -18,7 +18,7 @@ Known = dict[tuple[str, Hyperparameters], Trial]
 
 
 class Tuner:
-    """The result depends on the set of rows, and not on the order in which they joined a folder."""
+    """Tunes a set of rows together. The order in which they joined a folder changes nothing."""
 
     def __init__(
         self,
@@ -28,7 +28,10 @@ class Tuner:
         work: Work,
         forks: Callable[[int], int],
     ) -> None:
-        """Fine-tuned rows start from `baseline`. `forks` gives the processes for so many runs."""
+        """Set up a search in which the fine-tuned rows start from `baseline`.
+
+        `forks` gives the number of processes for a number of runs.
+        """
         self.runner, self.baseline, self.forks = (
             TrialRunner(trainer, protocol, work),
             baseline,
@@ -39,7 +42,7 @@ class Tuner:
     def tune(
         self, rows: Sequence[Defense], stored: Mapping[str, Tuning], *, may_be_shipped: bool
     ) -> dict[str, Tuning]:
-        """Fine-tuned rows start from the baseline as it was tuned, so they come second."""
+        """Return each row's search. Fine-tuned rows come second, after their baseline."""
         shipped = (
             shipped_searches(self.runner.protocol, rows, self.baseline) if may_be_shipped else []
         )
@@ -74,7 +77,10 @@ class Tuner:
         return {row.name: _record(row, selected[row.name], trials[row.name], floor) for row in rows}
 
     def _steps(self) -> Iterator[tuple[str, bool]]:
-        """The shared stage has rounds of one trial, so that each sees what the last one found."""
+        """Yield each stage, and whether it is a late round of the shared one.
+
+        The shared stage has rounds of one trial, so that each sees what the last one found.
+        """
         for stage in self.runner.settings.tune:
             rounds = shared_rounds(self.runner.settings) if stage == SHARED else 1
             yield from ((stage, number >= rounds / 2) for number in range(rounds))
