@@ -50,6 +50,12 @@ class ClassMapping:
         return self.matching in (Matching.NAME, Matching.IMAGENET)
 
     @property
+    def is_obvious(self) -> bool:
+        """Return whether every output has a class, which is named by that output's number."""
+        numbers = list(map(str, self.indices))
+        return len(numbers) == self.outputs and list(self.classes) == numbers
+
+    @property
     def labels(self) -> list[int]:
         """Each class's label in the audit."""
         return list(range(len(self.classes))) if self.is_masked else self.indices

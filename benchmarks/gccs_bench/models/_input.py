@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import Guarded
+from gccs_adapters.guard import Guarded, abstains
 from gccs_plugin.preprocessing.shapes import fixed_size
 from gccs_plugin.preprocessing.steps import Preprocessing, ResizeMode, Resizing
 from gccs_plugin.torch_guards.modules import first_convolution, placement
@@ -87,7 +87,9 @@ def other_resizings(
 def _count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
     try:
         with torch.no_grad():
-            return Guarded(model)(images.to(placement(model)[0])).shape[1]
+            guarded = Guarded(model)
+            width = guarded(images.to(placement(model)[0])).shape[1]
+            return width - 1 if abstains(guarded) else width
     except (RuntimeError, AssertionError, TypeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise ValueError(

@@ -215,7 +215,9 @@ def _fitted(
         target, source, options, _masked(model, mapping), steps, reading, mapping, data
     )
     opened = _with_better_alpha(opened)
-    notes = (*source.notes, *_settle_transform_input(opened), _colour_note(opened), str(mapping))
+    notes = (*source.notes, *_settle_transform_input(opened), _colour_note(opened))
+    if not mapping.is_obvious:
+        notes += (str(mapping),)
     return replace(opened, notes=notes, takes_flags=takes_flags)
 
 

@@ -21,9 +21,6 @@ def relative_name(name: str, folder: Path) -> str:
 
 
 def found_near(name: str, folder: Path) -> str:
-    """Return `name`, or the folder of that name beside `folder` or beside one of its parents."""
-    if folder.is_dir() and not Path(name).expanduser().exists():
-        for parent in folder.resolve().parents[:-1]:
-            if (parent / name).is_dir():
-                return str(parent / name)
-    return name
+    """Return the folder that `relative_name` called `name`, or else `name` as it is."""
+    near = (parent / name for parent in folder.resolve().parents[:-1] if name.startswith("./"))
+    return str(next(filter(Path.is_dir, near), name))

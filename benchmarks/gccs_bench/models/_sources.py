@@ -121,8 +121,8 @@ def _hardened(
     assert weights is not None
     classes, network = len(record.class_names), options.network
     if network is None and options.backbone is None:
-        network = record.network
-        if ":" in (network or "") or record.model is None:
+        network = record.network and found_near(record.network, weights.path.parent)
+        if ":" in (record.network or "") or record.model is None:
             raise ValueError(
                 f"{path} needs the function that builds its network, and a file never imports "
                 f"code. Pass --model {network or 'module:function'}."
@@ -225,12 +225,11 @@ def _adapted(
 
 def _base_name(adapter: PeftAdapter, stated: str | None) -> str:
     """Return the adapter's base. A --model without trained weights is for a table's other rows."""
-    name = _located(found_near(stated, Path(adapter.name))) if stated else ""
+    name = _located(stated or "")
     has_weights = stated and _is_published(name, Path(name)) and not name.startswith("torchvision/")
     if has_weights and not timm_config(name):
         return name
-    if adapter.base_name:
-        recorded = found_near(adapter.base_name, Path(adapter.name))
+    if recorded := adapter.base_name:
         if _is_published(recorded, Path(recorded).expanduser()):
             return recorded
         raise ValueError(
