@@ -72,11 +72,13 @@ def other_resizings(
         return [own] if own and stated_size is None and not source.origin else []
     if any(abs(width * now.size[0] / height - now.size[1]) >= 1 for height, width in sizes):
         found = [Resizing(now.size, "crop"), Resizing(now.size, "squash")]
-    elif now.function is not None:  # It may cut a margin off.
+    elif now.function is not None:  # A model's own pipeline may cut off a margin.
         found = [Resizing(now.size, "none" if set(sizes) == {now.size} else "squash")]
     if not (stated_size or source.origin or source.is_published):
         smaller = ((side, side) for side in _USUAL_SIDES if side < min(now.size))
-        found += [Resizing(size, mode) for size in smaller for mode in ("crop", "squash")]
+        is_square = all(height == width for height, width in sizes)
+        modes: tuple[ResizeMode, ...] = ("squash",) if is_square else ("crop", "squash")
+        found += [Resizing(size, mode) for size in smaller for mode in modes]
         found += [own] if own else []
         stored = next(iter(sizes))
         if len(sizes) == 1 and stored != now.size and max(stored) <= MAX_SIDE:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize, stats
 from torch import Tensor, nn
 
 from gccs_adapters.guard import seeded
@@ -32,7 +32,6 @@ _NEAR_CHANCE = 0.1  # The lowest tenth of the range from chance to 100% counts a
 _SIGNIFICANCE = 0.005  # This one-sided level is low because there are several alternatives.
 
 _BATCH = 32  # An alternative can be abandoned after each batch of this many images.
-_MOST_FITTED_CLASSES = 1000
 _CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 _MNIST = (0.1307,), (0.3081,)
 _HALVES, _CENTRED, _BYTES = ((0.5,), (0.5,)), ((0.5,), (1.0,)), ((0.0,), (1 / 255,))
@@ -65,7 +64,7 @@ class Alternative:
     def is_near_chance(self) -> bool:
         """Return whether these predictions do hardly better than they would on shuffled labels."""
         chance = float((self.scores.argmax(dim=1)[:, None] == self.wanted).double().mean())
-        by_luck = stats.binom.isf(_SIGNIFICANCE, len(self.wanted), chance)
+        by_luck = scipy.stats.binom.isf(_SIGNIFICANCE, len(self.wanted), chance)
         return int(self.right.sum()) <= by_luck + _NEAR_CHANCE * (1 - chance) * len(self.wanted)
 
     def beats(self, other: "Alternative") -> bool:
@@ -149,7 +148,6 @@ class _Search:
         # A fixed random order, since files are often sorted by class.
         order = torch.randperm(len(model.x), generator=torch.Generator().manual_seed(0))
         self.rows, self.labels = order[:MOST_CHECKED], model.y[order[:MOST_CHECKED]]
-        self.undo = check.preprocessing.normalize().to(model.device).undo
         scores = self._scores(check.preprocessing, torch.arange(len(self.rows)))
         self.first = Alternative(check.preprocessing, scores, self.labels)
 
@@ -210,21 +208,33 @@ class _Search:
         return [one for one, changed in changes if changed and fixed.isdisjoint(changed)]
 
     def _unless_behind(self, steps: Preprocessing, best: Alternative) -> Tensor | None:
-        """Return the outputs under `steps`, or None as soon as they cannot beat `best`."""
-        # The misclassified images come first, since they decide how much there is to gain.
-        order, scores = best.right.int().argsort(stable=True), torch.empty_like(best.scores)
-        errors = int((~best.right).sum())
-        # With so many errors, the classes may be in another order too.
-        may_miss = errors - best.least_gain if 2 * errors < len(order) else len(order)
+        """Return the outputs under `steps`, or None as soon as they are out of the running."""
+        scores, errors = torch.empty_like(best.scores), int((~best.right).sum())
+        may_miss = errors - best.least_gain
+        # The misclassified images come first, since they decide how much there is to gain. If they
+        # are the majority, the class order may be wrong too, and the images stay in random order.
+        is_weak = 2 * errors >= len(scores)
+        order = torch.arange(len(scores)) if is_weak else best.right.int().argsort(stable=True)
         for rows in order.split(max(_BATCH, self.model.free_batch)):
             try:
                 scores[rows] = self._scores(steps, rows)
             except (ValueError, RuntimeError, AssertionError, IndexError, OverflowError):
                 return None  # The model cannot take such input.
             may_miss -= int((scores[rows].argmax(dim=1) != best.wanted[rows]).sum())
-            if may_miss < 0:
+            is_behind = self._is_hopeless(scores[: rows[-1] + 1], best) if is_weak else may_miss < 0
+            if is_behind:
                 return None
         return scores
+
+    def _is_hopeless(self, scores: Tensor, best: Alternative) -> bool:
+        """Return whether the first outputs are significantly short of a win, in any class order."""
+        predictions, labels = scores.argmax(dim=1), self.labels[: len(scores)]
+        orders = [labels, *(order[labels] for order in self.check.orders)]
+        orders.append(self._cross_fitted(predictions))
+        correct = max(int((predictions == wanted).sum()) for wanted in orders)
+        chance = 1 / scores.shape[1]
+        needed = max(float(best.right.double().mean()), chance + _NEAR_CHANCE * (1 - chance))
+        return bool(scipy.special.bdtr(correct, len(labels), needed) < _SIGNIFICANCE)
 
     def _in_each_order(self, steps: Preprocessing, scores: Tensor) -> Iterator[Alternative]:
         labels, changes = self.labels, _changes(self.check.preprocessing, steps)
@@ -232,25 +242,29 @@ class _Search:
         changes += (CLASS_ORDER,)
         for order in self.check.orders:
             yield Alternative(steps, scores, order[labels], changes, order)
-        if len(labels.unique()) > _MOST_FITTED_CLASSES:
-            return
-        # Each half of the sample is scored with the order that was fitted to the other half.
         predictions = scores.argmax(dim=1)
+        if Alternative(steps, scores, self._cross_fitted(predictions)).beats(self.first):
+            order = self._fitted_order(predictions, labels)
+            if (order[labels] != labels).any():
+                yield Alternative(steps, scores, order[labels], changes, order)
+
+    def _cross_fitted(self, predictions: Tensor) -> Tensor:
+        """Return each image's output under the class order that fits the other half of them."""
+        labels = self.labels[: len(predictions)]
         wanted, odd = labels.clone(), torch.arange(len(labels)) % 2 == 1
         for half in (odd, ~odd):
-            wanted[half] = self._fitted_order(predictions, ~half)[labels[half]]
-        order = self._fitted_order(predictions, odd | ~odd)
-        if Alternative(steps, scores, wanted).beats(self.first) and (order[labels] != labels).any():
-            yield Alternative(steps, scores, order[labels], changes, order)
+            wanted[half] = self._fitted_order(predictions[~half], labels[~half])[labels[half]]
+        return wanted
 
-    def _fitted_order(self, predictions: Tensor, rows: Tensor) -> Tensor:
+    def _fitted_order(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """Return the output for each label under which most of these predictions are correct."""
         classes = self.labels.unique()
         outputs = torch.cat([classes, predictions]).unique()
         outputs = outputs if self.check.may_use_other_outputs else classes
-        counts = (self.labels[rows, None] == classes).double().T
-        counts = counts @ (predictions[rows, None] == outputs).double()
+        counts = (labels[:, None] == classes).double().T
+        counts = counts @ (predictions[:, None] == outputs).double()
         stays = 0.1 * (classes[:, None] == outputs)  # In a tie, a class keeps its output.
-        _, chosen = optimize.linear_sum_assignment((counts + stays).numpy(), maximize=True)
+        _, chosen = scipy.optimize.linear_sum_assignment((counts + stays).numpy(), maximize=True)
         order = torch.arange(self.model.num_classes)
         order[classes] = outputs[chosen]
         # The labels with no image take the outputs that are left.
@@ -267,18 +281,28 @@ class _Search:
 
     def _scores(self, steps: Preprocessing, rows: Tensor) -> Tensor:
         """Return the outputs that the model would give if it started with these steps."""
-        model, normalize = self.model, steps.normalize().to(self.model.device)
+        model, now = self.model, self.check.preprocessing
 
         def images(rows: Tensor) -> Tensor:
-            if steps.resizing == self.check.preprocessing.resizing:
+            if steps.resizing == now.resizing:
                 return model.images(rows)
             assert self.check.reread and steps.resizing
             return self.check.reread(steps.resizing, rows).to(model.device)
 
         batches = map(images, self.rows[rows].split(model.batch_size))
-        if steps != self.check.preprocessing:
-            batches = map(self.undo, map(normalize, batches))
+        if steps != now:
+            batches = (_recoloured(batch, now, steps) for batch in batches)
         return torch.cat(list(map(model.scores, batches)))
+
+
+def _recoloured(images: Tensor, now: Preprocessing, other: Preprocessing) -> Tensor:
+    """Return the images that `now` turns into what `other` makes of `images`."""
+    undo, normalize = now.normalize().undo, other.normalize()
+    # Both steps are affine, so a black and a white pixel give their composition.
+    pixels = torch.arange(2.0).view(2, 1, 1, 1).expand(2, images.shape[1], 1, 1)
+    black, white = undo(normalize(pixels)).to(images.device)
+    ordered = images.flip(1) if other.bgr != now.bgr else images
+    return torch.addcmul(black, ordered, white - black)
 
 
 def _changes(old: Preprocessing, new: Preprocessing) -> tuple[str, ...]:
