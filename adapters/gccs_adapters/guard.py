@@ -1,4 +1,4 @@
-"""Keeping the caller's model and random state out of a toolkit's reach."""
+"""Keeps the caller's model and random state out of a toolkit's reach."""
 
 import copy
 import random
@@ -125,7 +125,7 @@ class Guarded(nn.Module):
 
     @contextmanager
     def kept_frozen(self) -> Iterator[None]:
-        """The model stays frozen and in eval mode throughout, which spares each call the switch."""
+        """Keep the model frozen and in eval mode throughout, which spares each call the switch."""
         guards = {part: part.fixed_dtype for part in self.modules() if isinstance(part, Guarded)}
         device = placement(self.model)[0]
         with in_mode(self.model, training=False), frozen(self.model), _without_autocast(device):
@@ -149,7 +149,7 @@ class Guarded(nn.Module):
             ) from error
 
     def _through_graph(self, x: Tensor) -> object:
-        """A traced or exported model has its batch size and its mode baked in."""
+        """Call a traced or exported model, and explain a batch size or mode that is baked in."""
         named = self.model.named_buffers()
         buffers = [buffer for name, buffer in named if name.endswith(_BATCH_STATISTICS)]
         before = [buffer.clone() for buffer in buffers]
@@ -203,7 +203,7 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 class SelectedOutputs(nn.Module):
-    """A model with only these of its outputs, in this order."""
+    """Returns only the listed outputs of a model, in the listed order."""
 
     indices: Tensor
 
@@ -236,7 +236,7 @@ def as_module(model: object) -> nn.Module:
 
 
 def preprocessed(model: nn.Module, steps: Preprocessing) -> nn.Module:
-    """A model for images in [0, 1], from one that expects these steps to have been taken."""
+    """Return a model for images in [0, 1], from one that expects `steps` to have been applied."""
     if not steps.changes_pixels:
         return model
     model = as_module(model)
@@ -252,7 +252,7 @@ def preprocessed(model: nn.Module, steps: Preprocessing) -> nn.Module:
 
 @contextmanager
 def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
-    """The model in fp32 at least, with gradients on and the global generators borrowed."""
+    """Yield the guarded model in fp32 at least, with gradients on and the generators seeded."""
     # Attacks keep changing the batch size, and each change would compile the model again.
     with torch.inference_mode(False), torch.enable_grad(), uncompiled(), exact_fp32():
         guarded = Guarded(model)
@@ -264,7 +264,7 @@ def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Borrow the host's generators and this device's. Another GPU's would cost a context there."""
+    """Seed the generators of the host and of this device alone, and restore them afterwards."""
     with ExitStack() as stack:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())

@@ -1,4 +1,4 @@
-"""The classes that a targeted audit's attacker wants."""
+"""Checks the classes that a targeted audit's attacker wants."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .attacks.model import ModelUnderAttack
 
 
 class Targets:
-    """One class, or one for each image."""
+    """Holds one target class, or one for each image."""
 
     def __init__(self, given: Any) -> None:
         try:
@@ -24,7 +24,7 @@ class Targets:
 
     @classmethod
     def checked(cls, given: Any, images: object = None) -> "Targets | None":
-        """With a tensor of images, a wrong number of targets is refused at once."""
+        """Return the targets, if any. Their number is checked at once if `images` is a tensor."""
         if given is None:
             return None
         targets = cls(given)
@@ -33,7 +33,7 @@ class Targets:
         return targets
 
     def of(self, chunk: ModelUnderAttack, start: int) -> Tensor:
-        """`start` is the number of images before this chunk."""
+        """Return the targets of a chunk that has `start` images before it."""
         count = len(chunk.x)
         if self.classes.ndim and len(self.classes) < start + count:
             raise ValueError(f"There are {len(self.classes)} targets, but more images than that.")

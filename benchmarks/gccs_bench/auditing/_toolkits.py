@@ -1,4 +1,4 @@
-"""The audit as an attack of torchattacks or of ART. A toolkit is imported only when asked for."""
+"""Offers the audit as an attack of torchattacks or of ART, which are imported only when used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from gccs_adapters.guard import Guarded, preprocessed
 from gccs_adapters.toolkits import import_torchattacks
 from gccs_plugin.arguments.checks import describe
 from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin.torch_guards.memory import BatchSize
 
 from ._audit import Audit
 from ._batches import Chunks
@@ -28,13 +29,13 @@ def as_torchattack(
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> Any:
-    """A torchattacks `Attack` that returns the audit's worst version of each image.
+    """Return a torchattacks `Attack` that gives the audit's strongest example for each image.
 
     It has the toolkit's targeted modes and `set_normalization_used`, and leaves the model as it
     is. It can join other attacks on the same `model` in a `MultiAttack`. After a call, its `report`
     holds that batch's `AuditReport`.
     """
-    Audit([eps], norm, batch_size, seed, effort)  # It checks them.
+    Audit([eps], norm, batch_size, seed, effort)  # This checks the arguments now.
 
     class AuditAttack(import_torchattacks().attack.Attack):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -70,7 +71,7 @@ def as_torchattack(
 
 @contextmanager
 def _guarding(attack: Any) -> Iterator[None]:
-    """While it runs, torchattacks sets the mode of its model, and expects plain logits from it."""
+    """Guard the model while torchattacks runs, since it sets the mode and expects plain logits."""
     given = attack.model
     attack.model = Guarded(given)
     try:
@@ -89,7 +90,7 @@ def as_art_attack(
     seed: int = 0,
     effort: str = DEFAULT_EFFORT,
 ) -> Any:
-    """An ART `EvasionAttack` that returns the audit's worst version of each image.
+    """Return an ART `EvasionAttack` that gives the audit's strongest example for each image.
 
     The classifier's preprocessing and preprocessing defences are attacked with its model. As in
     ART, `eps` is on the scale of its `clip_values`, and `y` is one-hot or indices, holds the
@@ -119,7 +120,9 @@ def as_art_attack(
                 raise ValueError(f"The audit does not take {', '.join(options)}.")
             if y is None and self.targeted:
                 raise ValueError("A targeted attack needs the targets, as y.")
-            predictions = _indices(classifier.predict(x, batch_size=batch_size or 128), cut=0)
+            batch = BatchSize.for_images(x.shape[1:], batch_size or 128)
+            scores = batch.retry(lambda: classifier.predict(x, batch_size=batch.size))
+            predictions = _indices(scores, cut=0)
             given = predictions if y is None else _indices(np.asarray(y), cut=0.5)
             plan = self._plan(given if self.targeted else None)
             chunks = Chunks(network.as_images(x), predictions if self.targeted else given)
@@ -138,14 +141,14 @@ def as_art_attack(
 
 
 def _indices(y: np.ndarray, cut: float) -> np.ndarray:
-    """A single column is class 1 above `cut`, unless it holds indices."""
+    """Return class indices. A single column that holds none means class 1 above `cut`."""
     if y.ndim == 2 and y.shape[1] > 1:
         return y.argmax(axis=1)
     return y.ravel() if cut and (y == y.round()).all() else (y.ravel() > cut).astype(np.int64)
 
 
 class _ArtPipeline(nn.Module):
-    """What a classifier predicts, for N×C×H×W images in [0, 1]."""
+    """Runs an ART classifier with its preprocessing, on N×C×H×W images in [0, 1]."""
 
     def __init__(self, classifier: Any) -> None:
         super().__init__()

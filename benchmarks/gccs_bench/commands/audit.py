@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,7 +22,6 @@ from ..auditing import (
     RECORDS,
     Audit,
     AuditedModel,
-    AuditReport,
     Findings,
     Targets,
     audit_names,
@@ -60,12 +60,13 @@ def run(options: AuditCommand, command_line: str) -> str:
             _introduce(models)
             # A wrong input should not wait for the other models' audits.
             models = [audited.with_checked_input(options.batch_size) for audited in models]
-        for audited, (plan, surrogate) in zip(models, plans, strict=True):
-            plan.share(audited.opened.model, audited.images, surrogate, workers)
+        found = [
+            _findings(audited, plan, surrogate, options, workers)
+            for audited, (plan, surrogate) in zip(models, plans, strict=True)
+        ]
         if not workers.is_main:
             return ""
 
-        found = [_findings(options, one, *plan) for one, plan in zip(models, plans, strict=True)]
         text, files = _results(options, models, found)
         if baseline:
             text += f"\n\n{baseline.summary(found[0])}"
@@ -177,27 +178,41 @@ def _plan(
 
 
 def _findings(
-    options: AuditCommand, audited: AuditedModel, plan: Audit, surrogate: nn.Module | None
+    audited: AuditedModel,
+    plan: Audit,
+    surrogate: nn.Module | None,
+    options: AuditCommand,
+    workers: Workers,
 ) -> Findings:
-    findings = audited.findings(plan, surrogate)
-    if not options.attacks:
-        return findings
+    """Audit one model in all the processes. Only the main process gets any reports."""
+    plan.share(audited.opened.model, audited.images, surrogate, workers)
+    budgets = [eps for eps in plan.budgets if eps and options.attacks]
+    theirs = {eps: _survivors_of_autoattack(audited, plan, eps, workers) for eps in budgets}
+    if not workers.is_main:
+        return Findings([])
+    ours = audited.findings(plan, surrogate)
     reports = [
-        replace(one, survived_autoattack=_survivors_of_autoattack(audited, one, options.seed))
-        for one in findings.reports
+        replace(report, survived_autoattack=report.correct & theirs[report.eps])
+        if report.eps in theirs
+        else report
+        for report in ours.reports
     ]
-    return Findings(reports, findings.distances)
+    return Findings(reports, ours.distances)
 
 
 def _survivors_of_autoattack(
-    audited: AuditedModel, report: AuditReport, seed: int
-) -> torch.Tensor | None:
-    if not report.eps:
-        return None
-    model, (x, y) = audited.opened.model, audited.images.tensors()
-    threat = Threat(NORMS[report.norm](), report.eps)
-    examples = perturb(AutoAttack(), model, x, y, threat, seed=seed)
-    return report.correct & correct(Guarded(model), Split.whole(ImagesInMemory(examples), y))
+    audited: AuditedModel, plan: Audit, eps: float, workers: Workers
+) -> torch.Tensor:
+    model, images, size = audited.opened.model, audited.images, plan.chunk_size
+    assert size is not None
+
+    def attack(start: int) -> bytes:
+        x, y = images[start : start + size].tensors()
+        examples = perturb(AutoAttack(), model, x, y, Threat(plan.measure, eps), seed=plan.seed)
+        return bytes(correct(Guarded(model), Split.whole(ImagesInMemory(examples), y)).tolist())
+
+    tasks = [partial(attack, start) for start in range(0, len(images), size)]
+    return torch.tensor(list(b"".join(workers.gather(tasks, "AutoAttack"))), dtype=torch.bool)
 
 
 def _results(

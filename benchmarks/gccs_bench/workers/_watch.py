@@ -1,4 +1,4 @@
-"""A thread that ends this process when any other has failed, been killed or got stuck."""
+"""Ends this process when any other has failed, been killed or got stuck."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ _FAILED = "failed"
 
 
 class Watch(threading.Thread):
-    """Each process watches the next, and the first to see a fault tells them all."""
+    """Watches the next process in a thread. The first process to see a fault tells them all."""
 
     def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float) -> None:
         super().__init__(daemon=True)
@@ -36,13 +36,13 @@ class Watch(threading.Thread):
         self.join()
 
     def announce(self, reason: str) -> str:
-        """Return the first reason that any process gave."""
+        """Tell the others why the command ends, and return the first reason that anyone gave."""
         with suppress(dist.DistError):
             return self.store.compare_set(_FAILED, "", reason).decode()
         return reason
 
     def end(self, reason: str, linger: float = LINGER) -> NoReturn:
-        """The main thread may be stuck, so nothing is unwound. Files are written atomically."""
+        """Exit at once, since the main thread may be stuck. Atomic writes make that safe."""
         os.write(
             sys.stderr.fileno(), f"gccs: process {self.rank} ends: {reason}. {ADVICE}\n".encode()
         )

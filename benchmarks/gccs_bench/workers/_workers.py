@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -56,6 +57,19 @@ class Workers:
                 task()
                 yield
         self.barrier()
+
+    def gather(self, tasks: Sequence[Callable[[], bytes]], description: str) -> list[bytes]:
+        """Run each task in one of the processes, and return all the results in every process."""
+        if self.store is None:
+            return [task() for task in track(tasks, description)]
+        named = {f"task/{self._offered + number}": task for number, task in enumerate(tasks)}
+
+        def run(name: str) -> None:
+            self.publish(name, named[name]())
+
+        for _ in self.run_each([partial(run, name) for name in named], description):
+            pass
+        return [self.fetch(name) or b"" for name in named]
 
     def barrier(self) -> None:
         if self.store is not None:

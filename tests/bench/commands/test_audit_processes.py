@@ -68,10 +68,11 @@ def test_two_processes_write_the_one_exact_result():
     )
 
 
+@pytest.mark.slow
 def test_one_process_finishes_what_two_began():
     Path("kill").touch()
     command = [*COMMAND, "--eps=0.1", "--out=out"]
-    statuses, printed = two_ranks("gccs_bench", *command, "--timeout=20")
+    statuses, printed = two_ranks("gccs_bench", *command, "--timeout=10")
     assert statuses == [2, 9], printed
     assert not Path("out/audit.json").exists()
     assert main(command) == 0
@@ -79,6 +80,15 @@ def test_one_process_finishes_what_two_began():
     assert torch.equal(gccs_bench.load_audit("out")[0].survived, linear.survivors())
     # Half of the images were finished, so this is the work of one of the two processes.
     assert resumed < 1.5 * steps()["0"] and not Path("out/work").exists()
+
+
+def test_several_models_and_autoattack_are_shared_too():
+    flags = ["--eps=0.5", "--attacks=autoattack", "--out=out", "--attack-images=20"]
+    statuses, printed = two_ranks("gccs_bench", "audit", "linear:trained", *COMMAND[1:], *flags)
+    assert statuses == [0, 0], printed
+    for folder in json.loads(Path("out/comparison.json").read_text())["folders"]:
+        (report,) = gccs_bench.load_audit(Path("out", folder))
+        assert report.survived_autoattack.tolist() == report.survived.tolist() == [False] * 20
 
 
 def test_the_gate_fails_in_the_main_process_alone_and_needs_no_folder(in_tmp):

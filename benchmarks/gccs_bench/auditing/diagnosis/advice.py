@@ -1,10 +1,12 @@
-"""What a warning tells its reader to do, which depends on how the audit was started."""
+"""Holds the advice that ends a warning, which depends on how the audit was started."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Advice:
+    """Says what to do about misleading gradients, and what a weak model may need."""
+
     on_gradients: str = "Pass a smooth version of the model as surrogate=."
     on_input: str = (
         "an unusual normalisation (normalize=, or --mean and --std) or another class order "

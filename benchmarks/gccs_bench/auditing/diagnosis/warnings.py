@@ -1,4 +1,4 @@
-"""Signs that a robustness figure is not real."""
+"""Looks for signs that a robust accuracy is not real."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ _DARK = 0.25
 def model_warnings(
     model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool, advice: str
 ) -> Iterator[WarningRecord]:
-    """Those about how the model works, which the first images are enough to show."""
+    """Yield the warnings about how the model works, which the first images are enough to show."""
     if model.gradient_failure:
         ran = ""
         if has_surrogate:
@@ -41,7 +41,7 @@ def model_warnings(
     elif is_quantised(model.network):
         yield WarningRecord(
             "quantised",
-            "gradients do not pass through the quantised layers, so the figure may be "
+            "gradients do not pass through the quantised layers, so robust accuracy may be "
             f"too high.{advice}",
         )
     elif diagnosis.is_wrong:
@@ -76,7 +76,7 @@ def model_warnings(
 def clean_warnings(
     tally: CleanTally, seem_unnormalised: bool, advice: str
 ) -> Iterator[WarningRecord]:
-    """Those about the clean images, and the outputs for them."""
+    """Yield the warnings about the clean images, and about the model's outputs for them."""
     if tally.abstains:
         yield WarningRecord(
             "abstentions",
@@ -90,7 +90,7 @@ def clean_warnings(
             "saturated softmax",
             f"on {saturated:.0%} of the images (threshold "
             f"{_SATURATED_SHARE:.0%}) the top logit leads by more than {_SATURATED_GAP}, where "
-            "cross-entropy's gradient rounds away. Do not quote stock attacks for this model.",
+            "cross-entropy's gradient rounds away. Libraries' attacks will overrate this model.",
         )
     usual = int(tally.predictions.mode().values)
     share = float((tally.predictions == usual).float().mean())
@@ -125,7 +125,7 @@ def clean_warnings(
 
 
 def spared_by_stock_pgd(search: Search) -> int:
-    """Zero without a run, where too few images are broken for the answer to matter."""
+    """Count the broken images on which plain PGD fails, or return 0 if too few could matter."""
     broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
     least = _STOCK_GAP * len(search.still_robust)
     matters = len(broken) >= _LEAST_IMAGES and len(broken) > least

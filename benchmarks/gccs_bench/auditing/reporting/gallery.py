@@ -12,6 +12,7 @@ from ...measures import LEVELS
 
 ABSTAINED = -1  # In a report's predictions.
 _PER_CLASS, _LARGEST_SIDE = 4, 112
+_MANY_CLASSES = 100  # Beyond this each keeps one image, since the page shows few of the classes.
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ def keep_for_page(
     shown: ShownImages, clean: Tensor, adversarial: Tensor, label: int, prediction: int
 ) -> None:
     """Add an image and its example to `shown`, unless its class has enough already."""
-    is_first = not shown
-    if len(kept := shown.setdefault(label, [])) < _PER_CLASS:
+    is_first, kept = not shown, shown.setdefault(label, [])
+    if len(kept) < (1 if len(shown) > _MANY_CLASSES else _PER_CLASS):
         clean, adversarial = (
             image.to("cpu", copy=True) if is_first else _thumbnail(image)
             for image in (clean, adversarial)
@@ -48,7 +49,7 @@ class ExamplePair:
     attacked: bytes
     label: str
     taken_for: str
-    change: bytes = b""  # Stretched, so that the largest is black or white.
+    change: bytes = b""  # The perturbation, scaled so that its extremes are black and white.
     largest_change: float = 0  # In levels of a byte.
 
     @classmethod

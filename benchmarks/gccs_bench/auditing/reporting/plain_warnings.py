@@ -1,4 +1,4 @@
-"""Each kind of warning, for a reader who does not know the field."""
+"""Explains each kind of warning to a reader who does not know the field."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,10 +8,10 @@ from ...measures import WarningRecord, first_of_each_kind
 
 
 class Doubt(Enum):
-    """What a warning calls into question, the gravest first."""
+    """Says what a warning calls into question. The gravest comes first."""
 
     SETUP = auto()  # Every figure.
-    ATTACKS = auto()  # The figure under attack, which may be too high.
+    ATTACKS = auto()  # The robust accuracy, which may be too high.
     UNKNOWN = auto()
     NOTHING = auto()
 
@@ -104,7 +104,7 @@ _BY_KIND = {kind: plain for kinds, plain in _BY_KINDS.items() for kind in kinds}
 
 
 def plain_warnings(warnings: Iterable[WarningRecord]) -> list[PlainWarning]:
-    """The gravest first. Kinds that mean the same to the reader are joined."""
+    """Return the warnings, gravest first, and join the kinds that mean the same to the reader."""
     found: dict[str, PlainWarning] = {}
     for warning in first_of_each_kind(warnings):
         title = warning.kind[:1].upper() + warning.kind[1:]

@@ -1,4 +1,4 @@
-"""How much a budget lets an attacker change, and whether a person would see it."""
+"""Says how much a budget lets an attacker change, and whether a person would see it."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _FEW, _MANY = 0.02, 0.25  # Shares of an image's pixels.
 
 
 def change_in_words(norm: str, eps: float) -> str | None:
-    """Such as "a faint change". In L1 and L2, a size alone does not say how a change looks."""
+    """Return words such as "a faint change", or None in L1 and L2, where a size cannot tell."""
     measure = NORMS[norm]()
     if math.isinf(measure.order):
         return _noise(eps)[0]
@@ -29,7 +29,7 @@ def change_in_words(norm: str, eps: float) -> str | None:
 
 
 def visibility(norm: str, eps: float, shape: Sequence[int]) -> str:
-    """Whole sentences about a change of size `eps`, to images of this C×H×W shape if it is known.
+    """Describe a change of size `eps` to images of this C×H×W shape, which may be unknown.
 
     Only L∞ limits every pixel. In the other norms a change can be thin and wide or strong and
     narrow, so both ends are given.
@@ -68,7 +68,7 @@ def visibility(norm: str, eps: float, shape: Sequence[int]) -> str:
 
 
 def wipes_out(norm: str, eps: float, shape: Sequence[int]) -> bool:
-    """Whether the budget can turn every image the same grey, which no model withstands."""
+    """Tell whether the budget can turn every image the same grey, which no model withstands."""
     measure = NORMS[norm]()
     if measure.is_whole:
         return bool(shape) and eps >= math.prod(shape)
