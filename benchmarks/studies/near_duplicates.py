@@ -1,8 +1,9 @@
 """How many distinct images are taken for one picture, and how many copies are found.
 
-Copies are found in two ways: by their pixels, where both images are at hand, and by the sketches
-in a checkpoint. The tolerances were chosen on Fashion-MNIST, CIFAR-100, scikit-learn's digits and
-photographs, and MNIST's first 10,000 training images, which are therefore left out here.
+Copies are found in two ways: by their pixels, where both images are at hand, and by a model's
+sketch file. Lossless images of one size are compared exactly, so here all count as lossy, which
+is the harder case. The tolerances were chosen on Fashion-MNIST, CIFAR-100, scikit-learn's digits
+and photographs, and MNIST's first 10,000 training images, which are therefore left out here.
 """
 
 import io
@@ -10,16 +11,27 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from PIL import Image
 
-from gccs_bench.data import ImageRecord, ImagesInMemory, Split, first_twins, load_dataset
+from gccs_bench.data import (
+    Dataset,
+    Facts,
+    ImageRecord,
+    ImagesInMemory,
+    Split,
+    first_duplicates,
+    load_dataset,
+    write_sketches,
+)
 
 from .records import Record, Records, print_table, study_parser
 
 _CHOSEN_ON = {"mnist": 10_000, "cifar10": 0}
+_CLASSES = tuple("0123456789")
 
 Change = Callable[[Image.Image], Image.Image]
 
@@ -49,57 +61,75 @@ CHANGES: dict[str, Change] = {
 }
 
 
-def as_a_users(pixels: torch.Tensor) -> Split:
-    """Built-in data is compared only exactly."""
-    return Split.whole(ImagesInMemory(pixels), torch.zeros(len(pixels)))
+class LossyImages(ImagesInMemory):
+    """Images that are compared as JPEG files would be."""
+
+    def facts(self, positions: torch.Tensor) -> list[Facts]:
+        return [one._replace(lossless_size=None) for one in super().facts(positions)]
 
 
 def read(name: str, source: str, data_dir: Path) -> tuple[Split, Split]:
-    """All of the training and test images: loading an .npz file would leave twins out."""
+    """Return all the training and test images. Loading an .npz file would leave duplicates out."""
     if source.endswith(".npz"):
         with np.load(source) as file:
             parts = [
-                torch.from_numpy(file[key]).permute(0, 3, 1, 2) for key in ("x_train", "x_test")
+                (
+                    torch.from_numpy(file[f"x_{key}"]).permute(0, 3, 1, 2),
+                    torch.from_numpy(file[f"y_{key}"]),
+                )
+                for key in ("train", "test")
             ]
     else:
         data = load_dataset(source, data_dir)
-        parts = [split.images.read(split.positions) for split in (data.train, data.test)]
-    return as_a_users(parts[0][_CHOSEN_ON[name] :]), as_a_users(parts[1])
+        parts = [(one.images.read(one.positions), one.labels) for one in (data.train, data.test)]
+    train, test = (Split.whole(LossyImages(x), y) for x, y in parts)
+    return train[_CHOSEN_ON[name] :], test
 
 
-def count_merged(train: Split, test: Split) -> Record:
+def recorded(train: Split, model_file: Path) -> ImageRecord:
+    """Return the record of a model that was trained on these images, with its sketch file."""
+    write_sketches(model_file, Dataset("", train, train[:0], _CLASSES), train)
+    return ImageRecord(ImageRecord.of(train).digests, model_files=frozenset([model_file]))
+
+
+def count_seen(record: ImageRecord, images: Split) -> int:
+    return int(record.has_seen(images, Dataset("", images[:0], images, _CLASSES)).sum())
+
+
+def count_merged(train: Split, test: Split, model_file: Path) -> Record:
     began = time.process_time()
-    twins = first_twins(train, test)
+    firsts = first_duplicates(train, test)
     seconds = time.process_time() - began
-    merged = (twins != torch.arange(len(twins))).nonzero()[:, 0]
-    record = ImageRecord.of(train)
+    merged = (firsts != torch.arange(len(firsts))).nonzero()[:, 0]
+    taken = count_seen(recorded(train, model_file), test)
     return {
-        "images": len(twins),
+        "images": len(firsts),
         "merged": len(merged),
         "seconds": round(seconds, 1),
         "test_images": len(test),
-        "taken_for_training_by_pixels": int(test.has_twin_in(train).sum()),
-        "taken_for_training_by_sketches": int(record.recognises(test).sum()),
-        "checkpoint_bytes_per_image": round(len(record.stored()["sketches"]) / len(train)),
+        "taken_for_training_by_pixels": int((firsts[len(train) :] < len(train)).sum()),
+        "taken_for_training_by_sketches": taken,
+        "sketch_bytes_per_image": round(Path(f"{model_file}.sketches").stat().st_size / len(train)),
         # Rows of the training images, and then of the test images.
-        "pairs": torch.stack([twins[merged], merged], dim=1).tolist(),
+        "pairs": torch.stack([firsts[merged], merged], dim=1).tolist(),
     }
 
 
-def count_found(train: Split, count: int, change: Change) -> Record:
-    """The checkpoint has the sketches of all the training images."""
+def count_found(train: Split, record: ImageRecord, count: int, change: Change) -> Record:
+    """Count the changed copies that are matched. The record has all the training images."""
     originals = train.sample(count)
     pictures = (
         Image.fromarray(one.permute(1, 2, 0).squeeze(2).numpy())
         for one in originals.images.read(originals.positions)
     )
     changed = np.stack([np.atleast_3d(np.asarray(change(picture))) for picture in pictures])
-    copies = as_a_users(torch.from_numpy(changed).permute(0, 3, 1, 2))
-    of_originals, of_copies = first_twins(originals, copies).split(count)
+    pixels = torch.from_numpy(changed).permute(0, 3, 1, 2)
+    copies = Split.whole(LossyImages(pixels), originals.labels)
+    of_originals, of_copies = first_duplicates(originals, copies).split(count)
     return {
         "copies": count,
         "found_by_pixels": int((of_originals == of_copies).sum()),
-        "found_by_sketches": int(ImageRecord.of(train).recognises(copies).sum()),
+        "found_by_sketches": count_seen(record, copies),
     }
 
 
@@ -130,10 +160,14 @@ def main() -> None:
         if len(options.records.read(dataset=name)) > len(CHANGES):
             continue
         train, test = read(name, source, options.data_dir)
-        options.records.once({"dataset": name, "change": None}, count_merged, train, test)
-        for title, change in CHANGES.items():
-            key = {"dataset": name, "change": title}
-            options.records.once(key, count_found, train, options.copies, change)
+        with TemporaryDirectory() as folder:
+            model_file = Path(folder, "model")
+            key: Record = {"dataset": name, "change": None}
+            options.records.once(key, count_merged, train, test, model_file)
+            record = recorded(train, model_file)
+            for title, change in CHANGES.items():
+                key = {"dataset": name, "change": title}
+                options.records.once(key, count_found, train, record, options.copies, change)
     summarise(options.records)
 
 

@@ -3,6 +3,7 @@
 from ._class_names import with_class_order
 from ._dataset import (
     Dataset,
+    Facts,
     ImagesInMemory,
     ResizedArrays,
     Shape,
@@ -29,6 +30,7 @@ __all__ = [
     "TEST",
     "TRAIN",
     "Dataset",
+    "Facts",
     "Feed",
     "ImageFiles",
     "ImageRecord",

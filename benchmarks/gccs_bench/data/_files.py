@@ -52,7 +52,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def _is_new_output(folder: Path) -> bool:
-    """A command makes its --out before it reads its data, among which that may lie."""
+    """Return whether it is this command's fresh --out, which may lie among the data."""
     return (folder / LEASE).exists() and list(folder.iterdir()) == [folder / LEASE]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from gccs_bench.cli import main
+from gccs_plugin.storage.files import checkpoint_bytes, read_checkpoint
 from linear import X, Y, build
 from support import ROOT, save_images
 
@@ -94,7 +96,8 @@ def test_hardening_asks_for_unseen_images(capsys, digits, gccs_audit):
     assert main([*command, "--trained-on=data"]) == 2
     save_images("new", x[340:], y[340:], start=340)
     for stated in ([], ["--trained-on=data"]):
-        assert main([*command, "--validation-set=new", *stated]) < 2 and min(reported()) >= 340
+        flags = ["--validation-set=new", "--epochs=10", "--max-clean-drop=1", *stated]
+        assert main([*command, *flags]) == 0 and min(reported()) >= 340
         record = json.loads(Path("hard/hardening.json").read_text())
         assert record["settings"]["training_images"] == 340
         assert record["validation"]["images"] + len(reported()) == 60
@@ -131,3 +134,96 @@ def test_trained_on_stops(gccs_audit, source, message):
     Path("empty").mkdir()
     done = gccs_audit(*MODEL, "--trained-on", source)
     assert done.status == 2 and message in done.text
+
+
+READER = """
+from torch.utils.data import Subset
+from torchvision import datasets, transforms as T
+
+def sets():
+    files = datasets.ImageFolder("photos", T.Compose([{}, T.ToTensor()]))
+    rows = {{"train": [at for at in range(40) if at % 4], "test": range(0, 40, 4)}}
+    return {{name: Subset(files, rows[name]) for name in rows}}
+"""
+CROPPED = "T.Resize(24), T.CenterCrop(24)"
+BLIND = "nothing says which of those it has seen"
+
+
+def save_photos(root, numbers):
+    for number in numbers:
+        coarse = np.random.default_rng(number).integers(0, 256, (3, 4, 3), np.uint8)
+        (folder := Path(root, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        photo = Image.fromarray(coarse).resize((40, 30), Image.Resampling.BICUBIC)
+        photo.save(folder / f"{number:03}.png")
+
+
+@pytest.fixture
+def train_through(monkeypatch):
+    """Train the model `m` on 30 of the 40 files in `photos`, through these transforms."""
+
+    def train(transforms):
+        save_photos("photos", range(40))
+        Path("reader.py").write_text(READER.format(transforms))
+        monkeypatch.delitem(sys.modules, "reader", raising=False)
+        flags = ["--dataset=reader:sets", "--defense=cross-entropy", "--epochs=1", "--out=m"]
+        assert main(["train", *flags]) == 0
+
+    return train
+
+
+@pytest.mark.parametrize("transforms", [CROPPED, "T.RandomHorizontalFlip()"])
+def test_a_record_of_transformed_images_proves_nothing(gccs_audit, train_through, transforms):
+    """Half of the flipped images are recognised, which says nothing about the others."""
+    train_through(transforms)
+    for flags in ([], ["--trained-on=reader:sets"]):
+        done = gccs_audit("m", "--dataset=photos", "--eps=0", *flags)
+        assert done.status == 2 and BLIND in done.text
+
+
+def test_hardening_and_a_table_stop_on_such_a_record_too(capsys, train_through):
+    train_through(CROPPED)
+    harden = ["harden", "m", "--dataset=photos", *HARDEN]
+    table = ["table", "--checkpoint=m", "--dataset=photos", "--defenses=gccs", "--out=table"]
+    for command in (harden, [*harden, "--trained-on=reader:sets"], table):
+        assert main(command) == 2 and BLIND in capsys.readouterr().err
+    save_photos("new", range(40, 60))
+    main([*harden, "--validation-set=new", "--epochs=1"])
+    sources = json.loads(Path("hard/before/audit.json").read_text())["sources"]
+    assert len(sources) == 10
+
+
+def test_an_older_checkpoint_from_a_function_proves_nothing_either(gccs_audit, train_through):
+    train_through(CROPPED)
+    tensors, config = read_checkpoint(Path("m"))
+    del config["training"]["prepared"]
+    Path("older").write_bytes(checkpoint_bytes(tensors, config))
+    assert BLIND in gccs_audit("older", "--dataset=photos", "--eps=0").text
+
+
+def test_a_record_of_cropped_arrays_proves_nothing(gccs_audit):
+    save_photos("photos", range(40))
+    files = sorted(Path("photos").glob("*/*"))
+    x = np.stack([np.asarray(Image.open(file))[:24, :24] for file in files])
+    np.savez("crops.npz", x=x, y=[file.parent.name for file in files])
+    assert main(["train", "--dataset=crops.npz", "--epochs=1", "--out=m"]) == 0
+    assert BLIND in gccs_audit("m", "--dataset=photos", "--eps=0").text
+    assert len(gccs_audit("m", "--dataset=crops.npz", "--eps=0").report["survived"]) == 8
+
+
+@pytest.mark.parametrize("transforms", ["T.Lambda(lambda image: image)", "T.Resize((24, 24))"])
+def test_a_record_that_finds_all_its_images_proves_the_rest_unseen(
+    gccs_audit, train_through, transforms
+):
+    train_through(transforms)
+    held_out = sorted(int(file.stem) for file in sorted(Path("photos").glob("*/*"))[::4])
+    for flags in ([], ["--trained-on=reader:sets"]):
+        done = gccs_audit("m", "--dataset=photos", "--eps=0", *flags)
+        assert audited() == held_out and ASSUMED not in done.text
+
+
+def test_images_that_the_user_states_to_be_unseen_are_audited(gccs_audit, train_through):
+    train_through(CROPPED)
+    for folder in ("new", "split/test"):
+        save_photos(folder, range(40, 50))
+    for data in (["reader:sets"], ["split"], ["split/test"], ["new", "--trained-on=photos"]):
+        assert len(gccs_audit("m", "--eps=0", "--dataset", *data).report["survived"]) == 10
