@@ -17,8 +17,11 @@ MOST_NEIGHBOURS = 16
 
 _CANDIDATE_BITS, _SAME_BITS = 16, 8  # How many of the hash's 64 bits may differ.
 _QUERY_BATCH = 256
-# These are the 8 lowest frequencies of the discrete cosine transform of 32 values.
-_COSINES = np.cos(np.pi / 32 * np.outer(np.arange(8), np.arange(32) + 0.5))
+# Each row is one of the lowest frequencies of a discrete cosine transform. The second matrix has
+# rows of unit length, so that it keeps distances.
+_EIGHT_OF_32 = np.cos(np.pi / 32 * np.outer(np.arange(8), np.arange(32) + 0.5))
+_FIVE_OF_8 = np.cos(np.pi / 8 * np.outer(np.arange(5), np.arange(8) + 0.5))
+_FIVE_OF_8 /= np.linalg.norm(_FIVE_OF_8, axis=1, keepdims=True)
 
 
 def sketch(pixels: np.ndarray) -> bytes:
@@ -26,7 +29,8 @@ def sketch(pixels: np.ndarray) -> bytes:
     # With two steps of resizing, a tiny image is blurred as much as its enlarged copy.
     small = Image.fromarray(pixels).resize((32, 32), Image.Resampling.BILINEAR)
     thumbnail = small.resize((8, 8), Image.Resampling.BILINEAR).convert("YCbCr")
-    frequencies = (_COSINES @ np.asarray(small.convert("L")) @ _COSINES.T).round(6).ravel()
+    grey = np.asarray(small.convert("L"))
+    frequencies = (_EIGHT_OF_32 @ grey @ _EIGHT_OF_32.T).round(6).ravel()
     parts = (
         np.packbits(frequencies > np.sort(frequencies)[31]),  # That is, above their median.
         np.asarray(thumbnail)[..., 0],
@@ -85,9 +89,10 @@ def _by_brightness(sketches: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _points(sketches: np.ndarray) -> Tensor:
-    """Return the thumbnails as vectors of small integers, whose products float32 holds exactly."""
-    values = np.concatenate([sketches["luma"], sketches["chroma"]], axis=1)
-    return torch.from_numpy(values).float() - 128
+    """Return each thumbnail's colours and lowest frequencies, which aliasing changes least."""
+    lowest = _FIVE_OF_8 @ (sketches["luma"].reshape(-1, 8, 8) - 128.0) @ _FIVE_OF_8.T
+    values = np.concatenate([lowest.reshape(-1, 25), sketches["chroma"] - 128.0], axis=1)
+    return torch.from_numpy(values).float()
 
 
 def look_alike(these: np.ndarray, those: np.ndarray) -> np.ndarray:
