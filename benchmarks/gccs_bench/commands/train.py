@@ -5,7 +5,7 @@ from dataclasses import replace
 from gccs_plugin.torch_guards.memory import batch_limit
 
 from ..data import outputs, write_sketches
-from ..defenses import BASELINE, Defense
+from ..defenses import BASELINE, Defense, UserCode, refuse_moot_training
 from ..experiment import TrainCommand, check_own_options
 from ..rendering import note
 from ..storage import OutputFolder, output_folder
@@ -19,12 +19,13 @@ from ..training import (
     history_names,
     is_history,
 )
-from ..workers import Workers, chosen_kernels, joined_workers
+from ..workers import Workers, chosen_kernels, training_workers
 
 _FITTED = 0.8  # Above this training accuracy, a model counts as fitting its training images.
 
 
 def run(options: TrainCommand, command_line: str) -> str:
+    """Train one defense, write its checkpoint and history, and return the summary to print."""
     options = options.with_preset()
     defense, baseline = configured_rows([options.defense, BASELINE], options)
     stages = [baseline, defense.started_from(baseline)] if defense.fine_tuned else [defense]
@@ -38,7 +39,7 @@ def run(options: TrainCommand, command_line: str) -> str:
     with (
         chosen_kernels(options.deterministic),
         batch_limit(options.batch_limit),
-        joined_workers(options.timeout) as workers,
+        training_workers(options.timeout, options.device) as workers,
         output_folder(
             options.out,
             "training",
@@ -57,14 +58,18 @@ def _train(
     out = options.out
     if workers.is_main:
         _claimed(output, out.name)
+    # A killed run must not resume under code or files that have changed since.
+    factories = [options.model] if ":" in options.model else []
+    code = UserCode([*factories, *(name for stage in stages for name in stage.user_code)]).digest()
     trainer = build_trainer(options)
+    refuse_moot_training(options, trainer.setup, trainer.data, stages)
     trainer.replica.workers = workers
     if workers.is_main:
         note(trainer.describe())
 
     stages = [trainer.with_start_weights(stage) for stage in stages]
     model, history = None, list[EpochRecord]()
-    work = output.work.under(trainer.identity, options.seed)
+    work = output.work.under(trainer.identity, options.seed, code)
     with workers.process_group(trainer.device):
         for stage in stages:
             work = work.under(stage.identity)  # A fine-tuned model depends on the stage before too.
@@ -78,7 +83,7 @@ def _train(
                 raise ValueError(
                     f"The loss or a weight of {stage.name} was not finite in epoch "
                     f"{outcome.epoch}, so no model was saved. Lower --learning-rate or the "
-                    "setting, or use --precision fp32."
+                    "defense's own setting, or use --precision fp32."
                 )
     if not workers.is_main:
         return ""
@@ -87,11 +92,11 @@ def _train(
     _claimed(output, out.name).replace({out.name: checkpoint} | history_files(out.name, history))
     write_sketches(out, trainer.data, trainer.data.train)
     test = trainer.data.test
-    z = outputs(model, test, options.workers)
-    accuracy = ((z.argmax(dim=1) == test.labels) & z.isfinite().all(dim=1)).double().mean()
-    lines = [f"Test accuracy {accuracy:.2%}. Wrote {out}"]
+    logits = outputs(model, test, options.workers)
+    is_correct = (logits.argmax(dim=1) == test.labels) & logits.isfinite().all(dim=1)
+    lines = [f"Test accuracy {is_correct.double().mean():.2%}. Wrote {out}"]
     lines.append("Each epoch's loss and accuracy are in {} and {}".format(*history_names(str(out))))
-    if reason := collapse(z, test.labels, diverged=False):
+    if reason := collapse(logits, test.labels, diverged=False):
         lines.append(f"WARNING near chance: {reason}. {_advice(history, options, len(test))}")
     return "\n".join(lines)
 

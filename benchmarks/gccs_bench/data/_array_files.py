@@ -75,7 +75,9 @@ class ArrayFiles:
 def holds_arrays(folder: Path) -> bool:
     """Return whether it has .npy files of images and labels, and no images of its own."""
     roles = {_role(path.stem) for path in folder.glob("*.npy")}
-    has_folders = any(one.is_dir() and not one.name.startswith(".") for one in folder.iterdir())
+    has_folders = any(
+        entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir()
+    )
     return "labels" in roles and len(roles) > 1 and not has_folders
 
 

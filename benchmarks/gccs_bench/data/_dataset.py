@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -23,15 +24,13 @@ from ._sketches import as_sketches, sketch
 from ._splits import TEST, TRAIN
 from ._twins import first_near_duplicates
 
-_STATISTICS_SAMPLE = 2000
-_LEAST_STD = 1e-3
-_NARROW_RANGE = 0.25
+_STATISTICS_SAMPLE = 2000  # More images would hardly change a channel's mean.
+_LEAST_STD = 1e-3  # A constant channel must not be divided by zero.
+_NARROW_RANGE = 0.25  # Images that span no more of [0, 1] draw a warning.
+_USUAL_BATCH = 128
 DIGEST_BYTES = 8
 
 Shape = tuple[int, int, int]
-
-
-_USUAL_BATCH = 128
 
 
 class Facts(NamedTuple):
@@ -84,7 +83,7 @@ def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: R
         return torch.tensor(np.atleast_3d(np.asarray(resizing.scaled(picture)))).permute(2, 0, 1)
 
     images = [(resizing.function or scaled)(picture)[:channels] for picture in pictures]
-    if other := next((one.shape for one in images if one.shape[1:] != resizing.size), None):
+    if other := next((image.shape for image in images if image.shape[1:] != resizing.size), None):
         raise ValueError(
             f"The model's own resizing keeps each image's proportions, and so gives shapes such as "
             f"{tuple(other[1:])} and {resizing.size}. An audit needs one: pass --image-size."
@@ -105,7 +104,7 @@ class Images(Protocol):
 
     def sketches(self, positions: Tensor) -> list[bytes]: ...
 
-    def stored_pixels(self, at: int) -> np.ndarray:
+    def stored_pixels(self, position: int, /) -> np.ndarray:
         """Return one image as H×W×3 bytes, before any resizing."""
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
@@ -116,8 +115,9 @@ class Images(Protocol):
 
 
 class ImagesInMemory:
+    """Images in one N×C×H×W tensor, of bytes or of float32 in [0, 1]."""
+
     def __init__(self, pixels: Tensor) -> None:
-        """`pixels` is N×C×H×W: uint8, or float32 in [0, 1]."""
         self.pixels = pixels.contiguous()
         self._facts: dict[int, Facts] = {}
         self._sketches: dict[int, bytes] = {}
@@ -129,20 +129,20 @@ class ImagesInMemory:
         return hashlib.sha256(self.pixels.numpy().data).hexdigest()
 
     def facts(self, positions: Tensor) -> list[Facts]:
-        for at in positions.tolist():
-            if at not in self._facts:
-                values = self.pixels.numpy()[at].transpose(1, 2, 0)
-                self._facts[at] = lossless_facts(self.stored_pixels(at), values)
-        return [self._facts[at] for at in positions.tolist()]
+        for position in positions.tolist():
+            if position not in self._facts:
+                values = self.pixels.numpy()[position].transpose(1, 2, 0)
+                self._facts[position] = lossless_facts(self.stored_pixels(position), values)
+        return [self._facts[position] for position in positions.tolist()]
 
     def sketches(self, positions: Tensor) -> list[bytes]:
-        missing = [at for at in positions.tolist() if at not in self._sketches]
-        for at in track(missing, "Sketching images"):
-            self._sketches[at] = sketch(self.stored_pixels(at))
-        return [self._sketches[at] for at in positions.tolist()]
+        missing = [position for position in positions.tolist() if position not in self._sketches]
+        for position in track(missing, "Sketching images"):
+            self._sketches[position] = sketch(self.stored_pixels(position))
+        return [self._sketches[position] for position in positions.tolist()]
 
-    def stored_pixels(self, at: int) -> np.ndarray:
-        return np.broadcast_to(self.in_bytes(at), (*self.pixels.shape[2:], 3))
+    def stored_pixels(self, position: int) -> np.ndarray:
+        return np.broadcast_to(self.in_bytes(position), (*self.pixels.shape[2:], 3))
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
         return Counter({(self.pixels.shape[2], self.pixels.shape[3]): len(positions)})
@@ -150,43 +150,28 @@ class ImagesInMemory:
     def channels(self, positions: Tensor) -> int:
         return self.pixels.shape[1]
 
-    def in_bytes(self, at: int) -> np.ndarray:
+    def in_bytes(self, position: int) -> np.ndarray:
         """Return one image as H×W×C bytes, as an image file would hold it."""
-        image = self.pixels.numpy()[at].transpose(1, 2, 0)
+        image = self.pixels.numpy()[position].transpose(1, 2, 0)
         return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
 
 
-@dataclass(frozen=True)
-class ResizedArrays:
-    """Images in memory that are resized for a model."""
+class ResizedArrays(ImagesInMemory):
+    """Images in memory that are resized for a model as they are read."""
 
-    source: ImagesInMemory
-    bands: int
-    resizing: Resizing
+    def __init__(self, source: ImagesInMemory, bands: int, resizing: Resizing) -> None:
+        super().__init__(source.pixels)
+        self._facts, self._sketches = source._facts, source._sketches
+        self.bands, self.resizing = bands, resizing
 
     def read(self, positions: Tensor) -> Tensor:
         return resized_together(map(self._picture, positions.tolist()), self.bands, self.resizing)
 
     def digest(self) -> str:
-        return f"{self.source.digest()} at {self.bands, *self.resizing.size}"
+        return f"{super().digest()} at {self.bands, *self.resizing.size}"
 
-    def facts(self, positions: Tensor) -> list[Facts]:
-        return self.source.facts(positions)
-
-    def sketches(self, positions: Tensor) -> list[bytes]:
-        return self.source.sketches(positions)
-
-    def stored_pixels(self, at: int) -> np.ndarray:
-        return self.source.stored_pixels(at)
-
-    def sizes(self, positions: Tensor) -> Counter[Size]:
-        return self.source.sizes(positions)
-
-    def channels(self, positions: Tensor) -> int:
-        return self.source.channels(positions)
-
-    def _picture(self, at: int) -> Image.Image:
-        pixels = self.source.in_bytes(at)
+    def _picture(self, position: int) -> Image.Image:
+        pixels = self.in_bytes(position)
         picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         return picture.convert("L" if self.bands == 1 else "RGB")
 
@@ -276,27 +261,29 @@ class Split:
 
 def first_duplicates(*splits: Split) -> Tensor:
     """Return, for each row of the splits in turn, the first row with its picture and its label."""
-    facts = [one for split in splits for one in split.facts()]
+    facts = [image for split in splits for image in split.facts()]
     labels = torch.cat([split.labels for split in splits]).numpy()
     # An image of 8 bits can only be compared with a deeper one at 8 bits.
-    is_deep = all(one.unrounded for one in facts)
-    digests = [one.unrounded if is_deep else one.digest for one in facts]
+    is_deep = all(image.unrounded for image in facts)
+    digests = [image.unrounded if is_deep else image.digest for image in facts]
     first: dict[tuple[bytes, int], int] = {}
     keys = zip(digests, labels.tolist(), strict=True)
     first_equal = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
 
-    sizes = {one.lossless_size for one in facts}
+    sizes = {image.lossless_size for image in facts}
     if all(split.is_built_in for split in splits) or (len(sizes) <= 1 and None not in sizes):
         return torch.from_numpy(first_equal)
     rows, places = np.unique(first_equal, return_inverse=True)
-    sources = [(split.images, at) for split in splits for at in split.positions.tolist()]
+    sources = [
+        (split.images, position) for split in splits for position in split.positions.tolist()
+    ]
 
     def read_pixels(place: int) -> np.ndarray:
         images, position = sources[rows[place]]
         return images.stored_pixels(position)
 
     first_near = first_near_duplicates(
-        as_sketches(one for split in splits for one in split.sketches())[rows],
+        as_sketches(chain.from_iterable(split.sketches() for split in splits))[rows],
         labels[rows],
         [digests[row] for row in rows],
         [facts[row].lossless_size for row in rows],
@@ -367,7 +354,7 @@ class Dataset:
 def narrow_range(images: Split, split: str) -> Iterator[WarningRecord]:
     """Warn if the images use so little of the range 0 to 1 that they were probably misscaled."""
     facts = images.facts()
-    low, high = min(one.low for one in facts), max(one.high for one in facts)
+    low, high = min(image.low for image in facts), max(image.high for image in facts)
     if high - low <= _NARROW_RANGE:
         yield WarningRecord(
             "narrow range",

@@ -138,7 +138,9 @@ def _stated_classes(reference: str, sets: dict[str, Any]) -> tuple[str, ...]:
         )
     names = found[0] if found else ()
     counts = Counter(names)
-    return tuple(name if counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(names))
+    return tuple(
+        name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)
+    )
 
 
 def _classes_in(items: Any) -> Iterator[tuple[str, ...]]:

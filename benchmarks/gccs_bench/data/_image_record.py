@@ -52,7 +52,9 @@ class ImageRecord:
         if "images" not in stored:
             return None
         joined = base64.b64decode(stored["images"])
-        digests = (joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES))
+        digests = (
+            joined[start : start + DIGEST_BYTES] for start in range(0, len(joined), DIGEST_BYTES)
+        )
         prepared = set(str(stored.get("prepared", "")).split())
         if names_function(str(stored.get("dataset"))):  # Older checkpoints say only this.
             prepared.add(_TRANSFORMS)
@@ -79,8 +81,8 @@ class ImageRecord:
     @cached_property
     def sketches(self) -> list[Sketched]:
         """The sketches at hand. One from a file counts only if the record has its digest."""
-        beside = (one for path in self.model_files for one in read_sketches(path))
-        return [*self.embedded, *{one for one in beside if one.digest_bytes in self.digests}]
+        beside = (image for path in self.model_files for image in read_sketches(path))
+        return [*self.embedded, *{image for image in beside if image.digest_bytes in self.digests}]
 
     def has_seen(self, images: Split, data: Dataset) -> Tensor:
         """Return whether each of these test or validation images of `data` is a recorded one."""
@@ -121,11 +123,11 @@ class ImageRecord:
 
     def _may_be_altered(self, data: Dataset) -> bool:
         """Return whether the recorded images may be crops or other variants of those in `data`."""
-        return any({one} != _sizes(data.test) for one in self.prepared)
+        return any({form} != _sizes(data.test) for form in self.prepared)
 
     def _is_all_in(self, data: Dataset) -> bool:
-        matched = (one for split in data.splits for _, one in self._matches(split, data))
-        return self.digests <= digests_of(data.splits) | {one.digest_bytes for one in matched}
+        matched = (image for split in data.splits for _, image in self._matches(split, data))
+        return self.digests <= digests_of(data.splits) | {image.digest_bytes for image in matched}
 
     def _matches(self, images: Split, data: Dataset) -> list[tuple[int, Sketched]]:
         """Return the rows of `images` that look like a recorded image which `data` lacks."""
@@ -133,12 +135,12 @@ class ImageRecord:
             return []
         # Where a recorded image is at hand, its pixels judge better than its sketch.
         equal = (split[has_digest_in(split, self.digests)] for split in data.splits)
-        at_hand = {one for split in equal for one in split.sketches()}
-        absent = [one for one in self.sketches if one.sketch_bytes not in at_hand]
+        at_hand = {sketch for split in equal for sketch in split.sketches()}
+        absent = [image for image in self.sketches if image.sketch_bytes not in at_hand]
         if not absent:
             return []
-        labels, their_labels = data.names_of(images), [one.label for one in absent]
-        if not comparable_labels(data.class_names, {one.label for one in self.sketches}):
+        labels, their_labels = data.names_of(images), [image.label for image in absent]
+        if not comparable_labels(data.class_names, {image.label for image in self.sketches}):
             labels, their_labels = [""] * len(images), [""] * len(absent)
         these, those = as_sketches(images.sketches()), sketch_array(absent)
         pairs = candidates(these, those, np.array(labels), np.array(their_labels))
@@ -149,16 +151,13 @@ class ImageRecord:
             if (size := facts[row].lossless_size) is None or size != absent[other].lossless_size
         ]
 
-    def recognises(self, images: Split, beside: Split) -> Tensor:
-        return self.has_seen(images, Dataset("", beside, images, ("",) * 100_000))
-
 
 def digests_of(splits: Iterable[Split]) -> frozenset[bytes]:
-    return frozenset(one.digest for split in splits for one in split.facts())
+    return frozenset(image.digest for split in splits for image in split.facts())
 
 
 def has_digest_in(images: Split, digests: frozenset[bytes]) -> Tensor:
-    return torch.tensor([one.digest in digests for one in images.facts()], dtype=torch.bool)
+    return torch.tensor([image.digest in digests for image in images.facts()], dtype=torch.bool)
 
 
 def unrecognisable(model: str, data: Dataset) -> str:

@@ -140,7 +140,7 @@ def sources_of(split: Split, data: Dataset) -> list[str] | list[int]:
     if data.path is None or not isinstance(split.images, ImageFiles):
         return split.positions.tolist()
     top = data.path if data.path.is_dir() else data.path.parent
-    return [public_path(split.images.paths[at], top) for at in split.positions.tolist()]
+    return [public_path(split.images.paths[position], top) for position in split.positions.tolist()]
 
 
 def read_path(

@@ -48,8 +48,8 @@ class _SketchFile:
     images: list[Sketched]
 
     def __post_init__(self) -> None:
-        for one in self.images:
-            if len(one.sketch_bytes) != SKETCH.itemsize or not one.digest_bytes:
+        for image in self.images:
+            if len(image.sketch_bytes) != SKETCH.itemsize or not image.digest_bytes:
                 raise ValueError("A sketch is damaged.")
 
 
@@ -65,7 +65,7 @@ def write_sketches(
     only a note: the model is whole without this file, and an audit then says what it assumed.
     """
     own = [split for split in splits if len(split) and not split.is_built_in]
-    images = [*(one for one in earlier if one.digest), *_unambiguous(own, data)]
+    images = [*(image for image in earlier if image.digest), *_unambiguous(own, data)]
     if not images:
         return
     path = _beside(out.expanduser().resolve())
@@ -96,11 +96,13 @@ def embedded_sketches(text: str) -> frozenset[Sketched]:
         joined = b""
     if not stream.eof or len(joined) % size:
         raise ValueError("Its sketches of the training images are damaged.")
-    return frozenset(Sketched(_text(joined[at : at + size])) for at in range(0, len(joined), size))
+    return frozenset(
+        Sketched(_text(joined[start : start + size])) for start in range(0, len(joined), size)
+    )
 
 
 def sketch_array(images: Iterable[Sketched]) -> np.ndarray:
-    return as_sketches(one.sketch_bytes for one in images)
+    return as_sketches(image.sketch_bytes for image in images)
 
 
 def _unambiguous(splits: Sequence[Split], data: Dataset) -> list[Sketched]:
@@ -114,12 +116,12 @@ def _unambiguous(splits: Sequence[Split], data: Dataset) -> list[Sketched]:
     ]
     if not images:
         return []
-    sketches, labels = sketch_array(images), np.array([one.label for one in images])
+    sketches, labels = sketch_array(images), np.array([image.label for image in images])
     firsts = first_duplicates(*splits).numpy()
     rows, others = candidates(sketches, sketches, labels, labels).T
     is_ambiguous = look_alike(sketches[rows], sketches[others]) & (firsts[rows] != firsts[others])
     ambiguous = {images[row].sketch for row in rows[is_ambiguous]}
-    kept = [one for one in images if one.sketch not in ambiguous]
+    kept = [image for image in images if image.sketch not in ambiguous]
     return kept if len(kept) >= (1 - MOST_AMBIGUOUS) * len(images) else []
 
 

@@ -22,7 +22,7 @@ def split_kind(name: str) -> str | None:
     kinds = [
         kind
         for kind, pattern in _WORDS.items()
-        if any(re.fullmatch(f"({pattern})(set|data|images|imgs)?", one) for one in words_of(name))
+        if any(re.fullmatch(f"({pattern})(set|data|images|imgs)?", word) for word in words_of(name))
     ]
     return kinds[0] if len(kinds) == 1 else None
 

@@ -54,22 +54,22 @@ class TorchImages:
     def read(self, positions: Tensor, draw: int = 0) -> Tensor:
         """Read these items. Training takes a new draw for each epoch, and all else sees draw 0."""
         with in_draw(draw):
-            images = [self._item(at, draw)[0] for at in positions.tolist()]
-        for at, image in zip(positions.tolist(), images, strict=True):
-            self._check_size(at, image)
+            images = [self._item(index, draw)[0] for index in positions.tolist()]
+        for index, image in zip(positions.tolist(), images, strict=True):
+            self._check_size(index, image)
         return torch.stack([image.expand(self.shape) for image in images])
 
     def digest(self) -> str:
         return self.content
 
     def facts(self, positions: Tensor) -> list[Facts]:
-        return [self._facts[at] for at in positions.tolist()]
+        return [self._facts[index] for index in positions.tolist()]
 
     def sketches(self, positions: Tensor) -> list[bytes]:
-        return [self._sketches[at] for at in positions.tolist()]
+        return [self._sketches[index] for index in positions.tolist()]
 
-    def stored_pixels(self, at: int) -> np.ndarray:
-        return _in_bytes(self.read(torch.tensor([at]))[0])
+    def stored_pixels(self, index: int) -> np.ndarray:
+        return _in_bytes(self.read(torch.tensor([index]))[0])
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
         return Counter({self.shape[1:]: len(positions)})
@@ -97,9 +97,9 @@ class TorchImages:
             channels, height, width = images._item(0, 0)[0].shape
             check_image_shape((channels, height, width), name)
             images = replace(images, shape=(channels, height, width))
-            for at in track(range(len(items)), f"Checking {name}"):
-                image, label = images._item(at, 0)
-                images._check_size(at, image)
+            for index in track(range(len(items)), f"Checking {name}"):
+                image, label = images._item(index, 0)
+                images._check_size(index, image)
                 labels.append(label)
                 content.update(image.contiguous().numpy().data)
                 pixels = _in_bytes(image)
@@ -118,24 +118,24 @@ class TorchImages:
         varies = False
         with in_draw(0):
             for step in range(_PROBES):
-                at = step * count // _PROBES
+                index = step * count // _PROBES
                 again, other = (
-                    image_digest(_in_bytes(self._item(at, draw)[0])) for draw in (0, step + 1)
+                    image_digest(_in_bytes(self._item(index, draw)[0])) for draw in (0, step + 1)
                 )
-                if again != self._facts[at].digest:
+                if again != self._facts[index].digest:
                     raise ValueError(
-                        f"Item {at} of {self.name} changes though the generators of torch, NumPy "
+                        f"Item {index} of {self.name} changes though the generators of torch, NumPy "
                         "and random are seeded, so no run could be repeated or resumed. Let its "
                         "transforms draw from one of those, and not from a generator of their own."
                     )
                 varies |= other != again
         return varies
 
-    def _item(self, at: int, draw: int) -> tuple[Tensor, int]:
-        _seed(draw, at)
-        where = f"Item {at} of {self.name}"
+    def _item(self, index: int, draw: int) -> tuple[Tensor, int]:
+        _seed(draw, index)
+        where = f"Item {index} of {self.name}"
         try:
-            item = self.items[at]
+            item = self.items[index]
         except Exception as error:  # The user's own code may raise anything.
             raise ValueError(f"{where} cannot be read: {type(error).__name__}: {error}") from error
         if not isinstance(item, tuple | list) or len(item) != 2:
@@ -145,10 +145,10 @@ class TorchImages:
             )
         return _checked_image(item[0], where), _checked_label(item[1], where)
 
-    def _check_size(self, at: int, image: Tensor) -> None:
+    def _check_size(self, index: int, image: Tensor) -> None:
         if image.shape[1:] != self.shape[1:] or len(image) > self.shape[0]:
             raise ValueError(
-                f"Item {at} of {self.name} has the shape {tuple(image.shape)}, and the first has "
+                f"Item {index} of {self.name} has the shape {tuple(image.shape)}, and the first has "
                 f"{self.shape}. All need one size: add Resize((height, width)) or a crop to its "
                 "transform, and convert all to RGB or all to grey."
             )

@@ -22,8 +22,10 @@ _FILTERS = (
     Image.Resampling.NEAREST,
     Image.Resampling.BOX,
 )
-_MOST_LUMA_ERROR, _MOST_CHROMA_ERROR = 15, 24  # Local means, in levels of 255.
-_FULL_CONTRAST = 64  # A standard deviation, in levels of 255.
+# These bound a local mean of the error, in levels of 255. Higher ones find more heavily compressed
+# copies, and merge more distinct images.
+_MOST_LUMA_ERROR, _MOST_CHROMA_ERROR = 15, 24
+_FULL_CONTRAST = 64  # Below this standard deviation, the bound shrinks with the contrast.
 _LARGEST_COMPARED = (512, 512)
 # A command splits the same images many times, and should decode each pair only once.
 _verdicts: dict[tuple[bytes, bytes], bool] = {}
@@ -74,10 +76,15 @@ def first_near_duplicates(
     return np.array(firsts, np.int64)
 
 
-def _same_picture(one: _Picture, other: _Picture) -> bool:
-    if one.stored_size == other.stored_size:
-        return _differ_as_copies(one.image, other.image, 3 if min(one.image.size) < 64 else 5)
-    small, large = sorted((one.image, other.image), key=lambda image: image.width * image.height)
+def _same_picture(picture: _Picture, other: _Picture) -> bool:
+    """Return whether two pictures differ only as compression or resizing would make them."""
+    if picture.stored_size == other.stored_size:
+        return _differ_as_copies(
+            picture.image, other.image, 3 if min(picture.image.size) < 64 else 5
+        )
+    small, large = sorted(
+        (picture.image, other.image), key=lambda image: image.width * image.height
+    )
     window = max(3, min(small.size) // 12)  # Libraries resize in many ways, and some alias.
     return any(
         _differ_as_copies(source.resize(target.size, how), target, window)
@@ -86,15 +93,15 @@ def _same_picture(one: _Picture, other: _Picture) -> bool:
     )
 
 
-def _differ_as_copies(one: Image.Image, other: Image.Image, window: int) -> bool:
-    """Compression leaves a faint error wherever there is detail, and an edit does not."""
+def _differ_as_copies(image: Image.Image, other: Image.Image, window: int) -> bool:
+    """Return whether the difference is faint and follows the detail, as compression's does."""
     from scipy.ndimage import uniform_filter  # It is slow to import, and most data has no pairs.
 
-    first, second = (np.asarray(image).astype(np.float32) for image in (one, other))
+    first, second = np.asarray(image, np.float32), np.asarray(other, np.float32)
     lumas, difference = (first[..., 0], second[..., 0]), first - second
     error, contrast = difference[..., 0], min(luma.std() for luma in lumas)
     # Distinct images lie closer together if they are tiny or have little contrast.
-    most_error = min(_MOST_LUMA_ERROR, (min(one.size) + 1) * min(1, contrast / _FULL_CONTRAST))
+    most_error = min(_MOST_LUMA_ERROR, (min(image.size) + 1) * min(1, contrast / _FULL_CONTRAST))
     local_error, peak_error = np.abs(uniform_filter(error, window)).max(), np.abs(error).max()
     if local_error > most_error or 2.5 * error.std() >= contrast:
         return False

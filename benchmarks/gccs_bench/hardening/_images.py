@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..data import TEST, Dataset, Split, TrainedOn, unrecognisable, with_validation
-from ..experiment import HardenCommand
+from ..experiment import HardenOptions
 from ..models import OpenedModel
 
 _VALIDATION_SHARE, _MOST_VALIDATION = 0.5, 2000
@@ -24,13 +24,13 @@ class HardeningSplits:
     description: str  # It says where the validation images come from.
 
 
-def split_images(opened: OpenedModel, options: HardenCommand) -> HardeningSplits:
+def split_images(opened: OpenedModel, options: HardenOptions) -> HardeningSplits:
     data = opened.data
     if data.validation or options.validation_set:
         data = with_validation(data, options, "hardening")
     classes = data.train.labels.unique()
-    kept = sorted(opened.mapping.indices[at] for at in classes.tolist())
-    _check_kept(opened, kept, options.mask_other_classes)
+    kept = sorted(opened.mapping.indices[label] for label in classes.tolist())
+    _check_kept(opened, kept, may_drop=options.mask_other_classes)
 
     stated = data.test if options.trained_on else data.test[:0]
     data = _unseen(opened, data, options)
@@ -61,21 +61,21 @@ def split_images(opened: OpenedModel, options: HardenCommand) -> HardeningSplits
     return HardeningSplits(data, validation, unseen, stated, kept, description)
 
 
-def _check_kept(opened: OpenedModel, kept: list[int], may_drop: bool) -> None:
+def _check_kept(opened: OpenedModel, kept: list[int], *, may_drop: bool) -> None:
     name, outputs = opened.source.name, opened.mapping.outputs
     if len(kept) < outputs and not may_drop:
         others = sorted(set(range(outputs)) - set(kept))
         names = opened.output_names
         raise ValueError(
             f"{name} has {outputs:,} classes, and {opened.data.name} has no training images of "
-            f"{_listed([names[at] for at in others])}, which hardening would make it forget. Add "
+            f"{_listed([names[output] for output in others])}, which hardening would make it forget. Add "
             "images of them, or pass --mask-other-classes to drop them from the model."
         )
     if len(kept) < 2:
         raise ValueError(f"Hardening needs two classes or more; {opened.data.name} has one.")
 
 
-def _unseen(opened: OpenedModel, data: Dataset, options: HardenCommand) -> Dataset:
+def _unseen(opened: OpenedModel, data: Dataset, options: HardenOptions) -> Dataset:
     """Keep only those test and validation images that the model is known not to have seen."""
     source, notes = opened.source, list(data.notes)
     stated = None
@@ -157,7 +157,7 @@ def _check_has_all(images: Split, classes: torch.Tensor, data: Dataset, kind: st
 
 def _lacking(images: Split, classes: torch.Tensor, data: Dataset) -> str:
     absent = classes[~torch.isin(classes, images.labels)].tolist()
-    return _listed([data.class_names[at] for at in absent]) if absent else ""
+    return _listed([data.class_names[label] for label in absent]) if absent else ""
 
 
 def _listed(names: list[str]) -> str:

@@ -1,6 +1,5 @@
 """The checkpoints of `gccs train`: gccs_plugin's format, plus what the model was trained on."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -124,12 +123,6 @@ class Origin:
     probed_size: tuple[int, int] | None = None  # Of the images that a wrapped model last saw.
 
 
-def read_origin(path: Path) -> Origin | None:
-    """None for a file that is not one of this project's checkpoints."""
-    config = read_config(path)
-    return None if config is None else origin_of(path, config)
-
-
 def origin_of(path: Path, config: dict[str, Any]) -> Origin:
     """Return what the config of the checkpoint at `path` says about its training."""
     try:
@@ -156,25 +149,6 @@ def origin_of(path: Path, config: dict[str, Any]) -> Origin:
         classes,
         trained_on,
         choices,
-    )
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    backbone: nn.Module | None = None,
-    transform: Transform | None = None,
-) -> nn.Module:
-    """Read what a command or `gccs_plugin.save` wrote. It comes back on the CPU, in eval mode.
-
-    The model's `class_names` and `input_shape` are those of its training data, or None where the
-    file does not say. A network from `module:factory` needs a fresh instance as `backbone`, and a
-    row that was trained through a transform needs that as `transform`.
-    """
-    tensors, config = read_checkpoint(Path(path))
-    origin = origin_of(Path(path), config)
-    return restore_checkpoint(
-        Path(path), tensors, config, origin, backbone=backbone, transform=transform
     )
 
 

@@ -5,9 +5,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
-
-from safetensors import SafetensorError, safe_open
 
 from gccs_plugin.preprocessing.normalize import Numbers, checked_statistics
 from gccs_plugin.preprocessing.steps import Size
@@ -59,37 +56,6 @@ class Hardened:
     def metadata(self) -> dict[str, str]:
         stored = {key: value for key, value in vars(self).items() if key != "file"}
         return {"format": "pt", METADATA_KEY: to_json(stored)}
-
-
-class HardenedPath(NamedTuple):
-    path: Path  # The file or folder to open.
-    record: Hardened
-
-
-def find_hardened(target: str) -> HardenedPath | None:
-    """`target` may be the output folder, its weights, or the model beside them."""
-    path = Path(target).expanduser()
-    is_other_model = any((path / name).is_file() for name in ("config.json", "adapter_config.json"))
-    if not is_other_model and (record := _read(path / WEIGHTS)):
-        return HardenedPath(path / (record.model or WEIGHTS), record)
-    if record := _read(path):
-        return HardenedPath(path, record)
-    for folder in path.absolute().parents[:2] if path.exists() else ():
-        name = path.absolute().relative_to(folder).as_posix()
-        record = _read(folder / WEIGHTS) if MODEL_PATH.fullmatch(name) else None
-        if record and record.model == name:
-            return HardenedPath(path, record)
-    return None
-
-
-def _read(path: Path) -> Hardened | None:
-    if not path.is_file():
-        return None
-    try:
-        with safe_open(path, framework="pt") as file:
-            return hardened_record(path, file.metadata() or {})
-    except SafetensorError:
-        return None
 
 
 def hardened_record(path: Path, metadata: Mapping[str, str]) -> Hardened | None:
