@@ -124,9 +124,9 @@ class TorchImages:
                 )
                 if again != self._facts[index].digest:
                     raise ValueError(
-                        f"Item {index} of {self.name} changes though the generators of torch, NumPy "
-                        "and random are seeded, so no run could be repeated or resumed. Let its "
-                        "transforms draw from one of those, and not from a generator of their own."
+                        f"Item {index} of {self.name} changes though the generators of torch, "
+                        "NumPy and random are seeded, so no run could be repeated or resumed. Let "
+                        "its transforms draw from those, and not from a generator of their own."
                     )
                 varies |= other != again
         return varies
@@ -148,9 +148,9 @@ class TorchImages:
     def _check_size(self, index: int, image: Tensor) -> None:
         if image.shape[1:] != self.shape[1:] or len(image) > self.shape[0]:
             raise ValueError(
-                f"Item {index} of {self.name} has the shape {tuple(image.shape)}, and the first has "
-                f"{self.shape}. All need one size: add Resize((height, width)) or a crop to its "
-                "transform, and convert all to RGB or all to grey."
+                f"Item {index} of {self.name} has the shape {tuple(image.shape)}, and the first "
+                f"has {self.shape}. All need one size: add Resize((height, width)) or a crop to "
+                "its transform, and convert all to RGB or all to grey."
             )
 
 

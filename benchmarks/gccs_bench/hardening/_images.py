@@ -64,12 +64,12 @@ def split_images(opened: OpenedModel, options: HardenOptions) -> HardeningSplits
 def _check_kept(opened: OpenedModel, kept: list[int], *, may_drop: bool) -> None:
     name, outputs = opened.source.name, opened.mapping.outputs
     if len(kept) < outputs and not may_drop:
-        others = sorted(set(range(outputs)) - set(kept))
         names = opened.output_names
+        lacking = [names[output] for output in sorted(set(range(outputs)) - set(kept))]
         raise ValueError(
             f"{name} has {outputs:,} classes, and {opened.data.name} has no training images of "
-            f"{_listed([names[output] for output in others])}, which hardening would make it forget. Add "
-            "images of them, or pass --mask-other-classes to drop them from the model."
+            f"{_listed(lacking)}, which hardening would make it forget. Add images of them, or "
+            "pass --mask-other-classes to drop them from the model."
         )
     if len(kept) < 2:
         raise ValueError(f"Hardening needs two classes or more; {opened.data.name} has one.")
