@@ -101,7 +101,7 @@ def test_a_stored_sketch_file_opens(audited):
 def test_a_sketch_file_counts_only_for_the_images_that_the_model_records(audited, fault):
     shutil.copy(STORED, "given")
     save_images("data/train", X[30:], Y[30:])
-    save_images("data/test", X[:10], Y[:10])
+    save_images("data/test", X[:1], Y[:1])
     assert main(TRAIN) == 0
     sketches = Path("m.sketches").read_text()
     if fault == "damaged":
@@ -116,8 +116,10 @@ def test_a_users_file_of_that_name_is_never_replaced(data, capsys):
     assert "No sketches were written" in capsys.readouterr().err
 
 
-def test_a_table_and_hardening_keep_thumbnails_out_of_their_folders(data, audited, in_tmp):
+def test_a_table_and_hardening_keep_thumbnails_out_of_their_folders(digits, audited, in_tmp):
     """The older checkpoint's own thumbnails are not passed on either, nor is an absolute path."""
+    save_images("data/train", X[:30], Y[:30])
+    save_images("data/test", *digits.test[-100:].tensors())
     older = shutil.copy(OLDER, in_tmp / "older.safetensors")
     given = [f"--dataset={in_tmp / 'data'}", MODEL]
     table = ["table", "--defenses=cross-entropy", f"--checkpoint={older}", *TABLE]
@@ -129,7 +131,7 @@ def test_a_table_and_hardening_keep_thumbnails_out_of_their_folders(data, audite
     written = [file for file in Path("out").rglob("*") if file.is_file()]
     assert not [file for file in written if str(in_tmp).encode() in file.read_bytes()]
     assert audited("out/table/checkpoints/cross-entropy-seed0.safetensors") == (20, False)
-    assert audited("out/hard")[0] == 10  # It was chosen on half of the test images.
+    assert audited("out/hard") == (20, False)
 
 
 def test_the_changelogs_lines_strip_older_models(audited):
