@@ -71,7 +71,7 @@ def test_a_checkpoint_with_no_sketches_says_what_it_could_not_check(gccs_audit, 
 def test_the_result_says_that_the_images_were_taken_as_unseen(gccs_audit):
     save_images("data", X, Y)
     done = gccs_audit(*MODEL, "--fail-on-warning")
-    assert done.status == 0 and ASSUMED in done.text.partition("worst case")[2]
+    assert done.status == 0 and ASSUMED in done.text.partition("robust accuracy")[2]
     assert ASSUMED in json.loads(Path("audit/audit.json").read_text())["assumption"]
     assert ASSUMED in Path("audit/audit.html").read_text()
     save_images("split/test", X, Y)
