@@ -34,7 +34,7 @@ def scale_of(run: Run, x: Tensor, values: Tensor) -> Scale:
     if not (_lie_within(seen, 0, 1) or _lie_within(seen, -math.inf, 0)):
         return "logit"
     for extreme in (_EXTREME, -_EXTREME):
-        with torch.no_grad(), torch.jit.optimized_execution(False):
+        with torch.no_grad(), torch.jit.optimized_execution(should_optimize=False):
             with _ExtremeActivations(extreme) as mode:
                 output = run(x)
             if not mode.has_replaced:  # It computes outside torch, or has no layers.
@@ -95,7 +95,11 @@ class LabelOutput:
     @classmethod
     def of(cls, run: Run, x: Tensor) -> "LabelOutput | None":
         """Look for the scores from which the model chose its labels, and return None without."""
-        with torch.no_grad(), torch.jit.optimized_execution(False), _Choices() as seen:
+        with (
+            torch.no_grad(),
+            torch.jit.optimized_execution(should_optimize=False),
+            _Choices() as seen,
+        ):
             labels = run(x).flatten()
         for scores in reversed(seen.scores):
             classes = scores.shape[1]

@@ -54,7 +54,9 @@ class Guarded(nn.Module):
         self._masks_classes = False
         # torchattacks looks for the device among the parameters.
         if next(model.parameters(), None) is None:
-            self.anchor = nn.Parameter(torch.empty(0, device=placement(model)[0]), False)
+            self.anchor = nn.Parameter(
+                torch.empty(0, device=placement(model)[0]), requires_grad=False
+            )
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -64,7 +66,7 @@ class Guarded(nn.Module):
         """Attacks call this, but fill no weight's gradient; those there are the caller's."""
 
     def forward(self, x: Tensor) -> Tensor:
-        z = self._outputs(x, self.training)
+        z = self._outputs(x, training=self.training)
         if len(x) == 1 and z.ndim == 1:  # The model ends in squeeze().
             z = z[None]
         if z.shape in ((len(x),), (len(x), 1)) or (len(x), z.ndim) == (1, 0):
@@ -90,7 +92,7 @@ class Guarded(nn.Module):
         self.label_output = self.label_output or LabelOutput.of(run, x)
         return self.label_output.scores(values) if self.label_output else values
 
-    def _outputs(self, x: Tensor, training: bool) -> Tensor:
+    def _outputs(self, x: Tensor, *, training: bool) -> Tensor:
         dtype = self.fixed_dtype or placement(self.model)[1]
         # Copied, since a model may normalise in place.
         if self.fixed_dtype and x.ndim == 4 and x.stride(1) == 1:  # Channels last, on purpose.
@@ -210,7 +212,7 @@ class SelectedOutputs(nn.Module):
     def __init__(self, model: nn.Module, indices: Sequence[int]) -> None:
         super().__init__()
         self.model, self.largest = Guarded(model), max(indices)
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             on_device = torch.tensor(indices, device=placement(self.model)[0])
         self.register_buffer("indices", on_device, persistent=False)
         self.training = False
@@ -231,7 +233,7 @@ def as_module(model: object) -> nn.Module:
         raise TypeError(f"The model must be a torch.nn.Module; got {describe(model)}.")
     if not has_inference_tensors(model):
         return model
-    with torch.inference_mode(False):  # Autograd cannot use such weights, but can a copy.
+    with torch.inference_mode(mode=False):  # Autograd cannot use such weights, but can a copy.
         return copy.deepcopy(model)
 
 
@@ -244,7 +246,7 @@ def preprocessed(model: nn.Module, steps: Preprocessing) -> nn.Module:
         raise ValueError(
             "The model normalises its own input, so a mean and std would be applied twice."
         )
-    with torch.inference_mode(False):
+    with torch.inference_mode(mode=False):
         joined = nn.Sequential(steps.layer().to(placement(model)[0]), model)
     joined.training = getattr(model, "training", False)
     return joined
@@ -254,7 +256,7 @@ def preprocessed(model: nn.Module, steps: Preprocessing) -> nn.Module:
 def under_attack(model: nn.Module, seed: int) -> Iterator[Guarded]:
     """Yield the guarded model in fp32 at least, with gradients on and the generators seeded."""
     # Attacks keep changing the batch size, and each change would compile the model again.
-    with torch.inference_mode(False), torch.enable_grad(), uncompiled(), exact_fp32():
+    with torch.inference_mode(mode=False), torch.enable_grad(), uncompiled(), exact_fp32():
         guarded = Guarded(model)
         if placement(guarded.model)[1] in (torch.float16, torch.bfloat16):
             guarded = Guarded(copy.deepcopy(guarded.model).float())

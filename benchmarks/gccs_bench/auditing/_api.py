@@ -69,8 +69,8 @@ def audit(
     """
     stated = StatedInput.checked(normalize, channel_order, classes)
     plan = Audit([eps], norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
-    chunks = _chunks(x, y, stated, already_normalized)
-    return _as_stated(plan, stated, model, surrogate, chunks).reports[0]
+    found = _findings(plan, stated, model, surrogate, x, y, already_normalized=already_normalized)
+    return found.reports[0]
 
 
 def curve(
@@ -96,8 +96,8 @@ def curve(
         raise ValueError(f"curve needs a list of budgets, such as eps=[0.01, 0.02]; got {eps!r}.")
     stated = StatedInput.checked(normalize, channel_order, classes)
     plan = Audit(budgets, norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
-    chunks = _chunks(x, y, stated, already_normalized)
-    return _as_stated(plan, stated, model, surrogate, chunks).reports
+    found = _findings(plan, stated, model, surrogate, x, y, already_normalized=already_normalized)
+    return found.reports
 
 
 def distances(
@@ -123,10 +123,9 @@ def distances(
     stated = StatedInput.checked(normalize, channel_order, classes)
     wanted = Targets.checked(targets, x)
     plan = Audit([], norm, batch_size, seed, effort, targets=wanted, finds_distances=True)
-    chunks = _chunks(x, y, stated, already_normalized)
-    report = _as_stated(plan, stated, model, surrogate, chunks).distances
-    assert report is not None
-    return report
+    found = _findings(plan, stated, model, surrogate, x, y, already_normalized=already_normalized)
+    assert found.distances is not None
+    return found.distances
 
 
 def audit_as_it_is(
@@ -145,27 +144,31 @@ def audit_as_it_is(
     return plan.run(model, Chunks(x, y)).reports[0]
 
 
-def _chunks(x: Any, y: Any, stated: StatedInput, already_normalized: bool) -> Chunks:
-    if already_normalized and stated.preprocessing.statistics is None:
-        raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
-    return Chunks(x, y, stated.preprocessing.statistics if already_normalized else None)
-
-
-def _as_stated(
-    plan: Audit, stated: StatedInput, model: nn.Module, surrogate: nn.Module | None, chunks: Chunks
+def _findings(
+    plan: Audit,
+    stated: StatedInput,
+    model: nn.Module,
+    surrogate: nn.Module | None,
+    x: Any,
+    y: Any,
+    *,
+    already_normalized: bool,
 ) -> Findings:
+    """Audit the model with the input that the user stated, and record what was audited."""
+    statistics = stated.preprocessing.statistics
+    if already_normalized and statistics is None:
+        raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
     network = as_module(model)
     findings = plan.run(
         stated.prepared(network),
-        chunks,
+        Chunks(x, y, statistics if already_normalized else None),
         None if surrogate is None else stated.prepared(surrogate),
         partial(stated.check, network),
     )
-    shape = findings.every_report[0].adversarial.shape[1:]
     provenance = Provenance(
         type(model).__name__,
         weights_digest(network),
-        preprocessing_record(network, stated.preprocessing, shape),
+        preprocessing_record(network, stated.preprocessing, findings.every_report[0].image_shape),
         plan.effort,
         plan.seed,
         outputs=stated.classes,

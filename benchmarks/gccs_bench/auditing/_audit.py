@@ -45,7 +45,7 @@ from .reporting.report import AuditReport
 
 Results = dict[float | str, AttackResult]  # The keys are the budgets and `DISTANCES`.
 
-_UNKNOWN_SCALE = 1e3  # As a budget for the gradient check, which then takes its longest step.
+_UNKNOWN_SCALE = 1e3  # With this as its budget, the gradient check takes its longest step.
 _ROUNDING = 1e-4  # Another device, or number of threads, may move the outputs by this fraction.
 
 
@@ -60,8 +60,8 @@ class Audit:
     effort: str = DEFAULT_EFFORT
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
     targets: Targets | None = None
-    finds_distances: bool = False  # It does not, for a random model.
-    work: Work | None = None  # Keyed by the model and its code.
+    finds_distances: bool = False  # It is switched off for a random model.
+    work: Work | None = None  # Its key must cover the model and the model's code.
     tries_stock_pgd: bool = True  # Its only use is a warning.
     advice: Advice = field(default_factory=Advice)
 
@@ -98,8 +98,10 @@ class Audit:
                 clean.add(audited, chance)
                 for key, result in results.items():
                     tallies[key].add(result, audited)
-        on_input += clean_warnings(clean, chunks.seem_unnormalised, self.advice.on_input)
-        reports = {key: self._report(key, one, clean, on_input) for key, one in tallies.items()}
+        on_input += clean_warnings(
+            clean, self.advice.on_input, seem_unnormalised=chunks.seem_unnormalised
+        )
+        reports = {key: self._report(key, tally, clean, on_input) for key, tally in tallies.items()}
         return Findings.of([reports[key] for key in self._keys])
 
     def share(
@@ -148,7 +150,7 @@ class Audit:
 
     @property
     def _work_per_image(self) -> int:
-        return len(set(self.budgets) - {0}) + WORK_OF_DISTANCES * self.finds_distances
+        return len(set(self.budgets) - {0}) + (WORK_OF_DISTANCES if self.finds_distances else 0)
 
     @contextmanager
     def _started(
@@ -298,7 +300,7 @@ def _checksum(tensor: Tensor) -> int:
 
 def _check_surrogate(surrogate: Guarded, audited: ModelUnderAttack) -> None:
     probe = ModelUnderAttack(surrogate, audited.x[:2], torch.zeros_like(audited.y[:2]), 2)
-    classes = audited.num_classes - abstains(audited.network)
+    classes = audited.num_classes - (1 if abstains(audited.network) else 0)
     if (probe.num_classes, probe.device) != (classes, audited.device):
         raise ValueError(
             f"The surrogate has {probe.num_classes} classes and is on {probe.device}; the model "

@@ -20,7 +20,9 @@ _LONGEST_NAME = 60
 
 
 def folder_names(models: list[AuditedModel]) -> list[str]:
-    names = (re.sub(r"[^\w.-]+", "-", one.opened.source.name)[-_LONGEST_NAME:] for one in models)
+    names = (
+        re.sub(r"[^\w.-]+", "-", model.opened.source.name)[-_LONGEST_NAME:] for model in models
+    )
     return [f"{number}-{name.strip('.-')}" for number, name in enumerate(names, 1)]
 
 
@@ -30,11 +32,11 @@ def beside_the_others(names: list[str], found: list[Findings], own: int) -> list
     for reports in zip(*(findings.reports for findings in found), strict=True):
         attacked = "Robust accuracy" if reports[own].targets is None else "Off target"
         rows = []
-        for at, (name, report) in enumerate(zip(names, reports, strict=True)):
+        for index, (name, report) in enumerate(zip(names, reports, strict=True)):
             low, high = paired_difference(report.survived, reports[own].survived).interval
             verdict = "Better" if low > 0 else "Worse" if high < 0 else "No clear gap"
             shares = f"{report.clean:.1%}", f"{report.robust:.1%}"
-            rows.append([name, "This model" if at == own else verdict, *shares])
+            rows.append([name, "This model" if index == own else verdict, *shares])
         title = f"On the same images, at {budget_text(reports[own].norm, reports[own].eps)}"
         header = ["Model", "Beside this one", "Clean accuracy", attacked]
         tables.append(TextTable(title, header, rows, text_columns=2, stressed=attacked))
@@ -63,10 +65,12 @@ def _at_budget(
         )
         for (first, earlier), (second, later) in combinations(enumerate(reports, 1), 2)
     ]
-    batches = [one.images.batches(options.batch_size) for one in models]
-    transfer = transfer_matrix([one.opened.model for one in models], batches, reports, options.seed)
-    for at, report in enumerate(reports):
-        transfer[at][at] = report.robust
+    batches = [model.images.batches(options.batch_size) for model in models]
+    transfer = transfer_matrix(
+        [model.opened.model for model in models], batches, reports, options.seed
+    )
+    for index, report in enumerate(reports):
+        transfer[index][index] = report.robust
     return ComparisonAtBudget(reports[0].norm, reports[0].eps, differences, transfer)
 
 
@@ -78,9 +82,9 @@ def comparison_text(comparison: ModelComparison) -> str:
         budget = budget_text(found.norm, found.eps)
         lines += ["", f"Paired differences at {budget}, in points, 95% intervals"]
         lines += [
-            f"{one.second} minus {one.first}   clean {in_points(one.clean)}, "
-            f"robust {in_points(one.robust)}"
-            for one in found.differences
+            f"{pair.second} minus {pair.first}   clean {in_points(pair.clean)}, "
+            f"robust {in_points(pair.robust)}"
+            for pair in found.differences
         ]
         rows = [
             [number, *(BLANK if accuracy is None else f"{accuracy:.1%}" for accuracy in row)]

@@ -103,7 +103,9 @@ class Baseline:
         if distance := self.distance_change(findings):
             text = "smallest perturbations  {:+.1%} ({:+.1%} to {:+.1%})"
             lines.append(text.format(distance.difference, *distance.interval))
-        elif not self.distances and not any(one.robust for one in self.reports.values() if one.eps):
+        elif not self.distances and not any(
+            report.robust for report in self.reports.values() if report.eps
+        ):
             lines.append(
                 "The baseline has no robust accuracy to lose. Save it without --eps, so that the "
                 "smallest perturbations are compared too."
@@ -129,14 +131,19 @@ def reasons_to_fail(
         yield f"clean accuracy, {clean:.1%}, is below {options.min_clean:.1%}"
     if options.min_robust is not None:
         lowest, budget = min(
-            (int(_survivors(one).sum()) / len(one.survived), budget_text(one.norm, one.eps))
-            for one in findings.reports
+            (
+                int(_survivors(report).sum()) / len(report.survived),
+                budget_text(report.norm, report.eps),
+            )
+            for report in findings.reports
         )
         if lowest < options.min_robust:
             yield f"robust accuracy at {budget}, {lowest:.1%}, is below {options.min_robust:.1%}"
     if baseline:
         yield from baseline.regressions(findings)
-    kinds = dict.fromkeys(one.kind for report in findings.every_report for one in report.warnings)
+    kinds = dict.fromkeys(
+        warning.kind for report in findings.every_report for warning in report.warnings
+    )
     if options.fail_on_warning and kinds:
         yield f"the audit gave warnings ({', '.join(kinds)})"
 

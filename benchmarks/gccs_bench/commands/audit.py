@@ -87,7 +87,8 @@ def _check_options(options: AuditCommand) -> None:
     check_own_options(options, ())
     norm = NORMS[options.norm]()
     needs_budget = options.min_robust is not None or options.attacks or len(options.target) > 1
-    check_budgets(options.eps if needs_budget and not options.baseline else options.eps or (), norm)
+    if options.eps or (needs_budget and not options.baseline):
+        check_budgets(options.eps, norm)
     if options.attacks:
         AutoAttack().threat(Threat(norm, 0), 0)
         if options.target_class is not None:
@@ -222,12 +223,12 @@ def _results(
     if len(models) == 1:
         return str(found[0]), found[0].files() if options.out else {}
     comparison = compared(models, found, options)
-    texts = [f"{name}\n{one}" for name, one in zip(comparison.models, found, strict=True)]
+    texts = [f"{name}\n{findings}" for name, findings in zip(comparison.models, found, strict=True)]
     files: dict[str, Content] = {}
     if options.out:
         files[COMPARISON_RECORD.file] = COMPARISON_RECORD.encoded(comparison)
-        for at, folder in enumerate(comparison.folders):
-            files |= found[at].files(folder, beside_the_others(comparison.models, found, at))
+        for index, folder in enumerate(comparison.folders):
+            files |= found[index].files(folder, beside_the_others(comparison.models, found, index))
     return "\n\n".join([*texts, comparison_text(comparison)]), files
 
 

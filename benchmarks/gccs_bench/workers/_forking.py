@@ -37,7 +37,7 @@ def run_forked(tasks: Sequence[Callable[[], T]], processes: int) -> Generator[T,
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(processes, context, _start, (watched, kept_open))
     try:
-        for future in as_completed([pool.submit(_run, at) for at in range(len(tasks))]):
+        for future in as_completed([pool.submit(_run, index) for index in range(len(tasks))]):
             result, notes = future.result()
             for text in notes:
                 note(text)
@@ -66,10 +66,10 @@ def _start(watched: int, kept_open: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Between tasks, it would print a traceback.
 
 
-def _run(at: int) -> tuple[Any, list[str]]:
+def _run(index: int) -> tuple[Any, list[str]]:
     notes = collect_notes()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        return _tasks[at](), notes
+        return _tasks[index](), notes
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -66,7 +66,7 @@ class CleanTally:
     predictions: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     correct: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
     top_gaps: Tensor = field(default_factory=lambda: torch.zeros(0))
-    chances: list[Tensor] = field(default_factory=list)  # Of a random model alone.
+    chances: list[Tensor] = field(default_factory=list)  # Only a random model has these.
     brightest: float = 0.0
     num_classes: int = 0
     abstains: bool = False
@@ -80,7 +80,7 @@ class CleanTally:
         self.top_gaps = torch.cat([self.top_gaps, model.top_gap])
         self.brightest = max(self.brightest, float(model.x.max()))
         self.abstains = abstains(model.network)
-        self.num_classes = model.num_classes - self.abstains
+        self.num_classes = model.num_classes - 1 if self.abstains else model.num_classes
         for images in model.x.split(model.batch_size):
             self._pixels.update(images.cpu().numpy().data)
 
@@ -155,7 +155,7 @@ class AttackResult:
         return cls(counts, **tensors) if counts and tensors else None
 
     def store_in(self, work: Work) -> None:
-        tensors = {name: one for name, one in vars(self).items() if isinstance(one, Tensor)}
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         work.write(tensors, self.counts)
 
 

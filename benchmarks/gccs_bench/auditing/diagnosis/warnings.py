@@ -74,7 +74,7 @@ def model_warnings(
 
 
 def clean_warnings(
-    tally: CleanTally, seem_unnormalised: bool, advice: str
+    tally: CleanTally, advice: str, *, seem_unnormalised: bool
 ) -> Iterator[WarningRecord]:
     """Yield the warnings about the clean images, and about the model's outputs for them."""
     if tally.abstains:

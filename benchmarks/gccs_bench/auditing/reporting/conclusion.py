@@ -123,12 +123,12 @@ def _other_figures(lead: Outcome, outcomes: Sequence[Outcome]) -> list[str]:
             f"The field's reference attack, AutoAttack, leaves {theirs['robust']:.1%}, and the two "
             f"together leave {theirs['robust_with_audit']:.1%}."
         )
-    others = [one for one in outcomes if one.eps and one is not lead]
+    others = [outcome for outcome in outcomes if outcome.eps and outcome is not lead]
     sentences += [
-        f"A typical image's smallest perturbation is {one.budget}: at that size, "
-        f"{_share(one)} of the attacks succeed."
-        for one in others
-        if one.is_measured
+        f"A typical image's smallest perturbation is {outcome.budget}: at that size, "
+        f"{_share(outcome)} of the attacks succeed."
+        for outcome in others
+        if outcome.is_measured
     ]
     if others or (lead.is_measured and lead.eps):
         sentences.append("The curve below has other sizes of change.")

@@ -29,16 +29,16 @@ class Axis:
         """Return an axis up to a budget at which nearly every image is misclassified."""
         found = distances[np.isfinite(distances) & (distances > 0)]
         end = float(np.quantile(found, _COVERED)) if len(found) else 1.0
-        return cls.up_to(end, norm, _is_in_levels(end, norm), _MOST_STEPS)
+        return cls.up_to(end, norm, _MOST_STEPS, in_levels=_is_in_levels(end, norm))
 
     @classmethod
-    def up_to(cls, end: float, norm: Norm, in_levels: bool, most_steps: int) -> "Axis":
+    def up_to(cls, end: float, norm: Norm, most_steps: int, *, in_levels: bool) -> "Axis":
         scale = LEVELS if in_levels else 1
-        least = max(end * scale / most_steps, norm.is_whole)
+        least = max(end * scale / most_steps, 1 if norm.is_whole else 0)
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * digit for digit in (1, 2, 5, 10) if power * digit >= least) / scale
         steps = math.ceil(round(end / step, 6))
-        return cls(norm.symbol, in_levels, [at * step for at in range(steps + 1)])
+        return cls(norm.symbol, in_levels, [index * step for index in range(steps + 1)])
 
     def text(self, eps: float) -> str:
         return f"{eps * LEVELS:.3g}/{LEVELS}" if self.in_levels and eps else f"{eps:.4g}"
@@ -71,7 +71,7 @@ def curve_png(
     if distances is not None:
         covering = Axis.covering(distances, norm)
         end, in_levels = max(end, covering.budgets[-1]), covering.in_levels
-    axis = Axis.up_to(end, norm, in_levels, _MOST_TICKS)
+    axis = Axis.up_to(end, norm, _MOST_TICKS, in_levels=in_levels)
     end = axis.budgets[-1]
     with styled():
         figure = Figure(figsize=(4.6, 2.7), layout="constrained")

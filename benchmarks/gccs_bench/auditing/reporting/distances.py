@@ -16,7 +16,7 @@ from .report import Report, text_line
 
 
 def _from_stored(distances: list[float | None]) -> Tensor:
-    return torch.tensor([math.inf if one is None else float(one) for one in distances])
+    return torch.tensor([math.inf if size is None else float(size) for size in distances])
 
 
 def _to_stored(distance: float) -> float | None:

@@ -39,8 +39,8 @@ class Findings:
     @classmethod
     def of(cls, reports: Sequence[Report]) -> "Findings":
         """Sort reports of either kind into their places."""
-        distances = next((one for one in reports if isinstance(one, DistanceReport)), None)
-        return cls([one for one in reports if isinstance(one, AuditReport)], distances)
+        distances = next((report for report in reports if isinstance(report, DistanceReport)), None)
+        return cls([report for report in reports if isinstance(report, AuditReport)], distances)
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str], *, with_examples: bool = True) -> "Findings":
@@ -51,7 +51,9 @@ class Findings:
             raise FileNotFoundError(f"There is no saved audit in {folder}: it has no {path.name}.")
         record = AUDIT_RECORD.read(path)
         examples = _read_examples(path.with_name(EXAMPLES)) if with_examples else {}
-        origin = Provenance(**{one.name: getattr(record, one.name) for one in fields(Provenance)})
+        origin = Provenance(
+            **{field.name: getattr(record, field.name) for field in fields(Provenance)}
+        )
 
         def report(kind: type[R], stored: Json, key: str) -> R:
             rest = {"adversarial": examples.get(key, torch.zeros(0)), "provenance": origin}
@@ -64,7 +66,7 @@ class Findings:
 
         numbered = enumerate(record.reports)
         return cls(
-            [report(AuditReport, stored, f"adversarial.{at}") for at, stored in numbered],
+            [report(AuditReport, stored, f"adversarial.{index}") for index, stored in numbered],
             report(DistanceReport, record.distances, _NEAREST) if record.distances else None,
         )
 
@@ -89,7 +91,9 @@ class Findings:
             reports=[report.to_dict() for report in self.reports],
             distances=distances.to_dict() if distances else None,
         )
-        examples = {f"adversarial.{at}": one.adversarial for at, one in enumerate(self.reports)}
+        examples = {
+            f"adversarial.{index}": report.adversarial for index, report in enumerate(self.reports)
+        }
         if distances:
             examples[_NEAREST] = distances.adversarial
         files: dict[str, Content] = {
@@ -99,7 +103,7 @@ class Findings:
         }
         if table := image_table(self.reports, distances, record.sources):
             files[TABLE] = table
-        return {PurePosixPath(folder, name).as_posix(): one for name, one in files.items()}
+        return {PurePosixPath(folder, name).as_posix(): content for name, content in files.items()}
 
     def save(self, folder: Path) -> None:
         with output_folder(folder, "saving", RECORDS) as output:
@@ -143,6 +147,6 @@ def _read_examples(path: Path) -> dict[str, Tensor]:
 
 def _write_examples(tensors: dict[str, Tensor], path: Path) -> None:
     try:
-        safetensors.torch.save_file({key: one.cpu() for key, one in tensors.items()}, path)
+        safetensors.torch.save_file({key: tensor.cpu() for key, tensor in tensors.items()}, path)
     except SafetensorError as error:  # A full disk is reported in this way.
         raise OSError(str(error)) from error

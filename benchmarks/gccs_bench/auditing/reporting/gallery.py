@@ -56,7 +56,9 @@ class ExamplePair:
     def small(cls, image: ShownImage, label: int, names: Mapping[int, str]) -> "ExamplePair":
         """Return the pair as thumbnails."""
         pair = image.clean, image.adversarial
-        clean, attacked = (_png(_thumbnail(one) if image.is_exact else one) for one in pair)
+        clean, attacked = (
+            _png(_thumbnail(pixels) if image.is_exact else pixels) for pixels in pair
+        )
         return cls(clean, attacked, class_name(label, names), class_name(image.prediction, names))
 
     @classmethod

@@ -36,8 +36,10 @@ def audit_page(
     budgets = list(map(Outcome.at_budget, reports))
     outcomes = [Outcome.at_typical_distance(distances), *budgets] if distances else budgets
     # The page leads with the smallest budget at which half of the attacks succeed.
-    lead = next((one for one in budgets if one.success_rate >= 0.5), outcomes[-1])
-    warnings = plain_warnings(one for found in (lead, *outcomes) for one in found.report.warnings)
+    lead = next((outcome for outcome in budgets if outcome.success_rate >= 0.5), outcomes[-1])
+    warnings = plain_warnings(
+        warning for found in (lead, *outcomes) for warning in found.report.warnings
+    )
     classes = _weakest_first(lead)
     pairs = [
         ExamplePair.small(image, row.label, lead.report.class_names)
@@ -45,8 +47,8 @@ def audit_page(
         for image in lead.report.shown_images.get(row.label, [])
     ]
     rows = {"No attack": lead.safe_before}
-    by_size = sorted(outcomes, key=lambda one: one.eps)
-    rows |= {one.budget: one.safe_after for one in by_size if one.eps}
+    by_size = sorted(outcomes, key=lambda outcome: outcome.eps)
+    rows |= {outcome.budget: outcome.safe_after for outcome in by_size if outcome.eps}
     summary = audit_conclusion(lead, outcomes, warnings)
     provenance = lead.report.provenance or Provenance()
     return page(
@@ -73,7 +75,7 @@ def _curve(
 ) -> bytes | None:
     """Draw accuracy against the budget, unless there is only one budget to draw."""
     audited = {0.0: float(lead.safe_before.mean())}
-    audited |= {one.eps: float(one.safe_after.mean()) for one in budgets}
+    audited |= {outcome.eps: float(outcome.safe_after.mean()) for outcome in budgets}
     if not lead.exposed or (distances is None and len(audited) < 3):
         return None
     measure = "Off target" if lead.target else "Accuracy"
@@ -92,19 +94,15 @@ def _weakest_first(lead: Outcome) -> list[_ClassRow]:
 
 
 def _stages(reports: Sequence[AuditReport]) -> TextTable | None:
-    # The largest budget comes first, as a budget of zero runs no stage.
-    stages = dict.fromkeys(stage for one in reversed(reports) for stage in one.by_attack)
-    rows = [
-        {"Stage": stage}
-        | {
-            budget_text(one.norm, one.eps): (
-                f"{one.by_attack[stage]:.1%}" if stage in one.by_attack else BLANK
-            )
-            for one in reports
-        }
-        for stage in stages
-    ]
-    return TextTable.of("The accuracy left after each attack", rows) if rows else None
+    reports = [report for report in reports if report.by_attack]  # A budget of zero has none.
+    stages = dict.fromkeys(stage for report in reversed(reports) for stage in report.by_attack)
+    header = ["Attack", *(budget_text(report.norm, report.eps) for report in reports)]
+    rows = [[stage, *(_left_after(report, stage) for report in reports)] for stage in stages]
+    return TextTable("The accuracy left after each attack", header, rows) if rows else None
+
+
+def _left_after(report: AuditReport, stage: str) -> str:
+    return f"{report.by_attack[stage]:.1%}" if stage in report.by_attack else BLANK
 
 
 def _facts(record: Provenance, shape: Sequence[int]) -> dict[str, object]:

@@ -72,11 +72,6 @@ _BY_KINDS = {
         "That is a sign of a defense that confuses the usual attacks without stopping them. An "
         "attack that is made for this model may do more harm.",
     ),
-    ("flat margins",): PlainWarning(
-        Doubt.ATTACKS,
-        "Many images were misclassified only after long attacks",
-        "A still longer search may fool the model on a few more.",
-    ),
     ("several paths",): PlainWarning(
         Doubt.NOTHING,
         "The model takes different paths for different images",

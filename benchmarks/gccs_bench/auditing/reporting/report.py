@@ -28,10 +28,16 @@ if TYPE_CHECKING:
     from .findings import Findings
 
 # With these annotations, `from_json` reads a report straight from the lists in audit.json.
-Mask = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.bool))]
-Classes = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.long))]
-Sizes = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.float32))]
-Chances = Annotated[Tensor, PlainValidator(lambda one: torch.as_tensor(one, dtype=torch.float64))]
+Mask = Annotated[Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.bool))]
+Classes = Annotated[
+    Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.long))
+]
+Sizes = Annotated[
+    Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.float32))
+]
+Chances = Annotated[
+    Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.float64))
+]
 
 SEE_DISTANCES = (
     "No image is robust at this budget. The smallest perturbations say how far the model is from "
@@ -182,7 +188,7 @@ class AuditReport(Report):
         """Return AutoAttack's robust accuracy, alone and together with the audit, if it ran."""
         if (theirs := self.survived_autoattack) is None:
             return None
-        alone, both = (int(one.sum()) / len(theirs) for one in (theirs, theirs & self.survived))
+        alone, both = (int(mask.sum()) / len(theirs) for mask in (theirs, theirs & self.survived))
         return {"robust": alone, "robust_with_audit": both, "survived": theirs}
 
     @property
@@ -270,7 +276,9 @@ def compare(first: AuditReport, second: AuditReport) -> Comparison:
             f"The reports have different budgets: {budget_text(first.norm, first.eps)} and "
             f"{budget_text(second.norm, second.eps)}."
         )
-    targets = [None if one.targets is None else one.targets.tolist() for one in (first, second)]
+    targets = [
+        None if report.targets is None else report.targets.tolist() for report in (first, second)
+    ]
     if targets[0] != targets[1]:
         raise ValueError("The reports have different targets.")
     return paired_difference(first.survived.numpy(), second.survived.numpy())
