@@ -44,7 +44,7 @@ SLIDES = tuple(
 )
 ALL = (*SLIDES, "mmc", "pgd-at", "trades")
 
-# Factors on the table's learning rate, for a row that has no setting of its own to tune.
+# A row with no setting of its own tunes this factor on the table's learning rate.
 RATE_SETTING = Setting("rate ×", (0.5, 1, 2, 4), 1, allow_zero=False)
 _ROW_OPTIONS = {
     "weight_decay": NonNegativeFloat,
@@ -68,7 +68,7 @@ class Defense:
     grid: list[float] | None = field(default=None, hash=False)
     network: RowNetwork = field(default_factory=RowNetwork)
     own_title: str | None = field(default=None, compare=False)
-    # As the user gave them, but for the title, on which no figure depends.
+    # These are the user's options as they are recorded, without the title.
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # A table fills these two in for a row that has a user's code.
     fingerprint: str | None = None

@@ -61,15 +61,15 @@ class UserCode(AbstractContextManager["UserCode"]):
         """
         snapshots = [*(self.snapshots[name] for name in references), Snapshot(options)]
         sources = list(map(source_digest, references))
-        files = {path: _stamp(path) for one in snapshots for path in one.files}
+        files = {path: _stamp(path) for snapshot in snapshots for path in snapshot.files}
         try:
             with seeded(0):
                 snapshots.append(Snapshot(probe(), follows_globals=False))
         except Exception as error:  # If it is a real fault, the run itself will report it.
             return _never_again(references, f"failed on a trial batch ({error})")
-        if kind := next(filter(None, (one.unreadable for one in snapshots)), None):
+        if kind := next(filter(None, (snapshot.unreadable for snapshot in snapshots)), None):
             return _never_again(references, f"holds a {kind}, whose state cannot be read")
-        code = [_before_training.get(one.digest, one.digest) for one in snapshots]
+        code = [_before_training.get(snapshot.digest, snapshot.digest) for snapshot in snapshots]
         inputs = [path for path, stamp in files.items() if stamp and _stamp(path) == stamp]
         return digest([sources, code, list(map(file_digest, inputs))])
 

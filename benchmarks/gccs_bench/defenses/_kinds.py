@@ -13,7 +13,7 @@ from gccs_plugin.arguments.registry import Registry
 from gccs_plugin.threat_models.norms import Linf, Norm
 from gccs_plugin.torch_guards.kernels import twice_differentiable
 
-GRID_SIZE = 4  # The same for every setting, so that every row gets as many trials.
+GRID_SIZE = 4  # Every grid has this size, so that every row gets as many trials.
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
@@ -26,12 +26,12 @@ class Context:
     norm: Norm = field(default_factory=Linf)
     attack_steps: int = 7
     gccs_cross_entropy: float = 0.0
-    class_counts: Tensor | None = None  # Of the training images.
-    # Where processes share each batch: the factor that the loop puts on this one's mean loss.
+    class_counts: Tensor | None = None  # These count the training images.
+    # If processes share each batch, this gives the loop's factor on this process's mean loss.
     part_weight: Callable[[], float] | None = None
     gccs_target: str = "auto"
     attacks_in_eval_mode: bool = True
-    weight_perturbation: float = 0.0  # A row's own, from its `awp` part.
+    weight_perturbation: float = 0.0  # A row's `awp` part sets this.
 
     def of_whole_batch(self, pooled: Tensor) -> Tensor:
         """Undo the factor `part_weight`, for a loss that covers every process's images."""

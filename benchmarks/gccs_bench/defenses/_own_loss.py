@@ -12,7 +12,7 @@ from gccs_plugin.arguments.checks import check_choice
 from ..experiment import import_object, source_digest
 from ._kinds import Context, Loss, Setting, WholeLoss
 
-_OFFERED = ("eps", "norm")  # The table's, to a function that names them.
+_OFFERED = ("eps", "norm")  # A function that names these gets the table's values.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class OwnLoss(WholeLoss):
         if tuned in keywords:
             raise ValueError(f"{tuned} of {self.name} is both given and tuned. Leave one out.")
         passed = [*keywords, *filter(None, [tuned])]
-        kinds = {one.kind for one in self._signature.parameters.values()}
+        kinds = {parameter.kind for parameter in self._signature.parameters.values()}
         if inspect.Parameter.VAR_KEYWORD not in kinds:
             for key in passed:
                 if not named:
@@ -74,7 +74,9 @@ class OwnLoss(WholeLoss):
         if self.given is None and self._default is not None:
             return self._default
         value = super().value
-        return next((one for one in self.grid if one == value), value)  # A count stays an int.
+        return next(
+            (choice for choice in self.grid if choice == value), value
+        )  # A count stays an int.
 
     @property
     def source(self) -> str | None:
@@ -99,7 +101,7 @@ class OwnLoss(WholeLoss):
         """The named parameters that follow the model, the images and the labels."""
         others = list(self._signature.parameters.values())[3:]
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-        return {one.name: one for one in others if one.kind in kinds}
+        return {parameter.name: parameter for parameter in others if parameter.kind in kinds}
 
     @property
     def offered(self) -> list[str]:
@@ -114,4 +116,6 @@ class OwnLoss(WholeLoss):
     @property
     def _start(self) -> float:
         """The value of the grid from which tuning starts."""
-        return next((one for one in self.grid if one == self._default), sorted(self.grid)[1])
+        return next(
+            (choice for choice in self.grid if choice == self._default), sorted(self.grid)[1]
+        )

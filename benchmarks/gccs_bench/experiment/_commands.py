@@ -35,7 +35,7 @@ class Rows(Section):
         ),
     ] = ()
     seeds: Annotated[
-        Seeds, Flag("how many (default: 1), or a list such as 3,4", "N", common=True)
+        Seeds, Flag("how many seeds (default: 1), or a list such as 3,4", "N", common=True)
     ] = (0,)
 
 
@@ -54,8 +54,10 @@ class Attacks(Section):
             common=True,
         ),
     ] = None
-    toolkit: Annotated[Literal["art", "torchattacks"], Flag("whose stock attacks run")] = "art"
-    steps: Annotated[Repeats, Flag("of PGD", "N")] = 20
+    toolkit: Annotated[
+        Literal["art", "torchattacks"], Flag("the library that runs pgd, tgsm and jsma")
+    ] = "art"
+    steps: Annotated[Repeats, Flag("steps of the pgd attack", "N")] = 20
     pixel_budget: Annotated[
         Number | None, Flag("the share of values that JSMA changes (default: 0.05)", "SHARE")
     ] = None
@@ -69,7 +71,7 @@ class TableOutput(Section):
         Flag("a folder (default: one in runs/, named after the settings)", "FOLDER", common=True),
     ] = None
     gain_over: Annotated[
-        str | None, Flag("the row that gains are over (default: cross-entropy)", "ROW")
+        str | None, Flag("the defense that gains are measured from (default: cross-entropy)", "ROW")
     ] = None
     tune_only: Annotated[
         Switch, Flag("print the selected hyperparameters, and leave the test images alone")
@@ -111,7 +113,9 @@ class Experiment(TableOutput, GivenWeights, Attacks, Settings, TrainingCommand, 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.tuning == "never" and (self.tune_only or self.retune):
-            raise ValueError("--tune-only and --retune need a stage; --tuning never runs none")
+            raise ValueError(
+                "--tune-only and --retune need a stage of tuning; --tuning never has none"
+            )
         if self.reaudit and (self.tune_only or self.retune or self.overwrite):
             raise ValueError("--reaudit does not go with --tune-only, --retune or --overwrite")
         if any(vars(GivenWeights.of(self)).values()) and not self.checkpoint:
@@ -130,7 +134,9 @@ class TrainCommand(TrainingCommand):
     defense: Annotated[str, Flag("such as gccs, gccs-robust or trades=6", "NAME", common=True)] = (
         "gccs"
     )
-    seed: Annotated[Seed, Flag("of the weights and the images' order", "N", common=True)] = 0
+    seed: Annotated[
+        Seed, Flag("the seed of the first weights and of the images' order", "N", common=True)
+    ] = 0
     out: Annotated[Location, Flag("the checkpoint file (required)", "FILE", common=True)]
     overwrite: Annotated[Switch, Flag("replace --out if it exists", common=True)] = False
 

@@ -15,7 +15,7 @@ from ._presets import PRESETS
 from ._section import Flag, Section
 from ._values import Count, Names, Number, Numbers, Repeats, Switch, whole
 
-# The learning rate and weight decay that suit cross-entropy.
+# Each optimiser has the learning rate and weight decay that suit cross-entropy.
 OPTIMIZERS = {"adamw": (2e-3, 0.05), "muon": (6e-3, 0.05), "sgd": (0.1, 5e-4)}
 STAGES = ("decay", "rate", "setting", "eps", "shared")
 
@@ -24,9 +24,10 @@ Sample = Annotated[
     Literal["random", "first"],
     Flag("which test images are attacked; RobustBench takes the first"),
 ]
-NormName = Annotated[str, Flag("linf, l2, l1 or l0", "NORM", common=True)]
+NormName = Annotated[str, Flag("the threat model's norm: linf, l2, l1 or l0", "NORM", common=True)]
 Effort = Annotated[
-    Literal["quick", "standard", "thorough"], Flag("how hard the audit tries", common=True)
+    Literal["quick", "standard", "thorough"],
+    Flag("how long the audit searches for adversarial examples", common=True),
 ]
 
 
@@ -42,8 +43,18 @@ Share = Annotated[Number, AfterValidator(_at_most_one)]
 class Schedule(Section):
     heading = "training"
 
-    epochs: Annotated[Repeats, Flag("default: chosen for the data", "N", common=True)] = 5
-    batch_size: Annotated[int, whole(2), Flag("default: chosen for the data", "N")] = 128
+    epochs: Annotated[
+        Repeats, Flag("epochs of training (default: chosen for the data)", "N", common=True)
+    ] = 5
+    batch_size: Annotated[
+        int,
+        whole(2),
+        Flag(
+            "images in a training step; it also caps the batches of scoring and attacks "
+            "(default: chosen for the data)",
+            "N",
+        ),
+    ] = 128
     optimizer: Annotated[
         Literal["adamw", "muon", "sgd"],
         Flag("default: muon from scratch on 8,000 images or more, and otherwise adamw"),
@@ -56,11 +67,12 @@ class Schedule(Section):
         ),
     ] = True
     learning_rate: Annotated[
-        Number, Flag("the peak (default: chosen for the network and the optimiser)", "RATE")
+        Number,
+        Flag("the peak learning rate (default: chosen for the network and the optimiser)", "RATE"),
     ] = OPTIMIZERS["adamw"][0]
     rate_schedule: Annotated[
         Literal["cosine", "steps"],
-        Flag("steps divides the rate by ten at a half and at three quarters of the run"),
+        Flag("steps divides the learning rate by ten after a half and three quarters of the run"),
     ] = "cosine"
     weight_decay: Annotated[Number, Flag("default: 0.05, or 0.0005 for sgd", "DECAY")] = OPTIMIZERS[
         "adamw"
@@ -73,9 +85,9 @@ class Schedule(Section):
             common=True,
         ),
     ] = "none"
-    precision: Annotated[Literal["fp32", "bf16"], Flag("in training (default: the faster one)")] = (
-        "fp32"
-    )
+    precision: Annotated[
+        Literal["fp32", "bf16"], Flag("the precision of training (default: the faster one)")
+    ] = "fp32"
 
     def steps_per_epoch(self, images: int) -> int:
         # Batches are of nearly equal size: a last one of one image would crash batch norm.
@@ -84,8 +96,9 @@ class Schedule(Section):
     def __str__(self) -> str:
         epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs:,} epochs"
         return (
-            f"{epochs} at batch {self.batch_size}, {self.optimizer} at a rate of "
-            f"{self.learning_rate:g} and a decay of {self.weight_decay:g}, augmentation "
+            f"{epochs} at batch {self.batch_size}, {self.optimizer} at a learning rate of "
+            f"{self.learning_rate:g} and a weight decay of {self.weight_decay:g}, "
+            "augmentation "
             f"{self.augmentation}, {self.precision}"
         )
 
@@ -94,13 +107,17 @@ class Regime(Section):
     heading = "training and validation images"
 
     train_images: Annotated[
-        Annotated[int, whole(2)] | None, Flag("train on a sample of this size", "N")
+        Annotated[int, whole(2)] | None, Flag("train on a random subset of this size", "N")
     ] = None
-    imbalance: Annotated[Number, Flag("make a long tail: 50 for 50:1", "RATIO")] = 1.0
+    imbalance: Annotated[
+        Number, Flag("make the classes long-tailed: 50 for a ratio of 50:1", "RATIO")
+    ] = 1.0
     wrong_labels: Annotated[Number, Flag("the share of training labels to make wrong", "SHARE")] = (
         0.0
     )
-    resample: Annotated[Switch, Flag("each seed draws these three afresh")] = False
+    resample: Annotated[
+        Switch, Flag("redraw the training subset, the imbalance and the label noise for each seed")
+    ] = False
 
     @model_validator(mode="after")
     def _can_be_drawn(self) -> Self:
@@ -155,16 +172,25 @@ class Training(Regime, Schedule):
     ] = (8 / 255,)
     norm: NormName = "linf"
     fine_tune_epochs: Annotated[
-        Repeats, Flag("default: two fifths of --epochs, rounded up", "N")
+        Repeats,
+        Flag("epochs of a :fine-tuned defense (default: two fifths of --epochs, rounded up)", "N"),
     ] = 2
-    train_attack_steps: Annotated[Repeats, Flag("for pgd-at and trades", "N")] = 7
+    train_attack_steps: Annotated[
+        Repeats, Flag("steps of the attack inside pgd-at and trades", "N")
+    ] = 7
     train_attack_mode: Annotated[
-        Literal["eval", "train"], Flag("the network's, while pgd-at or n-fgsm attacks it")
+        Literal["eval", "train"],
+        Flag("the network's mode while pgd-at or n-fgsm attacks it in training"),
     ] = "eval"
-    gccs_cross_entropy: Annotated[Number, Flag("GCCSLoss's cross_entropy weight", "WEIGHT")] = 0.0
+    gccs_cross_entropy: Annotated[
+        Number, Flag("the weight of a cross-entropy term added to the GCCS loss", "WEIGHT")
+    ] = 0.0
     gccs_target: Annotated[
         Literal["round", "narrow"],
-        Flag("round is the published one (default: narrow for many classes)"),
+        Flag(
+            "the shape of GCCS's target Gaussians; round is the published one (default: narrow "
+            "for many classes)"
+        ),
     ] = "round"
     solved_head: Annotated[
         Switch,
@@ -180,11 +206,15 @@ class Training(Regime, Schedule):
             argparse={"action": BooleanOptionalAction},
         ),
     ] = False
-    best_robust_epoch: Annotated[Switch, Flag("likewise, under a short attack")] = False
+    best_robust_epoch: Annotated[
+        Switch, Flag("keep the epoch with the best robust accuracy on the validation images")
+    ] = False
     weight_averaging: Annotated[
         Share, Flag("end with a moving average of the weights over this share of the run", "SHARE")
     ] = 0.0
-    balanced: Annotated[Switch, Flag("select settings and epochs by balanced accuracy")] = False
+    balanced: Annotated[Switch, Flag("select hyperparameters and epochs by balanced accuracy")] = (
+        False
+    )
 
     @property
     def training_eps(self) -> float:
@@ -197,7 +227,8 @@ class TuningPlan(Section):
     tuning: Annotated[
         Literal["stored", "always", "never"],
         Flag(
-            "stored tunes unless the result ships with the package; never takes the defaults",
+            "stored tunes unless the trials ship with the package, always tunes regardless, "
+            "and never keeps the default hyperparameters",
             common=True,
         ),
     ] = "stored"
@@ -208,9 +239,10 @@ class TuningPlan(Section):
         "shared",
     )
     tune_for_clean: Annotated[Switch, Flag("select by clean accuracy, and attack no trial")] = False
-    # Closer at the top, where a step buys the most robustness and the next one collapses.
+    # The large factors lie closer together, since there one step adds the most robustness and the
+    # next makes training collapse.
     decay_factors: Annotated[
-        Numbers, Flag("the factors on --weight-decay that every row tries", "LIST")
+        Numbers, Flag("the factors on --weight-decay that every defense tries", "LIST")
     ] = (1.0, 4.0, 16.0, 64.0, 128.0, 256.0)
     trial_length: Annotated[
         Share, Flag("a trial's share of the real run's steps; less is quicker and rougher", "SHARE")
@@ -224,7 +256,9 @@ class TuningPlan(Section):
             "N",
         ),
     ] = 1
-    validation_images: Annotated[Count, Flag("the most that a trial is scored on", "N")] = 500
+    validation_images: Annotated[Count, Flag("the most images that a trial is scored on", "N")] = (
+        500
+    )
 
     @field_validator("tune")
     @classmethod
@@ -250,13 +284,17 @@ class Measuring(Section):
     heading = "attacks"
 
     effort: Effort = "standard"
-    test_images: Annotated[Count | None, Flag("for clean accuracy (default: all)", "N")] = None
+    test_images: Annotated[
+        Count | None, Flag("how many test images give the clean accuracy (default: all)", "N")
+    ] = None
     attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
         1000
     )
     sample: Sample = "random"
-    jsma_images: Annotated[Count, Flag("how many of those JSMA attacks", "N")] = 100
-    curve_images: Annotated[int, whole(), Flag("for the curves; 0 for none", "N")] = 200
+    jsma_images: Annotated[Count, Flag("how many of the attacked images JSMA gets", "N")] = 100
+    curve_images: Annotated[
+        int, whole(), Flag("how many images the curves over eps use; 0 for no curves", "N")
+    ] = 200
     curve_eps: Annotated[
         Numbers | None, Flag("the budgets of the curves (default: up to twice --eps)", "LIST")
     ] = None

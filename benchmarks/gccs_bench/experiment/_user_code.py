@@ -104,7 +104,9 @@ def is_library(module: str) -> bool:
     with suppress(ImportError, ValueError):
         if spec := find_spec(package):
             places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
-            return any(Path(one).is_relative_to(top) for one in places for top in _LIBRARY_FOLDERS)
+            return any(
+                Path(place).is_relative_to(top) for place in places for top in _LIBRARY_FOLDERS
+            )
     return False
 
 

@@ -24,7 +24,7 @@ def table(**arguments: Any) -> TableReport:
         return run_table(experiment, call, workers)
 
 
-# For help() and editors, which would otherwise show only **arguments.
+# Without this, help() and editors would show only **arguments.
 table.__signature__ = inspect.signature(table).replace(  # type: ignore[attr-defined]
     parameters=[
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)

@@ -24,7 +24,8 @@ from ._analysis import describe_outputs, samples
 from ._plan import TablePlan
 from ._records import CLEAN, WORST_CASE, Attacked, Column, Curves, Outcomes, Run, Samples
 
-_BATCH, _TINY_BATCH_VALUES = 128, 2**15  # Tiny images go in larger batches.
+# An attack gets this many images at once, or this many values if the images are tiny.
+_BATCH, _TINY_BATCH_VALUES = 128, 2**15
 
 
 @dataclass(frozen=True)
@@ -144,14 +145,19 @@ class Evaluation:
             if attack.has_own_budget:
                 by_eps[0] = self._with_worst_case_of(attack, by_eps[0])
         shown = samples(self.model, self.x, reports[0].adversarial, self.y)
-        return WorstCases(by_eps, shown, [one.kind for one in by_eps[0].warnings[at_first_eps:]])
+        return WorstCases(
+            by_eps, shown, [warning.kind for warning in by_eps[0].warnings[at_first_eps:]]
+        )
 
     def _with_worst_case_of(self, attack: Attack, found: Attacked) -> Attacked:
         """Add the robust accuracy at the budget of an attack that has its own, such as JSMA."""
         threat, count = self.plan.threat_for(attack), self.settings.jsma_images
         (report,) = self._audited([threat.eps], threat.norm, slice(count), **self.side_audit)
         survived = report.survived & self._outcomes(attack, threat).as_mask()
-        more = [WarningRecord(one.kind, f"{one.detail} (At {threat}.)") for one in report.warnings]
+        more = [
+            WarningRecord(warning.kind, f"{warning.detail} (At {threat}.)")
+            for warning in report.warnings
+        ]
         outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
         return replace(found, outcomes=outcomes, warnings=first_of_each_kind(found.warnings + more))
 
@@ -161,7 +167,7 @@ class Evaluation:
         if self.settings.curve_eps:
             budgets = sorted({0.0, *self.settings.curve_eps})
         # At the table's own budgets, its outcomes are the curve's too.
-        known = {one.eps: one.outcomes for one in audited.by_eps}
+        known = {attacked.eps: attacked.outcomes for attacked in audited.by_eps}
         still_robust = self._worst_cases_at(budgets, known)
         curves: Curves = {}
         for attack in self.plan.attacks:
@@ -191,7 +197,7 @@ class Evaluation:
         higher one need an attack.
         """
         count, norm = self.settings.curve_images, self.plan.threat.norm
-        left = {eps: one[WORST_CASE].as_mask()[:count] for eps, one in known.items()}
+        left = {eps: outcomes[WORST_CASE].as_mask()[:count] for eps, outcomes in known.items()}
         left |= {0.0: self._right(self.x[:count]), math.inf: torch.zeros(count, dtype=torch.bool)}
         for low, high in pairwise(sorted(left)):
             between, is_open = [eps for eps in budgets if low < eps < high], left[low] & ~left[high]
@@ -213,4 +219,4 @@ class Evaluation:
 
 
 def _points(budgets: list[float], outcomes: Tensor) -> list[tuple[float, float]]:
-    return [(at, int(row.sum()) / len(row)) for at, row in zip(budgets, outcomes, strict=True)]
+    return [(eps, int(row.sum()) / len(row)) for eps, row in zip(budgets, outcomes, strict=True)]

@@ -10,7 +10,7 @@ from ..rendering import note
 from ..storage import Content, OutputFolder
 from ..training import history_names
 from ._records import Results, Run, stored_checkpoint
-from ._results_file import RESULTS_RECORD, leftover_work
+from ._results_file import RESULTS_RECORD
 from ._runs import Job, RunStages
 from .report import REPORT_FILES, curve_files, own_report_files, report_files
 
@@ -20,7 +20,7 @@ class TableFolder:
 
     def __init__(self, output: OutputFolder, given: Sequence[str]) -> None:
         """Open the folder. `given` names the user's models, which must never be deleted."""
-        self.output, self.given = output, {Path(one).expanduser().resolve() for one in given}
+        self.output, self.given = output, {Path(model).expanduser().resolve() for model in given}
         self.grows = self.replaces = False
         self.written: set[str] = set()
         self.old: list[str] = []  # The files of the runs that the folder has.
@@ -55,7 +55,7 @@ class TableFolder:
         """Write the whole table, and remove what an earlier one wrote that would contradict it."""
         output = self.output
         outdated = sorted(set(self.old) - set(_files_of(results.runs)))
-        outdated += [*leftover_work(output.path), *REPORT_FILES, *own_report_files(output)]
+        outdated += [*REPORT_FILES, *own_report_files(output)]
         obsolete = [name for name in outdated if not output.is_foreign(name)]
         self._spare_given(obsolete)
         if kept := self._write(results, stages, report_files(results), obsolete):
@@ -85,4 +85,4 @@ class TableFolder:
 
 def _files_of(runs: Iterable[Run]) -> list[str]:
     checkpoints = filter(None, map(stored_checkpoint, runs))
-    return [name for one in checkpoints for name in (one, *history_names(one))]
+    return [name for checkpoint in checkpoints for name in (checkpoint, *history_names(checkpoint))]

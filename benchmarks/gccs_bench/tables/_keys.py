@@ -9,7 +9,7 @@ from ..experiment import Measuring, Training, TuningPlan, flag_name
 from ._records import DataRecord, Protocol, Results
 
 CODE_KEYS = ("the network's code", "the network's first weights")
-_ROUNDING = 1e-4  # Of a loss's value, between machines.
+_ROUNDING = 1e-4  # A loss's value may differ by this share between machines.
 
 
 def training_key(protocol: Protocol) -> dict[str, Any]:

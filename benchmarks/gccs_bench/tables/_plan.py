@@ -30,7 +30,7 @@ from .tuning import needs_tuning, usual_repeats
 
 _GROUPS = {"slides": SLIDES, "all": ALL, "none": ()}
 _REHEARSAL_IMAGES = 2
-# A network up to this size is bound by Python, so several rows at once beat several threads.
+# Up to this size, Python's overhead dominates, so several processes beat several threads.
 _SMALL_WEIGHTS, _SMALL_IMAGE, _MOST_THREADS_A_RUN = 1_000_000, 3 * 32 * 32, 4
 
 
@@ -38,12 +38,12 @@ _SMALL_WEIGHTS, _SMALL_IMAGE, _MOST_THREADS_A_RUN = 1_000_000, 3 * 32 * 32, 4
 class TablePlan:
     """The data, rows and attacks of a table, built from its options."""
 
-    experiment: Experiment  # As it was given.
-    settings: Settings  # With the defaults filled in.
+    experiment: Experiment  # These are the options as the user gave them.
+    settings: Settings  # These have the defaults filled in.
     trainer: Trainer
     attacks: tuple[Attack, ...]
     defenses: list[Defense]
-    baseline: Defense  # What fine-tuned rows start from.
+    baseline: Defense  # Fine-tuned rows start from this one.
     given: list[GivenRow]
     gain_over: str
     code: UserCode
@@ -62,10 +62,14 @@ class TablePlan:
         check_own_options(experiment, known + _expanded(experiment.listed_in_config))
         flags, typed = vars(experiment), experiment.overriding
         attacks = [
-            build_attack(one, experiment.options.get(one, {}), flags, typed) for one in named
+            build_attack(name, experiment.options.get(name, {}), flags, typed) for name in named
         ]
         if experiment.attacks is None:
-            attacks = [one for one in attacks if one.norms is None or experiment.norm in one.norms]
+            attacks = [
+                attack
+                for attack in attacks
+                if attack.norms is None or experiment.norm in attack.norms
+            ]
         if not defenses and not experiment.checkpoint:
             raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
         gain_over = BASELINE
@@ -160,9 +164,9 @@ class TablePlan:
             if needy and (cause := gradient_failure(guarded, x.to(self.trainer.device))):
                 raise ValueError(
                     f"{name} has no gradient with respect to the images ({cause}), so {needy[0]} "
-                    "cannot run. Give the step that cuts it one, as in "
+                    "cannot run. Give that step a straight-through gradient, as in "
                     "x + (step(x.detach()) - x).detach(), or pass --attacks= to leave only the "
-                    "worst case, which needs none."
+                    "audit, which needs none."
                 )
         for attack in self.attacks:
             if attack.needs_rehearsal:

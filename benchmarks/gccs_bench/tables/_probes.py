@@ -76,7 +76,10 @@ class Prober:
         if row.open_setting:  # A default of zero could switch the term that matters off.
             row = row.with_setting(max(row.open_setting.grid))
         model, loss = trainer.untrained(row, 0).train(), trainer.loss(row, images)
-        x, y = (one.to(trainer.device) for one in images.sample(trainer.setup.batch_size).tensors())
+        x, y = (
+            tensor.to(trainer.device)
+            for tensor in images.sample(trainer.setup.batch_size).tensors()
+        )
         in_bf16 = trainer.setup.precision == "bf16"
         with torch.enable_grad(), torch.autocast(trainer.device.type, torch.bfloat16, in_bf16):
             value = float(loss(model, x, y).detach())

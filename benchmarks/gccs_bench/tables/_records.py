@@ -19,7 +19,7 @@ from ..measures import WarningRecord, first_of_each_kind
 
 # The outcomes that every run has besides its attacks'.
 CLEAN, WORST_CASE = "clean", "worst_case"
-# Stamps on each run. Raise one when a change makes new figures incomparable with stored ones.
+# Each run records these. Raise one when a change makes new figures incomparable with stored ones.
 PROTOCOL_VERSION = 3
 AUDIT_VERSION = 5
 
@@ -28,7 +28,7 @@ _OF_TRAINING = (
     *("checkpoint", "protocol_version", "caveat", "given_input"),
 )
 
-# For each attack, (budget, accuracy) points.
+# Each attack has a list of (budget, accuracy) points.
 Curves = dict[str, list[tuple[float, float]]]
 
 
@@ -38,7 +38,7 @@ class DataRecord:
     shape: tuple[int, int, int]
     class_names: tuple[str, ...]
     train_images: int
-    validation_images: int | None = None  # Where they are apart from the training images.
+    validation_images: int | None = None  # It is set if they are no training images.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Protocol:
     settings: Settings
     stock: dict[str, dict[str, Any]]  # Each attack's own settings.
     model_source: str | None  # The fingerprint of the network, if it is a user's code.
-    trial_effort: str  # Of the trials' audits. It stays when the rows are attacked again.
+    trial_effort: str  # The trials were audited with this, whatever the runs' effort is now.
     start_weights: str | None = None  # A digest, if the network comes with trained weights.
 
     @property
@@ -141,13 +141,13 @@ class Trial:
     @classmethod
     def pooled(cls, repeats: list["Trial"]) -> "Trial":
         """Average the repeats of a trial. A warning or a collapse in one counts for all."""
-        worst = [one.worst_case for one in repeats if one.worst_case is not None]
+        worst = [trial.worst_case for trial in repeats if trial.worst_case is not None]
         return replace(
             repeats[0],
-            clean=round(fmean(one.clean for one in repeats), 4),
+            clean=round(fmean(trial.clean for trial in repeats), 4),
             worst_case=round(fmean(worst), 4) if worst else None,
-            warnings=first_of_each_kind(warning for one in repeats for warning in one.warnings),
-            collapsed=next((one.collapsed for one in repeats if one.collapsed), None),
+            warnings=first_of_each_kind(warning for trial in repeats for warning in trial.warnings),
+            collapsed=next((trial.collapsed for trial in repeats if trial.collapsed), None),
         )
 
 
@@ -162,7 +162,7 @@ class Tuning:
     protocol_version: int = PROTOCOL_VERSION
     eps_factor: int | float | None = None
     clean_floor: float | None = None
-    source: str | None = None  # As in a run.
+    source: str | None = None  # It identifies the user's code, as `Run.source` does.
 
     @property
     def hyperparameters(self) -> Hyperparameters:
@@ -249,7 +249,7 @@ class Run:
     at_other_eps: list[Attacked] = field(default_factory=list)
     weight_decay: float | None = None
     learning_rate: float | None = None
-    checkpoint: str | None = None  # From the folder.
+    checkpoint: str | None = None  # The path is relative to the table's folder.
     protocol_version: int = PROTOCOL_VERSION
     caveat: str | None = None
     audit_version: int = AUDIT_VERSION
@@ -287,14 +287,14 @@ class Results:
     tuning: dict[str, Tuning]
     runs: list[Run]
     row_options: dict[str, dict[str, Any]] = field(default_factory=dict)
-    labels: list[int] | None = None  # Of the test images, in the outcomes' order.
+    labels: list[int] | None = None  # These are the test images' labels, in the outcomes' order.
     data_warnings: list[WarningRecord] = field(default_factory=list)
     gain_over: str = BASELINE  # The row that the others are paired with.
     loss_values: dict[str, float] = field(default_factory=dict)  # See `Defense.loss_value`.
     # Rows whose runs `--tune-only` has outdated, with the seeds that have yet to run again.
     pending: dict[str, list[int]] = field(default_factory=dict)
-    earlier_tuning: str | None = None  # How the rows were tuned, if not by today's rule.
-    version: str | None = None  # Of the release that wrote it, where that is recorded.
+    earlier_tuning: str | None = None  # It describes the tuning of an earlier release.
+    version: str | None = None  # This release wrote it. The first ones recorded none.
     # A user's folder can have the name of a built-in data set.
     has_built_in_data: bool = True
 

@@ -26,7 +26,7 @@ def redraw(options: ReportCommand) -> str:
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("The same table is named twice.")
     out = options.out.expanduser() if options.out else None if paths[1:] else paths[0].parent
-    with _taken(out, paths, options.overwrite) as output, _blaming(paths):
+    with _taken(out, paths, overwrite=options.overwrite) as output, _blaming(paths):
         tables = with_rows(list(map(_read, paths)), options.rows)
         keys = chosen_columns(tables, options.columns)
         if output and not paths[1:]:
@@ -54,7 +54,7 @@ def _read(path: Path) -> Results:
 
 
 def _taken(
-    out: Path | None, paths: Sequence[Path], overwrite: bool
+    out: Path | None, paths: Sequence[Path], *, overwrite: bool
 ) -> AbstractContextManager[OutputFolder | None]:
     if out is None:
         return nullcontext()

@@ -1,7 +1,6 @@
 """results.json, and the one converter from what earlier releases stored."""
 
 from dataclasses import asdict
-from pathlib import Path
 
 from gccs_adapters.attacks import Threat
 from gccs_plugin.threat_models.norms import L0, Linf
@@ -37,20 +36,13 @@ def _converted(plain: Json) -> Json:
 RESULTS_RECORD = RecordFormat("results.json", "gccs-table", 4, Results, _converted)
 
 
-def leftover_work(folder: Path) -> list[str]:
-    """Return the pieces of work that a finished table kept, up to version 3 of the format."""
-    key = "[0-9a-f]" * 12
-    pieces = (folder.glob(f"work/{key}/{key}.{suffix}") for suffix in ("json", "safetensors"))
-    return [path.relative_to(folder).as_posix() for paths in pieces for path in paths]
-
-
 def _from_version_2(old: Json) -> Json:
     protocol = old["protocol"]
     settings = _settings(protocol)
     is_tuned = settings["tuning"] != "never"
-    tuning = {row: {"protocol_version": 2} | one for row, one in old["tuning"].items()}
-    runs = [_with_notes(run, is_tuned) for run in old["runs"]]
-    versions = {one["protocol_version"] for one in tuning.values()}
+    tuning = {row: {"protocol_version": 2} | search for row, search in old["tuning"].items()}
+    runs = [_with_notes(run, is_tuned=is_tuned) for run in old["runs"]]
+    versions = {search["protocol_version"] for search in tuning.values()}
     if is_tuned and any(run["protocol_version"] == 1 for run in runs):
         versions.add(1)
     earlier_tuning = None
@@ -85,7 +77,7 @@ def _settings(protocol: Json) -> Json:
     return settings | {"eps": [attacks["eps"], *attacks.get("other_eps", [])]}
 
 
-def _with_notes(old: Json, is_tuned: bool) -> Json:
+def _with_notes(old: Json, *, is_tuned: bool) -> Json:
     run: Json = {"protocol_version": 2, "audit_version": 1} | old
     notes = []
     if not run.get("collapsed"):

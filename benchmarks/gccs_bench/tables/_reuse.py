@@ -70,7 +70,9 @@ class Reuse:
             self.reattacking = {}
         self.tuning = self._true_tuning()
         self.lost = self._lost_rows()
-        self.tuning = {name: one for name, one in self.tuning.items() if name not in self.lost}
+        self.tuning = {
+            name: search for name, search in self.tuning.items() if name not in self.lost
+        }
         self.results = self._begun(fresh)
 
     def rows_to_tune(self) -> list[Defense]:
@@ -148,7 +150,8 @@ class Reuse:
         if moved:
             rows = ", ".join(dict.fromkeys(moved))
             self._say(
-                f"{rows} must be trained again", ["a selection has moved or a checkpoint is gone"]
+                f"{rows} must be trained again",
+                ["tuning selected other values, or a checkpoint is gone"],
             )
         for text in reuse_text(seeds_by_row(jobs, finished=True)):
             note(text)
@@ -169,7 +172,7 @@ class Reuse:
         user gave can clash.
         """
         experiment, clashes = self.plan.experiment, dict(self.retraining)
-        for key in CODE_KEYS:  # An edit, which is measured again.
+        for key in CODE_KEYS:  # Edited code is measured again, and is no other table.
             clashes.pop(key, None)
         retuning = {} if experiment.retune else self.retuning
         if self.is_earlier:
@@ -205,7 +208,7 @@ class Reuse:
 
     @property
     def _sources(self) -> dict[str, str | None]:
-        tuned = {name: one.source for name, one in self.stored.tuning.items()}
+        tuned = {name: search.source for name, search in self.stored.tuning.items()}
         return tuned | {run.row: run.source for run in self.stored.runs}
 
     def _edited_rows(self) -> set[str]:
@@ -241,7 +244,7 @@ class Reuse:
             return stored.tuning
         if self.retraining or self.retuning or experiment.retune or stored.earlier_tuning:
             return {}
-        return {name: one for name, one in stored.tuning.items() if name not in self.edited}
+        return {name: search for name, search in stored.tuning.items() if name not in self.edited}
 
     def _lost_rows(self) -> set[str]:
         """Return the outdated rows whose code or model this command lacks."""
@@ -271,12 +274,12 @@ class Reuse:
         """Return the table that this command begins with, which has no runs yet."""
         stored, experiment, protocol = self.stored, self.plan.experiment, fresh.protocol
         commands = list(dict.fromkeys([*map(public_command, stored.commands), *fresh.commands]))
-        if experiment.reaudit:  # All but the attacks stays as it was measured.
+        if experiment.reaudit:  # Everything but the attacks stays as it was measured.
             settings = stored.protocol.settings.but(**attack_settings(protocol))
             protocol = replace(stored.protocol, settings=settings, stock=protocol.stock)
             shown = {name: getattr(fresh, name) for name in ("columns", "labels", "gain_over")}
             return replace(stored, protocol=protocol, commands=commands, runs=[], **shown)
-        if experiment.tune_only and not self.retraining:  # Here it is the attacks that stay.
+        if experiment.tune_only and not self.retraining:  # The attacks' settings stay.
             settings = protocol.settings.but(**attack_settings(stored.protocol))
             protocol = replace(protocol, settings=settings, stock=stored.protocol.stock)
             fresh = replace(fresh, columns=stored.columns, labels=stored.labels)
@@ -299,7 +302,7 @@ class Reuse:
         if run.is_given or self.plan.experiment.reaudit:
             return "data" not in self.retraining
         names = [run.row, BASELINE] if run.row.endswith(FINE_TUNED) else [run.row]
-        selections = [_selected(names, one) for one in (tuning, self.stored.tuning)]
+        selections = [_selected(names, searches) for searches in (tuning, self.stored.tuning)]
         return selections[0] == selections[1] and not (
             self.retraining or _has_earlier_protocol(run)
         )

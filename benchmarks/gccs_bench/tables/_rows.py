@@ -30,7 +30,9 @@ def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
     }
     needs_baseline = has_baseline and any(name.endswith(FINE_TUNED) for name in [*names, *named])
     if needs_baseline and (plan.baseline.options or BASELINE not in rows):
-        rows = {BASELINE: plan.baseline} | rows | {BASELINE: plan.baseline}
+        # The baseline goes first, in place of any stored one.
+        rows.pop(BASELINE, None)
+        rows = {BASELINE: plan.baseline, **rows}
     rows |= named
     return {name: row.started_from(rows.get(BASELINE, plan.baseline)) for name, row in rows.items()}
 

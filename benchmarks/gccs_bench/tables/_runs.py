@@ -35,7 +35,7 @@ class Job:
 
     name: str
     seed: int
-    row: Defense | GivenRow | None  # As it was tuned. None if only its checkpoint is at hand.
+    row: Defense | GivenRow | None  # It is None if only the checkpoint is at hand.
     stored: Run | None = None  # The folder's run, if its model still holds.
     is_finished: bool = False  # Whether its attacks hold too.
 
@@ -63,7 +63,7 @@ class RunStages:
 
     plan: TablePlan
     output: OutputFolder
-    baseline: Defense  # As it was tuned.
+    baseline: Defense  # It has its tuned hyperparameters.
     jobs: Sequence[Job]
     results: Results  # The table so far, which has no runs.
 
@@ -72,7 +72,7 @@ class RunStages:
         new = [job for job in self.jobs if job.stored is None and isinstance(job.row, Defense)]
         fine_tuned = [job for job in new if job.name.endswith(FINE_TUNED)]
         starts = {
-            one.seed: one for job in fine_tuned if (one := self._start_of(job)).stored is None
+            start.seed: start for job in fine_tuned if (start := self._start_of(job)).stored is None
         }
         others = [job for job in new if job not in (*fine_tuned, *starts.values())]
         processes = max(self.plan.forks(len(self.jobs)), self.output.work.workers.size)
@@ -233,10 +233,10 @@ def _with_earlier_breaks(now: Run, before: Run) -> Run:
             return outcomes
         return outcomes | {WORST_CASE: Outcomes.of(ours.as_mask() & theirs.as_mask())}
 
-    by_eps = {one.eps: one.outcomes for one in before.at_other_eps}
+    by_eps = {attacked.eps: attacked.outcomes for attacked in before.at_other_eps}
     others = [
-        replace(one, outcomes=lowest(one.outcomes, by_eps.get(one.eps, {})))
-        for one in now.at_other_eps
+        replace(attacked, outcomes=lowest(attacked.outcomes, by_eps.get(attacked.eps, {})))
+        for attacked in now.at_other_eps
     ]
     return replace(now, outcomes=lowest(now.outcomes, before.outcomes), at_other_eps=others)
 

@@ -70,8 +70,7 @@ def test_overwriting_leaves_nothing_of_the_earlier_rule(old):
     command += ["--attack-images=20", "--curve-images=0", f"--out={old.folder}"]
     assert main(command) == 0
     assert "earlier release" not in (old.folder / "table.md").read_text()
-    pieces = {path.name for path in old.stored.glob("work/*/*")}
-    assert not pieces & {path.name for path in old.folder.rglob("*")}
+    assert [run["row"] for run in results_in(old.folder)["runs"]] == ["cross-entropy=1"]
 
 
 @pytest.mark.parametrize("old", ["run-ff03f74"], indirect=True)

@@ -26,8 +26,8 @@ ROWS = ["--defenses", "cross-entropy,gccs:fine-tuned,jacobian"]
 
 
 def table(out, *arguments):
-    has_jsma = not any(str(one).startswith("--attacks") for one in arguments)
-    return main([*QUICK, *[JSMA] * has_jsma, "--out", str(out), *map(str, arguments)])
+    fewer = [] if any(str(flag).startswith("--attacks") for flag in arguments) else [JSMA]
+    return main([*QUICK, *fewer, "--out", str(out), *map(str, arguments)])
 
 
 def outcomes(out):

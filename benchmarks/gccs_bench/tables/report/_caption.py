@@ -10,7 +10,7 @@ from ._summary import has_altered_training_set, measures_of, rows_of
 
 def caption(tables: Sequence[Results], keys: Sequence[str]) -> str:
     """Return the caption of tables that stand side by side. Differing values are in that order."""
-    counts = [[len(row.seeds) for row in rows_of(one)] for one in tables]
+    counts = [[len(row.seeds) for row in rows_of(table)] for table in tables]
     seeds = f"Mean ± standard deviation over {_each(map(seeds_text, counts))}"
     sentences = [
         seeds if max(map(max, counts)) > 1 else "One seed",
@@ -28,22 +28,22 @@ def _each(values: Iterable[str]) -> str:
 
 
 def _images(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str]:
-    sizes = [one.protocol.settings for one in tables]
+    sizes = [table.protocol.settings for table in tables]
     if CLEAN in keys:
-        yield f"{_each(f'{one.test_images:,}' for one in sizes)} clean"
+        yield f"{_each(f'{size.test_images:,}' for size in sizes)} clean"
     first = {"first": "the first ", "random": ""}
-    yield f"{_each(f'{first[one.sample]}{one.attack_images:,}' for one in sizes)} attacked"
+    yield f"{_each(f'{first[size.sample]}{size.attack_images:,}' for size in sizes)} attacked"
     for title in dict.fromkeys(column.title for _, column in _apart(tables, keys)):
-        counts = (f"{one.protocol.settings.jsma_images:,}" for one, _ in _apart(tables, keys))
+        counts = (f"{table.protocol.settings.jsma_images:,}" for table, _ in _apart(tables, keys))
         yield f"{_each(counts)} for {title}"
 
 
 def _apart(tables: Sequence[Results], keys: Sequence[str]) -> list[tuple[Results, Column]]:
     """Return the attacks with a budget of their own that are shown, or whose worst case is."""
     return [
-        (one, column)
-        for one in tables
-        for column in one.columns
+        (table, column)
+        for table in tables
+        for column in table.columns
         if column.has_own_budget and {column.name, column.worst_case} & set(keys)
     ]
 
@@ -51,24 +51,24 @@ def _apart(tables: Sequence[Results], keys: Sequence[str]) -> list[tuple[Results
 def _definitions(tables: Sequence[Results], keys: Sequence[str]) -> Iterator[str]:
     described = set()
     for key in keys:
-        columns = [column for one in tables for column in one.columns if column.name == key]
+        columns = [column for table in tables for column in table.columns if column.name == key]
         # They differ where eps does, and a caption has no room for each.
         if len({column.description for column in columns}) == 1:
             described.add(key)
             yield f"{columns[0].title}: {columns[0].description}"
     apart = _apart(tables, keys)
-    budgets = (f"{one.protocol.stock[column.name]['budget']:g}" for one, column in apart)
+    budgets = (f"{table.protocol.stock[column.name]['budget']:g}" for table, column in apart)
     if any(column.name not in described for _, column in apart):
         yield f"{apart[0][1].norm}: a budget of {_each(budgets)} values"
-    shown = [measure for one in tables for measure in measures_of(one) if measure.key in keys]
+    shown = [measure for table in tables for measure in measures_of(table) if measure.key in keys]
     if apart or any(measure.outcomes == WORST_CASE for measure in shown):
         yield "Worst case: robust accuracy under an ensemble of attacks in that norm"
     if any(measure.balanced for measure in shown):
         yield "Balanced: the mean over classes"
     if GAIN in keys:
-        baselines = dict.fromkeys(one.gain_over for one in tables)
+        baselines = dict.fromkeys(table.gain_over for table in tables)
         yield f"Gain: in the worst case, over {' / '.join(baselines)}"
-    if PUBLISHED in keys and any(row.published for one in tables for row in rows_of(one)):
+    if PUBLISHED in keys and any(row.published for table in tables for row in rows_of(table)):
         yield "Published: the maximum test accuracy that the GCCS authors report"
 
 
@@ -82,10 +82,10 @@ def _training_images(results: Results) -> str:
 
 
 def _cautions(tables: Sequence[Results]) -> Iterator[str]:
-    rows = [row for one in tables for row in rows_of(one)]
+    rows = [row for table in tables for row in rows_of(table)]
     groups = {
-        "The worst case may be lower still for": [
-            row for one in tables for found in doubts(one).values() for row in found.values()
+        "The robust accuracy may be lower still for": [
+            row for table in tables for found in doubts(table).values() for row in found.values()
         ],
         "With a network of its own:": [row for row in rows if row.has_own("model")],
         "Not trained here:": [row for row in rows if row.is_given],
@@ -96,7 +96,7 @@ def _cautions(tables: Sequence[Results]) -> Iterator[str]:
         if labels := dict.fromkeys(row.label for row in group):
             is_all = 1 < len(labels) == len({row.label for row in rows})
             yield f"{text} {'every row' if is_all else '; '.join(labels)}"
-    if any(one.earlier_tuning for one in tables) or any(row.notes for row in rows):
+    if any(table.earlier_tuning for table in tables) or any(row.notes for row in rows):
         yield "An earlier release measured some rows, so this may not be a fair comparison"
-    if kinds := dict.fromkeys(warning.kind for one in tables for warning in one.data_warnings):
+    if kinds := dict.fromkeys(warning.kind for table in tables for warning in table.data_warnings):
         yield f"Faults in the data: {', '.join(kinds)}"

@@ -25,8 +25,8 @@ def with_rows(tables: Sequence[Results], rows: Sequence[str]) -> list[Results]:
         return list(tables)
     keys = list(map(row_keys, tables))
     for row in rows:
-        if not any(row in (*one, *one.values()) for one in keys):
-            raise _unknown("--rows", row, [name for one in keys for name in one])
+        if not any(row in (*known, *known.values()) for known in keys):
+            raise _unknown("--rows", row, [name for known in keys for name in known])
     chosen = []
     for results, known in zip(tables, keys, strict=True):
         names = dict.fromkeys(name for row in rows for name in known if row in (name, known[name]))

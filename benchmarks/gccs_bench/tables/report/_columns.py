@@ -18,11 +18,14 @@ def slug(text: str) -> str:
 
 def column_keys(results: Results) -> list[str]:
     """Return the keys of all the columns that this table has figures for."""
-    rows, keys = rows_of(results), [PUBLISHED, *(one.key for one in measures_of(results)), GAIN]
+    rows, keys = (
+        rows_of(results),
+        [PUBLISHED, *(measure.key for measure in measures_of(results)), GAIN],
+    )
     return [key for key in keys if any(_cell(row, key).text != BLANK for row in rows)]
 
 
-def main_keys(results: Results, with_gain: bool) -> list[str]:
+def main_keys(results: Results, *, with_gain: bool) -> list[str]:
     shared = [column.name for column in results.columns if not column.has_own_budget]
     apart = [column.name for column in results.columns if column.has_own_budget]
     return [PUBLISHED, CLEAN, *shared, WORST_CASE, *([GAIN] if with_gain else []), *apart]
@@ -37,7 +40,7 @@ def columns_of(
     results: Results, rows: Sequence[RowSummary | None], keys: Sequence[str]
 ) -> list[PaperColumn]:
     """Return these columns. An attack with its own budget brings the worst case at that budget."""
-    beside = {one.name: one.worst_case for one in results.columns if one.has_own_budget}
+    beside = {column.name: column.worst_case for column in results.columns if column.has_own_budget}
     attached = [beside[key] for key in keys if key in beside]
     headings = {measure.key: measure.title for measure in measures_of(results)}
     headings |= {PUBLISHED: "Published", GAIN: f"Gain ({gain_scope(results)})"}
@@ -87,7 +90,7 @@ def accuracy_cell(row: RowSummary, measure: Measure) -> Cell:
         return Cell(f"{_percent(row, measure):.1f}", spread)
     if row.collapsed:
         return Cell("COLLAPSED" if measure == WORST else BLANK)
-    # The first releases had no such audit. A blank column would go, and leave the attack alone.
+    # The first releases had no such audit. A blank column would be dropped, hiding that fact.
     return Cell("not run" if measure.beside_attack else BLANK)
 
 

@@ -39,17 +39,17 @@ def _record(row: RowSummary) -> dict[str, Any]:
         "collapsed": row.collapsed,
         "warnings": "; ".join(warning.kind for warning in row.warnings),
     }
-    for one in measures:
-        if not (one.balanced or one.beside_attack):
-            record |= _with_interval(one.key, row.accuracy(one))
+    for measure in measures:
+        if not (measure.balanced or measure.beside_attack):
+            record |= _with_interval(measure.key, row.accuracy(measure))
     for column in (CLEAN, WORST_CASE):
         gain = row.against_baseline(Measure(column, column, column))
         record |= _with_interval(
             f"{column}_gain", (gain.difference, gain.interval) if gain else None
         )
-    for one in measures:
-        if one.balanced:
-            record |= _with_interval(one.key, row.accuracy(one))
+    for measure in measures:
+        if measure.balanced:
+            record |= _with_interval(measure.key, row.accuracy(measure))
     threat = row.results.protocol.threat
     record |= {
         "norm": threat.norm.name,
@@ -59,9 +59,9 @@ def _record(row: RowSummary) -> dict[str, Any]:
         "protocol_version": min(run.protocol_version for run in row.runs),
         "audit_version": min(run.audit_version for run in row.runs),
     }
-    for one in measures:
-        if one.beside_attack:
-            record |= _with_interval(one.key, row.accuracy(one))
+    for measure in measures:
+        if measure.beside_attack:
+            record |= _with_interval(measure.key, row.accuracy(measure))
     return record
 
 

@@ -17,7 +17,7 @@ from ...rendering import one_line
 from .._records import WORST_CASE, Column, Results
 from ._summary import Measure, RowSummary
 
-# In inches.
+# These sizes are in inches.
 ONE_COLUMN, TWO_COLUMNS = 3.15, 6.45
 _PANEL_HEIGHT, _TOP, _BOTTOM, _LEFT, _RIGHT, _BETWEEN = 2.0, 0.24, 0.42, 0.48, 0.12, 0.25
 _LEGEND_LINE, _HANDLE, _LETTER = 0.15, 0.37, 0.065
@@ -25,9 +25,9 @@ _LEGEND_FONT = 8
 
 _MARKERS = "os^DvP*X<>ph"
 _COLOURS = ("#000000", "#c2410c", "#0b62a4", "#11794f", "#9d3f8f", "#7a5c00", "#555555")
-_HOLLOW = {"mfc": "none", "ms": 6}  # Larger, so that it hides no solid one at the same point.
+_HOLLOW = {"mfc": "none", "ms": 6}  # It is larger, so that it hides no solid marker.
 _TICKS = _MOST_ACROSS = 5
-# A paper's typeface. It is also embedded in a third of the time that the default takes.
+# This typeface suits a paper, and is embedded in a third of the time that the default takes.
 _STYLE: dict[Any, Any] = {"font.family": ["STIXGeneral", "DejaVu Sans"], "axes.titlesize": 10}
 
 
@@ -42,11 +42,11 @@ def curves_figure(rows: list[RowSummary], names: Sequence[str], width: float) ->
     step = (width - _LEFT - _RIGHT + _BETWEEN) / len(names)
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(width, height))
-        for at, name in enumerate(names):
-            box = np.array([_LEFT + at * step, legend + _BOTTOM, step - _BETWEEN, _PANEL_HEIGHT])
+        for index, name in enumerate(names):
+            box = np.array([_LEFT + index * step, legend + _BOTTOM, step - _BETWEEN, _PANEL_HEIGHT])
             panel = figure.add_axes(tuple(box / [width, height, width, height]))
             _draw_panel(panel, rows, name)
-            panel.set_yticks(range(0, 101, 20), None if at == 0 else [])
+            panel.set_yticks(range(0, 101, 20), None if index == 0 else [])
         figure.axes[0].set_ylabel("accuracy, %", labelpad=1)
         figure.legend(
             figure.axes[0].lines[: len(rows)],
@@ -70,7 +70,7 @@ def _legend_shape(labels: list[str], width: float) -> tuple[int, int]:
     font = FontProperties(family=_STYLE["font.family"], size=_LEGEND_FONT)
 
     def inches(line: str) -> float:
-        return text_to_path.get_text_width_height_descent(line, font, False)[0] / 72
+        return text_to_path.get_text_width_height_descent(line, font, ismath=False)[0] / 72
 
     for across in range(min(len(labels), _MOST_ACROSS), 0, -1):
         columns = ["\n".join(part).split("\n") for part in np.array_split(labels, across)]
@@ -123,8 +123,8 @@ def _styles(rows: list[RowSummary]) -> list[dict[str, Any]]:
     families = list(dict.fromkeys(row.name.removesuffix(FINE_TUNED) for row in rows))
     styles = []
     for row in rows:
-        at = families.index(row.name.removesuffix(FINE_TUNED))
-        colour, (cycle, shape) = _COLOURS[at % len(_COLOURS)], divmod(at, len(_MARKERS))
+        index = families.index(row.name.removesuffix(FINE_TUNED))
+        colour, (cycle, shape) = _COLOURS[index % len(_COLOURS)], divmod(index, len(_MARKERS))
         is_fine_tuned = row.name.endswith(FINE_TUNED)
         style = {"color": colour, "marker": _MARKERS[shape], "mew": 0.7, "lw": 0.8}
         dashes = (("-", "--"), (":", "-."))[cycle % 2][is_fine_tuned]
@@ -147,4 +147,4 @@ def curve_names(results: Results, rows: list[RowSummary]) -> list[str]:
     apart = [column.name for column in results.columns if column.has_own_budget]
     curves = [run.curves for row in rows for run in row.runs if run.curves]
     names = (*shared, WORST_CASE, *apart)
-    return [name for name in names if curves and all(name in one for one in curves)]
+    return [name for name in names if curves and all(name in by_name for by_name in curves)]

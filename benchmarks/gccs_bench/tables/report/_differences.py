@@ -8,7 +8,7 @@ from ...experiment import Measuring, Training, flag_name
 from .._records import Results
 from ._summary import RowSummary
 
-Rows = Mapping[str, RowSummary]  # One table's, by what they are called across tables.
+Rows = Mapping[str, RowSummary]  # These are one table's rows, by their keys across tables.
 
 # The headings and the caption show these, or they are chosen for each data set.
 _EXPECTED = {"model", "eps", "norm", "budget", "step_size"}
@@ -20,11 +20,11 @@ def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
     """Return each thing that differs between the tables, with the details."""
     tables = {folder: next(iter(rows.values())).results for folder, rows in by_folder.items()}
     aspects: dict[str, Callable[[Results], object]] = {
-        "the audit's version": lambda one: min(run.audit_version for run in one.runs),
+        "the audit's version": lambda table: min(run.audit_version for run in table.runs),
         "tuning": _tuning,
     }
     found = {
-        what: [f"{value(one)} in {folder}" for folder, one in tables.items()]
+        what: [f"{value(table)} in {folder}" for folder, table in tables.items()]
         for what, value in aspects.items()
         if len(set(map(value, tables.values()))) > 1
     }
@@ -69,7 +69,7 @@ def _are_alike(row: RowSummary, other: RowSummary, ignored: set[str]) -> bool:
 def _changed_flags(
     section: type[Training | Measuring], first: Results, second: Results
 ) -> list[str]:
-    ours, theirs = (dict(section.of(one.protocol.settings)) for one in (first, second))
+    ours, theirs = (dict(section.of(table.protocol.settings)) for table in (first, second))
     return list(map(flag_name, _changed(ours, theirs, ignored=_EXPECTED | _SIZES)))
 
 

@@ -20,7 +20,7 @@ from ._summary import RowSummary, rows_of
 
 _PANELS_ACROSS = 4
 _TICK_GAPS = 4  # More labels than that run together in a narrow panel.
-_WIDTH = 11  # In inches.
+_WIDTH = 11  # It is in inches.
 
 
 def draw(results: Results) -> dict[str, Callable[[], Figure]]:
@@ -59,7 +59,7 @@ def _grid(
         hspace=between / (height - between),
         wspace=0.15,
     )
-    return figure, [figure.add_subplot(grid[at]) for at in range(count)]
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
 
 
 def _trials(rows: list[RowSummary], results: Results) -> Figure:

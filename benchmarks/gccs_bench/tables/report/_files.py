@@ -120,10 +120,10 @@ def _page(
 
 def _geometry(row: RowSummary) -> dict[str, str]:
     summaries = [run.outputs for run in row.runs if run.outputs]
-    fits = [astuple(one.gaussian) if one.gaussian else (None,) * 3 for one in summaries]
+    fits = [astuple(summary.gaussian) if summary.gaussian else (None,) * 3 for summary in summaries]
     # None becomes NaN.
     table = np.array(
-        [(one.separability, *fit) for one, fit in zip(summaries, fits, strict=True)], float
+        [(summary.separability, *fit) for summary, fit in zip(summaries, fits, strict=True)], float
     )
     cells = [BLANK if np.isnan(mean) else f"{mean:.1f}" for mean in table.mean(axis=0)]
     return {"Defense": row.label, **dict(zip(_GEOMETRY, cells, strict=True))}

@@ -103,7 +103,9 @@ def _column_notes(results: Results, rows: list[RowSummary]) -> Iterator[str]:
         )
     if any(row.against_baseline(WORST) for row in rows):
         yield f"“Gain” is its paired difference from that of {results.gain_over}."
-    if any(row.mean(one) for row in rows for one in measures_of(results) if one.balanced):
+    if any(
+        row.mean(measure) for row in rows for measure in measures_of(results) if measure.balanced
+    ):
         yield "“Balanced” is the mean over the classes."
     if any(row.published for row in rows):
         yield (

@@ -79,7 +79,7 @@ class JoinedTable:
     def _headings(self) -> dict[str, tuple[str, ...]]:
         """Each table's headings: what sets it apart, and its folder if that is not enough."""
         varying = [texts for texts in self._subjects if len(set(texts)) > 1]
-        parts = [[texts[at] for texts in varying] for at in range(len(self.by_folder))]
+        parts = [[texts[index] for texts in varying] for index in range(len(self.by_folder))]
         return {
             folder: tuple(own if parts.count(own) == 1 else [*own, folder])
             for folder, own in zip(self.by_folder, parts, strict=True)

@@ -7,7 +7,7 @@ from ...measures import WarningRecord
 from .._records import Results
 from ._summary import WORST, RowSummary, rows_of
 
-# These say that the stock attacks' columns mislead, which the worst case already allows for.
+# These warnings concern the libraries' attacks, and the robust accuracy already allows for them.
 _ANSWERED = ("stock PGD misleads", "saturated softmax")
 
 
@@ -57,7 +57,7 @@ def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
     repeated = [(row, gain) for row, gain in compared if row.paired_seeds > 1]
     if not repeated:
         yield (
-            "One seed cannot tell a gain from the luck of training, so run --seeds 3 before you "
+            "With one seed, a gain may be noise from training, so run --seeds 3 before you "
             "quote one."
         )
         return
@@ -94,7 +94,9 @@ def _open_warnings(results: Results) -> Iterator[tuple[RowSummary, WarningRecord
 
 def _on_warnings(results: Results) -> Iterator[str]:
     for kind, rows in doubts(results).items():
-        detail = next(one.detail for _, one in _open_warnings(results) if one.kind == kind)
+        detail = next(
+            warning.detail for _, warning in _open_warnings(results) if warning.kind == kind
+        )
         yield f"{kind} in {_named(list(rows.values()))}: {detail}"
 
 

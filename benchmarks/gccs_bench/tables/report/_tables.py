@@ -25,7 +25,7 @@ def full_table(results: Results) -> FullTable:
         return FullTable([selection_table(results)], [], settings_notes(results))
     numbered: dict[str, int] = {}
     tables = [_at_one_budget(view, numbered) for view in results.by_eps()]
-    marks, rows = [f"[{at}] {text}" for text, at in numbered.items()], rows_of(results)
+    marks, rows = [f"[{number}] {text}" for text, number in numbered.items()], rows_of(results)
     marks += [f"WARNING {text}" for text in results.data_warnings]
     if ends := [f"{r.label} ({', '.join(r.at_grid_ends)})" for r in rows if r.at_grid_ends]:
         marks.append(

@@ -10,12 +10,12 @@ from ...training import Trainer
 from .._records import Hyperparameters, Trial, Tuning
 
 SHARED = "shared"
-# In the order in which they are tried. A row spends here any stage that has nothing else to try.
+# A stage with nothing else to vary tries these factors on the learning rate, in this order.
 _RATE_FACTORS = (*RATE_SETTING.grid, 0.25, 1.5, 8, 0.75, 3, 6)
-# Factors on the learning rate and the weight decay, the likeliest to add robustness first.
+# These scale the learning rate and the weight decay. The likeliest to add robustness come first.
 _NEIGHBOURS = ((2, 1), (1, 2), (0.5, 2), (2, 0.5), (0.5, 1), (1, 0.5))
 _FAR_NEIGHBOURS = tuple((factor, 1) for factor in (1.4, 0.7, 2.8, 0.35, 1.2, 0.85, 1.7, 0.6))
-_SMALL_GAP = 0.05  # In the worst case. Rows that are nearer than this count about the same.
+_SMALL_GAP = 0.05  # Rows whose robust accuracies are this close are about equally relevant.
 
 
 def with_hyperparameters(row: Defense, values: Hyperparameters) -> Defense:
@@ -33,7 +33,7 @@ def as_tuned(row: Defense, tuning: Mapping[str, Tuning]) -> Defense:
 def shared_rounds(plan: TuningPlan) -> int:
     """Return the number of shared trials, which is a third of the other stages' trials."""
     stages = (stage for stage in plan.tune if stage != SHARED)
-    trials = sum(len(plan.decay_factors) if one == "decay" else GRID_SIZE - 1 for one in stages)
+    trials = sum(len(plan.decay_factors) if stage == "decay" else GRID_SIZE - 1 for stage in stages)
     return max(1, trials // 3)
 
 
@@ -80,13 +80,13 @@ class RowSearch:
         elif stage == "eps" and self.grids[stage]:
             new = [replace(self.best, eps_factor=value) for value in self.grids[stage]]
         else:
-            known = {one.learning_rate for one in (self.best, *self.tried)}
+            known = {trial.learning_rate for trial in (self.best, *self.tried)}
             rates = dict.fromkeys(map(self._rate, (*self.grids["rate"], *_RATE_FACTORS)))
             untried = [rate for rate in rates if rate not in known][: GRID_SIZE - 1]
             new = [self.best, *(replace(self.best, learning_rate=rate) for rate in untried)]
         self.tried = list(dict.fromkeys([*self.tried, *new]))
 
-    def add_shared(self, selected: Mapping[str, Trial], is_late: bool) -> None:
+    def add_shared(self, selected: Mapping[str, Trial], *, is_late: bool) -> None:
         """Add one trial at the learning rate and weight decay that another row has `selected`.
 
         Once it has tried them all, a row explores around its own. In the late rounds all rows

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from .._records import Trial
 
-# How far the floor lies below the least accurate row's best clean accuracy. Without a floor, a
-# decay so strong that the network forgets whole classes can win.
+# The floor lies this far below the least accurate row's best clean accuracy. Without a floor, a
+# weight decay so strong that the network forgets whole classes can win.
 CLEAN_TOLERANCE = 0.05
-# Above the floor, the worst case decides. This keeps noise in it from costing much accuracy.
+# Above the floor, robust accuracy decides. This weight on clean accuracy keeps noise in the robust
+# accuracy from costing much of it.
 CLEAN_WEIGHT = 0.25
 
 
@@ -48,10 +49,14 @@ def _best_above(floor: float, trials: Sequence[Trial]) -> Trial:
 def _following(
     own: Trial, trials: Sequence[Trial], selected: Iterable[Trial], floor: float
 ) -> list[Trial]:
-    leaders = (one for one in selected if (one.worst_case or 0) > (own.worst_case or 0))
+    leaders = (leader for leader in selected if (leader.worst_case or 0) > (own.worst_case or 0))
     theirs = {
-        replace(own.hyperparameters, learning_rate=one.learning_rate, weight_decay=one.weight_decay)
-        for one in leaders
+        replace(
+            own.hyperparameters,
+            learning_rate=leader.learning_rate,
+            weight_decay=leader.weight_decay,
+        )
+        for leader in leaders
     }
     near = (trial for trial in trials if trial.clean >= floor - CLEAN_TOLERANCE)
     return [trial for trial in near if trial.hyperparameters in theirs and not trial.collapsed]

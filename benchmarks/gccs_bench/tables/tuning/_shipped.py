@@ -25,7 +25,7 @@ def shipped_searches(
         return []
     searches = []
     shipped = [RESULTS_RECORD.read(path) for path in SHIPPED_FOLDER.glob("*.json")]
-    for results in sorted(shipped, key=lambda one: len(one.tuning)):
+    for results in sorted(shipped, key=lambda record: len(record.tuning)):
         if _trial_settings(results.protocol) != _trial_settings(protocol):
             continue
         usable = {

@@ -20,8 +20,8 @@ from .._keys import training_key, tuning_key
 from .._records import Hyperparameters, Protocol, Trial
 from ._search import with_hyperparameters
 
-_SEED = 1000  # Not one that the rows use by default.
-_MOST_FOLDS = 4  # So a trial trains on three quarters of the images at least.
+_SEED = 1000  # Trials must not share a seed with the runs that are reported.
+_MOST_FOLDS = 4  # A trial then trains on at least three quarters of the images.
 
 
 def usual_repeats(plan: TuningPlan, images: int) -> int:
@@ -41,7 +41,7 @@ class Attempt:
     row: Defense
     hyperparameters: Hyperparameters
     repeat: int
-    start: "Attempt | None" = None  # For a fine-tuned row, the baseline's.
+    start: "Attempt | None" = None  # A fine-tuned row starts from this one of the baseline.
 
     @property
     def defense(self) -> Defense:

@@ -56,13 +56,13 @@ class Tuner:
         if not rows:
             return {}
         searches = {row: RowSearch(row, self.runner.trainer, self.runner.settings) for row in rows}
-        known = self._known(rows[0].fine_tuned, settled)
-        others = {name: one.selected for name, one in settled.items()}
+        known = self._known(settled, fine_tuned=rows[0].fine_tuned)
+        others = {name: search.selected for name, search in settled.items()}
         selected: dict[str, Trial] = {}
         for stage, is_late in self._steps():
             for search in searches.values():
                 if stage == SHARED:
-                    search.add_shared(others | selected, is_late)
+                    search.add_shared(others | selected, is_late=is_late)
                 else:
                     search.add(stage)
             self._run_new_trials(searches, known, settled)
@@ -70,7 +70,7 @@ class Tuner:
                 row.name: [known[row.name, values] for values in search.tried]
                 for row, search in searches.items()
             }
-            floor = clean_floor([one.trials for one in settled.values()] or trials.values())
+            floor = clean_floor([search.trials for search in settled.values()] or trials.values())
             selected = select(trials, floor, others.values())
             for row, search in searches.items():
                 search.best = selected[row.name].hyperparameters
@@ -85,7 +85,7 @@ class Tuner:
             rounds = shared_rounds(self.runner.settings) if stage == SHARED else 1
             yield from ((stage, number >= rounds / 2) for number in range(rounds))
 
-    def _known(self, fine_tuned: bool, settled: Mapping[str, Tuning]) -> Known:
+    def _known(self, settled: Mapping[str, Tuning], *, fine_tuned: bool) -> Known:
         known: Known = {}
         for search in self.earlier:
             if not fine_tuned or self._start(search) == self._start(settled):
@@ -114,7 +114,9 @@ class Tuner:
         attempts = [attempt for trial in new.values() for attempt in trial]
         if any(attempt.start for attempt in attempts):
             self._run_each([partial(self.runner.prepare, start) for start in starts], len(searches))
-        self._run_each([partial(self.runner.scored, one) for one in attempts], len(searches))
+        self._run_each(
+            [partial(self.runner.scored, attempt) for attempt in attempts], len(searches)
+        )
         for key, trial in new.items():
             known[key] = Trial.pooled(list(map(self.runner.scored, trial)))
 
