@@ -98,8 +98,7 @@ class Schedule(Section):
         return (
             f"{epochs} at batch {self.batch_size}, {self.optimizer} at a learning rate of "
             f"{self.learning_rate:g} and a weight decay of {self.weight_decay:g}, "
-            "augmentation "
-            f"{self.augmentation}, {self.precision}"
+            f"augmentation {self.augmentation}, {self.precision}"
         )
 
 

@@ -103,7 +103,8 @@ def test_a_flag_may_switch_off_a_files_tuning(mine):
     )
     Path("run.toml").write_text(text)
     table({}, defenses="mine:loss", config="run.toml")
-    assert {(0.1, "linf", 3, 1)} == mine.CALLS and mine.RANGES
+    # The loss is trained with its default, and fingerprinted with the grid's largest value.
+    assert {(0.1, "linf", 3, 1), (0.1, "linf", 8, 1)} == mine.CALLS and mine.RANGES
 
 
 def test_a_title_alone_trains_nothing(monkeypatch):
