@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..data import is_number
-from ._model_source import ModelSource
 from ._published import IMAGENET_CLASSES, ClassNames, imagenet_names
 
 _SHOWN = 20
@@ -37,23 +36,9 @@ class ClassMapping:
     matching: Matching
     is_masked: bool = False
 
-    @classmethod
-    def of(
-        cls, classes: Sequence[str], outputs: int, model: ModelSource, given: Sequence[str] | None
-    ) -> "ClassMapping":
-        names = next((one for one in model.class_names if len(one) == outputs), None)
-        indices, matching = match_classes(classes, outputs, names, given, model.name)
-        return cls(classes, indices, outputs, matching)
-
     @property
     def is_by_name(self) -> bool:
         return self.matching in (Matching.NAME, Matching.IMAGENET)
-
-    @property
-    def is_obvious(self) -> bool:
-        """Return whether every output has a class, which is named by that output's number."""
-        numbers = list(map(str, self.indices))
-        return len(numbers) == self.outputs and list(self.classes) == numbers
 
     @property
     def labels(self) -> list[int]:
@@ -86,7 +71,9 @@ class ClassMapping:
         return ", ".join(pairs[:_SHOWN]) + more
 
     def __str__(self) -> str:
-        text = f"Classes, {self.matching}: {self.pairs()}."
+        is_obvious = list(self.classes) == list(map(str, self.indices))
+        pairs = "each is the output of its number" if is_obvious else self.pairs()
+        text = f"Classes, {self.matching}: {pairs}."
         if others := self.outputs - len(self.classes):
             fate = "are masked" if self.is_masked else "count as errors; see --mask-other-classes"
             text += f" The other {others:,} outputs {fate}."

@@ -81,6 +81,10 @@ class ModelSource:
             return self.hardened is not None
         return self.kind in (Kind.WEIGHTS, Kind.ADAPTER)
 
+    def names_of(self, outputs: int) -> ClassNames | None:
+        """Return the first of its lists of class names that has one for each output."""
+        return next((names for names in self.class_names if len(names) == outputs), None)
+
     def function(self, stated: str | None) -> str | None:
         """Return the --model that a copy of it needs: a user's function, or an adapter's base."""
         name = self.location if self.kind == Kind.FUNCTION else stated

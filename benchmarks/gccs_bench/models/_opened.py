@@ -16,7 +16,7 @@ from gccs_plugin.torch_guards.modules import placement
 from ..data import TEST, TRAIN, Dataset, ImageFiles, Split, correct, fifth_held_out_for, split_kind
 from ..experiment import FileFormat, file_digest, source_digest
 from ..measures import WarningRecord
-from ._classes import ClassMapping
+from ._classes import ClassMapping, match_classes
 from ._files import ModelFiles
 from ._input import Reading, colour_steps, fitting_reading
 from ._model_source import Kind, ModelSource
@@ -54,10 +54,8 @@ class OpenedModel:
     def output_names(self) -> list[str]:
         """A name for every output, including those whose classes the data lacks."""
         outputs, used = self.mapping.outputs, set(self.data.class_names)
-        own = (
-            [names[0] for names in one] for one in self.source.class_names if len(one) == outputs
-        )
-        others = self.options.classes or next(own, list(map(str, range(outputs))))
+        own = self.source.names_of(outputs) or [[str(output)] for output in range(outputs)]
+        others = self.options.classes or [aliases[0] for aliases in own]
         names = dict(zip(self.mapping.indices, self.data.class_names, strict=True))
         return [
             names.get(at, f"output {at}" if other in used else other)
@@ -173,7 +171,7 @@ def open_model(
 def open_in_memory(
     network: nn.Module, options: ModelOptions, data: Dataset, device: torch.device
 ) -> OpenedModel:
-    """It moves `network` to the device."""
+    """Open `network` as it is, with no library's preprocessing, and move it to `device`."""
     return _fitted("", source_in_memory(network), options, options.file_format, data, device)
 
 
@@ -215,9 +213,7 @@ def _fitted(
         target, source, options, _masked(model, mapping), steps, reading, mapping, data
     )
     opened = _with_better_alpha(opened)
-    notes = (*source.notes, *_settle_transform_input(opened), _colour_note(opened))
-    if not mapping.is_obvious:
-        notes += (str(mapping),)
+    notes = (*source.notes, *_settle_transform_input(opened), _colour_note(opened), str(mapping))
     return replace(opened, notes=notes, takes_flags=takes_flags)
 
 
@@ -226,11 +222,12 @@ def _mapping(
 ) -> ClassMapping:
     if options.masks_other_classes and len(data.class_names) < 2:
         raise ValueError("--mask-other-classes needs two classes or more; the data has one.")
+    classes, names = data.class_names, source.names_of(outputs)
     try:
-        mapping = ClassMapping.of(data.class_names, outputs, source, options.classes)
+        indices, matching = match_classes(classes, outputs, names, options.classes, source.name)
     except ValueError as error:  # A misread folder is the likelier cause.
         raise ValueError(" Also, ".join([str(error), *data.warnings])) from error
-    return replace(mapping, is_masked=options.masks_other_classes)
+    return ClassMapping(classes, indices, outputs, matching, is_masked=options.masks_other_classes)
 
 
 def _masked(model: nn.Module, mapping: ClassMapping) -> nn.Module:
@@ -244,11 +241,8 @@ def _count_right(opened: OpenedModel) -> int:
 
 def _with_better_alpha(opened: OpenedModel) -> OpenedModel:
     """Loaders drop the fourth band, unless their user put the images over white."""
-    origin, reading, images = (
-        opened.source.origin,
-        opened.reading,
-        opened.data.test.sample(_COMPARED),
-    )
+    origin, reading = opened.source.origin, opened.reading
+    images = opened.data.test.sample(_COMPARED)
     if opened.options.file_format.alpha or (origin and origin.shape):
         return opened
     files = images.images
