@@ -38,7 +38,7 @@ __all__ = [
     "table",
 ]
 
-# Each is imported on first use: torch takes seconds, and `gccs --help` does not need it.
+# Each name is imported on first use, since torch takes seconds and `gccs --help` does not need it.
 _HOMES = {
     **dict.fromkeys(("AuditReport", "audit", "compare", "curve"), "auditing"),
     **dict.fromkeys(("DistanceReport", "distances", "load_audit"), "auditing"),

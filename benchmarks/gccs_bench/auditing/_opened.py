@@ -1,4 +1,4 @@
-"""The audit of a model that a command has opened."""
+"""Audit a model that a command has opened."""
 
 import shlex
 from collections.abc import Sequence
@@ -57,11 +57,15 @@ _LEAST_CHECKED = 120  # A wrong input hardly shows on the few images of a quick 
 
 @dataclass(frozen=True)
 class AuditedModel:
-    """A model, and the test images on which it is judged."""
+    """Holds a model and the test images on which it is audited.
+
+    `checked` has the images for the check of the input, as the data stores them. `images` has the
+    audited ones, as the model takes them.
+    """
 
     opened: OpenedModel
-    checked: Split  # Those for the check of the input, as the data has them.
-    images: Split  # As the model takes them.
+    checked: Split
+    images: Split
     sources: list[str] | list[int]
     notes: list[str]
     warnings: list[WarningRecord]
@@ -75,7 +79,7 @@ class AuditedModel:
         warnings: Sequence[WarningRecord] = (),
         unseen: Split | None = None,
     ) -> "AuditedModel":
-        """`unseen` has all the images that `sample` was drawn from."""
+        """Prepare `sample` for the model. `unseen` has all the images that it was drawn from."""
         is_small = len(sample) < _LEAST_CHECKED
         checked = unseen.sample(_LEAST_CHECKED) if unseen and is_small else sample
         data, resizing, images = opened.data, opened.reading.resizing, opened.prepared(sample)
@@ -93,7 +97,9 @@ class AuditedModel:
         return cls(opened, checked, images, sources_of(sample, data), notes, [*warnings, *flaws])
 
     def with_checked_input(self, batch_size: int | None = None) -> "AuditedModel":
-        """It raises if the model does better on other input, unless the user has stated this."""
+        """Raise if the model is more accurate on another input, unless the user has stated this
+        one.
+        """
         opened, sample = self.opened, self.checked.sample(MOST_CHECKED)
         source, now = opened.source, replace(opened.steps, resizing=opened.reading.resizing)
 
@@ -128,7 +134,9 @@ class AuditedModel:
         found = plan.run(self.opened.model, chunks, surrogate).with_fields(
             class_names=self.opened.class_names, provenance=self._provenance(plan)
         )
-        reports = [replace(one, warnings=self._with_own(one.warnings)) for one in found.reports]
+        reports = [
+            replace(report, warnings=self._with_own(report.warnings)) for report in found.reports
+        ]
         if distances := found.distances:
             distances = replace(distances, warnings=self._with_own(distances.warnings))
         return Findings(reports, distances)
@@ -166,7 +174,7 @@ class AuditedModel:
 
 
 def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedModel]:
-    """Each with the same test images: those that none of them is known to have been trained on."""
+    """Open the command's models, each with the test images that none is known to have seen."""
     stated, models = ModelOptions.of(options), []
     for target in options.target:
         files = ModelFiles.read(target)
@@ -197,6 +205,7 @@ def audited_models(options: AuditCommand, device: torch.device) -> list[AuditedM
 
 
 def _stated(opened: OpenedModel) -> frozenset[str]:
+    """Return the properties of the input that the user has stated."""
     options = opened.options
     mode, resizing = options.file_format.resize, opened.reading.resizing
     is_stated = {
@@ -212,7 +221,10 @@ def _stated(opened: OpenedModel) -> frozenset[str]:
 
 
 def _recorded(opened: OpenedModel) -> frozenset[str]:
-    """A pipeline does not say whether these files have been through it already."""
+    """Return the properties of the input that the model's own files give.
+
+    A published pipeline does not say whether these images have already been through it.
+    """
     source, resizing = opened.source, opened.reading.resizing
     if source.origin and source.origin.shape:
         return EVERYTHING if source.origin.file_format.resize else EVERYTHING - {RESIZING}
@@ -241,7 +253,7 @@ def _flags_for(better: Alternative, now: Preprocessing, mapping: ClassMapping) -
 
 
 def _resizing_flags(steps: Preprocessing) -> str:
-    """Without a size, a model's own pipeline is used."""
+    """Return the flags for this resizing. Without a size, they select the model's own pipeline."""
     assert steps.resizing
     (height, width), flags = steps.resizing.size, f"--resize {steps.resizing.mode}"
     size = height if height == width else f"{height}x{width}"

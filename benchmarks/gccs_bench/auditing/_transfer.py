@@ -1,4 +1,4 @@
-"""Examples that are made on one model and tried on the others."""
+"""Measure how adversarial examples that were made on one model transfer to the others."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -27,20 +27,20 @@ def transfer_matrix(
     reports: Sequence[AuditReport],
     seed: int,
 ) -> list[list[float | None]]:
-    """Each column's accuracy on examples from each row's model, whose images and report are given.
+    """Return each column's accuracy on the adversarial examples made for each row's model.
 
-    It is None on the diagonal, and where two models take different pixels.
+    An entry is None on the diagonal, and where two models take different pixels.
     """
     norm, eps, count = NORMS[reports[0].norm](), reports[0].eps, len(models)
-    standing, start = torch.zeros(count, count, dtype=torch.float64), 0
+    correct, start = torch.zeros(count, count, dtype=torch.float64), 0
     with ExitStack() as stack:
         networks = [stack.enter_context(under_attack(model, seed)) for model in models]
         for batch in zip(*batches, strict=True):
             rows, audited = torch.arange(len(batch[0][1])), []
             for network, (x, y), report in zip(networks, batch, reports, strict=True):
-                one = ModelUnderAttack(network, x, y, len(x), EFFORTS[DEFAULT_EFFORT].draws)
+                model = ModelUnderAttack(network, x, y, len(x), EFFORTS[DEFAULT_EFFORT].draws)
                 targets = report.targets
-                audited.append(one if targets is None else one.aimed_at(targets[start + rows]))
+                audited.append(model if targets is None else model.aimed_at(targets[start + rows]))
             for row, (source, report) in enumerate(zip(audited, reports, strict=True)):
                 points = report.adversarial[start + rows].to(source.device)
                 if eps and not source.gradient_failure:
@@ -48,13 +48,13 @@ def transfer_matrix(
                     points = own_source(source).climb(ball, points, source.aim, _PUSH)
                 for column, other in enumerate(audited):
                     is_comparable = row != column and torch.equal(source.x, other.x)
-                    standing[row, column] += (
-                        _standing(other, points) if is_comparable else torch.nan
+                    correct[row, column] += (
+                        _count_robust(other, points) if is_comparable else torch.nan
                     )
             start += len(rows)
-    return [[None if one.isnan() else float(one) / start for one in row] for row in standing]
+    return [[None if total.isnan() else float(total) / start for total in row] for row in correct]
 
 
-def _standing(model: ModelUnderAttack, points: Tensor) -> int:
+def _count_robust(model: ModelUnderAttack, points: Tensor) -> int:
     fooled = model.aim.is_met(model.scores(points, draws=1).argmax(dim=1))
     return int(((model.is_open & ~fooled) | model.is_exempt).sum())

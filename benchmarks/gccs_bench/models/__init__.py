@@ -1,4 +1,4 @@
-"""Networks by name, checkpoints, and the one way to open a model that was trained elsewhere."""
+"""Build networks by name, write checkpoints, and open models that were trained elsewhere."""
 
 from ._adapters import adapter_weights
 from ._checkpoints import (

@@ -1,4 +1,4 @@
-"""PEFT's adapters, such as LoRA, on their base models."""
+"""Put one of PEFT's adapters, such as LoRA, on its base model."""
 
 import copy
 import re
@@ -18,19 +18,23 @@ from ._weights_file import Weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."  # PEFT puts this before the base model's own keys.
-# As transformers' classifiers name it.
+# transformers' classifiers give these names to their last layer.
 _HEAD = re.compile(r"((cls_)?classifier(\.\d+)?|timm_model\.(fc|classifier|head(\.fc)?))\.weight")
 
 
 class PeftAdapter:
+    """Holds the config and the weights of an adapter, from a folder or from the hub."""
+
     def __init__(self, name: str) -> None:
         self.name, self._peft = name, library("peft", name)
         with failing_as(f"PEFT cannot read the adapter {name}"):
             self._config = self._peft.PeftConfig.from_pretrained(name)
             stored = self._peft.load_peft_weights(name, device="cpu")
         # They are cloned because Windows cannot delete a file that is still mapped.
-        self._stored = {key.removeprefix(_PREFIX): one.clone() for key, one in stored.items()}
-        self._weights = {key.replace(".base_layer.", "."): one for key, one in self._stored.items()}
+        self._stored = {key.removeprefix(_PREFIX): tensor.clone() for key, tensor in stored.items()}
+        self._weights = {
+            key.replace(".base_layer.", "."): tensor for key, tensor in self._stored.items()
+        }
         if getattr(self._config, "megatron_config", None):
             raise ValueError(
                 f"The adapter {name} names a module to import (megatron_core), which would run "
@@ -39,11 +43,11 @@ class PeftAdapter:
 
     @property
     def base_name(self) -> str | None:
-        """PEFT records it for transformers' models alone."""
+        """Return the recorded base model. PEFT records it only for transformers' models."""
         return self._config.base_model_name_or_path or None
 
     def hugging_face_base(self, base: str) -> nn.Module:
-        """With the head that the adapter has, and with its image processor if it has one."""
+        """Load the base model, with the adapter's head size and any image processor it has."""
         transformers = library("transformers", base)
         advice = "Give its folder or name with --model."
         if file_in(base, ADAPTER_CONFIG):
@@ -78,6 +82,7 @@ class PeftAdapter:
         return network
 
     def resize_timm_head(self, network: Any) -> None:
+        """Give a timm network as many outputs as the adapter's saved head has."""
         classes = self._classes([f"{network.pretrained_cfg.get('classifier')}.weight"])
         if classes not in (None, network.num_classes):
             network.reset_classifier(classes)
@@ -121,7 +126,7 @@ def _current_keys(base: nn.Module, keys: Iterable[str]) -> dict[str, str]:
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
     conversions = get_model_conversion_mapping(base)
-    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     return {
         key: key if _layer_of(base, key) else rename_source_key(key, renamings, [])[0]
         for key in keys
@@ -153,13 +158,15 @@ def _retarget(config: Any, base: nn.Module, new_keys: dict[str, str]) -> None:
     for name in ("rank_pattern", "alpha_pattern"):
         if values := getattr(config, name, None):
             patterns = {layer: get_pattern_key(values, old) for layer, old in layers.items()}
-            renamed = {layer: values[one] for layer, one in patterns.items() if one in values}
+            renamed = {
+                layer: values[pattern] for layer, pattern in patterns.items() if pattern in values
+            }
             setattr(config, name, renamed)
 
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """transformers would report the head as left random, before the adapter fills it."""
+    """Silence transformers, which would report the head as random before the adapter fills it."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -173,7 +180,7 @@ def is_adapter(name: str) -> bool:
 
 
 def adapter_weights(network: nn.Module) -> Weights:
-    """All that PEFT would save of the adapters in it. The tensors are the network's own."""
+    """Return all that PEFT would save of the network's adapters, without copying any tensor."""
     has_layers = any(hasattr(part, "base_layer") for part in network.modules())
     owner: Any = next((part for part in network.modules() if "peft_config" in dir(part)), None)
     if owner is None or not has_layers:
@@ -181,7 +188,7 @@ def adapter_weights(network: nn.Module) -> Weights:
     from peft import get_peft_model_state_dict
 
     state, saved = owner.state_dict(keep_vars=True), Weights()
-    for at, name in enumerate(owner.peft_config):
+    for index, name in enumerate(owner.peft_config):
         own = get_peft_model_state_dict(owner, dict(state), name, save_embedding_layers=False)
-        saved |= {f"{name}.{key}" if at else key: tensor for key, tensor in own.items()}
+        saved |= {f"{name}.{key}" if index else key: tensor for key, tensor in own.items()}
     return saved

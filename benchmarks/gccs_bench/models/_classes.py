@@ -1,4 +1,4 @@
-"""Which of a model's outputs each class of a data set is."""
+"""Match each class of a data set to one of a model's outputs."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _SHOWN = 20
 
 
 class Matching(StrEnum):
-    """How a class was given its output."""
+    """Says how the classes were matched to the outputs."""
 
     GIVEN = "as given"
     NAME = "by name"
@@ -28,10 +28,13 @@ class Matching(StrEnum):
 
 @dataclass(frozen=True)
 class ClassMapping:
-    """If `is_masked`, the model has only these outputs left, in the order of the classes."""
+    """Holds the output of each class.
+
+    If `is_masked`, the model keeps only these outputs, in the order of the classes.
+    """
 
     classes: Sequence[str]
-    indices: list[int]  # The output of each class.
+    indices: list[int]
     outputs: int
     matching: Matching
     is_masked: bool = False
@@ -42,16 +45,16 @@ class ClassMapping:
 
     @property
     def labels(self) -> list[int]:
-        """Each class's label in the audit."""
+        """Return each class's label in the audit."""
         return list(range(len(self.classes))) if self.is_masked else self.indices
 
     def other_orders(self) -> list[Tensor]:
-        """As other code sorts the classes: for each label, the one that it would then have."""
+        """Return the relabellings that would result if other code had sorted the class names."""
         if len(self.classes) != self.outputs:
             return []
         orders: list[Tensor] = []
         for key in (str, str.casefold, _padded):
-            places = {name: at for at, name in enumerate(sorted(self.classes, key=key))}
+            places = {name: index for index, name in enumerate(sorted(self.classes, key=key))}
             label_of = dict(zip(self.indices, self.labels, strict=True))
             order = torch.empty(self.outputs, dtype=torch.long)
             order[self.labels] = torch.tensor([label_of[places[name]] for name in self.classes])
@@ -60,13 +63,16 @@ class ClassMapping:
         return orders
 
     def reordered(self, order: Tensor) -> "ClassMapping":
+        """Return the mapping in which each label `i` has become `order[i]`."""
         moved = order[self.labels].tolist()
         return replace(
-            self, indices=[self.indices[at] for at in moved] if self.is_masked else moved
+            self, indices=[self.indices[label] for label in moved] if self.is_masked else moved
         )
 
     def pairs(self) -> str:
-        pairs = [f"{name} → {at}" for name, at in zip(self.classes, self.indices, strict=True)]
+        pairs = [
+            f"{name} → {output}" for name, output in zip(self.classes, self.indices, strict=True)
+        ]
         more = f", and {len(pairs) - _SHOWN} more" if len(pairs) > _SHOWN else ""
         return ", ".join(pairs[:_SHOWN]) + more
 
@@ -81,6 +87,7 @@ class ClassMapping:
 
 
 def _padded(name: str) -> str:
+    """Return a sort key under which the numbers within names are in numerical order."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
@@ -91,7 +98,7 @@ def match_classes(
     given: Sequence[str] | None,
     source: str,
 ) -> tuple[list[int], Matching]:
-    """An output for each of the data's `classes`, and how they were found.
+    """Return an output for each of the data's `classes`, and how they were matched.
 
     `names` are the model's own, and `given` is the user's order, which beats them.
     """
@@ -130,7 +137,10 @@ def match_classes(
 
 
 def _by_name(classes: Sequence[str], names: ClassNames) -> list[int | None]:
-    """An exact name beats a loose one, which ignores case and punctuation."""
+    """Return each class's output, or None.
+
+    An exact name beats one that differs in case or punctuation.
+    """
     exact, loose = defaultdict(set), defaultdict(set)
     for index, aliases in enumerate(names):
         exact[unicodedata.normalize("NFC", aliases[0])].add(index)
@@ -147,10 +157,13 @@ def _loose(name: str) -> str:
 
 
 def _whole(found: list[int | None], classes: Sequence[str], complaint: str) -> list[int]:
+    """Return the outputs, or raise if a class has none or shares one."""
     if None in found:
         unmatched = classes[found.index(None)]
         raise ValueError(f"{complaint} {unmatched!r}. Give the model's class order with --classes.")
     if len(set(found)) < len(found):
-        twins = [name for name, at in zip(classes, found, strict=True) if found.count(at) > 1]
-        raise ValueError(f"The classes {twins[:4]} mean the same output. Merge them.")
+        duplicates = [
+            name for name, output in zip(classes, found, strict=True) if found.count(output) > 1
+        ]
+        raise ValueError(f"The classes {duplicates[:4]} mean the same output. Merge them.")
     return [index for index in found if index is not None]

@@ -1,4 +1,7 @@
-"""Which of a file's extra keys no prediction depends on. Any other may be another network's."""
+"""Decide which of a file's extra keys no prediction depends on.
+
+Any other extra key may belong to another network, and so must not be ignored.
+"""
 
 import re
 
@@ -6,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _NAMED = 5
-# The buffers that the profilers thop and torchstat leave behind, and AveragedModel's count.
+# The profilers thop and torchstat leave these buffers behind, and AveragedModel leaves a count.
 _RECORDS = re.compile(
     r"total_(ops|params)|(in|out)put_shape|parameter_quantity|inference_memory|MAdd|Memory|Flops"
     r"|duration|n_averaged|num_batches_tracked"
@@ -26,12 +29,15 @@ _SETTING = _words("best|score|lr|learning_rate|decay|momentum|temperature|versio
 
 
 def is_record(key: str) -> bool:
-    """Whether the name alone shows it."""
+    """Return whether the key's name alone shows that it is a counter or a profiler's result."""
     return bool(_RECORDS.fullmatch(key.rpartition(".")[2]))
 
 
 def is_for_training(key: str, tensor: Tensor) -> bool:
-    """A loss's or a metric's state. A loss with a layer in it, like ArcFace, is the real head."""
+    """Return whether this is the state of a loss or a metric.
+
+    A loss with a layer in it, such as ArcFace, is the model's real head, and so does not count.
+    """
     return bool(_TRAINING.search(key.partition(".")[0])) and not is_layer(key, tensor)
 
 
@@ -40,7 +46,10 @@ def is_layer(key: str, tensor: Tensor) -> bool:
 
 
 def is_unread(key: str, tensor: Tensor, network: nn.Module) -> bool:
-    """`key` is not in the network's state dict, and has no prefix."""
+    """Return whether the network can do without `key`, which its state dict lacks.
+
+    Any prefix, such as Lightning's `model.`, must have been removed from the key.
+    """
     owner, _, name = key.rpartition(".")
     if is_record(key):
         return True
@@ -68,7 +77,7 @@ def _buffer(network: nn.Module, key: str) -> Tensor | None:
 
 
 def passed_over(keys: list[str]) -> list[str]:
-    """The note that lists them, with one key for each name that several layers share."""
+    """Return a note that lists the ignored keys. A name that many layers share appears once."""
     by_name: dict[str, list[str]] = {}
     for key in keys:
         by_name.setdefault(key.rpartition(".")[2], []).append(key)
@@ -80,5 +89,6 @@ def passed_over(keys: list[str]) -> list[str]:
 
 
 def some(names: list[str]) -> str:
+    """Return the first few names, and the number of the others."""
     more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more

@@ -18,7 +18,7 @@ TIMM_FOLDER = "local-dir:"  # timm puts this before the name of a folder.
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """This holds what a model's files contain, before any network is built.
+    """Holds what a model's files contain, before any network is built.
 
     A folder of timm, transformers or PEFT is left for that library to read.
 

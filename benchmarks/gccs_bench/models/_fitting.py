@@ -1,4 +1,4 @@
-"""Putting a file's weights into the network that a name stands for: all of them, or none."""
+"""Put a file's weights into the network that a name stands for, either all of them or none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,21 +31,27 @@ from ._weight_sets import (
 )
 from ._weights_file import Weights, WeightsFile
 
-_ORDER = "normalize.order"  # Where `wrap` reverses the channels.
+_ORDER = "normalize.order"  # `wrap` stores this buffer if it reverses the channels.
 
 Builder = Callable[[str, Shape, int], nn.Module]
-_Faults = dict[str, list[str]]  # Keys, by what is wrong with them.
+_Faults = dict[str, list[str]]  # It lists keys by what is wrong with them.
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """Holds a network with a file's weights in it.
+
+    `statistics` are the means and standard deviations that were stored among the weights. If the
+    file is the state dict of a wrapped model, they are its whole normalisation.
+    """
+
     network: nn.Module
     name: str
     shape: Shape
     notes: list[str]
-    statistics: list[tuple[Numbers, Numbers]]  # Those that lie among the weights.
+    statistics: list[tuple[Numbers, Numbers]]
     bgr: bool
-    is_from_wrap: bool  # Then those are all that there is to its normalisation.
+    is_from_wrap: bool
 
 
 def fit_weights(
@@ -56,7 +62,10 @@ def fit_weights(
     key: str | None,
     build_plain: Builder,
 ) -> Fitted:
-    """The file decides the numbers of classes and channels, and which name and size are right."""
+    """Build the first of the `candidates`, each a name and an image size, that the file fits.
+
+    The file decides the numbers of classes and channels.
+    """
     failures = []
     wrapped = next(filter(_is_from_wrap, file.weights.values()), None)
     for (name, size), build in product(candidates, _builders(wrapped, build_plain)):
@@ -82,7 +91,7 @@ def fit_weights(
         ):
             network.transform_input = True  # type: ignore[assignment]
         statistics = list(statistics_in(found.extra).values())
-        bgr = any(one.endswith(_ORDER) for one in found.extra)
+        bgr = any(extra.endswith(_ORDER) for extra in found.extra)
         notes = set_notes(file, sets, chosen)
         return Fitted(network, name, (wanted[0], *size), notes, statistics, bgr, bool(wrapped))
     faults = min(failures, key=lambda faults: sum(map(len, faults.values())))
@@ -92,7 +101,7 @@ def fit_weights(
 def fill_network(
     file: WeightsFile, network: nn.Module, key: str | None, name: str, advice: str
 ) -> list[str]:
-    """For a network that the model's own files describe. It returns the notes."""
+    """Load the file into a network that is already built, and return notes for the user."""
     sets = weight_sets(file, network)
     chosen = chosen_set(sets, key)
     if faults := _faults(network, sets[chosen], set()):
@@ -110,7 +119,7 @@ def _load(network: nn.Module, found: WeightSet) -> None:
 
 
 def _keep_auxiliary_heads(network: nn.Module, weights: Weights) -> None:
-    """As the file has them, whatever their size, so that a state dict has the user's own keys."""
+    """Give the auxiliary heads the file's shapes, so that a state dict has the user's own keys."""
     for name, head in list(network.named_modules()):
         if not AUXILIARY.fullmatch(f"{name}."):
             continue
@@ -131,7 +140,7 @@ def _is_from_wrap(weights: Weights) -> bool:
 def _builders(
     wrapped: Weights | None, build: Builder
 ) -> list[Callable[[str, Shape, int], nn.Module | None]]:
-    """`wrap` replaces a network's head, and what follows it, or else adds a head."""
+    """Return the ways to build the network. `wrap` either replaced its head or added one."""
     if wrapped is None:
         return [build]
     added = (tensor for key, tensor in wrapped.items() if key.endswith("backbone.head.weight"))
@@ -155,7 +164,7 @@ def _scaling_keys(weights: Weights) -> set[str]:
 
 
 def _wanted(network: nn.Module, weights: Weights, channels: int, classes: int) -> tuple[int, int]:
-    """The channels that the file's stem takes, and the classes that its head gives."""
+    """Return the number of channels that the file's stem takes, and of classes in its head."""
     wanted_channels, wanted_classes = channels, classes
     for key, built in network.state_dict().items():
         ours, theirs = built.shape, weights.get(key, built).shape
@@ -168,7 +177,7 @@ def _wanted(network: nn.Module, weights: Weights, channels: int, classes: int) -
 
 
 def _faults(network: nn.Module, found: WeightSet, applied: set[str]) -> _Faults:
-    """`applied` are the extra keys that go into the preprocessing."""
+    """Return the keys that do not fit. The `applied` keys went into the preprocessing."""
     state, weights = network.state_dict(), found.weights
     given = [state[key] for key in weights if key in state]
     faults = {
@@ -207,12 +216,13 @@ def _is_part_of(part: Tensor, whole: Tensor) -> bool:
 
 
 def _untied(state: Weights, weights: Weights) -> list[str]:
+    """Return the pairs of keys that share a tensor in the network but differ in the file."""
     first: dict[object, str] = {}
     untied = []
     for key in (key for key in weights if key in state and state[key].numel()):
-        twin = first.setdefault((state[key].data_ptr(), state[key].shape, state[key].stride()), key)
-        if twin != key and not torch.equal(weights[twin], weights[key]):
-            untied.append(f"{twin} and {key}")
+        tied = first.setdefault((state[key].data_ptr(), state[key].shape, state[key].stride()), key)
+        if tied != key and not torch.equal(weights[tied], weights[key]):
+            untied.append(f"{tied} and {key}")
     return untied
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face's classifiers, by name or folder, as transformers reads them."""
+"""Load Hugging Face's classifiers by name or from a folder, as transformers does."""
 
 import importlib
 import re
@@ -17,6 +17,7 @@ _FOR_PRETRAINING = re.compile(r"(.*\.)?(pooler\.dense\.(weight|bias)|mask_token)
 
 
 def library(package: str, name: str) -> ModuleType:
+    """Import an optional package, or say that the model `name` needs it."""
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
@@ -27,6 +28,7 @@ def library(package: str, name: str) -> ModuleType:
 
 @contextmanager
 def failing_as(complaint: str, advice: str = "") -> Iterator[None]:
+    """Turn any error into a ValueError that gives the complaint, the cause and the advice."""
     try:
         yield
     except Exception as error:  # Downloads and builders fail in many ways.
@@ -35,7 +37,7 @@ def failing_as(complaint: str, advice: str = "") -> Iterator[None]:
 
 
 def file_in(name: str, file: str) -> str | None:
-    """Its path, from a folder, or from a repository of the hub or its cached copy."""
+    """Return the path of a file in a model's folder or hub repository, or None if it lacks it."""
     if Path(name).is_dir():
         return str(path) if (path := Path(name, file)).is_file() else None
     cached_file = library("transformers", name).utils.cached_file
@@ -46,7 +48,7 @@ def file_in(name: str, file: str) -> str | None:
 
 
 def pretrained(classifiers: Any, name: str, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
-    """With transformers' account of the keys. No code that the files name is run."""
+    """Return the model and transformers' report on its keys. No code that the files name is run."""
     return classifiers.from_pretrained(
         name, trust_remote_code=False, weights_only=True, output_loading_info=True, **options
     )

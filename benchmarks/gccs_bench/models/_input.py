@@ -1,4 +1,4 @@
-"""How a data set's images reach a user's model: their size, channels and normalisation."""
+"""Decide the size, channels and normalisation with which a data set's images reach a model."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ _USUAL_SIDES = (32, 64, 128, 224)
 
 @dataclass(frozen=True)
 class Reading:
-    """How a model takes the images of a data set."""
+    """Holds the format in which a model takes the images of a data set."""
 
     channels: int
     resizing: Resizing
@@ -33,7 +33,7 @@ class Reading:
 
 
 def colour_steps(source: ModelSource, options: ModelOptions, images: Split) -> Preprocessing:
-    """A flag beats the file, which beats the network's usual steps."""
+    """Return the normalisation and channel order: from the flags, the file or the library."""
     steps = Preprocessing()
     if source.stored is not None:
         steps = source.stored
@@ -49,7 +49,7 @@ def colour_steps(source: ModelSource, options: ModelOptions, images: Split) -> P
 def fitting_reading(
     source: ModelSource, model: nn.Module, size: Size | None, choices: FileFormat, data: Dataset
 ) -> tuple[Reading, int]:
-    """The likeliest reading that the model runs on, and its number of outputs."""
+    """Return the likeliest image format that the model runs on, and its number of outputs."""
     resizing, failures = _resizing(source, size, choices.resize, data.test), []
     for channels in _channel_counts(source, data.test):
         reading = Reading(channels, resizing, choices)
@@ -64,7 +64,7 @@ def fitting_reading(
 def other_resizings(
     source: ModelSource, now: Resizing, stated_size: Size | None, images: Split
 ) -> list[Resizing]:
-    """Those with which the model may have been trained, and which give other pixels."""
+    """Return the other resizings with which the model may have been trained."""
     if isinstance(images.images, TorchImages):
         return []
     sizes, own, found = images.sizes(), source.own and source.own.resizing, []
@@ -83,7 +83,7 @@ def other_resizings(
         stored = next(iter(sizes))
         if len(sizes) == 1 and stored != now.size and max(stored) <= MAX_SIDE:
             found.append(Resizing(stored, "none"))
-    return [one for one in found if one != now]
+    return [resizing for resizing in found if resizing != now]
 
 
 def _count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
@@ -100,12 +100,12 @@ def _count_outputs(model: nn.Module, images: Tensor, name: str) -> int:
 
 
 def _channel_counts(source: ModelSource, images: Split) -> list[int]:
-    """Those to try, likeliest first."""
+    """Return the numbers of channels to try, the likeliest first."""
     likely = natural = images.stored_shape()[0]
     stem = first_convolution(source.network)
     if source.origin and source.origin.shape:
         likely = source.origin.shape[0]
-    elif stem and (source.built_as or source.own):  # A factory may adapt itself.
+    elif stem and (source.built_as or source.own):  # A user's model may convert its input.
         likely = stem.in_channels
     # torchvision's loader makes every file RGB, and Grayscale() makes any file grey.
     counts = [1, 3] if isinstance(images.images, ImageFiles) or natural == 1 else [natural]
@@ -115,7 +115,7 @@ def _channel_counts(source: ModelSource, images: Split) -> list[int]:
 def _resizing(
     source: ModelSource, size: Size | None, mode: ResizeMode | None, images: Split
 ) -> Resizing:
-    """The flags come first, then a checkpoint's record, then the network's own pipeline."""
+    """Return the resizing that the flags give, or else a checkpoint, or else the library."""
     if isinstance(images.images, TorchImages):  # The user's transform has done it.
         return Resizing(size or images.stored_shape()[1:], "none")
     own, is_files = source.own and source.own.resizing, isinstance(images.images, ImageFiles)
@@ -136,7 +136,10 @@ def _resizing(
 
 
 def _follows_own(source: ModelSource, images: Split) -> bool:
-    """Small images of one size are a data set that the user's weights took as it is."""
+    """Return whether the model was probably trained with its library's preprocessing.
+
+    Small images of one size are a data set such as CIFAR-10, which people train on as it is.
+    """
     own, sizes = source.own, images.sizes()
     if own is None or own.resizing is None or source.is_published:
         return own is not None and source.is_published

@@ -1,4 +1,4 @@
-"""A user's network, and all that its files say about it."""
+"""Describe a user's network, and all that its files say about it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,9 +15,9 @@ from ._published import ClassNames
 
 
 class Kind(Enum):
-    """The form in which a model came."""
+    """Names the form in which a model came."""
 
-    CHECKPOINT = auto()  # One of this project's.
+    CHECKPOINT = auto()  # This project wrote it.
     WEIGHTS = auto()
     TIMM = auto()
     HUGGING_FACE = auto()
@@ -27,7 +27,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class ModelSource:
-    """This holds a user's network, and all that its files say about it.
+    """Holds a user's network, and all that its files say about it.
 
     Attributes:
         name: How reports name the model. It has no absolute path.
@@ -92,13 +92,13 @@ class ModelSource:
 
     @property
     def trained_on(self) -> ImageRecord | None:
-        """The training images that its files record."""
+        """Return the training images that its files record."""
         if self.origin and self.origin.trained_on is not None:  # Hardening adds its own to these.
             return self.origin.trained_on
         return self.hardened.training_images() if self.hardened else None
 
     @property
     def seen(self) -> ImageRecord | None:
-        """With the validation images on which hardening chose it."""
+        """Return its training images, and the validation images on which hardening chose it."""
         record = self.trained_on
         return record | self.hardened.validation_images() if record and self.hardened else record

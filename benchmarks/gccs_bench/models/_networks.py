@@ -1,4 +1,4 @@
-"""Networks by name: built-in, timm, torchvision or `module:factory`."""
+"""Build a network by name: built in, from timm, from torchvision or from `module:factory`."""
 
 import inspect
 import math
@@ -19,7 +19,7 @@ from ._shake_shake import ShakeShake
 
 
 class SmallNetwork(nn.Module):
-    """Three convolutions and two linear layers, sized for a CPU."""
+    """Has three convolutions and two linear layers, and is sized for a CPU."""
 
     def __init__(self, shape: Shape, num_classes: int) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class SmallNetwork(nn.Module):
         for outputs in (16, 32, 64):
             layers += [
                 nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
-                nn.MaxPool2d(2, ceil_mode=True),  # First, to quarter the next two layers' work.
+                nn.MaxPool2d(2, ceil_mode=True),  # Pooling first quarters the next layers' work.
                 nn.BatchNorm2d(outputs),
                 nn.ReLU(inplace=True),
             ]
@@ -66,7 +66,10 @@ _ALIKE_BUT_DIFFERENT = {"inception_v3": "only torchvision's rescales its input (
 
 
 def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = False) -> nn.Module:
-    """An ordinary classifier. A name in both registries is timm's; `torchvision/NAME` is not."""
+    """Build an ordinary classifier.
+
+    A name that both libraries have is timm's, unless it is written as `torchvision/NAME`.
+    """
     if name in BUILT_IN or ":" in name:
         if pretrained:
             raise ValueError(f"--pretrained needs a timm model; {name} is not one.")
@@ -90,7 +93,7 @@ def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = 
 
 
 def timm_config(name: str) -> Any | None:
-    """None for a name that is not timm's."""
+    """Return timm's pretrained config for this name, or None if the name is not timm's."""
     import timm
 
     name = name.removeprefix("timm/")
@@ -105,7 +108,7 @@ def timm_config(name: str) -> Any | None:
 
 
 def networks_named(name: str) -> list[str]:
-    """Those that a file of weights may be for. Of two with one name, its keys decide."""
+    """Return the networks that `name` may mean, among which a file's keys decide."""
     import timm
     from torchvision import models
 
@@ -136,14 +139,14 @@ def _torchvision_network(name: str, shape: Shape, num_classes: int) -> nn.Module
 
     options = {"image_size": shape[1]} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
-        options = {"init_weights": True}  # The default, which they warn of unless it is given.
+        options = {"init_weights": True}  # They warn unless this default is given.
     try:
         network = models.get_model(name, num_classes=num_classes, **options)
     except AssertionError as error:
         raise ValueError(f"torchvision cannot build {name} for {shape} images: {error}") from error
     stem = first_convolution(network)
     if stem is not None and stem.in_channels != shape[0]:
-        # As timm does for grey images: the sum acts like three equal channels.
+        # The summed filters treat a grey image like three equal channels, as in timm.
         stem.weight = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True))
         stem.in_channels = 1
     return network

@@ -1,4 +1,4 @@
-"""The one way to open a user's model for a data set."""
+"""Open a user's model for a data set. Every command does it through this module."""
 
 import sys
 from collections.abc import Sequence
@@ -23,14 +23,19 @@ from ._model_source import Kind, ModelSource
 from ._options import ModelOptions
 from ._sources import load_source, names_factory, source_in_memory
 
-_COMPARED = 200  # Images, to choose between two readings.
+_COMPARED = 200  # Two ways to read the images are compared on this many.
 
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """`model` takes what `prepared` gives: images in [0, 1], labelled by its outputs."""
+    """Holds a user's model, fitted to a data set.
 
-    target: str  # As the user named it, or the model in a hardening's folder. Empty if in memory.
+    `model` takes what `prepared` returns: images in [0, 1], labelled by its outputs. `target` is
+    what was opened, and is empty for a model in memory. `takes_flags` is false for one of this
+    project's checkpoints beside other models, since the flags about input are then meant for those.
+    """
+
+    target: str
     source: ModelSource
     options: ModelOptions
     model: nn.Module
@@ -39,10 +44,10 @@ class OpenedModel:
     mapping: ClassMapping
     data: Dataset
     notes: tuple[str, ...] = ()
-    takes_flags: bool = True  # A checkpoint of this project's leaves them to the models beside it.
+    takes_flags: bool = True
 
     def prepared(self, images: Split) -> Split:
-        """Any images of the data's classes."""
+        """Return images of the data's classes as the model takes them, labelled by its outputs."""
         images = self.reading.of(images, self.data.name)
         return replace(images, labels=torch.tensor(self.mapping.labels)[images.labels])
 
@@ -52,14 +57,14 @@ class OpenedModel:
 
     @property
     def output_names(self) -> list[str]:
-        """A name for every output, including those whose classes the data lacks."""
+        """Return a name for every output, including those whose classes the data lacks."""
         outputs, used = self.mapping.outputs, set(self.data.class_names)
         own = self.source.names_of(outputs) or [[str(output)] for output in range(outputs)]
         others = self.options.classes or [aliases[0] for aliases in own]
         names = dict(zip(self.mapping.indices, self.data.class_names, strict=True))
         return [
-            names.get(at, f"output {at}" if other in used else other)
-            for at, other in enumerate(others)
+            names.get(output, f"output {output}" if other in used else other)
+            for output, other in enumerate(others)
         ]
 
     @property
@@ -73,7 +78,7 @@ class OpenedModel:
 
     @property
     def identity(self) -> list[object]:
-        """All that decides what the model makes of an image, for the key of a stored piece."""
+        """Return all that decides the model's outputs, as a key for stored results."""
         source, reading = self.source, self.reading
         code = _code_digests(self.target, self.options.network, source.network)
         resizing = reading.resizing.size, reading.resizing.description
@@ -81,7 +86,7 @@ class OpenedModel:
         return [source.weights_sha256, code, pixels, self.mapping.indices, self.mapping.is_masked]
 
     def unseen(self) -> tuple[Split, list[str], list[WarningRecord]]:
-        """The test images that it is not known to have been trained on, with any remarks."""
+        """Return the test images that it is not known to have been trained on, with any remarks."""
         data, name = self.data, self.source.name
         if (record := self.source.seen) is not None:
             record.check_recognises(data, name)
@@ -101,7 +106,7 @@ class OpenedModel:
             return images, [remark], warnings
         if data.has_stated_training:
             return data.test, [], []
-        if data.stated_splits and (data.path.is_dir() or not on_disk):  # Unless it names a CSV.
+        if data.stated_splits and (data.path.is_dir() or not on_disk):  # A CSV is exempt.
             raise ValueError(
                 f"{data.name} has labels for a training split only, and an audit of training "
                 "images would flatter the model. Add a test split. If the model never saw these "
@@ -118,7 +123,7 @@ class OpenedModel:
 
     @property
     def assumption(self) -> str | None:
-        """What a result takes on trust: that data with no test split is new to the model."""
+        """Return the caveat that data without a test split was taken as unseen, if it applies."""
         data, origin = self.data, self.source.origin
         if data.has_stated_training or TEST in data.stated_splits:
             return None
@@ -134,13 +139,16 @@ class OpenedModel:
 
     @property
     def _has_known_fifth(self) -> bool:
-        """Whether it was trained on this very folder, less the fifth that training holds out."""
+        """Return whether it was trained on this folder, less the fifth that training holds out."""
         origin, data = self.source.origin, self.data
         on_disk = isinstance(data.test.images, ImageFiles)
         return origin is not None and on_disk and origin.dataset == data.name
 
     def surrogate(self, target: str) -> tuple[nn.Module, list[object]]:
-        """It gets this model's normalisation, unless its own is known. The list is its identity."""
+        """Open a surrogate model, and return it with its identity.
+
+        It gets this model's normalisation, unless its own is known.
+        """
         options, shape = ModelOptions(self.options.network), self.data.test.stored_shape()
         source = load_source(target, options, shape, self.mapping.outputs)
         steps = Preprocessing() if source.origin else source.stored or self.steps
@@ -179,9 +187,11 @@ def refuse_unused_flags(models: Sequence[OpenedModel], *, has_surrogate: bool = 
     """Raise if --model or --weights-key has an effect on none of these models."""
     options, sources = models[0].options, [model.source for model in models]
     names = ", ".join(source.name for source in sources)
-    if options.network and not (has_surrogate or any(one.takes_network for one in sources)):
+    if options.network and not (has_surrogate or any(source.takes_network for source in sources)):
         raise ValueError(f"--model has no effect on {names}, whose network is known. Leave it out.")
-    if options.weights_key and not any(one.kind in (Kind.WEIGHTS, Kind.TIMM) for one in sources):
+    if options.weights_key and not any(
+        source.kind in (Kind.WEIGHTS, Kind.TIMM) for source in sources
+    ):
         raise ValueError(
             f"--weights-key has no effect on {names}, which has one set of weights. Leave it out."
         )
@@ -234,13 +244,16 @@ def _masked(model: nn.Module, mapping: ClassMapping) -> nn.Module:
     return SelectedOutputs(model, mapping.indices) if mapping.is_masked else model
 
 
-def _count_right(opened: OpenedModel) -> int:
+def _count_correct(opened: OpenedModel) -> int:
     images = opened.prepared(opened.data.test.sample(_COMPARED))
     return int(correct(Guarded(opened.model), images).sum())
 
 
 def _with_better_alpha(opened: OpenedModel) -> OpenedModel:
-    """Loaders drop the fourth band, unless their user put the images over white."""
+    """Put transparent images over white if the model is more accurate that way.
+
+    Data loaders drop the alpha channel, unless their user chose otherwise.
+    """
     origin, reading = opened.source.origin, opened.reading
     images = opened.data.test.sample(_COMPARED)
     if opened.options.file_format.alpha or (origin and origin.shape):
@@ -249,17 +262,17 @@ def _with_better_alpha(opened: OpenedModel) -> OpenedModel:
     if not isinstance(files, ImageFiles) or not files.count_transparent(images.positions):
         return opened
     on_white = replace(opened, reading=replace(reading, choices=reading.choices.but(alpha="white")))
-    return max((opened, on_white), key=_count_right)
+    return max((opened, on_white), key=_count_correct)
 
 
 def _settle_transform_input(opened: OpenedModel) -> list[str]:
-    """torchvision sets it with its published weights, and no state dict records it."""
+    """Choose torchvision's `transform_input` by accuracy, since no state dict records it."""
     source, network = opened.source, opened.source.network
     if source.built_as is None or source.hardened or not getattr(network, "transform_input", False):
         return []
-    when_on = _count_right(opened)
+    when_on = _count_correct(opened)
     network.transform_input = False  # type: ignore[assignment]
-    if not source.is_published and _count_right(opened) > when_on + 1:
+    if not source.is_published and _count_correct(opened) > when_on + 1:
         return ["transform_input is off, since the model is more accurate without it."]
     network.transform_input = True  # type: ignore[assignment]
     return ["transform_input is on, as with torchvision's published weights."]
@@ -276,7 +289,7 @@ def _colour_note(opened: OpenedModel) -> str:
 
 
 def _code_digests(target: str, network_name: str | None, network: nn.Module) -> list[object]:
-    """Of the user's modules that build it, and of the files that define its layers."""
+    """Return digests of the user's modules that build the network, and of its layers' files."""
     names = [name for name in (target, network_name) if name and names_factory(name)]
     modules = {sys.modules.get(type(layer).__module__) for layer in network.modules()}
     files = (Path(getattr(module, "__file__", None) or "") for module in modules)

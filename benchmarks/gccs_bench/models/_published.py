@@ -1,4 +1,4 @@
-"""What timm, torchvision and Hugging Face publish: models, their pipelines and their classes."""
+"""Look up the models, preprocessing and class names that the libraries publish."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ._networks import timm_config
 
 IMAGENET_CLASSES = 1000
 
-# For each output, the names that it goes by.
+# Each output has a list of the names that it goes by.
 ClassNames = list[list[str]]
 
 
@@ -25,7 +25,7 @@ def download_from_timm(name: str) -> nn.Module:
 
 
 def usual_sizes(name: str) -> list[Size]:
-    """Those of a timm or torchvision network, before it is built."""
+    """Return the image sizes of a timm or torchvision network, without building it."""
     if config := timm_config(name):
         return [config.input_size[1:]]
     sides = (weights.transforms().crop_size[0] for weights in _torchvision_weights(name))
@@ -33,7 +33,10 @@ def usual_sizes(name: str) -> list[Size]:
 
 
 def published_by_torchvision(name: str, sha256: str) -> Preprocessing | None:
-    """The pipeline of a file that torchvision publishes. Its address has the digest's start."""
+    """Return the preprocessing of a file that torchvision publishes, or None for another file.
+
+    The address of a published file ends with the start of its digest.
+    """
     for weights in _torchvision_weights(name):
         if sha256.startswith(weights.url.rpartition("-")[2].removesuffix(".pth")):
             return torchvision_preprocessing(weights)
@@ -57,7 +60,9 @@ def own_class_names(model: nn.Module) -> ClassNames | None:
     if not names and (labelled := _timm_labels(getattr(model, "pretrained_cfg", None) or {})):
         return labelled
     config = getattr(model, "config", None)
-    if any(is_hugging_face(one) and one.config is config for one in stock_networks(model)):
+    if any(
+        is_hugging_face(network) and network.config is config for network in stock_networks(model)
+    ):
         numbered: dict[int, str] = getattr(config, "id2label", None) or {}
         labels = [str(numbered[index]) for index in sorted(numbered)]
         if labels != [f"LABEL_{index}" for index in range(len(labels))]:
@@ -66,7 +71,7 @@ def own_class_names(model: nn.Module) -> ClassNames | None:
 
 
 def _timm_labels(config: dict[str, Any]) -> ClassNames:
-    """They are a list, or a dict by output that may have gaps."""
+    """Return the class names in timm's config, which has a list or a dict that may have gaps."""
     names, described = config.get("label_names") or [], config.get("label_descriptions") or {}
     if isinstance(names, dict):
         by_output = {str(output): name for output, name in names.items()}

@@ -1,4 +1,4 @@
-"""The two pre-activation residual networks on which adversarial training is usually measured."""
+"""Define the two pre-activation residual networks that are usual in adversarial training."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,10 @@ from torch import Tensor, nn
 
 
 class _Block(nn.Module):
-    """He et al. (2016). A shortcut that changes the shape starts after the first activation."""
+    """Implements the block of He et al. (2016).
+
+    A shortcut that changes the shape starts after the first activation.
+    """
 
     def __init__(self, before: int, after: int, stride: int) -> None:
         super().__init__()
@@ -26,7 +29,7 @@ class _Block(nn.Module):
 
 
 class PreActResNet(nn.Module):
-    """For small images: each stage after the first halves their sides."""
+    """Classifies small images. Each stage after the first halves their height and width."""
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class PreActResNet(nn.Module):
         stem: int,
         widths: Sequence[int],
         blocks: int,
+        *,
         kaiming_normal: bool = False,
     ) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Shake-Shake-26 (Gastaldi 2017)."""
+"""Define Shake-Shake-26 (Gastaldi 2017)."""
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ def shake(left: Tensor, right: Tensor) -> Tensor:
     """Mix each image by one random weight, and its gradient by another."""
     forward, backward = torch.rand(2, len(left), 1, 1, 1, device=left.device).to(left.dtype)
     gap = left - right
-    # No custom backward, so that the regularisers can differentiate twice.
+    # A custom backward pass would keep the regularisers from differentiating twice.
     return right + backward * gap + (forward - backward) * gap.detach()
 
 

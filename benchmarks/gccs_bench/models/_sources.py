@@ -164,13 +164,14 @@ def _check_base(source: ModelSource, merged: WeightsFile) -> None:
 
 
 def names_factory(name: str) -> bool:
+    """Return whether `name` is a user's `module:function`, and not a file."""
     if ":" not in name or name.endswith(_FILE_SUFFIXES) or name.startswith(TIMM_FOLDER):
         return False
     return not Path(name).expanduser().exists()
 
 
 def _is_published(target: str, path: Path) -> bool:
-    """A mistyped path should not become a download."""
+    """Return whether `target` is a library's folder or a hub's name, and not a mistyped path."""
     if path.is_dir():
         return describes_model(path)
     if not target.endswith(_FILE_SUFFIXES) and timm_config(target):
@@ -180,7 +181,7 @@ def _is_published(target: str, path: Path) -> bool:
 
 
 def _located(name: str) -> str:
-    """A hub's name keeps its forward slash on Windows too."""
+    """Expand the path of a folder. A hub's name is left alone, to keep its slash on Windows."""
     path = Path(name.removeprefix(TIMM_FOLDER)).expanduser()
     return str(path) if path.is_dir() else name
 
@@ -245,7 +246,7 @@ def _base_name(adapter: PeftAdapter, stated: str | None) -> str:
 
 
 def _looks_published(model: nn.Module) -> bool:
-    """A trained stock network with ImageNet's outputs is taken for the published one."""
+    """Return whether this is a trained library network with ImageNet's 1,000 outputs."""
     inside = stock_networks(model)
     if any(map(is_hugging_face, inside)):
         return True
@@ -255,6 +256,10 @@ def _looks_published(model: nn.Module) -> bool:
 
 
 def _own_unless_stated(network: nn.Module, options: ModelOptions) -> Preprocessing | None:
+    """Return the library's preprocessing.
+
+    It may be unreadable if the user has given a mean and std.
+    """
     try:
         return own_preprocessing(network)
     except ValueError:
@@ -305,7 +310,11 @@ def _plain_weights(
     else:
         names = networks_named(name)
     size, is_stated = (run.image_size, True) if run else (shape[1:], bool(options.image_size))
-    candidates = [(one, tried) for one in names for tried in _sizes(one, size, is_stated=is_stated)]
+    candidates = [
+        (network_name, tried)
+        for network_name in names
+        for tried in _sizes(network_name, size, is_stated=is_stated)
+    ]
     fitted = fit_weights(file, candidates, shape[0], classes, options.weights_key, build)
     network = fitted.network
     if run:
@@ -332,7 +341,7 @@ def _plain_weights(
 
 
 def _sizes(name: str, size: Size, *, is_stated: bool) -> list[Size]:
-    """Those to build a network for, likeliest first. A transformer's weights fit only one."""
+    """Return the image sizes to build for, the likeliest first. A transformer fits only one."""
     usual = usual_sizes(name)
     own = [size] if is_stated or max(size) <= MAX_SIDE or ":" in name else []
     if not (usual or own):
@@ -348,7 +357,9 @@ def _stored(
     """Return the normalisation that a file records. `loader` has that of timm's data loader."""
     found = fitted.statistics
     if not (found or fitted.is_from_wrap or loader):
-        found = [pair for one in file.settings.values() for pair in statistics_in(one).values()]
+        found = [
+            pair for settings in file.settings.values() for pair in statistics_in(settings).values()
+        ]
         # A network with such buffers of its own applies them itself.
         found = [] if statistics_in(fitted.network.state_dict()) else found
     stored = stored_preprocessing(found, file.path)

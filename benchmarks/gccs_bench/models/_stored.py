@@ -1,4 +1,4 @@
-"""What a training checkpoint says about its input, beside the weights."""
+"""Read the normalisation and class names that a checkpoint stores beside its weights."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -12,7 +12,7 @@ from gccs_plugin.preprocessing.steps import Preprocessing
 
 from ._published import ClassNames
 
-# Such as `mean`, `normalizer.new_mean` and `pixel_std`, but not a batch norm's `running_mean`.
+# This matches `mean`, `normalizer.new_mean` and `pixel_std`, but not batch norm's `running_mean`.
 _STATISTIC = re.compile(
     r"((?:.*\.)?(?:(?:new|pixel|image|img|input|data|dataset|norm|normalize)_)?)(means?|mu|stds?|sigma)",
     re.IGNORECASE,
@@ -24,12 +24,12 @@ CLASS_KEYS = (
 
 
 def statistics_in(values: Mapping[str, object]) -> dict[tuple[str, str], tuple[Numbers, Numbers]]:
-    """Each mean and std of one or three channels, by their two keys."""
+    """Return each mean and std of one or three channels, under the pair of their keys."""
     owners: dict[str, dict[bool, tuple[str, Numbers]]] = {}
     for key, value in values.items():
         if (named := _STATISTIC.fullmatch(key)) and len(numbers := _numbers(value)) in (1, 3):
             owners.setdefault(named[1], {})[named[2].lower().startswith("m")] = key, numbers
-    pairs = ((one[True], one[False]) for one in owners.values() if len(one) == 2)
+    pairs = ((owner[True], owner[False]) for owner in owners.values() if len(owner) == 2)
     return {(mean[0], std[0]): (mean[1], std[1]) for mean, std in pairs}
 
 
@@ -39,7 +39,7 @@ def stored_preprocessing(found: list[tuple[Numbers, Numbers]], path: Path) -> Pr
     if len(set(found)) > 1:
         raise ValueError(f"{path} stores several different means and stds. Pass --mean and --std.")
     mean, std = found[0]
-    if max(mean) > 1:  # For pixels from 0 to 255.
+    if max(mean) > 1:  # They are for pixels from 0 to 255.
         mean, std = (tuple(value / 255 for value in part) for part in (mean, std))
     return Preprocessing(checked_statistics((mean, std)), source=f"stored in {path.name}")
 
@@ -53,7 +53,7 @@ def composed(
 
 
 def stored_class_names(settings: Collection[Mapping[str, object]]) -> Iterator[ClassNames]:
-    for value in (one[key] for key in CLASS_KEYS for one in settings if key in one):
+    for value in (section[key] for key in CLASS_KEYS for section in settings if key in section):
         if isinstance(value, Mapping):
             is_by_name = all(isinstance(index, int) for index in value.values())
             by_index = {
@@ -68,6 +68,6 @@ def _numbers(value: object) -> Numbers:
     if isinstance(value, Tensor):
         value = value.flatten().tolist() if value.numel() <= 3 and not value.is_meta else []
     values = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(one, float | int) for one in values):
+    if not all(isinstance(number, float | int) for number in values):
         return ()
-    return tuple(float(f"{one:.6g}") for one in values)
+    return tuple(float(f"{number:.6g}") for number in values)

@@ -1,4 +1,4 @@
-"""A folder as timm writes it: `config.json` and one file of weights."""
+"""Open a folder that timm wrote, which has `config.json` and one file of weights."""
 
 import inspect
 import json
@@ -25,7 +25,7 @@ def is_timm_folder(folder: Path) -> bool:
 
 
 def read_timm_folder(folder: Path, key: str | None = None) -> tuple[nn.Module, list[str]]:
-    """timm builds it and renames its keys. Its own loading would leave missing weights random."""
+    """Let timm build the network, and load it strictly. timm would leave missing weights random."""
     import timm
 
     file = read_weights(_weights_path(folder))
@@ -63,7 +63,7 @@ def _weights_path(folder: Path) -> Path:
 
 
 def _renamed(file: WeightsFile, network: nn.Module) -> WeightsFile:
-    """A family whose layout has changed has a function that brings older weights up to date."""
+    """Bring older weights up to date, with the function that timm has for their family."""
     update = getattr(inspect.getmodule(type(network)), "checkpoint_filter_fn", None)
     if update is None or list(file.weights) != [""]:
         return file
@@ -73,7 +73,7 @@ def _renamed(file: WeightsFile, network: nn.Module) -> WeightsFile:
 
 
 def _check_pooling(folder: Path, network: nn.Module) -> None:
-    """Older exports record the pooling where timm does not read it, and it has no weights."""
+    """Refuse an older export that records its pooling where timm does not read it."""
     config, pool = folder_config(folder), getattr(network, "global_pool", None)
     stated, built = config.get("global_pool"), getattr(pool, "pool_type", pool)
     if "global_pool" in (config.get("model_args") or {}):

@@ -20,7 +20,7 @@ from ._weights_file import WeightsFile
 
 @dataclass(frozen=True)
 class TimmRun:
-    """This holds a run's command-line arguments, which give its network and its preprocessing."""
+    """Holds a run's command-line arguments, which give its network and its preprocessing."""
 
     file: WeightsFile
     args: dict[str, Any]

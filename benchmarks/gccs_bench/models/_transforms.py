@@ -1,4 +1,4 @@
-"""A user's transform of the pixels, as the first layer of a network."""
+"""Apply a user's transform of the pixels as the first layer of a network."""
 
 import copy
 from collections import OrderedDict
@@ -12,7 +12,7 @@ Transform = Callable[[Tensor], Tensor] | type[nn.Module]
 
 
 class PixelTransform(nn.Module):
-    """A function or a module, from images in [0, 1] to images of the same shape."""
+    """Applies a function or a module that maps images in [0, 1] to images of the same shape."""
 
     def __init__(self, transform: Transform, name: str) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class PixelTransform(nn.Module):
 
 
 class TransformedNetwork(nn.Sequential):
-    """The normalisation comes second, so that the transform sees pixels.
+    """Applies the transform to the pixels, then the normalisation, and then the network.
 
     Its weights have keys that the bare network lacks, so no reader can take it for that.
     """

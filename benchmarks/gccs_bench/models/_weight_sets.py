@@ -1,4 +1,4 @@
-"""Finding one network's weights among all that a file holds."""
+"""Find one network's weights among all that a file holds."""
 
 import re
 from collections import Counter
@@ -14,11 +14,11 @@ from gccs_plugin.checkpoint import SETTINGS_KEYS
 from ._extra_keys import is_layer, is_unread, passed_over, some
 from ._weights_file import Weights, WeightsFile
 
-AUXILIARY = re.compile(r"(.*\.)?(aux1|aux2|AuxLogits)\.")  # torchvision's, for training alone.
-# What DistributedDataParallel, torch.compile and activation checkpointing add to a name.
+AUXILIARY = re.compile(r"(.*\.)?(aux1|aux2|AuxLogits)\.")  # These heads only serve training.
+# DistributedDataParallel, torch.compile and activation checkpointing add these to a key.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher)(?![a-z])", re.IGNORECASE)
-# As torchvision renames the keys of its published DenseNets and ViTs. It has no public function
+# torchvision renames these keys of its published DenseNets and ViTs, but has no public function
 # that does so for a file.
 _RENAMED = {
     r"(denselayer\d+\.(?:norm|conv))\.([12])\.": r"\1\2.",
@@ -29,17 +29,18 @@ _RENAMED = {
 
 @dataclass(frozen=True)
 class WeightSet:
-    """One network's weights, under the network's own names."""
+    """Holds one network's weights under the network's own names, and in `keys` the file's names."""
 
     place: str
     weights: Weights = field(default_factory=dict)
-    keys: dict[str, str] = field(default_factory=dict)  # The file's, for each of those names.
+    keys: dict[str, str] = field(default_factory=dict)
     extra: Weights = field(default_factory=dict)
     auxiliary: Weights = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
 
 
 def bare(key: str) -> str:
+    """Return a key without the names of any wrappers, and under torchvision's present naming."""
     key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
     for old, new in _RENAMED.items():
         key = re.sub(old, new, key)
@@ -47,12 +48,15 @@ def bare(key: str) -> str:
 
 
 def weight_sets(file: WeightsFile, network: nn.Module) -> dict[str, WeightSet]:
-    """A dict may hold the network under a prefix, such as Lightning's `model.`, or twice."""
+    """Return each copy of the network's weights in the file, by its place and prefix.
+
+    A dict may hold the network under a prefix, such as Lightning's `model.`, or hold it twice.
+    """
     own = {bare(key): key for key in network.state_dict() if not AUXILIARY.match(key)}
     places, sets = list(_places(file.weights, own)), {}
     for place, prefix in places:
         found = sets[f"{place}.{prefix}".strip(".") or "top"] = WeightSet(place)
-        siblings = [other for at, other in places if at == place and other != prefix]
+        siblings = [other for where, other in places if where == place and other != prefix]
         for key, tensor in file.weights[place].items():
             name = bare(key)
             if name.startswith(prefix) and name.removeprefix(prefix) in own:
@@ -61,7 +65,8 @@ def weight_sets(file: WeightsFile, network: nn.Module) -> dict[str, WeightSet]:
             elif AUXILIARY.match(name):
                 found.auxiliary[name.removeprefix(prefix)] = tensor
             elif name.endswith(SETTINGS_KEYS) or any(
-                name.startswith(one) and name.removeprefix(one) in own for one in siblings
+                name.startswith(sibling) and name.removeprefix(sibling) in own
+                for sibling in siblings
             ):
                 continue
             elif is_unread(name.removeprefix(prefix), tensor, network):
@@ -75,8 +80,10 @@ def _places(stored: dict[str, Weights], own: dict[str, str]) -> Iterator[tuple[s
     matches: Counter[tuple[str, str]] = Counter()
     for place, weights in stored.items():
         for parts in (bare(key).split(".") for key in weights):
-            tails = (at for at in range(len(parts)) if ".".join(parts[at:]) in own)
-            matches.update((place, "".join(f"{part}." for part in parts[:at])) for at in tails)
+            tails = (start for start in range(len(parts)) if ".".join(parts[start:]) in own)
+            matches.update(
+                (place, "".join(f"{part}." for part in parts[:start])) for start in tails
+            )
     most = max(matches.values(), default=0)
     yield from (where for where, count in matches.items() if count > 0.6 * most)
     if not matches:  # The largest dict is the one to find fault with.
@@ -90,14 +97,14 @@ def chosen_set(sets: dict[str, WeightSet], key: str | None) -> str:
 
 
 def check_is_only_choice(file: WeightsFile, sets: dict[str, WeightSet], chosen: str) -> None:
-    """Beside the weights there may be their average. Other layers may be the real model's."""
-    ours, places = sets[chosen].weights, {one.place for one in sets.values()}
+    """Raise if the file holds other weights that may be the real model's. An average is allowed."""
+    ours, places = sets[chosen].weights, {found.place for found in sets.values()}
     rivals = [
         name
         for name, other in sets.items()
         if bool(_AVERAGE.search(name)) == bool(_AVERAGE.search(chosen))
         and not all(
-            key in ours and torch.equal(ours[key], one) for key, one in other.weights.items()
+            key in ours and torch.equal(ours[key], tensor) for key, tensor in other.weights.items()
         )
     ]
     if rivals:

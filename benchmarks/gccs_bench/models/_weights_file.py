@@ -30,7 +30,7 @@ _MOST_UNPACKED_RATIO, _ALWAYS_UNPACKED = 4, 2**28
 
 
 class _Skipped:
-    """This stands in for a run's settings and scores, so that their classes are never called."""
+    """Stands in for a run's settings and scores, so that their classes are never called."""
 
     stands_for: str
     state: object = None
@@ -44,8 +44,8 @@ class _Skipped:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the object as the one that it stands in for."""
         arguments = (
-            one.original() if isinstance(one, type) and issubclass(one, _Skipped) else one
-            for one in vars(self).get("arguments", ())
+            part.original() if isinstance(part, type) and issubclass(part, _Skipped) else part
+            for part in vars(self).get("arguments", ())
         )
         return self.original(), tuple(arguments), self.state
 
@@ -89,7 +89,7 @@ _SKIPPED_DICTS = [
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """This holds all of a file in memory, so the file itself may be replaced or deleted.
+    """Holds all of a file in memory, so the file itself may be replaced or deleted.
 
     Attributes:
         path: Where it was read from.
@@ -227,6 +227,7 @@ def _check_archive(path: Path, file: IO[bytes]) -> None:
 def _dicts(
     value: object, name: str, depth: int, seen: set[int]
 ) -> Iterator[tuple[str, Mapping[Any, object]]]:
+    """Yield each mapping within `value`, with the keys that lead to it."""
     value = value.state if isinstance(value, _Skipped) else value
     if not isinstance(value, Mapping | list | tuple) or depth < 0 or id(value) in seen:
         return

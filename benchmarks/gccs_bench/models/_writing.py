@@ -1,4 +1,4 @@
-"""Writing a hardened network in the format in which the user gave it."""
+"""Write a hardened network in the format in which the user gave it."""
 
 import copy
 import json
@@ -32,7 +32,7 @@ def write_hardened(
     trained_on: ImageRecord,
     chosen_on: ImageRecord,
 ) -> None:
-    """`network` is the opened one with new weights. An adapter is not merged into it."""
+    """Write `network`, which is the opened one with new weights and any adapter unmerged."""
     source = opened.source
     if source.trained_on is not None:
         trained_on |= source.trained_on
@@ -42,7 +42,9 @@ def write_hardened(
     if source.kind == Kind.ADAPTER:
         network = _merged(source, network)
     state = without_normalisation(network).state_dict()
-    tensors = plain_tensors({key: one for key, one in state.items() if isinstance(one, Tensor)})
+    tensors = plain_tensors(
+        {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    )
     record = _record(opened, folder, model, trained_on, chosen_on)
     safetensors.torch.save_file(tensors, folder / WEIGHTS, record.metadata())
 
@@ -50,7 +52,7 @@ def write_hardened(
 def _write_as_given(
     source: ModelSource, network: Any, folder: Path, trained_on: ImageRecord
 ) -> str | None:
-    """It returns the path from `folder` to what it wrote."""
+    """Write the model in its original format, and return its path relative to `folder`."""
     given, place = source.location, folder / MODEL_FOLDER
     if source.kind == Kind.FUNCTION:
         return None
@@ -85,7 +87,8 @@ def _write_as_given(
 
 @torch.no_grad()
 def _write_file(given: Path, network: nn.Module, path: Path) -> None:
-    """Every copy of the network in it gets the new weights, since loaders differ in their choice.
+    """Copy the given file with new weights in each copy of the network, since loaders choose
+    differently.
 
     The network is left rounded to the file's types, so that all that is written agrees.
     """
@@ -100,7 +103,7 @@ def _write_file(given: Path, network: nn.Module, path: Path) -> None:
 
 
 def _merged(source: ModelSource, adapted: nn.Module) -> nn.Module:
-    """In a second copy, since merging cannot be undone."""
+    """Merge the adapter into a second copy of the model, since merging cannot be undone."""
     assert source.unmerged is not None
     second: Any = source.unmerged()
     second.load_state_dict(adapted.state_dict())
@@ -112,7 +115,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _copy_files(model: str, names: Iterable[str], folder: Path) -> None:
-    """Those that the model has."""
+    """Copy those of the named files that the model has."""
     for name in names:
         if path := file_in(model, name):
             shutil.copyfile(path, folder / name)

@@ -42,11 +42,11 @@ def measure(subject: Subject, data: Dataset) -> Record:
         weights, root = Path(scratch, "weights.pt"), Path(scratch, "photos")
         model = subject.trained(data)
         torch.save(model.state_dict(), weights)
-        for at, label in enumerate(pool.labels.tolist()):
+        for index, label in enumerate(pool.labels.tolist()):
             (root / str(label)).mkdir(parents=True, exist_ok=True)
-            photographs[at].save(root / str(label) / f"{at}.png")
+            photographs[index].save(root / str(label) / f"{index}.png")
         files = load_dataset(str(root), choices=FileFormat(alpha="drop"), purpose="audit")
-        places = torch.tensor([int(Path(str(one)).stem) for one in sources_of(files.test, files)])
+        places = torch.tensor([int(Path(str(name)).stem) for name in sources_of(files.test, files)])
 
         @cache
         @torch.no_grad()
@@ -132,7 +132,7 @@ def main() -> None:
     for seed in range(options.seeds):
         for subject in subjects.subjects(seed):
             options.records.once(
-                asdict(subject), lambda one: measure(one, read(one.dataset)), subject
+                asdict(subject), lambda subject: measure(subject, read(subject.dataset)), subject
             )
     summarise(options.records)
 

@@ -45,7 +45,7 @@ def batch_norm_cnn(num_classes: int = 10) -> nn.Module:
     return _convolutional(nn.BatchNorm2d, num_classes)
 
 
-NETWORKS = {one.__name__: one for one in (perceptron, plain_cnn, batch_norm_cnn)}
+NETWORKS = {build.__name__: build for build in (perceptron, plain_cnn, batch_norm_cnn)}
 
 
 def statistics(name: str, data: Dataset) -> tuple[Numbers, Numbers]:
@@ -66,7 +66,7 @@ class Subject:
 
     def photographs(self, images: Split) -> list[Image.Image]:
         pictures = map(transforms.ToPILImage(), images.tensors()[0])
-        return [one.convert("RGB").resize((self.width, 36)) for one in pictures]
+        return [picture.convert("RGB").resize((self.width, 36)) for picture in pictures]
 
     def pixels(self, photographs: list[Image.Image]) -> Tensor:
         """Resize with torchvision's transforms, which owe nothing to the code that is measured."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import safetensors.torch
 import timm
 import torch
 import transformers
+from PIL import Image
 from torch import nn
 
 from gccs_bench.cli import main
@@ -148,6 +150,18 @@ def test_an_adapters_own_processor_and_classes_come_first(gccs_audit):
     np.savez("data.npz", x_test=X, y_test=np.array(list("cab"))[y])
     done = gccs_audit("tuned", "--dataset=data.npz", "--eps=0")
     assert done.report["clean"] == 1 and "mean 0.75" in done.text and "by name" in done.text
+
+
+def test_a_models_own_resizing_can_be_sent_to_a_spawned_process():
+    base_folder()
+    timm_folder()
+    picture = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype="uint8")
+    )
+    for folder in ("base", "tuned"):
+        resizing = opened(folder).own.resizing
+        sent = pickle.loads(pickle.dumps(resizing))
+        assert torch.equal(sent.function(picture), resizing.function(picture))
 
 
 def test_a_table_takes_an_adapter():

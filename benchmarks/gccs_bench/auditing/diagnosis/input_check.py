@@ -40,7 +40,7 @@ _CAFFE = Preprocessing((IMAGENET[0][::-1], (1 / 255,) * 3), bgr=True)
 
 @dataclass(frozen=True)
 class Alternative:
-    """This holds one way to give the model its input, and the outputs that result."""
+    """Holds one way to give the model its input, and the outputs that result."""
 
     preprocessing: Preprocessing
     scores: Tensor
@@ -49,7 +49,7 @@ class Alternative:
     order: Tensor | None = None  # It gives each label's output, if the class order changes.
 
     @cached_property
-    def right(self) -> Tensor:
+    def correct(self) -> Tensor:
         return self.scores.argmax(dim=1) == self.wanted
 
     @cached_property
@@ -58,21 +58,21 @@ class Alternative:
         z = self.scores.double().log_softmax(dim=1).clamp_min(-1e30)
         z = z / z.amin(dim=1).median().neg()
         sharpened = (factor * z for factor in torch.logspace(-1, 3, 33))
-        return min(float(nn.functional.cross_entropy(one, self.wanted)) for one in sharpened)
+        return min(float(nn.functional.cross_entropy(logits, self.wanted)) for logits in sharpened)
 
     @property
     def is_near_chance(self) -> bool:
         """Return whether these predictions do hardly better than they would on shuffled labels."""
         chance = float((self.scores.argmax(dim=1)[:, None] == self.wanted).double().mean())
         by_luck = scipy.stats.binom.isf(_SIGNIFICANCE, len(self.wanted), chance)
-        return int(self.right.sum()) <= by_luck + _NEAR_CHANCE * (1 - chance) * len(self.wanted)
+        return int(self.correct.sum()) <= by_luck + _NEAR_CHANCE * (1 - chance) * len(self.wanted)
 
     def beats(self, other: "Alternative") -> bool:
-        gain = int(self.right.sum() - other.right.sum())
+        gain = int(self.correct.sum() - other.correct.sum())
         return gain >= other.least_gain and self.loss < other.loss and not self.is_near_chance
 
     def surely_beats(self, other: "Alternative") -> bool:
-        gain = paired_difference(self.right, other.right)
+        gain = paired_difference(self.correct, other.correct)
         return gain.difference > 0 and gain.p_value / 2 <= _SIGNIFICANCE
 
     @property
@@ -82,7 +82,7 @@ class Alternative:
 
 @dataclass(frozen=True)
 class InputCheck:
-    """This describes a model's present input, and the alternatives to try.
+    """Describes a model's present input, and the alternatives to try.
 
     Attributes:
         preprocessing: The steps with which the model under attack starts.
@@ -141,7 +141,7 @@ class InputCheck:
 
 
 class _Search:
-    """This greedy search changes the colours or the resizing, and goes on from each winner."""
+    """Searches greedily: it changes the colours or the resizing, and goes on from each winner."""
 
     def __init__(self, check: InputCheck, model: ModelUnderAttack) -> None:
         self.check, self.model = check, model
@@ -154,26 +154,30 @@ class _Search:
     def best(self, fixed: frozenset[str] = frozenset()) -> Alternative:
         """Return the best input that leaves the `fixed` properties as they are."""
         best = self.first
-        while int((~best.right).sum()) >= best.least_gain:
+        while int((~best.correct).sum()) >= best.least_gain:
             candidates = track(self._neighbours(best, fixed), "Checking the model's input")
             measured = ((steps, self._unless_behind(steps, best)) for steps in candidates)
             found = [
-                one
+                candidate
                 for steps, scores in ((best.preprocessing, best.scores), *measured)
                 if scores is not None
-                for one in self._in_each_order(steps, scores)
-                if fixed.isdisjoint(one.changes) and self._wins(one, best)
+                for candidate in self._in_each_order(steps, scores)
+                if fixed.isdisjoint(candidate.changes) and self._wins(candidate, best)
             ]
             # Of those that are about as good, the simplest and likeliest is reported.
-            unbeaten = (one for one in found if not any(other.beats(one) for other in found))
-            winner = min(unbeaten, key=lambda one: len(one.changes), default=None)
+            unbeaten = (
+                candidate
+                for candidate in found
+                if not any(other.beats(candidate) for other in found)
+            )
+            winner = min(unbeaten, key=lambda candidate: len(candidate.changes), default=None)
             if winner is None:
                 break
             best = winner
         return best
 
     def evidence(self, better: Alternative) -> str:
-        before, after = (one.right.double().mean() for one in (self.first, better))
+        before, after = (candidate.correct.double().mean() for candidate in (self.first, better))
         text = (
             f"on {len(self.rows)} images, the model's accuracy is {before:.1%} as it is "
             f"({self.check.preprocessing}), but {after:.1%} with another "
@@ -186,10 +190,12 @@ class _Search:
             )
         return text
 
-    def _wins(self, one: Alternative, best: Alternative) -> bool:
+    def _wins(self, candidate: Alternative, best: Alternative) -> bool:
         """Require a significant gain before a known property, or the class order, is changed."""
         known = {*self.check.stated, *self.check.recorded, CLASS_ORDER} - set(best.changes)
-        return one.beats(best) and (known.isdisjoint(one.changes) or one.surely_beats(best))
+        return candidate.beats(best) and (
+            known.isdisjoint(candidate.changes) or candidate.surely_beats(best)
+        )
 
     def _neighbours(self, best: Alternative, fixed: frozenset[str]) -> list[Preprocessing]:
         """Return the inputs that differ from `best` in their colours or in their resizing."""
@@ -198,23 +204,23 @@ class _Search:
         if not self.check.normalises_itself:
             usual = [None, _HALVES, IMAGENET if is_colour else _MNIST, self._statistics]
             usual += [_CENTRED, _BYTES]
-            found += [*self.check.likely, *(Preprocessing(one, now.bgr) for one in usual)]
+            found += [*self.check.likely, *(Preprocessing(pair, now.bgr) for pair in usual)]
             if is_colour:
-                found += [Preprocessing(one, not now.bgr) for one in (None, _HALVES, IMAGENET)]
+                found += [Preprocessing(pair, not now.bgr) for pair in (None, _HALVES, IMAGENET)]
                 found += [Preprocessing(_CIFAR10, now.bgr), _CAFFE]
-        colours = [replace(one, resizing=now.resizing) for one in dict.fromkeys(found)]
-        resized = [replace(now, resizing=one) for one in self.check.resizings]
-        changes = ((one, _changes(now, one)) for one in (*colours, *resized))
-        return [one for one, changed in changes if changed and fixed.isdisjoint(changed)]
+        colours = [replace(steps, resizing=now.resizing) for steps in dict.fromkeys(found)]
+        resized = [replace(now, resizing=resizing) for resizing in self.check.resizings]
+        changes = ((steps, _changes(now, steps)) for steps in (*colours, *resized))
+        return [steps for steps, changed in changes if changed and fixed.isdisjoint(changed)]
 
     def _unless_behind(self, steps: Preprocessing, best: Alternative) -> Tensor | None:
         """Return the outputs under `steps`, or None as soon as they are out of the running."""
-        scores, errors = torch.empty_like(best.scores), int((~best.right).sum())
+        scores, errors = torch.empty_like(best.scores), int((~best.correct).sum())
         may_miss = errors - best.least_gain
         # The misclassified images come first, since they decide how much there is to gain. If they
         # are the majority, the class order may be wrong too, and the images stay in random order.
         is_weak = 2 * errors >= len(scores)
-        order = torch.arange(len(scores)) if is_weak else best.right.int().argsort(stable=True)
+        order = torch.arange(len(scores)) if is_weak else best.correct.int().argsort(stable=True)
         for rows in order.split(max(_BATCH, self.model.free_batch)):
             try:
                 scores[rows] = self._scores(steps, rows)
@@ -233,7 +239,7 @@ class _Search:
         orders.append(self._cross_fitted(predictions))
         correct = max(int((predictions == wanted).sum()) for wanted in orders)
         chance = 1 / scores.shape[1]
-        needed = max(float(best.right.double().mean()), chance + _NEAR_CHANCE * (1 - chance))
+        needed = max(float(best.correct.double().mean()), chance + _NEAR_CHANCE * (1 - chance))
         return bool(scipy.special.bdtr(correct, len(labels), needed) < _SIGNIFICANCE)
 
     def _in_each_order(self, steps: Preprocessing, scores: Tensor) -> Iterator[Alternative]:
