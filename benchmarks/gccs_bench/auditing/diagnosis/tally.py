@@ -173,9 +173,9 @@ class AttackTally:
         rows = (was_right & ~result.survived & (result.predictions != model.y)).nonzero().flatten()
         # Perturbations of a middling size come first, so that the page shows typical ones.
         sizes = result.sizes[rows]
-        for row in rows[(sizes - sizes.median()).abs().argsort(stable=True)].tolist():
-            classes = int(model.y[row]), int(result.predictions[row])
-            keep_for_page(self.shown_images, model.x[row], result.adversarial[row], *classes)
+        rows = rows[(sizes - sizes.median()).abs().argsort(stable=True)]
+        pair = model.x, result.adversarial
+        keep_for_page(self.shown_images, pair, model.y, result.predictions, rows)
 
     def joined(self) -> AttackResult:
         def column(name: str) -> Tensor:

@@ -1,12 +1,15 @@
 """Keeps a few successful adversarial examples of each class, for the report's page."""
 
 import io
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from PIL import Image
 from torch import Tensor
+
+from gccs_plugin.torch_guards.devices import rows_of
 
 from ...measures import LEVELS
 
@@ -29,16 +32,20 @@ ShownImages = dict[int, list[ShownImage]]  # The keys are the true classes.
 
 
 def keep_for_page(
-    shown: ShownImages, clean: Tensor, adversarial: Tensor, label: int, prediction: int
+    shown: ShownImages, pair: Sequence[Tensor], labels: Tensor, predicted: Tensor, rows: Tensor
 ) -> None:
-    """Add an image and its example to `shown`, unless its class has enough already."""
-    is_first, kept = not shown, shown.setdefault(label, [])
-    if len(kept) < (1 if len(shown) > _MANY_CLASSES else _PER_CLASS):
-        clean, adversarial = (
-            image.to("cpu", copy=True) if is_first else _thumbnail(image)
-            for image in (clean, adversarial)
-        )
-        kept.append(ShownImage(clean, adversarial, prediction, is_first))
+    """Add these rows' images and adversarial examples to `shown`, until each class has enough."""
+    counts, chosen = Counter({label: len(kept) for label, kept in shown.items()}), []
+    for row, label in zip(rows.tolist(), labels[rows].tolist(), strict=True):
+        if counts[label] < (1 if len(counts) > _MANY_CLASSES else _PER_CLASS):
+            counts[label] += 1
+            chosen.append(row)
+    on_host = (rows_of(images, torch.tensor(chosen, dtype=torch.long)).cpu() for images in pair)
+    for row, *images in zip(chosen, *on_host, strict=True):
+        is_first = not shown
+        clean, attacked = (image.clone() if is_first else _thumbnail(image) for image in images)
+        image = ShownImage(clean, attacked, int(predicted[row]), is_first)
+        shown.setdefault(int(labels[row]), []).append(image)
 
 
 @dataclass(frozen=True)
@@ -94,7 +101,7 @@ def _thumbnail(image: Tensor) -> Tensor:
 
 def _as_bytes(image: Tensor) -> Tensor:
     image = image if len(image) == 3 else image[:1].expand(3, -1, -1)
-    return (image * LEVELS).round().byte().cpu()
+    return (image * LEVELS).round().byte()
 
 
 def _png(image: Tensor) -> bytes:
