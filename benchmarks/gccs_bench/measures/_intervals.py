@@ -1,10 +1,12 @@
 """95% intervals on accuracies, and on the difference of two on the same images."""
 
+import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
+import scipy  # It loads scipy.stats, which takes half a second, only when that is first used.
 from numpy.typing import ArrayLike
-from scipy import stats
 
 Interval = tuple[float, float]
 
@@ -45,31 +47,40 @@ def accuracy_interval(outcomes: ArrayLike, weights: np.ndarray | None = None) ->
     if weights is not None:
         table, images = table * weights, round(images / float(np.square(weights).mean()))
     mean = float(table.mean())
-    low, high = stats.binomtest(round(mean * images), images).proportion_ci(method="wilson")
+    low, high = _wilson_interval(round(mean * images), images)
     spread = _seed_half_width(table)
     below, above = np.hypot(mean - low, spread), np.hypot(high - mean, spread)
     return max(0.0, float(mean - below)), min(1.0, float(mean + above))
 
 
-def paired_difference(first: ArrayLike, second: ArrayLike) -> Comparison:
-    """Both are laid out as for `accuracy_interval`, with the same images and seeds."""
+def _wilson_interval(right: int, images: int) -> Interval:
+    accuracy, prior = right / images, NormalDist().inv_cdf(0.975) ** 2 / images
+    centre = (accuracy + prior / 2) / (1 + prior)
+    reach = math.sqrt(prior * accuracy * (1 - accuracy) + prior**2 / 4) / (1 + prior)
+    return centre - reach if right > 0 else 0.0, centre + reach if right < images else 1.0
+
+
+def paired_difference(first: ArrayLike, second: ArrayLike, confidence: float = 0.95) -> Comparison:
+    """Compare two sets of outcomes on the same images and seeds, laid out as above."""
+    quantile = (1 + confidence) / 2
     gaps = np.atleast_2d(np.asarray(first, dtype=float) - np.asarray(second, dtype=float))
     difference = float(gaps.mean())
     # Agresti and Min's half an image in each cell, which keeps the width above zero.
     by_image, size = gaps.mean(axis=0), gaps.shape[1] + 2
     centre = by_image.sum() / size
     variance = ((np.square(by_image).sum() + 1) / size - centre**2) / size
-    half_width = float(np.hypot(stats.norm.ppf(0.975) * variance**0.5, _seed_half_width(gaps)))
+    over_images = scipy.stats.norm.ppf(quantile) * variance**0.5
+    half_width = float(np.hypot(over_images, _seed_half_width(gaps, quantile)))
     interval = max(-1.0, float(centre - half_width)), min(1.0, float(centre + half_width))
     if len(gaps) == 1:  # McNemar's exact test.
         wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
-        p_value = stats.binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+        p_value = scipy.stats.binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
     else:
-        p_value = 2 * stats.norm.sf(abs(centre) / half_width * stats.norm.ppf(0.975))
+        p_value = 2 * scipy.stats.norm.sf(abs(centre) / half_width * scipy.stats.norm.ppf(quantile))
     return Comparison(difference, interval, float(p_value))
 
 
-def _seed_half_width(table: np.ndarray) -> float:
+def _seed_half_width(table: np.ndarray, quantile: float = 0.975) -> float:
     if len(table) == 1:
         return 0.0
-    return float(stats.t.ppf(0.975, len(table) - 1) * stats.sem(table.mean(axis=1)))
+    return float(scipy.stats.t.ppf(quantile, len(table) - 1) * scipy.stats.sem(table.mean(axis=1)))
