@@ -1,23 +1,26 @@
-"""`gccs harden`."""
+"""The command `gccs harden`, which runs hardening and says what it wrote."""
 
 from ..experiment import HardenCommand
-from ..hardening import PAGE, run_hardening
-from ..workers import joined_workers
+from ..hardening import PAGE, FromFlags, run_hardening
+from ..workers import training_workers
 from ._ending import Failure
 
 
 def run(options: HardenCommand, command_line: str) -> str:
-    with joined_workers(options.timeout) as workers:
-        report = run_hardening(options, workers)
+    with training_workers(options.timeout, options.device) as workers:
+        report = run_hardening(FromFlags(options), options.out, workers)
     if report is None:
         return ""
-    if report.failure:  # Only now, or the other processes would take it for a crash.
-        raise Failure(
-            f"{report}\n\nWrote {options.out / PAGE}, and no weights.",
-            f"failed: {report.failure}. Try a smaller --eps or more images. The training is kept "
-            f"in {options.out / 'work'}, so a larger --max-clean-drop repeats none of it.",
-            1,
-        )
+    # The failure is raised only here, since inside the block the others would take it for a crash.
+    if report.failure:
+        advice = "Try a lower --learning-rate."
+        if report.selection.candidates:
+            advice = (
+                f"Try a smaller --eps or more images. The training is kept in "
+                f"{options.out / 'work'}, so a larger --max-clean-drop repeats none of it."
+            )
+        summary = f"{report}\n\nWrote {options.out / PAGE}, and no weights."
+        raise Failure(summary, f"failed: {report.failure}. {advice}", 1)
     names = dict.fromkeys(name.partition("/")[0] for name in report.files)
     written = ", ".join(str(options.out / name) for name in names)
     return f"{report}\n\nWrote {written} and {options.out / PAGE}"

@@ -1,8 +1,9 @@
-"""`gccs_bench.harden`."""
+"""`gccs_bench.harden`, which hardens a model that is in memory."""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,7 +15,7 @@ from gccs_adapters.guard import as_module, seeded
 from gccs_plugin.torch_guards.modules import placement
 
 from ..auditing import Chunks
-from ..experiment import FileFormat, HardenCommand, read_options, reload_edited_modules
+from ..experiment import FileFormat, HardenOptions, read_options, reload_edited_modules
 from ..workers import Workers, chosen_device
 from ._given import FromMemory
 from ._pipeline import run_hardening
@@ -40,9 +41,9 @@ def harden(
             pass `mean` and `std` if it expects normalised images.
         train: A data set or a loader of images in [0, 1] and their labels, or one such pair of
             tensors. It needs images of every class of the model.
-        test: Likewise, images that the model has not seen.
-        validation: More of those, on which the result is chosen. By default that is done on half
-            of `test`, and the report is on the other half.
+        test: Images that the model has not seen, in any of those forms.
+        validation: More unseen images, on which the result is chosen. By default it is chosen on
+            half of `test`, and the report is on the other half.
         **arguments: They are named like the flags, with underscores: `eps=2 / 255` or
             `max_clean_drop=0.05`. With `out`, the command's files are written there, and an
             interrupted call goes on from its work.
@@ -52,10 +53,9 @@ def harden(
         raise ValueError(f"{moot[0]} is for the command alone, which reads files.{advice}")
     model = as_module(model)
     home = placement(model)[0]
-    with _folder(arguments.get("out")) as out, torch.inference_mode(False), torch.enable_grad():
-        given = {"target": "model", "dataset": "data", "out": out}
-        given["device"] = arguments.get("device") or home
-        options = read_options(HardenCommand, arguments | {k: str(v) for k, v in given.items()})
+    device = str(arguments.get("device") or home)
+    options = read_options(HardenOptions, arguments | {"device": device})
+    with _folder(options.out) as out, torch.inference_mode(mode=False), torch.enable_grad():
         reload_edited_modules()
         with seeded(options.seed, chosen_device(options.device)):
             named = {"train": train, "test": test, "validation": validation}
@@ -64,7 +64,7 @@ def harden(
                 for name, images in named.items()
                 if images is not None or name != "validation"
             }
-            report = run_hardening(options, Workers(), FromMemory(model, sets))
+            report = run_hardening(FromMemory(options, model, sets), out, Workers())
     assert report is not None
     if report.model is not None:
         with suppress(NotImplementedError):  # An exported graph has one mode for good.
@@ -73,20 +73,21 @@ def harden(
 
 
 @contextmanager
-def _folder(out: object) -> Iterator[object]:
+def _folder(out: Path | None) -> Iterator[Path]:
+    """Yield the caller's output folder, or else a temporary one."""
     if out is not None:
         yield out
         return
     with TemporaryDirectory() as folder:
         try:
-            yield folder
+            yield Path(folder)
         except BaseException as error:
             vars(error).pop("__notes__", None)  # They point to work that goes with the folder.
             raise
 
 
 def _data_set(images: Any, name: str) -> Any:
-    """A data set is kept where that is possible, so that its random transforms still vary."""
+    """Return the images as a data set: the caller's own if possible, to keep its transforms."""
     items = images
     if isinstance(images, torch_data.DataLoader):
         items = images.dataset
@@ -106,7 +107,7 @@ def _data_set(images: Any, name: str) -> Any:
 
 
 def _gives_each_item(loader: torch_data.DataLoader[Any]) -> bool:
-    """A sampler may leave images out, and a collate function may change them."""
+    """Say whether a loader yields its whole data set, with no sampler or collate of its own."""
     plain = torch_data.SequentialSampler, torch_data.RandomSampler
     return (
         type(loader) is torch_data.DataLoader
@@ -118,7 +119,7 @@ def _gives_each_item(loader: torch_data.DataLoader[Any]) -> bool:
 
 
 def _has_pairs(items: Any) -> bool:
-    """Whether it can be indexed, for one image and its label at a time."""
+    """Say whether indexing `items` gives one image and its label."""
     is_indexed = hasattr(items, "__getitem__") and hasattr(items, "__len__")
     if not is_indexed or isinstance(items, torch_data.IterableDataset | dict) or not len(items):
         return False
@@ -126,14 +127,14 @@ def _has_pairs(items: Any) -> bool:
     return isinstance(first, tuple | list) and len(first) == 2 and getattr(first[0], "ndim", 3) != 4
 
 
-# For help() and editors, which would otherwise show only **arguments.
+# Without this, help() and editors would show only **arguments.
 _signature = inspect.signature(harden)
 harden.__signature__ = _signature.replace(  # type: ignore[attr-defined]
     parameters=[
         *list(_signature.parameters.values())[:-1],
         *(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-            for name in HardenCommand.model_fields
+            for name in HardenOptions.model_fields
             if name not in _COMMAND_ONLY
         ),
     ]

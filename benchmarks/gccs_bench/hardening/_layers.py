@@ -1,8 +1,7 @@
-"""The layers that the recipe treats apart, found by following a few images through the network."""
+"""Finding a network's last layer, by following a few images through the network."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,50 +14,15 @@ from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
 from ._given import copied
 
 
-@dataclass(frozen=True)
-class Layers:
-    """By their names in the model."""
+def find_head(model: nn.Module, probe: Tensor) -> str | None:
+    """Return the name of the layer whose input is the features, or None if no layer can be seen.
 
-    head: str | None  # Its input is the features. A scripted or exported graph shows none.
-    first: list[str]  # The weights of the convolutions that see the image.
-
-    @classmethod
-    def of(cls, model: nn.Module, probe: Tensor) -> "Layers":
-        model = copied(model)  # A pass in train mode moves batch norm's statistics.
-        # A reentrant checkpoint hides its layers, and shows only on images that have a gradient.
-        call_without_checkpoints(model.train(), probe.clone().requires_grad_())
-        head = _head(model, probe)
-        model.train()
-        with torch.jit.optimized_execution(False):  # Or TorchScript fuses the graph's nodes.
-            nodes = list(_graph(call_without_checkpoints(model, probe)))
-        names = {id(weight): name for name, weight in model.named_parameters()}
-        first = [
-            names[id(weight.variable)]
-            for node in nodes
-            if node.name().startswith("ConvolutionBackward")
-            and _inputs(node)[0] is None
-            and hasattr(weight := _inputs(node)[1], "variable")
-            and id(weight.variable) in names
-        ]
-        return cls(head, first)
-
-
-def _graph(output: Tensor) -> Iterator[Any]:
-    """Each node of autograd's graph, once."""
-    waiting, seen = [output.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += _inputs(node)
-            yield node
-
-
-def _inputs(node: Any) -> list[Any]:
-    return [earlier for earlier, _ in node.next_functions]
-
-
-def _head(model: nn.Module, probe: Tensor) -> str | None:
-    """The last layer to run that makes the outputs in both modes, from an input that can learn."""
+    That is the last layer to run that makes the outputs in both modes, from an input that can
+    learn. A scripted or exported graph shows no layers.
+    """
+    model = copied(model)  # A pass in train mode moves batch norm's statistics.
+    # A reentrant checkpoint hides its layers, and shows only on images that have a gradient.
+    call_without_checkpoints(model.train(), probe.clone().requires_grad_())
     in_eval, in_training = (_layer_inputs(model.train(mode), probe) for mode in (False, True))
     for name, features in reversed(in_training.items()):
         fits = name in in_eval and in_eval[name].shape == features.shape and features.requires_grad
@@ -68,7 +32,7 @@ def _head(model: nn.Module, probe: Tensor) -> str | None:
 
 
 def _layer_inputs(model: nn.Module, probe: Tensor) -> dict[str, Tensor]:
-    """In the order of each layer's last call."""
+    """Return the input of each layer, in the order of the layers' last calls."""
     found: dict[str, Tensor] = {}
 
     def keep(name: str, _layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -84,7 +48,7 @@ def _layer_inputs(model: nn.Module, probe: Tensor) -> dict[str, Tensor]:
 
 
 def _layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Those with a matrix of weights. A layer with an adapter counts as one."""
+    """Yield the layers that have a matrix of weights. A layer with an adapter counts as one."""
     for name, part in model.named_children():
         if isinstance(part, torch.jit.ScriptModule):  # It takes no hooks.
             continue

@@ -1,4 +1,4 @@
-"""Any classifier as one that gives logits in both modes, and switching classes off in it."""
+"""Making any classifier give logits in both modes, and switching some of its classes off."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -11,16 +11,16 @@ from gccs_plugin.torch_guards.modules import in_mode
 from gccs_plugin.torch_guards.outputs import logits_in
 
 _SUM_TOLERANCE = 1e-3
-_DROPPED_BIAS = -1e4  # float16 holds it.
-_LEAST_GAP = 50  # In logits. The logarithm of a float32 probability ends at about −87.
+_DROPPED_BIAS = -1e4  # This still fits in float16.
+_LEAST_GAP = 50  # The logarithm of a float32 probability ends at about −87, so no more shows.
 
 
 class Logits(nn.Module):
-    """It gives the outputs in `kept` alone, once that is set."""
+    """Turns a model's outputs into logits, and selects those in `kept` once that is set."""
 
     kept: Tensor | None
 
-    def __init__(self, model: nn.Module, probe: Tensor, keeps_statistics: bool = False) -> None:
+    def __init__(self, model: nn.Module, probe: Tensor, *, keeps_statistics: bool) -> None:
         """With `keeps_statistics`, batch norm stays in eval mode. `probe` may move it otherwise."""
         super().__init__()
         self.model, self.keeps_statistics = model, keeps_statistics
@@ -58,7 +58,7 @@ class Logits(nn.Module):
         return z if self.kept is None else z.index_select(1, self.kept)
 
     def _outputs(self, x: Tensor) -> Tensor:
-        # Copied, since a model may normalise in place.
+        # The images are copied, since a model may normalise in place.
         return logits_in(self.model(x.clone()), self.model).float().reshape(len(x), -1)
 
 
@@ -68,12 +68,12 @@ def _are_probabilities(z: Tensor) -> bool:
 
 
 class DroppedClasses:
-    """Their outputs get a bias so low that no image can raise them to the top."""
+    """Switches classes off, with a bias so low that no image can raise their outputs to the top."""
 
     def __init__(
         self, model: Logits, weights: Mapping[str, Tensor], kept: list[int], probe: Tensor
     ) -> None:
-        """The bias is found by trying those among `weights`, since names do not tell."""
+        """Find the last bias by trying each one in `weights`, since their names do not tell."""
         given = _probed(model, probe)
         self._kept = torch.zeros(given.shape[1], dtype=torch.bool, device=given.device)
         self._kept[kept] = True

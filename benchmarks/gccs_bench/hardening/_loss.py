@@ -1,4 +1,4 @@
-"""The parts of the recipes' own loss: the adversary, and the given model's features."""
+"""The two parts of the recipe's loss: its adversary, and the distillation of features."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,21 +12,24 @@ from gccs_plugin.threat_models.norms import Ball
 
 from ._given import copied
 
-_LAST_STEP = 1.25  # In units of eps.
+_LAST_STEP = 1.25  # This is in units of eps, as in the single step of Wong et al. (2020).
 _MOST_EXCESS_PER_VALUE = 2.5 / 255  # A large budget is already as much as the images can bear.
 
 
 def overreaching_examples(model: nn.Module, ball: Ball, y: Tensor, steps: int) -> Tensor:
-    """The last step may leave the ball for images that still stand.
+    """Run PGD, and let its last step leave the ball for images that are still classified correctly.
 
-    A network fits a few images with no margin to spare, and unseen images then fall short of it.
+    A network fits a few training images with no margin to spare, and unseen images then fall short
+    of the budget. The nearest relative is MMA training (Ding et al., 2020), which searches for a
+    budget for each image.
     """
-    # In train mode: at this rate, batch norm's running statistics lag behind the weights, and an
-    # attack through them would aim at another network.
-    points = pgd_examples(model, ball, y, max(1, steps - 1), in_eval_mode=False)
-    if steps == 1:
-        return points
     x, eps, norm = ball.centre, ball.largest_eps, ball.norm
+    # The attack runs in train mode. At this learning rate, batch norm's running statistics lag
+    # behind the weights, so an attack through them would aim at another network.
+    if steps > 1:
+        points = pgd_examples(model, ball, y, steps - 1, in_eval_mode=False)
+    else:
+        points = ball.project(x + norm.noise(x, ball.eps))
     z = model(points.requires_grad_())
     (gradient,) = torch.autograd.grad(cross_entropy(z, y), points)
     excess = min(_LAST_STEP, _MOST_EXCESS_PER_VALUE / norm.spread_evenly(eps, x[0].numel()))
@@ -35,29 +38,34 @@ def overreaching_examples(model: nn.Module, ball: Ball, y: Tensor, steps: int) -
     return norm.step(wider, points.detach(), gradient, _LAST_STEP * eps)
 
 
-class Anchor:
-    """The given model's features, which hold what it learnt from far more images than are here."""
+class FeatureDistillation:
+    """Keeps the features close to the original model's, which it learnt from far more images.
+
+    The features are the input of the layer `head`. FARE (Schlarmann et al., 2024) trains on this
+    distance alone, whereas here it is added to cross-entropy.
+    """
 
     def __init__(self, model: nn.Module, head: str) -> None:
-        """The features are the input of the layer `head`."""
-        self._given = copied(model).eval()
-        self._heads = model.get_submodule(head), self._given.get_submodule(head)
+        self._original = copied(model).eval()
+        self._heads = model.get_submodule(head), self._original.get_submodule(head)
         self._latest: list[Tensor] = []
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        # A function, since a copy of the model would copy a method's whole object with its hook.
+        """Record the features of each pass of either model, during the block."""
+
+        # This is no method, since a copy of the model would copy its whole object with the hook.
         def keep(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             self._latest[:] = [inputs[0].to(torch.float32, copy=True)]
 
-        trained, given = self._heads
-        with trained.register_forward_pre_hook(keep), given.register_forward_pre_hook(keep):
+        trained, original = self._heads
+        with trained.register_forward_pre_hook(keep), original.register_forward_pre_hook(keep):
             yield
 
     def distance(self, x: Tensor) -> Tensor:
-        """From the model's latest features to the given model's for `x`, relative to their size."""
+        """Return the relative distance of the latest features from the original ones for `x`."""
         trained = self._latest.pop()
         with torch.no_grad():
-            self._given(x)
-        given = self._latest.pop()
-        return (trained - given).square().mean() / given.square().mean().clamp_min(1e-12)
+            self._original(x)
+        original = self._latest.pop()
+        return (trained - original).square().mean() / original.square().mean().clamp_min(1e-12)

@@ -1,4 +1,4 @@
-"""report.html: the conclusion, the classes, the warnings, and then an appendix."""
+"""Hardening's report.html, which has the conclusion, the classes, the warnings and an appendix."""
 
 from gccs_plugin import __version__
 
@@ -11,7 +11,7 @@ from ._report import HardeningReport
 _CLASSES_SHOWN = 10
 
 
-def hardening_page(report: HardeningReport, figure: bytes | None) -> bytes:
+def hardening_page(report: HardeningReport, figure: bytes) -> bytes:
     audits = [report.after, report.before] if report.after else [report.before]
     return page(
         "hardening",
@@ -19,7 +19,7 @@ def hardening_page(report: HardeningReport, figure: bytes | None) -> bytes:
         summary=_conclusion(report),
         classes=report._by_loss(),
         most=_CLASSES_SHOWN,
-        warnings=plain_warnings(one for audit in audits for one in audit.warnings),
+        warnings=plain_warnings(warning for audit in audits for warning in audit.warnings),
         test_table=report._test_table(),
         trade_off=report._trade_off(),
         figure=figure,
@@ -28,14 +28,14 @@ def hardening_page(report: HardeningReport, figure: bytes | None) -> bytes:
 
 
 def _conclusion(report: HardeningReport) -> Conclusion:
-    before, clean, worst = report.before, report.clean, report.worst_case
+    before, clean, robust = report.before, report.clean, report.worst_case
     change = change_in_words(before.norm, before.eps) or f"a change of size {report._budget}"
     seen = visibility(before.norm, before.eps, before.adversarial.shape[1:])
-    if report.after is None or clean is None or worst is None:
+    if report.after is None or clean is None or robust is None:
         return _without_a_model(report, seen)
     headline = (
-        f"Against {change}, the hardened model is right on {worst.after:.0%} of the images, where "
-        f"the given one was right on {worst.before:.0%}."
+        f"Against {change}, the hardened model is right on {robust.after:.0%} of the images, where "
+        f"the original one was right on {robust.before:.0%}."
     )
     if report.warnings or report.after.warnings:
         headline += " Read the warnings before you rely on this."
@@ -45,16 +45,16 @@ def _conclusion(report: HardeningReport) -> Conclusion:
     answers = {
         "What was gained?": (
             f"An attacker who knows the model may change each image by {report._budget}. Under "
-            f"that attack, its accuracy {_moved(worst)}. On more images, expect it to be right on "
-            f"{low:.1%} to {high:.1%}. A better attack could leave less.{still}"
+            f"that attack, its accuracy {_moved(robust)}. This is its robust accuracy. On more "
+            f"images, expect {low:.1%} to {high:.1%}. A better attack could leave less.{still}"
         ),
         "What did it cost?": _cost(report, clean),
         "How visible is the change?": seen,
-        "What should be done next?": _next_step(report, worst),
+        "What should be done next?": _next_step(report, robust),
     }
     figures = {
         f"accuracy with no attack, from {clean.before:.1%}": f"{clean.after:.1%}",
-        f"under attack at {report._budget}, from {worst.before:.1%}": f"{worst.after:.1%}",
+        f"under attack at {report._budget}, from {robust.before:.1%}": f"{robust.after:.1%}",
     }
     return Conclusion(headline, figures, answers, twins)
 
@@ -62,9 +62,12 @@ def _conclusion(report: HardeningReport) -> Conclusion:
 def _without_a_model(report: HardeningReport, seen: str) -> Conclusion:
     before = report.before
     figures = {
-        "accuracy of the given model with no attack": f"{before.clean:.1%}",
+        "accuracy of the original model with no attack": f"{before.clean:.1%}",
         f"under attack, at {report._budget}": f"{before.robust:.1%}",
     }
+    if not report.selection.candidates:
+        advice = {"What should be done next?": "Harden it again with a lower learning rate."}
+        return Conclusion(f"Hardening failed: {report.failure}.", figures, advice, None)
     answers = {
         "Why is there no new model?": (
             f"Hardening was allowed to give up {report._limit} of accuracy on ordinary images, "
@@ -73,7 +76,7 @@ def _without_a_model(report: HardeningReport, seen: str) -> Conclusion:
         ),
         "How visible is the change?": seen,
         "What should be done next?": (
-            "Keep the given model. The appendix shows what a larger loss of accuracy would buy. "
+            "Keep the original model. The appendix shows what a larger loss of accuracy would buy. "
             "More training images, or a smaller change to defend against, may also help."
         ),
     }
@@ -81,20 +84,24 @@ def _without_a_model(report: HardeningReport, seen: str) -> Conclusion:
     return Conclusion(headline, figures, answers, twins_of(before))
 
 
-def _moved(one: Change) -> str:
-    verb = "rose" if one.after > one.before else "fell"
-    moved = f"{verb} from {one.before:.1%} to {one.after:.1%}"
-    if one.after == one.before:
-        return f"stayed at {one.after:.1%} on {one.images:,} images"
-    luck = ", which may be chance" if one.change.interval[0] <= 0 <= one.change.interval[1] else ""
-    return f"{moved} on {one.images:,} images{luck}"
+def _moved(accuracy: Change) -> str:
+    verb = "rose" if accuracy.after > accuracy.before else "fell"
+    moved = f"{verb} from {accuracy.before:.1%} to {accuracy.after:.1%}"
+    if accuracy.after == accuracy.before:
+        return f"stayed at {accuracy.after:.1%} on {accuracy.images:,} images"
+    low, high = accuracy.change.interval
+    luck = ", which may be chance" if low <= 0 <= high else ""
+    return f"{moved} on {accuracy.images:,} images{luck}"
 
 
 def _cost(report: HardeningReport, clean: Change) -> str:
-    sentences, worst_hit = [f"With no attack, its accuracy {_moved(clean)}."], report._by_loss()[0]
-    if worst_hit.clean.after < worst_hit.clean.before:
+    sentences, hardest_hit = (
+        [f"With no attack, its accuracy {_moved(clean)}."],
+        report._by_loss()[0],
+    )
+    if hardest_hit.clean.after < hardest_hit.clean.before:
         sentences.append(
-            f"The class that lost most is “{worst_hit.name}”, which {_moved(worst_hit.clean)}."
+            f"The class that lost most is “{hardest_hit.name}”, which {_moved(hardest_hit.clean)}."
         )
     else:
         sentences.append("No class lost any.")
@@ -103,21 +110,23 @@ def _cost(report: HardeningReport, clean: Change) -> str:
     return " ".join(sentences)
 
 
-def _next_step(report: HardeningReport, worst: Change) -> str:
-    if worst.change.difference <= 0:
-        return "Keep the given model, since these images show no gain."
-    if worst.change.interval[0] <= 0:
-        return "Test on more images before you replace the given model, since the gain is unsure."
+def _next_step(report: HardeningReport, robust: Change) -> str:
+    if robust.change.difference <= 0:
+        return "Keep the original model, since these images show no gain."
+    if robust.change.interval[0] <= 0:
+        return (
+            "Test on more images before you replace the original model, since the gain is unsure."
+        )
     return (
         "Decide whether what is left under attack is enough for the model's use. The new model "
-        "takes the same input as the given one, so it can replace that as it is."
+        "takes the same input as the original one, so it can replace that as it is."
     )
 
 
 def _facts(report: HardeningReport) -> dict[str, object]:
     given, written = report.before.provenance, report.after and report.after.provenance
     facts = {
-        "Given model": report.name,
+        "Original model": report.name,
         "Its SHA-256": given and given.weights_sha256,
         "Hardened model": ", ".join(report.files) or None,
         "SHA-256 of what was audited": written and written.weights_sha256,

@@ -1,14 +1,14 @@
-"""hardening.json. docs/formats.md describes it."""
+"""The contents of hardening.json, which docs/formats.md describes."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 from torch import Tensor
 
 from ..measures import Comparison, class_weights, paired_difference
-from ..storage import Json, RecordFormat
+from ..storage import RecordFormat
 from ._selection import Selection
 
 
@@ -23,18 +23,18 @@ class Change:
 
     @classmethod
     def of(cls, before: Tensor, after: Tensor) -> "Change":
-        old, new = (float(one.double().mean()) for one in (before, after))
+        old, new = (float(right.double().mean()) for right in (before, after))
         return cls(len(before), old, new, paired_difference(after, before))
 
     @classmethod
     def balanced(cls, before: Tensor, after: Tensor, labels: Tensor) -> "Change":
-        """With every class counting the same."""
-        old, new = (one.numpy() * class_weights(labels) for one in (before, after))
+        """Compare the balanced accuracies, in which every class counts the same."""
+        old, new = (right.numpy() * class_weights(labels) for right in (before, after))
         change = paired_difference(new, old)
         # The exact test counts every image alike, so this one is read off the interval.
         low, high = change.interval
-        errors = stats.norm.ppf(0.975) * abs(high + low) / (high - low)
-        change = replace(change, p_value=float(2 * stats.norm.sf(errors)))
+        errors = scipy.stats.norm.ppf(0.975) * abs(high + low) / (high - low)
+        change = replace(change, p_value=float(2 * scipy.stats.norm.sf(errors)))
         return cls(len(before), float(np.mean(old)), float(np.mean(new)), change)
 
 
@@ -42,12 +42,12 @@ class Change:
 class ClassChange:
     name: str
     clean: Change
-    worst_case: Change | None  # None if none of its images is among those that were attacked.
+    worst_case: Change | None  # This is None if none of its images was attacked.
 
 
 @dataclass(frozen=True)
 class HardeningRecord:
-    version: str  # Of the release that wrote it.
+    version: str  # This is the release that wrote the file.
     model: str
     norm: str
     eps: float
@@ -60,18 +60,7 @@ class HardeningRecord:
     classes: list[ClassChange] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    uncertainty: str | None = None
 
 
-def _with_shares(plain: Json) -> Json:
-    """In version 1, a candidate was the trained weights alone, at some epoch."""
-    validation = plain["validation"]
-    for one in filter(
-        None, [validation["original"], validation["chosen"], *validation["candidates"]]
-    ):
-        one.setdefault("share", 1.0 if one.get("epoch") else 0.0)
-    return plain
-
-
-HARDENING_RECORD = RecordFormat(
-    "hardening.json", "gccs-hardening", 3, HardeningRecord, _with_shares
-)
+HARDENING_RECORD = RecordFormat("hardening.json", "gccs-hardening", 4, HardeningRecord)

@@ -1,5 +1,6 @@
 """What hardening found: the audits before and after, every class, and the trade-off."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,23 +13,26 @@ from ..measures import budget_text, in_points
 from ..rendering import BLANK, TextTable
 from ..training import History
 from ._record import Change, ClassChange, HardeningRecord
-from ._selection import ROUNDING, Candidate, Selection
+from ._selection import ENOUGH_IMAGES, ROUNDING, Candidate, Selection
 
 _CLASSES_PRINTED = 20
 
 
 @dataclass(frozen=True, eq=False)
 class HardeningReport:
-    """Where nothing within the limit was more robust, `model` and all figures after it are None.
+    """The result of hardening.
+
+    If nothing within the limit was more robust, `model` and the figures after hardening are None.
 
     Attributes:
-        before: The audit of the given model, on test images that took no part in the choice.
-        after: That of the hardened model, on the same images.
-        model: The hardened copy, which takes the same input as the given model.
+        before: The audit of the original model, on test images that took no part in the choice.
+        after: The audit of the hardened model, on the same images.
+        model: The hardened copy, which takes the same input as the original model.
         clean: The clean accuracy on all the test images, of which the audits attack a sample. It
             has the fields `images`, `before`, `after` and `change`, which is a `Comparison`.
-        balanced: Likewise, the mean of the classes' clean accuracies.
-        classes: For each class, its `name`, and its `clean` and `worst_case` figures.
+        balanced: The mean of the classes' clean accuracies, with the same fields.
+        classes: For each class, its `name`, and the changes in its `clean` accuracy and in its
+            robust accuracy, `worst_case`.
         dropped: The classes that the hardened model never predicts.
     """
 
@@ -38,7 +42,7 @@ class HardeningReport:
     settings: dict[str, Any] = field(repr=False)
     history: History = field(repr=False)
     notes: list[str] = field(repr=False)
-    division: str = field(repr=False)  # Where the validation images came from.
+    division: str = field(repr=False)  # This says where the validation images came from.
     dropped: list[str]
     before: AuditReport
     after: AuditReport | None = None
@@ -46,12 +50,12 @@ class HardeningReport:
     clean: Change | None = None
     balanced: Change | None = None
     classes: list[ClassChange] = field(default_factory=list, repr=False)
-    files: list[str] = field(default_factory=list, repr=False)  # Those that hold the model.
+    files: list[str] = field(default_factory=list, repr=False)  # These hold the model.
 
     def _with_result(
         self, after: AuditReport, was_right: Tensor, is_right: Tensor, labels: Tensor
     ) -> "HardeningReport":
-        """The tensors are of all the test images."""
+        """Add the audit of the hardened model, and its outcomes on all the test images."""
 
         def of_class(label: int) -> ClassChange:
             rows, attacked = labels == label, after.labels == label
@@ -70,42 +74,61 @@ class HardeningReport:
 
     @property
     def worst_case(self) -> Change | None:
-        """As `clean`, from the two audits."""
+        """The change in robust accuracy between the two audits, with the fields of `clean`."""
         return Change.of(self.before.survived, self.after.survived) if self.after else None
 
     @property
     def failure(self) -> str | None:
-        """Why there is no model."""
+        """The reason why there is no hardened model, or None if there is one."""
         if self.selection.chosen:
             return None
+        if not self.selection.candidates:
+            return f"the loss or a weight was not finite in epoch {len(self.history)}"
         return f"nothing within {self._limit} of the model's clean accuracy was more robust"
 
     @property
+    def uncertainty(self) -> str | None:
+        """A caution, if the validation images are too few to tell whether the limit holds."""
+        selection, chosen = self.selection, self.selection.chosen
+        if chosen is None or not selection.is_uncertain(chosen):
+            return None
+        drop, most = 100 * selection.drop(chosen), 100 * chosen.drop_interval[1]
+        lost = f"{drop:.1f} points" if drop > 0 else "nothing"
+        return (
+            f"The {selection.images:,} validation images are too few to tell whether the hardened "
+            f"model keeps within {self._limit} of the original's clean and balanced accuracy. It "
+            f"lost {lost} on them, and its true loss may be as much as {most:.1f} points, which "
+            f"is {most - 100 * self.max_clean_drop:.1f} over the limit. With {ENOUGH_IMAGES:,} "
+            "validation images, the limit is applied strictly."
+        )
+
+    @property
     def warnings(self) -> list[str]:
-        """What the test images show against the choice, which is never changed for them."""
+        """The ways in which the test images speak against the choice, which they never change."""
         found = []
         if self.worst_case and self.worst_case.change.difference <= 0:
             found.append("On the test images, the hardened model is no more robust than before.")
-        for name, one in (("clean", self.clean), ("balanced", self.balanced)):
-            if one and (drop := one.before - one.after) > self.max_clean_drop + ROUNDING:
+        for name, change in (("clean", self.clean), ("balanced", self.balanced)):
+            if change and (drop := change.before - change.after) > self.max_clean_drop + ROUNDING:
                 found.append(
                     f"On the test images, the {name} accuracy fell by {100 * drop:.1f} points. The "
-                    f"limit of {self._limit} held on the {self.selection.images:,} validation "
+                    f"limit of {self._limit} was judged on {self.selection.images:,} validation "
                     "images, and more of those would make it surer."
                 )
                 break
         hurt = [
-            one for one in self._by_loss() if one.clean.change.interval[1] < -self.max_clean_drop
+            row for row in self._by_loss() if row.clean.change.interval[1] < -self.max_clean_drop
         ]
         found += [
-            f"The clean accuracy of the class {one.name} fell from {one.clean.before:.1%} to "
-            f"{one.clean.after:.1%}."
-            for one in hurt[:_CLASSES_PRINTED]
+            f"The clean accuracy of the class {row.name} fell from {row.clean.before:.1%} to "
+            f"{row.clean.after:.1%}."
+            for row in hurt[:_CLASSES_PRINTED]
         ]
         return found
 
     def __str__(self) -> str:
-        texts = [f"{self._trade_off()}\n{self.division}"]
+        choice = filter(None, [str(self._trade_off()), self.division, self._larger_limit])
+        texts = [*filter(None, [self.uncertainty]), "\n".join(choice)]
         if self.after:
             remarks = [f"WARNING {warning}" for warning in (*self.warnings, *self.after.warnings)]
             if self.dropped:
@@ -119,6 +142,17 @@ class HardeningReport:
         return f"{100 * self.max_clean_drop:g} points"
 
     @property
+    def _larger_limit(self) -> str | None:
+        """A sentence on what a larger limit would give, if this one costs robustness."""
+        if (best := self.selection.ruled_out) is None:
+            return None
+        needed = math.ceil(1000 * (self.selection.drop(best) - ROUNDING)) / 1000
+        return (
+            f"--max-clean-drop {needed:g} would allow {best.description}, with {best.clean:.1%} "
+            f"clean accuracy and {best.robust:.1%} under PGD on the validation images."
+        )
+
+    @property
     def _budget(self) -> str:
         return budget_text(self.before.norm, self.before.eps)
 
@@ -128,7 +162,7 @@ class HardeningReport:
         return [provenance.assumption] if provenance and provenance.assumption else []
 
     def _by_loss(self) -> list[ClassChange]:
-        return sorted(self.classes, key=lambda one: one.clean.change.difference)
+        return sorted(self.classes, key=lambda row: row.clean.change.difference)
 
     def _record(self) -> HardeningRecord:
         return HardeningRecord(
@@ -145,14 +179,15 @@ class HardeningReport:
             self.classes,
             self.dropped,
             self.files,
+            self.uncertainty,
         )
 
     def _test_table(self) -> TextTable:
-        changes = {"Clean": self.clean, "Balanced": self.balanced, "Worst case": self.worst_case}
+        changes = {"Clean": self.clean, "Balanced": self.balanced, "Robust": self.worst_case}
         rows = [
-            [name, f"{one.images:,}", *_shares(one), in_points(one.change)]
-            for name, one in changes.items()
-            if one
+            [name, f"{row.images:,}", *_percentages(row), in_points(row.change)]
+            for name, row in changes.items()
+            if row
         ]
         header = ["", "Images", "Before", "After", "Change in points, with its 95% interval"]
         return TextTable(f"Test images, at {self._budget}", header, rows)
@@ -162,33 +197,39 @@ class HardeningReport:
         if len(shown) < len(self.classes):
             title = f"The {len(shown)} classes that lost most, of {len(self.classes):,}"
         rows = [
-            [one.name, f"{one.clean.images:,}", *_shares(one.clean), *_shares(one.worst_case)]
-            for one in shown
+            [
+                row.name,
+                f"{row.clean.images:,}",
+                *_percentages(row.clean),
+                *_percentages(row.worst_case),
+            ]
+            for row in shown
         ]
-        header = ["Class", "Images", "Clean before", "After", "Worst case before", "After"]
+        header = ["Class", "Images", "Clean before", "After", "Robust before", "After"]
         return TextTable(title, header, rows)
 
     def _trade_off(self) -> TextTable:
         selection = self.selection
 
-        def row(one: Candidate) -> list[str]:
-            mark = "" if selection.keeps_limit(one) else "over the limit"
-            shares = (f"{share:.1%}" for share in (one.clean, one.balanced, one.robust))
-            return [
-                one.recipe,
-                f"{one.share:g}",
-                *shares,
-                "chosen" if one == selection.chosen else mark,
-            ]
+        def row(candidate: Candidate) -> list[str]:
+            remark = ""
+            if candidate == selection.chosen:
+                remark = "chosen"
+            elif not selection.is_allowed(candidate):
+                remark = "over the limit"
+            elif not selection.keeps_limit(candidate):
+                remark = "may be over the limit"
+            scores = candidate.clean, candidate.balanced, candidate.robust
+            return [f"{100 * candidate.share:g}%", *(f"{score:.1%}" for score in scores), remark]
 
         title = (
             f"The trade-off on {selection.images:,} validation images, where clean and balanced "
             f"accuracy may fall by {self._limit}"
         )
-        header = ["Recipe", "Share of new weights", "Clean", "Balanced", "Under PGD", ""]
-        blends = sorted(selection.candidates, key=lambda one: (one.recipe, one.share), reverse=True)
-        return TextTable(title, header, list(map(row, [selection.original, *blends])))
+        header = ["Hardened weights", "Clean", "Balanced", "Under PGD", ""]
+        candidates = sorted([selection.original, *selection.candidates], key=lambda row: row.share)
+        return TextTable(title, header, list(map(row, candidates)))
 
 
-def _shares(change: Change | None) -> list[str]:
+def _percentages(change: Change | None) -> list[str]:
     return [f"{change.before:.1%}", f"{change.after:.1%}"] if change else [BLANK, BLANK]

@@ -1,150 +1,93 @@
-"""Training with each recipe in turn, and blending it back until it keeps the clean accuracy."""
+"""Adversarial fine-tuning, and the search for the best interpolation with the original weights."""
 
 import json
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from gccs_plugin.threat_models.norms import NORMS
-
-from ..data import Split, correct
-from ..experiment import HardenCommand, Schedule
-from ..rendering import note
-from ..storage import Work
-from ..training import History, Replica, RobustScore, TrainingOutcome, accuracy, train
-from ._blending import SHARES, blend
-from ._recipes import Ingredients, Recipe, recipes_for
+from ..data import ImageFiles, Split, correct
+from ..experiment import HardenOptions, Schedule
+from ..rendering import note, track
+from ..storage import Work, from_json, to_json
+from ..training import Replica, RobustScore, TrainingOutcome, train
+from ._blending import interpolate
+from ._recipes import Recipe
 from ._selection import Candidate, Selection
-from ._subject import Subject
+from ._subject import TrainableCopy
 
+COEFFICIENTS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)
+_BISECTIONS = 2  # A whole step between two coefficients can cost several points of robustness.
 _ATTACKED_IMAGES = 200
-_HALVINGS = 2  # Of the step in which the limit lies. A whole one can cost several points.
 
 
-class RecipeSearch:
-    """Every process trains. The main one alone scores, keeps files and decides.
-
-    It never sees a test image.
-    """
+class FineTuning:
+    """Trains a copy of the model with a recipe, and keeps the result in the work store."""
 
     def __init__(
-        self,
-        subject: Subject,
-        options: HardenCommand,
-        eps: float,
-        work: Work,
-        ingredients: Ingredients,
+        self, trainable: TrainableCopy, recipe: Recipe, options: HardenOptions, work: Work
     ) -> None:
-        self.subject, self.options, self.workers = subject, options, work.workers
-        self.ingredients = ingredients
-        self.recipes = recipes_for(subject, options, eps, ingredients)
-        attacked = subject.validation.sample(_ATTACKED_IMAGES)
-        self.attacked = RobustScore(attacked, eps, NORMS[options.norm](), balanced=False)
-        recipes = [recipe.settings for recipe in self.recipes]
-        self.work = work.under(subject.identity(), options.norm, eps, options.seed, recipes)
-        self._tried: list[Recipe] = []
+        self.trainable, self.recipe, self.options = trainable, recipe, options
+        key = trainable.identity(), options.norm, recipe.eps, options.seed, recipe.settings
+        self.work = work.under(*key)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Of what has run."""
+        """The settings of the run, as hardening.json records them."""
         return {
             "seed": self.options.seed,
-            "training_images": len(self.subject.train),
-            "trained": "adapter" if self.subject.is_adapter else "network",
-            "recipes": {recipe.name: recipe.settings for recipe in self._tried},
+            "training_images": len(self.trainable.train),
+            "trained": "adapter" if self.trainable.is_adapter else "network",
+            "recipes": {self.recipe.name: self.recipe.settings},
         }
 
     def try_a_step(self) -> None:
-        """On one batch, so that a network or a loss that cannot be trained fails at once."""
-        recipe = self.recipes[0]
-        images = self.subject.train.sample(recipe.schedule.batch_size)
-        if self._fit(recipe, images, recipe.schedule.but(epochs=1), Replica(), "Trial").diverged:
-            self.subject.restore(self.subject.original)
+        """Train on one batch, so that a network or a loss that cannot be trained fails at once."""
+        schedule = self.recipe.schedule
+        images = self.trainable.train.sample(schedule.batch_size)
+        if self._fit(images, schedule.but(epochs=1), Replica(), "Trial step").diverged:
+            self.trainable.restore(self.trainable.original)
 
-    def run(self) -> Selection:
-        original, limit = self._scored("as given", 0), self.options.max_clean_drop
-        selection = Selection.within(limit, original, len(self.subject.validation))
-        with self.workers.process_group(self.subject.device):
-            for recipe in self.recipes:
-                self._tried.append(recipe)
-                if not self._from_main(self._outcome(recipe.name) is not None):
-                    self._train(recipe)
-                if self.workers.is_main:
-                    selection = self._with_blends(recipe.name, selection)
-                if self._from_main(selection.is_satisfying):
-                    break
-        return selection
+    def run(self) -> TrainingOutcome:
+        """Train on every process, unless an earlier run has finished the training."""
+        trainable, options, workers = self.trainable, self.options, self.work.workers
+        with workers.process_group(trainable.device):
+            stored = workers.from_main(lambda: to_json(self.work.record(TrainingOutcome)).encode())
+            if outcome := json.loads(stored):
+                return from_json(TrainingOutcome, outcome)
+            if workers.is_main:
+                note(f"Training on {len(trainable.train):,} images: {self.recipe}.")
+            replica = Replica(workers, options.workers, options.compile)
+            epochs = self.work.under("epochs")
+            outcome = self._fit(trainable.train, self.recipe.schedule, replica, "Training", epochs)
+        if workers.is_main:
+            self.work.write(trainable.weights(), outcome)
+            epochs.discard()
+        return outcome
 
-    def adopt(self, recipe: str, share: float) -> None:
-        """Give the subject that blend's weights."""
-        blend(self.subject, self._trained(recipe), share, self.ingredients.first_lag)
+    def load(self, coefficient: float) -> None:
+        """Give the copy the interpolation with this coefficient."""
+        interpolate(self.trainable, self._hardened_weights, coefficient)
 
-    def history(self, candidate: Candidate | None) -> History:
-        """Of its recipe, or else of the first."""
-        outcome = self._outcome(candidate.recipe if candidate else self.recipes[0].name)
-        return outcome.history if outcome else []
-
-    def _with_blends(self, recipe: str, selection: Selection) -> Selection:
-        """From the trained weights towards the given ones, until that only costs robustness."""
-        if (outcome := self._outcome(recipe)) is None or outcome.diverged:
-            return selection
-        for share in SHARES:
-            latest = self._candidate(recipe, share)
-            selection = selection.updated(latest)
-            chosen = selection.chosen
-            if chosen and chosen.recipe == recipe and chosen.robust > latest.robust:
-                break
-        for _ in range(_HALVINGS):
-            if (between := selection.share_nearer_the_limit(recipe)) is not None:
-                selection = selection.updated(self._candidate(recipe, between))
-        return selection
-
-    def _candidate(self, recipe: str, share: float) -> Candidate:
-        def scored() -> Candidate:
-            self.adopt(recipe, share)
-            return self._scored(recipe, share)
-
-        one = self.work.under(recipe, share, self.ingredients.first_lag).once(Candidate, scored)
-        note(f"Share {share:g}: validation accuracy {one.clean:.1%}, {one.robust:.1%} under PGD.")
-        return one
-
-    def _outcome(self, recipe: str) -> TrainingOutcome | None:
-        """None until the recipe has been trained."""
-        return self.work.under(recipe).record(TrainingOutcome) if self.workers.is_main else None
-
-    def _trained(self, recipe: str) -> dict[str, Tensor]:
-        if (weights := self.work.under(recipe).tensors()) is None:
+    @cached_property
+    def _hardened_weights(self) -> dict[str, Tensor]:
+        if (weights := self.work.tensors()) is None:
             raise ValueError(f"The trained weights in {self.work.folder} have gone.")
         return weights
 
-    def _train(self, recipe: Recipe) -> None:
-        subject, options = self.subject, self.options
-        if self.workers.is_main:
-            note(f"Recipe {recipe.name}, on {len(subject.train):,} images: {recipe}.")
-        replica = Replica(self.workers, options.workers, options.compile)
-        epochs = self.work.under(recipe.name, "epochs")
-        outcome = self._fit(recipe, subject.train, recipe.schedule, replica, recipe.name, epochs)
-        if not self.workers.is_main:
-            return
-        if outcome.diverged:
-            note(f"The loss or a weight was not finite in epoch {outcome.epoch}.")
-        self.work.under(recipe.name).write(subject.weights(), outcome)
-        epochs.discard()
-
     def _fit(
         self,
-        recipe: Recipe,
         images: Split,
         schedule: Schedule,
         replica: Replica,
         label: str,
         work: Work | None = None,
     ) -> TrainingOutcome:
-        subject = self.subject
-        subject.restore(subject.original)
-        with recipe.prepared_loss(subject, replica) as loss:
+        trainable = self.trainable
+        trainable.restore(trainable.original)
+        with self.recipe.prepared_loss(trainable, replica) as loss:
             return train(
-                subject.model,
+                trainable.model,
                 loss,
                 images,
                 schedule,
@@ -152,14 +95,76 @@ class RecipeSearch:
                 work=work,
                 label=label,
                 replica=replica,
-                before_step=recipe.advance,
+                before_step=self.recipe.advance,
             )
 
-    def _scored(self, recipe: str, share: float) -> Candidate:
-        model, images = self.subject.model, self.subject.validation
-        right = correct(model, images)
-        clean, balanced = (accuracy(right, images.labels, even) for even in (False, True))
-        return Candidate(recipe, share, clean, self.attacked(model), balanced)
 
-    def _from_main(self, verdict: bool) -> bool:
-        return json.loads(self.workers.from_main(lambda: json.dumps(verdict).encode()))
+class InterpolationSearch:
+    """Scores interpolations on the validation images, and logs each. It never sees a test image.
+
+    It must be made while the copy has its original weights, which it scores at once.
+    """
+
+    def __init__(self, fine_tuning: FineTuning, limit: float) -> None:
+        self.fine_tuning, recipe = fine_tuning, fine_tuning.recipe
+        self.model, self.images = fine_tuning.trainable.model, fine_tuning.trainable.validation
+        for split in (self.images, fine_tuning.trainable.train):  # Every candidate reads both.
+            if isinstance(split.images, ImageFiles):
+                split.images.cache(split.positions)
+        attacked = self.images.sample(_ATTACKED_IMAGES)
+        self.robust_score = RobustScore(attacked, recipe.eps, recipe.norm, balanced=False)
+        self.was_right = correct(self.model, self.images)
+        original = self._scored("as given", 0, self.was_right)
+        self.selection = selection = Selection.within(limit, original, len(self.images))
+        note(
+            f"On {selection.images:,} validation images, the original model has "
+            f"{_scores(original)}. The limit requires {max(0, selection.floor):.1%} clean and "
+            f"{max(0, selection.balanced_floor):.1%} balanced accuracy."
+        )
+
+    def run(self) -> Selection:
+        """Move from the hardened weights towards the original ones, while that can still help."""
+        for coefficient in track(COEFFICIENTS, "Scoring interpolations"):
+            latest, chosen = self._add(coefficient), self.selection.chosen
+            if chosen and self.selection.merit(chosen) > latest.robust:
+                break
+            if chosen is None and self.selection.keeps_limit(latest):
+                break  # The limit is not what stands in the way.
+        for _ in track(range(_BISECTIONS), "Refining the coefficient"):
+            if (between := self.selection.coefficient_nearer_the_limit()) is not None:
+                self._add(between)
+        if chosen := self.selection.chosen:
+            note(f"Chose {chosen.description}.")
+        return self.selection
+
+    def _add(self, coefficient: float) -> Candidate:
+        def score() -> Candidate:
+            self.fine_tuning.load(coefficient)
+            is_right = correct(self.model, self.images)
+            return self._scored(self.fine_tuning.recipe.name, coefficient, is_right)
+
+        candidate = self.fine_tuning.work.under("scores", coefficient).once(Candidate, score)
+        self.selection = self.selection.updated(candidate)
+        if objection := self.selection.objection(candidate):
+            verdict = f"Passed over: {objection}"
+        elif self.selection.keeps_limit(candidate):
+            verdict = "The best so far"
+        else:
+            verdict = "Over the limit, but within the noise of so few images. The best so far"
+        note(f"With {candidate.description}: {_scores(candidate)}. {verdict}.")
+        return candidate
+
+    def _scored(self, recipe: str, coefficient: float, is_right: Tensor) -> Candidate:
+        return Candidate.scored(
+            recipe,
+            coefficient,
+            self.robust_score(self.model),
+            was_right=self.was_right,
+            is_right=is_right,
+            labels=self.images.labels,
+        )
+
+
+def _scores(candidate: Candidate) -> str:
+    clean = f"{candidate.clean:.1%} clean and {candidate.balanced:.1%} balanced accuracy"
+    return f"{clean}, and {candidate.robust:.1%} under PGD"

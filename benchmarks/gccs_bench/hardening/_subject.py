@@ -1,9 +1,11 @@
-"""The model to harden, as it is trained and as it is delivered, with its images."""
+"""The copy of the user's model that hardening trains, with its images."""
 
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,35 +13,41 @@ from torch import Tensor, nn
 from gccs_adapters.guard import Guarded, preprocessed
 from gccs_plugin.torch_guards.devices import is_out_of_memory
 from gccs_plugin.torch_guards.gradients import gradient_failure, is_quantised
+from gccs_plugin.torch_guards.memory import BatchSize
 
-from ..data import Split
+from ..data import ImageRecord, Split, write_sketches
 from ..models import OpenedModel, adapter_weights, without_normalisation
 from ._given import copied, load
-from ._images import Division
-from ._layers import Layers
+from ._images import HardeningSplits
+from ._layers import find_head
 from ._logits import DroppedClasses, Logits
 
-PROBES = 8
+_PROBES = 8
 
 
-class Subject:
-    """`model` is a float32 copy to train, from images in [0, 1] to the logits of the kept classes.
+class TrainableCopy:
+    """A float32 copy of the user's model, prepared for training.
 
-    `network` is the user's own, with any adapter unmerged. `publish` gives it the copy's weights.
+    Attributes:
+        model: The copy, which maps images in [0, 1] to the logits of the kept classes.
+        network: The user's own network, with any adapter unmerged. It is the one that is exported.
+        original: The weights that the copy started with.
+        head: The name of the copy's last layer, or None if its layers cannot be seen.
+        probe: A few training images, on the device.
     """
 
-    def __init__(self, given: OpenedModel, division: Division, device: torch.device) -> None:
-        source, self.division, self.device = given.source, division, device
+    def __init__(self, given: OpenedModel, splits: HardeningSplits, device: torch.device) -> None:
+        source, self.splits, self.device = given.source, splits, device
         self.network = source.unmerged().to(device) if source.unmerged else source.network
         self.opened = replace(
             given,
             model=preprocessed(self.network, given.steps),
-            data=division.data,
-            notes=_notes(given, division.kept),
+            data=splits.data,
+            notes=_notes(given, splits.kept),
         )
-        self.train = self._labelled(division.data.train)
-        self.validation = self._labelled(division.validation)
-        self.probe = self.train.sample(PROBES).tensors()[0].to(device)
+        self.train = self._labelled(splits.data.train)
+        self.validation = self._labelled(splits.validation)
+        self.probe = self.train.sample(BatchSize(_PROBES).size).tensors()[0].to(device)
         with self.refusing("cannot be hardened"):
             self._prepare()
         self.original = self.weights()
@@ -57,7 +65,7 @@ class Subject:
         self.is_adapter = bool(adapter)
         weights = _unfrozen(network, adapter)
         # A probe in train mode moves batch norm's statistics. An adapter cannot deliver those.
-        given = {name: one.clone() for name, one in network.named_buffers()}
+        given = {name: buffer.clone() for name, buffer in network.named_buffers()}
         model = preprocessed(network, self.opened.steps)
         self.model = Logits(model, self.probe, keeps_statistics=self.is_adapter)
         for name, buffer in network.named_buffers():
@@ -65,17 +73,36 @@ class Subject:
         if failure := gradient_failure(Guarded(self.model), self.probe):
             raise ValueError(f"it has no gradient ({failure}). Harden it without that step")
         self._dropped = None
-        if len(kept := self.division.kept) < self.opened.mapping.outputs:
+        if len(kept := self.splits.kept) < self.opened.mapping.outputs:
             self._dropped = DroppedClasses(self.model, weights, kept, self.probe)
             self._dropped.switch_off()
             self.model.kept = torch.tensor(kept, device=self.device)
-        self.layers = Layers.of(self.model, self.probe)
+        self.head = find_head(self.model, self.probe)
         for weight in weights.values():
             _keep_zeros(weight)
 
+    @property
+    def dropped_names(self) -> list[str]:
+        """The names of the classes that are switched off."""
+        kept = set(self.splits.kept)
+        return [name for index, name in enumerate(self.opened.output_names) if index not in kept]
+
+    @cached_property
+    def image_records(self) -> tuple[ImageRecord, ImageRecord]:
+        """The records of the training and the validation images, which later audits leave out."""
+        splits = self.splits
+        trained_on = ImageRecord.of(*filter(None, [splits.data.train, splits.stated]))
+        return trained_on, ImageRecord.of(splits.validation)
+
+    def write_sketches_beside(self, out: Path) -> None:
+        """Write the sketches by which later audits know resized copies of those images."""
+        splits, seen = self.splits, self.opened.source.seen
+        used = splits.data.train, splits.stated, splits.validation
+        write_sketches(out, splits.data, *used, earlier=seen.sketches if seen else ())
+
     @contextmanager
     def refusing(self, complaint: str) -> Iterator[None]:
-        """For a trial of the user's own network, which may raise anything."""
+        """Turn whatever the user's network raises in a trial into one clear error."""
         try:
             yield
         except Exception as error:
@@ -85,13 +112,13 @@ class Subject:
             raise ValueError(f"{self.opened.source.name} {complaint}: {cause}.") from error
 
     def identity(self) -> list[object]:
-        """All that training and validation see."""
+        """Return all that training and validation depend on, as a key for the work store."""
         digest = hashlib.sha256()
         for images in (self.train, self.validation):
-            digest.update(b"".join(one.digest for one in images.facts()))
+            digest.update(b"".join(facts.digest for facts in images.facts()))
             digest.update(images.labels.numpy().tobytes())
-            digest.update(images[:PROBES].tensors()[0].numpy().tobytes())
-        return [self.opened.identity, self.division.kept, digest.hexdigest()]
+            digest.update(images[:_PROBES].tensors()[0].numpy().tobytes())
+        return [self.opened.identity, self.splits.kept, digest.hexdigest()]
 
     def weights(self) -> dict[str, Tensor]:
         layout = torch.contiguous_format
@@ -110,23 +137,26 @@ class Subject:
         self.model.to(memory_format=torch.contiguous_format).eval()(self.probe)
 
     def publish(self) -> None:
-        """The copy is left rounded to the types of the user's network."""
+        """Give the user's network the copy's weights, and round the copy to the same types."""
         own = without_normalisation(self.network)
         load(own, self._trained.state_dict())
         load(self._trained, own.state_dict())
 
     def _labelled(self, images: Split) -> Split:
-        """By their places among the kept outputs."""
+        """Prepare the images, and label them by their places among the kept outputs."""
         images = self.opened.prepared(images)
-        places = torch.searchsorted(torch.tensor(self.division.kept), images.labels)
+        places = torch.searchsorted(torch.tensor(self.splits.kept), images.labels)
         return replace(images, labels=places)
 
 
 def _unfrozen(network: nn.Module, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
-    """An adapter's weights, or else all: the first layers, often frozen, have to change most."""
+    """Unfreeze and return the adapter's weights, or all weights if there is no adapter.
+
+    The first layers are often frozen, yet they have to change most.
+    """
     in_adapter = {tensor.data_ptr() for tensor in adapter.values()}
     for weight in network.parameters():
-        weight.requires_grad_(False)
+        weight.requires_grad = False
     weights: dict[str, Tensor] = {
         name: weight.requires_grad_()
         for name, weight in without_normalisation(network).named_parameters()
@@ -138,7 +168,7 @@ def _unfrozen(network: nn.Module, adapter: dict[str, Tensor]) -> dict[str, Tenso
 
 
 def _keep_zeros(weight: Tensor) -> None:
-    """They were pruned, unless the whole tensor is still as it was initialised."""
+    """Keep pruned weights at zero. A tensor that is all zero was initialised so, not pruned."""
     if (is_zero := weight == 0).any() and not is_zero.all():
         weight.register_hook(lambda gradient: gradient.masked_fill(is_zero, 0))
 
@@ -151,4 +181,4 @@ def _notes(given: OpenedModel, kept: list[int]) -> tuple[str, ...]:
         f"Classes, {mapping.matching}: {mapping.pairs()}. The {dropped:,} outputs with no "
         "training images are switched off, both before and after."
     )
-    return tuple(text if one == str(mapping) else one for one in given.notes)
+    return tuple(text if note == str(mapping) else note for note in given.notes)

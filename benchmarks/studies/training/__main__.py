@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from ..records import study_parser
-from . import ablation, defaults, hardening, many_classes
+from . import ablation, acceptance, defaults, hardening, many_classes
 from .bench import Bench
 
 _PARTS = {
     "defaults": defaults,
     "classes": many_classes,
     "hardening": hardening,
+    "acceptance": acceptance,
     "ablation": ablation,
 }
 

@@ -13,7 +13,7 @@ from gccs_bench.tables import Outcomes
 
 from ..records import Record, Records, lead, percent, print_table
 from .bench import Bench
-from .hardening import chosen_text, fine_tuned, hardened, photographs
+from .hardening import chosen_coefficient, fine_tuned, hardened, photographs
 
 _PART, _WHOLE = "ablation", "nothing"
 _CASES = ("small-fashion", "resnet18")
@@ -24,8 +24,8 @@ _WITHOUT: dict[str, dict[str, Any]] = {
     "overreach": {"overreaches": False},
     "warps": {"warps": False},
     "ramp": {"ramp": 0},
+    "one-step": {"one_step_share": 0},
     "higher-rate": {"rate_factor": 1},
-    "first-filters": {"first_lag": 1},
 }
 
 
@@ -42,7 +42,7 @@ def measure(bench: Bench) -> None:
 
 
 def _data(bench: Bench, case: str) -> Path:
-    """The validation images stand in for the test images: half choose, and half judge."""
+    """Write data whose test images are the validation images, of which half choose the model."""
     data, validation, _ = photographs(bench, case)
     if not (path := bench.work / f"{case}-ablation.npz").exists():
         with np.load(data) as ours, np.load(validation) as unseen:
@@ -68,7 +68,7 @@ def summarise(records: Records) -> None:
             whole = None if without == _WHOLE else groups.get((case, _WHOLE))
             row[column] = f"{percent(runs, column):.1f}"
             row[f"{column} change"] = lead(runs, whole, column) if whole else ""
-        row["chosen"] = [chosen_text(run) for run in runs]
+        row["coefficient"] = [chosen_coefficient(run) for run in runs]
         row["over the limit"] = sum(run["max_clean_drop"] == 1 for run in runs)
         rows.append(row | {"minutes": round(fmean(run["minutes"] for run in runs), 1)})
     if rows:

@@ -14,12 +14,14 @@ from gccs_bench.experiment import HardenCommand, read_options
 from gccs_bench.hardening import (
     ATTACK_STEPS,
     Change,
+    FromFlags,
     HardeningReport,
     Ingredients,
     hardening_epochs,
     run_hardening,
 )
 from gccs_bench.measures import Comparison
+from gccs_bench.tables import Outcomes
 from gccs_bench.training import Trainer
 from gccs_bench.workers import Workers, chosen_device
 
@@ -29,16 +31,17 @@ from .defaults import MODELS
 
 _PART, _DEFAULT, _IMAGES = "hardening", "default", 500
 _ATTACKED = 150
-# The data, the first of its five classes, the network and the budget.
+# Each case has its data, the first of its five classes, its network and its budget.
 CASES = {
     "resnet18": ("cifar10", 0, "resnet18", "2/255"),
     "resnet18-last-five": ("cifar10", 5, "resnet18", "2/255"),
     "small-fashion": ("fashion-mnist", 0, "small", "8/255"),
     "vit": ("cifar10", 0, "vit", "2/255"),
 }
-# What an image costs, in passes forward. A pass back is one, or two if it reaches the weights.
+# An image costs this many forward passes. A backward pass counts as one, or as two if it reaches
+# the weights. The baselines get as many more epochs as they are cheaper.
 _PASSES = {
-    _DEFAULT: 2 * ATTACK_STEPS + 4,
+    _DEFAULT: 2 * ATTACK_STEPS + 4 - 2 * Ingredients.one_step_share,
     "pgd-at": 2 * ATTACK_STEPS + 3,
     "trades": 2 * ATTACK_STEPS + 7,
 }
@@ -65,7 +68,7 @@ def _trainer(bench: Bench, case: str) -> Trainer:
 
 
 def fine_tuned(bench: Bench, case: str) -> dict[str, Any]:
-    """The options that describe plain weights from a default run of cross-entropy."""
+    """Train the case's model with cross-entropy, and return the options that describe it."""
     *_, name, eps = CASES[case]
     trainer, defense = _trainer(bench, case), Defense.parse(BASELINE)
     if not (path := bench.work / f"{case}.pth").exists():
@@ -80,11 +83,11 @@ def fine_tuned(bench: Bench, case: str) -> dict[str, Any]:
 def hardened(
     flags: dict[str, Any], ingredients: Ingredients | None = None
 ) -> tuple[HardeningReport, Record]:
-    """Without a limit if nothing keeps to the default one. A killed run goes on from its work."""
+    """Harden a model, and lift the limit if nothing keeps to it. A killed run resumes."""
 
     def run(**more: Any) -> HardeningReport:
         options = read_options(HardenCommand, flags | more | {"overwrite": True})
-        report = run_hardening(options, Workers(), ingredients=ingredients)
+        report = run_hardening(FromFlags(options), options.out, Workers(), ingredients)
         assert report is not None
         return report
 
@@ -97,6 +100,7 @@ def hardened(
         "eps": report.before.eps,
         "max_clean_drop": report.max_clean_drop,
         "validation": asdict(report.selection),
+        "settings": report.settings,
         "failure": report.failure,
         "minutes": minutes,
         "threads": torch.get_num_threads(),
@@ -113,23 +117,29 @@ def _run(bench: Bench, key: Record) -> Record:
     report, record = hardened(flags | {"attack_images": _ATTACKED})
     test = {"clean": report.clean, "worst_case": report.worst_case}
     if not report.failure:
-        test["further"] = _on_further_images(_trainer(bench, case), flags["target"], out)
+        before, after, labels = _on_further_images(_trainer(bench, case), flags["target"], out)
+        test["further"] = Change.of(before, after)
+        record["predictions"] = {
+            "before": Outcomes.of(before),
+            "after": Outcomes.of(after),
+            "labels": "".join(map(str, labels.tolist())),
+        }
     return record | {"test": test}
 
 
-def _on_further_images(trainer: Trainer, given: Path, out: Path) -> Change:
-    """Clean accuracy on images that the command never had, with weights that we load ourselves."""
+def _on_further_images(trainer: Trainer, given: Path, out: Path) -> tuple[Tensor, Tensor, Tensor]:
+    """Load both sets of weights ourselves, and score them on images that the command never had."""
     model, right = trainer.untrained(Defense.parse(BASELINE), 0), list[Tensor]()
     assert trainer.data.validation is not None
     for weights in (torch.load(given, weights_only=True), load_file(out / "weights.safetensors")):
         model.backbone.load_state_dict(weights)
         right.append(correct(model.eval(), trainer.data.validation))
-    return Change.of(*right)
+    return right[0], right[1], trainer.data.validation.labels
 
 
-def chosen_text(run: Record) -> str:
+def chosen_coefficient(run: Record) -> float | str:
     chosen = run["validation"]["chosen"]
-    return f"{chosen['recipe']}, {chosen['share']}" if chosen else ""
+    return chosen["share"] if chosen else ""
 
 
 def summarise(records: Records) -> None:
@@ -143,5 +153,5 @@ def summarise(records: Records) -> None:
             row[name] = one and f"{100 * one['before']:.1f} to {100 * one['after']:.1f}"
         for name, one in run["test"].items():
             row[f"{name} change"] = one and signed(Comparison(**one["change"]))
-        rows.append(row | {"chosen": chosen_text(run), "failure": run["failure"] or ""})
+        rows.append(row | {"coefficient": chosen_coefficient(run), "failure": run["failure"] or ""})
     print_table(rows)

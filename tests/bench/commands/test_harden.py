@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -10,9 +11,6 @@ from torch import nn
 import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.hardening import _recipes
-from gccs_bench.hardening._blending import SHARES
-from gccs_bench.hardening._record import HARDENING_RECORD
-from gccs_bench.hardening._search import RecipeSearch
 from processes import python, two_ranks
 from support import ROOT, accuracy, save_images
 
@@ -109,31 +107,74 @@ def test_the_users_own_code_loads_a_more_robust_model(digits, original, capsys):
     assert found["worst_case"]["change"]["interval"][0] > 0.15
     assert f"{found['worst_case']['after']:.1%}" in capsys.readouterr().out
     assert len(Path("hard/history.csv").read_text().splitlines()) == 11
-    for version in (1, 2, 3):
-        stored = json.loads((ROOT / f"tests/data/hardening-{version}.json").read_text())
-        assert record().keys() >= stored.keys()
-        read = HARDENING_RECORD.read(ROOT / f"tests/data/hardening-{version}.json")
-        assert read.validation.chosen.robust == stored["validation"]["chosen"]["robust"]
-    assert record()["format_version"] == 3
-    assert record()["validation"]["chosen"].keys() >= stored["validation"]["chosen"].keys()
+    stored = json.loads((ROOT / "tests/data/hardening-4.json").read_text())
+    assert record().keys() == stored.keys() and record()["format_version"] == 4
+    assert record()["validation"]["chosen"].keys() == stored["validation"]["chosen"].keys()
 
 
-def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_the_folder_of_an_earlier_release_is_recognised_and_kept(version):
+    """The command never parses hardening.json, but it knows its own folders by that file."""
+    stored = (ROOT / f"tests/data/hardening-{version}.json").read_bytes()
+    Path("hard").mkdir()
+    Path("hard/hardening.json").write_bytes(stored)
+    Path("hard/report.html").write_text("earlier")
+    assert main([*COMMAND, "--epochs=2", "--max-clean-drop=1", "--attack-images=5"]) == 0
+    assert Path("hard/earlier/1/hardening.json").read_bytes() == stored
+    assert Path("hard/earlier/1/report.html").read_text() == "earlier"
+
+
+def test_no_file_of_the_users_is_lost_and_no_absolute_path_is_written(digits, in_tmp):
+    mine = ["checkpoint.safetensors", ".delivery/a.txt", "work/hardening/a.txt", "after/a.txt"]
+    for name in mine:
+        Path("hard", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("hard", name).write_text(f"my {name}")
+    save_images("data/train", *digits.train[:300].tensors())
+    save_images("data/test", *digits.test[:150].tensors())
+    save_images("new", *digits.test[150:300].tensors())
+    places = {"dataset": "data", "validation-set": "new", "out": "hard"}
+    flags = [f"--{flag}={in_tmp / name}" for flag, name in places.items()]
+    flags += ["--overwrite", "--max-clean-drop=1", "--attack-images=5"]
+    assert main(["harden", str(in_tmp / "weights.pth"), *COMMAND[2:], *flags]) == 0
+    contents = {path: path.read_bytes() for path in Path("hard").rglob("*") if path.is_file()}
+    assert {f"my {name}".encode() for name in mine} <= set(contents.values())
+    assert [path for path, content in contents.items() if bytes(in_tmp) in content] == []
+
+
+def test_few_validation_images_open_the_report_with_the_uncertainty(capsys):
+    assert main([*COMMAND, "--hold-out=30", "--eps=0.2", "--attack-images=20"]) == 0
+    printed, found = capsys.readouterr(), record()
+    original, chosen = (found["validation"][name] for name in ("original", "chosen"))
+    assert printed.out.startswith("The 30 validation images are too few to tell")
+    assert f"as much as {100 * chosen['drop_interval'][1]:.1f} points" in found["uncertainty"]
+    page = Path("hard/report.html").read_text()
+    assert page.index("too few to tell") < page.index('class="headline"')
+    log = " ".join(printed.err.split())
+    started = log.index(f"the original model has {original['clean']:.1%} clean")
+    required = log.index(f"The limit requires {original['clean'] - 0.03:.1%} clean")
+    assert started < required < log.index("Training on") < log.index("Passed over: ")
+
+
+def test_a_diverged_training_says_so(capsys):
+    assert main([*COMMAND, "--optimizer=sgd", "--learning-rate=1e6", "--attack-images=5"]) == 1
+    assert "not finite" in capsys.readouterr().err
+    assert "not finite" in Path("hard/report.html").read_text()
+
+
+def test_too_much_loss_writes_the_trade_off_and_no_weights(capsys):
     command = [*COMMAND, "--epochs=5", "--defense=pgd-at", "--train-attack-steps=3"]
     assert main([*command, "--eps=0.2", "--max-clean-drop=0", "--weight-decay=8"]) == 1
     printed = capsys.readouterr()
     assert "trade-off" in printed.out and "nothing within 0 points" in printed.err
     assert not Path("hard/weights.safetensors").exists() and Path("hard/report.html").exists()
-    assert len(record()["validation"]["candidates"]) == len(SHARES)
-    monkeypatch.setattr(RecipeSearch, "_train", None)  # Any training would now fail.
-    assert main([*command, "--eps=0.2", "--max-clean-drop=0.9", "--weight-decay=8"]) == 0
-
-
-def test_a_gentler_recipe_follows_one_that_loses_too_much():
-    assert main([*COMMAND, "--eps=0.4", "--epochs=5", "--max-clean-drop=0.01"]) == 1
-    validation = record()["validation"]
-    trained = {one["recipe"]: one["clean"] for one in validation["candidates"] if one["share"] == 1}
-    assert trained["strong"] < validation["floor"] and trained["strong"] < trained["gentle"]
+    *over, last = record()["validation"]["candidates"]
+    assert max(one["clean"] for one in over) < record()["validation"]["floor"] <= last["clean"]
+    assert "Passed over: over the limit" in printed.err
+    offer = re.search(r"--max-clean-drop ([\d.]+) would allow", printed.out)
+    best = max(one["robust"] for one in record()["validation"]["candidates"])
+    assert main([*command, "--eps=0.2", f"--max-clean-drop={offer[1]}", "--weight-decay=8"]) == 0
+    assert record()["validation"]["chosen"]["robust"] == best
+    assert "Training on" in printed.err and "Training on" not in capsys.readouterr().err
 
 
 def test_test_images_do_not_choose_the_model(digits, original, capsys):
@@ -209,6 +250,8 @@ def test_a_checkpoint_on_an_unsplit_folder_with_other_class_names(digits):
         ([*COMMAND, "--eps=2"], "2/255"),
         ([*COMMAND, "--eps=0"], "above zero"),
         ([*COMMAND, "--norm=l7"], "l7"),
+        ([*COMMAND, "--nesterov"], "no effect"),
+        ([*COMMAND, "--defense=gccs", "--train-attack-steps=3"], "no effect"),
         ([*COMMAND, "--max-clean-drop=3"], "share"),
         ([*COMMAND, "--out=weights.pth"], "is a file"),
         ([*COMMAND, "--out=mine"], "report.html"),

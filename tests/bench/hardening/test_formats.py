@@ -121,7 +121,7 @@ def test_a_timm_folder_and_a_second_hardening(sets):
     assert main(["harden", "given", *SHORT]) == 0
     assert_is_reported(timm.create_model("local-dir:hard/model", pretrained=True), sets[1])
     assert main(["harden", "hard", *SHORT, "--overwrite"]) == 2
-    assert main(["harden", "hard", *SHORT, "--epochs=1", "--out=again"]) < 2
+    assert main(["harden", "hard", *SHORT, "--eps=0.3", "--epochs=10", "--out=again"]) == 0
     first, second = (
         json.loads(Path(name, "hardening.json").read_text()) for name in ("hard", "again")
     )
@@ -187,7 +187,7 @@ def test_a_training_checkpoint_keeps_all_else_that_it_holds(in_tmp, digits, gccs
         )
 
     Path("hard/model/notes.txt").write_text("mine")
-    assert main(["harden", "linear:trained", *SHORT, "--dataset=digits", "--overwrite"]) < 2
+    assert main(["harden", "linear:trained", *SHORT, "--dataset=digits", "--overwrite"]) == 0
     assert [path.name for path in Path("hard/model").iterdir()] == ["notes.txt"]
     assert Path("hard/earlier/1/model/w.pth").exists()
 
