@@ -164,6 +164,3 @@ def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     noun = "class" if len(names) == 1 else "classes"
     return f"the {noun} {', '.join(map(repr, names[:_NAMED]))}{more}"
-
-
-Division, divide = HardeningSplits, split_images
