@@ -87,10 +87,16 @@ def opened_files():
 def test_an_audit_reads_the_models_file_once(gccs_audit, opened_files, monkeypatch, save):
     np.savez("data.npz", x_test=X[30:], y_test=Y[30:])
     target = save()
-    # These open a file from Rust, where no audit hook sees it.
-    for module in list(sys.modules.values()):
-        if getattr(module, "__name__", "").startswith(("gccs_", "safetensors")):
-            monkeypatch.delitem(vars(module), "safe_open", raising=False)
+    real_open = safetensors.safe_open
+
+    def counted_open(path, *arguments, **options):
+        """safetensors opens a file from Rust, where no audit hook sees it."""
+        opened_files[Path(path).name] += 1
+        return real_open(path, *arguments, **options)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("gccs_", "safetensors")) and "safe_open" in vars(module):
+            monkeypatch.setattr(module, "safe_open", counted_open)
     opened_files.clear()
     done = gccs_audit(target, "--model=linear:build", "--dataset=data.npz", "--eps=0")
     assert done.status == 0, done.text
