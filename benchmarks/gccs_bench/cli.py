@@ -56,9 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Interrupted.", *_notes(interruption), file=sys.stderr)
         return _INTERRUPTED
     except Exception as error:
-        if (options and options.traceback) or not _is_explained(error):
+        if (options and options.traceback) or (explanation := _explanation(error)) is None:
             raise
-        print(f"gccs {name}: error: {_explanation(error)}", *_notes(error), file=sys.stderr)
+        print(f"gccs {name}: error: {explanation}", *_notes(error), file=sys.stderr)
         return _BAD_INPUT
     if text:
         show(text)
@@ -95,24 +95,16 @@ def _notes(error: BaseException) -> list[str]:
     return getattr(error, "__notes__", [])
 
 
-def _is_explained(error: Exception) -> bool:
-    """Return whether the error's message is written for the user. Any other error is a bug."""
+def _explanation(error: Exception) -> str | None:
+    """Return the message for the user, or None if the error is a bug."""
     if isinstance(error, ValueError | OSError | ModuleNotFoundError):
-        return True
+        return str(error)
     from gccs_adapters.attacks import AttackError
     from gccs_plugin.torch_guards.devices import is_out_of_memory
 
-    return isinstance(error, AttackError) or is_out_of_memory(error)
-
-
-def _explanation(error: Exception) -> str:
-    if not isinstance(error, RuntimeError | MemoryError):
-        return str(error)
-    from gccs_plugin.torch_guards.devices import is_out_of_memory
-
-    if not is_out_of_memory(error):
-        return str(error)
-    return f"Memory ran out. Lower --batch-size or --image-size. {error}".rstrip()
+    if is_out_of_memory(error):
+        return f"Memory ran out. Lower --batch-size or --image-size. {error}".rstrip()
+    return str(error) if isinstance(error, AttackError) else None
 
 
 class _Parser(argparse.ArgumentParser):

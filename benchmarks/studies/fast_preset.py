@@ -23,8 +23,9 @@ def measure(dataset: str, data_dir: Path, images: int, flags: list[str]) -> Reco
     device, test = chosen_device(None), load_dataset(dataset, data_dir).test
     with tempfile.TemporaryDirectory() as folder:
         out, began = Path(folder, "fast.safetensors"), time.perf_counter()
-        given = [f"--dataset={dataset}", f"--data-dir={data_dir}", f"--out={out}", *flags]
-        if gccs(["train", "--preset=cifar10-fast", "--hold-out=500", *given]):
+        given = [f"--dataset={dataset}", f"--out={out}", *flags]
+        given += [f"--data-dir={data_dir}"] if dataset == "cifar10" else []
+        if gccs(["train", "--preset=cifar10-fast", *given]):
             raise SystemExit("The training failed.")
         seconds, model = time.perf_counter() - began, gccs_bench.load(out).to(device)
     x, y = (one.to(device) for one in test[:images].tensors())

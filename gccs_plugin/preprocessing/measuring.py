@@ -73,7 +73,7 @@ def _colour_steps(pipeline: Pipeline, channels: int) -> Preprocessing:
         return output[:, output.shape[1] // 2, output.shape[2] // 2].double()
 
     black = response(np.zeros(channels))
-    matrix = torch.stack([response(255 * one) - black for one in np.eye(channels)], dim=1)
+    matrix = torch.stack([response(255 * primary) - black for primary in np.eye(channels)], dim=1)
     for bgr, ordered in ((False, matrix), (True, matrix.flip(1))):
         scales = ordered.diagonal()
         if (scales > 0).all() and (ordered - scales.diag()).abs().max() < _TOLERANCE * scales.min():

@@ -30,11 +30,10 @@ def own_preprocessing(model: nn.Module, shape: Sequence[int] | None = None) -> P
     for network in stock_networks(model):
         if (own := _from_library(network)) is not None:
             found.append(own if network is model else _left_to_do(model, network, own, shape))
-    if any(one != found[0] for one in found):
+    if others := [steps for steps in found if steps != found[0]]:
         raise ValueError(
             f"The networks in this model need different normalisations ({found[0]}; "
-            f"{next(one for one in found if one != found[0])}). Normalise for each inside the "
-            "model, or give the mean and std yourself."
+            f"{others[0]}). Normalise for each inside the model, or give the mean and std yourself."
         )
     return found[0] if found else None
 
@@ -48,7 +47,9 @@ def torchvision_preprocessing(weights: Any) -> Preprocessing:
 def for_own_size(published: Sequence[Any], network: nn.Module) -> Any:
     """Return the first of these `Weights`, unless a ViT was built for another one's size."""
     side = getattr(network, "image_size", None)
-    return next((one for one in published if one.transforms().crop_size == [side]), published[0])
+    return next(
+        (entry for entry in published if entry.transforms().crop_size == [side]), published[0]
+    )
 
 
 def _from_library(network: nn.Module) -> Preprocessing | None:

@@ -80,11 +80,11 @@ class ToolkitAttack(Attack):
 
     def check(self, num_classes: int) -> None:
         uses_dlr = any(value in _DLR_NAMES for value in self.options.values())
-        least = max(self.traits.least_classes, _DLR_CLASSES * uses_dlr)
+        least = max(self.traits.least_classes, _DLR_CLASSES if uses_dlr else 0)
         if num_classes < least:
             raise ValueError(
                 f"{self.name} needs {least} classes or more; there are {num_classes}. Leave it "
-                "out: the worst case takes any number."
+                "out: the audit takes any number."
             )
 
     def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
@@ -118,7 +118,7 @@ class ToolkitAttack(Attack):
 
     def describe(self, threat: Threat) -> str:
         missed = "; a change beyond the budget counts as a miss"
-        return super().describe(threat) + missed * self.traits.minimises
+        return super().describe(threat) + (missed if self.traits.minimises else "")
 
     def _chosen(self, threat: Threat) -> dict[str, Any]:
         """Scale the default step size, which suits the default budget, to the real budget."""
@@ -151,9 +151,13 @@ class ARTAttack(ToolkitAttack):
         "ElasticNet": _SMALLEST_L1,
         **dict.fromkeys(("BoundaryAttack", "CarliniL2Method", "DeepFool"), _SMALLEST_L2),
         **dict.fromkeys(("SignOPTAttack", "ZooAttack"), _SMALLEST_L2),
-        **dict.fromkeys(("NewtonFool", "SimBA"), Traits(("l2",), True, needs_probabilities=True)),
+        **dict.fromkeys(
+            ("NewtonFool", "SimBA"), Traits(("l2",), minimises=True, needs_probabilities=True)
+        ),
         **dict.fromkeys(("GeoDA", "HopSkipJump"), Traits(_ANY.norms, minimises=True)),
-        **dict.fromkeys(("CarliniLInfMethod", "ThresholdAttack"), Traits(("linf",), True)),
+        **dict.fromkeys(
+            ("CarliniLInfMethod", "ThresholdAttack"), Traits(("linf",), minimises=True)
+        ),
         "VirtualAdversarialMethod": Traits(("l2",), needs_probabilities=True),
         **dict.fromkeys(
             ("CarliniWagnerASR", "ImperceptibleASR", "ImperceptibleASRPyTorch"),

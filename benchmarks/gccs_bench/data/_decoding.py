@@ -74,11 +74,11 @@ def decode(path: Path, choices: FileFormat) -> Decoded:
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         upright = image if turn is None else image.transpose(turn)
         if is_deep:
-            return Decoded(_from_deep(np.asarray(upright), bits), False, lossy)
+            return Decoded(_from_deep(np.asarray(upright), bits), transparent=False, lossy=lossy)
         if image.mode in ("I", "F"):
             raise ValueError("32-bit pixels have no fixed range. Save it with 8 or 16 bits.")
         if not image.has_transparency_data:
-            return Decoded(upright, False, lossy)
+            return Decoded(upright, transparent=False, lossy=lossy)
         opaque = _opaque(upright.convert("RGBA"), choices.alpha, is_tiff=image.format == "TIFF")
         return Decoded(*opaque, lossy)
 

@@ -52,13 +52,13 @@ class ImageFiles:
     def read(self, positions: Tensor) -> Tensor:
         cached, missing = self._cache.get(self._format, {}), self.uncached(positions)
         fresh = dict(zip(missing, _in_threads(self._read_one, missing), strict=True))
-        images = [fresh[at] if at in fresh else cached[at] for at in positions.tolist()]
+        images = [fresh[index] if index in fresh else cached[index] for index in positions.tolist()]
         batch = torch.from_numpy(np.stack(images))
         return batch if self.resizing.function else batch.permute(0, 3, 1, 2)
 
     def uncached(self, positions: Tensor) -> list[int]:
         cached = self._cache.get(self._format, {})
-        return [at for at in positions.tolist() if at not in cached]
+        return [index for index in positions.tolist() if index not in cached]
 
     def cache(self, positions: Tensor) -> None:
         """Keep as many of these images in memory as MOST_CACHED_BYTES allows."""
@@ -74,17 +74,17 @@ class ImageFiles:
         return f"{self.content} squashed" if self.resizing.mode == "squash" else self.content
 
     def facts(self, positions: Tensor) -> list[Facts]:
-        unknown = [at for at in positions.tolist() if at not in self._facts]
+        unknown = [index for index in positions.tolist() if index not in self._facts]
         for _ in _in_threads(self._inspect, unknown, "Checking images"):
             pass
-        return [self._facts[at] for at in positions.tolist()]
+        return [self._facts[index] for index in positions.tolist()]
 
     def are_readable(self, positions: Tensor) -> Tensor:
         """Find each image's facts, and return a mask of those that are not broken."""
 
-        def attempt(at: int) -> bool:
+        def attempt(index: int) -> bool:
             with suppress(ValueError):
-                return at in self._facts or bool(self._inspect(at))
+                return index in self._facts or bool(self._inspect(index))
             return False
 
         found = _in_threads(attempt, positions.tolist(), "Checking images")
@@ -92,22 +92,22 @@ class ImageFiles:
 
     def sketches(self, positions: Tensor) -> list[bytes]:
         self.facts(positions)
-        return [self._sketches[at] for at in positions.tolist()]
+        return [self._sketches[index] for index in positions.tolist()]
 
-    def stored_pixels(self, at: int) -> np.ndarray:
-        return np.asarray(in_bytes(decode(self.paths[at], self.choices).image).convert("RGB"))
+    def stored_pixels(self, index: int) -> np.ndarray:
+        return np.asarray(in_bytes(decode(self.paths[index], self.choices).image).convert("RGB"))
 
     def headers(self, positions: Tensor) -> list[Header]:
-        for at in positions.tolist():
-            if at not in self._headers:
-                self._headers[at] = read_header(self.paths[at])
-        return [self._headers[at] for at in positions.tolist()]
+        for index in positions.tolist():
+            if index not in self._headers:
+                self._headers[index] = read_header(self.paths[index])
+        return [self._headers[index] for index in positions.tolist()]
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
         return Counter(header.size for header in self.headers(positions))
 
     def channels(self, positions: Tensor) -> int:
-        return 3 if any(self.facts(at)[0].coloured for at in positions.split(1)) else 1
+        return 3 if any(self.facts(index)[0].coloured for index in positions.split(1)) else 1
 
     def with_choices(self, choices: FileFormat) -> "ImageFiles":
         if choices == self.choices:
@@ -117,14 +117,14 @@ class ImageFiles:
     def with_known_depth(self, positions: Tensor) -> "ImageFiles":
         """Check the depth of 16-bit files. They do not record it, so dark ones need --bit-depth."""
         headers = dict(zip(positions.tolist(), self.headers(positions), strict=True))
-        deep = [at for at, header in headers.items() if header.deep]
+        deep = [index for index, header in headers.items() if header.deep]
         if deep and self.choices.bit_depth is None:
             sample = torch.tensor(deep[:: -(-len(deep) // _DEPTH_SAMPLE)])
-            images = (decode(self.paths[at], self.choices).image for at in sample.tolist())
+            images = (decode(self.paths[index], self.choices).image for index in sample.tolist())
             check_full_depth(
                 list(map(_brightest, images)), f"files, such as {self.paths[deep[0]]},"
             )
-        return replace(self, deep=any(not headers[at].colour for at in deep))
+        return replace(self, deep=any(not headers[index].colour for index in deep))
 
     def inspected(self, size: Size | None) -> "ImageFiles":
         """Decode each image once, to name a broken one before any training, and to cache it."""
@@ -138,11 +138,11 @@ class ImageFiles:
         room, content = MOST_CACHED_BYTES // files.read(everything[:1]).nbytes, hashlib.sha256()
         cached = self._cache.setdefault(files._format, {})
 
-        def inspect_and_cache(at: int) -> np.ndarray:
-            image, pixels = self._inspect(at)
-            if at < room:
+        def inspect_and_cache(index: int) -> np.ndarray:
+            image, pixels = self._inspect(index)
+            if index < room:
                 is_ready = pixels.shape == (*files.resizing.size, files.bands) and not files.deep
-                cached[at] = pixels if is_ready else files._fitted(image)
+                cached[index] = pixels if is_ready else files._fitted(image)
             return pixels
 
         for pixels in _in_threads(inspect_and_cache, range(len(self.paths)), "Checking images"):
@@ -152,13 +152,13 @@ class ImageFiles:
     def notes(self, positions: Tensor) -> Iterator[str]:
         """Yield sentences that say what was done to the bits and bands of these files."""
         headers, bits = self.headers(positions), self.choices.bit_depth or FULL_DEPTH
-        if count := sum(one.deep and not one.colour for one in headers):
+        if count := sum(header.deep and not header.colour for header in headers):
             rounded = ", and rounded to 8 bits for the model's own resizing"
             rounded = rounded if self.resizing.function else ""
             yield f"{count:,} 16-bit files are scaled from 0–{2**bits - 1}{rounded}."
-        if count := sum(one.deep and one.colour for one in headers):
+        if count := sum(header.deep and header.colour for header in headers):
             yield f"Of {count:,} 16-bit colour files, the top 8 bits are read."
-        if count := sum(one.unread_bands for one in headers):
+        if count := sum(header.unread_bands for header in headers):
             yield f"{count:,} files have more than three bands, and the extra bands are left out."
         if count := self.count_transparent(positions):
             done = "is left out" if self.choices.alpha == "drop" else "puts them over white"
@@ -166,9 +166,9 @@ class ImageFiles:
 
     def count_transparent(self, positions: Tensor) -> int:
         possible = torch.tensor(
-            [one.has_alpha for one in self.headers(positions)], dtype=torch.bool
+            [header.has_alpha for header in self.headers(positions)], dtype=torch.bool
         )
-        return sum(one.transparent for one in self.facts(positions[possible]))
+        return sum(facts.transparent for facts in self.facts(positions[possible]))
 
     @property
     def _mode(self) -> str:
@@ -178,12 +178,12 @@ class ImageFiles:
     def _format(self) -> tuple[int, Resizing, bool]:
         return self.bands, self.resizing, self.deep
 
-    def _inspect(self, at: int) -> tuple[Image.Image, np.ndarray]:
+    def _inspect(self, index: int) -> tuple[Image.Image, np.ndarray]:
         """Record the image's facts and sketch. Return it, and its pixels as H×W×3 bytes."""
-        image, transparent, lossy = decode(self.paths[at], self.choices)
+        image, transparent, lossy = decode(self.paths[index], self.choices)
         pixels = np.asarray(image if image.mode == "RGB" else in_bytes(image).convert("RGB"))
-        self._sketches[at] = sketch(pixels)
-        self._facts[at] = Facts(
+        self._sketches[index] = sketch(pixels)
+        self._facts[index] = Facts(
             image_digest(pixels),
             low=int(pixels.min()) / 255,
             high=int(pixels.max()) / 255,
@@ -195,9 +195,9 @@ class ImageFiles:
         )
         return image, pixels
 
-    def _read_one(self, at: int) -> np.ndarray:
+    def _read_one(self, index: int) -> np.ndarray:
         """Return C×H×W values from a model's own pipeline, and otherwise H×W×C."""
-        image = decode(self.paths[at], self.choices).image
+        image = decode(self.paths[index], self.choices).image
         if self.resizing.function is None:
             return self._fitted(image)
         picture = in_bytes(image).convert(self._mode)
@@ -224,11 +224,11 @@ def _in_threads(
     meter = Meter(description or "", len(positions) if description else 0)
     with meter, ThreadPoolExecutor(max(1, threads)) as pool:
         pending: deque[Future[T]] = deque()
-        for done, at in enumerate(positions):
+        for done, index in enumerate(positions):
             if threads > 1:
                 ahead = positions[done + len(pending) : done + 2 * threads]
-                pending.extend(pool.submit(work, one) for one in ahead)
-            yield pending.popleft().result() if pending else work(at)
+                pending.extend(pool.submit(work, later) for later in ahead)
+            yield pending.popleft().result() if pending else work(index)
             meter.advance(1)
 
 

@@ -126,7 +126,7 @@ class Processes(Section):
     compile: Annotated[Switch, Flag("train under torch.compile")] = False
     workers: Annotated[
         Annotated[int, whole(0, 256)] | None,
-        Flag("processes that read images (default: up to 8 for a folder)", "N"),
+        Flag("processes that read the images which are not kept in memory (default: up to 8)", "N"),
     ] = None
     timeout: Annotated[
         Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")

@@ -38,22 +38,21 @@ def augment(
     """
     if kind == "none":
         return as_floats(x)
-    mirrors, count = kind.endswith("-flip"), batch or len(x)
+    count = batch or len(x)
     if kind.startswith("warp"):
-        return _warped(as_floats(x), mirrors, generator, count, part)
-    border = "reflect" if kind.startswith("reflect") else "constant"
-    return as_floats(_shifted(x, mirrors, border, generator, count, part))
+        return _warped(as_floats(x), kind, generator, count, part)
+    return as_floats(_shifted(x, kind, generator, count, part))
 
 
 def _warped(
-    x: Tensor, mirrors: bool, generator: torch.Generator | None, count: int, part: slice
+    x: Tensor, kind: str, generator: torch.Generator | None, count: int, part: slice
 ) -> Tensor:
     """Zoom, turn and shift each image a little, and vary its colours."""
     low, high = torch.tensor([*_RANGES.values(), *[(-_TINT, _TINT)] * x.shape[1]]).T
     draws = low.lerp(high, torch.rand(count, len(low), generator=generator))
     draws = sent(draws[part], x.device)
     view, log_aspect, angle, across, down, mirror = draws.T[:6]
-    side = torch.where(mirror < 0, -1.0, 1.0) if mirrors else 1.0
+    side = torch.where(mirror < 0, -1.0, 1.0) if kind.endswith("-flip") else 1.0
     cos, sin, aspect = view * angle.cos(), view * angle.sin(), log_aspect.exp()
     matrix = torch.stack([side * cos * aspect, -sin, across, side * sin, cos / aspect, down], dim=1)
     grid = nn.functional.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False)
@@ -65,19 +64,15 @@ def _warped(
 
 
 def _shifted(
-    x: Tensor,
-    mirrors: bool,
-    border: str,
-    generator: torch.Generator | None,
-    count: int,
-    part: slice,
+    x: Tensor, kind: str, generator: torch.Generator | None, count: int, part: slice
 ) -> Tensor:
     """Pad each image by an eighth of its side, and take a random crop of the original size."""
     height, width = x.shape[2:]
+    border = "reflect" if kind.startswith("reflect") else "constant"
     margin = max(1, min(height, width) // 8)
     top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=generator)[:, part]
     is_flipped = torch.zeros_like(top, dtype=torch.bool)
-    if mirrors:
+    if kind.endswith("-flip"):
         is_flipped = torch.rand(count, 1, generator=generator)[part] >= 0.5
     if x.is_cpu and height * width >= _LEAST_SLICED:
         crops = torch.empty_like(x)

@@ -1,6 +1,5 @@
 """Building a defense's untrained model: its transform, normalisation, network and head."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
@@ -36,13 +35,13 @@ class Blueprint:
             normalization = own.normalization or setup.normalization
             return cls(setup.model, setup.pretrained, setup.head, normalization, own.transform)
         pretrained = setup.pretrained and ":" not in own.model
-        return cls(own.model, pretrained, own.head, own.normalization, own.transform, True)
+        return cls(
+            own.model, pretrained, own.head, own.normalization, own.transform, is_the_rows=True
+        )
 
-    def built(self, data: Dataset, keeps_head: bool) -> GCCSClassifier:
+    def built(self, data: Dataset, *, keeps_head: bool) -> GCCSClassifier:
         network, head = self._network(data), self.head
         steps = self._preprocessing(network, data)
-        # A factory may ignore num_classes, so there every objective gets a new head.
-        keep_head = keeps_head and _has_outputs(network, data)
         if self.transform is not None:
             transform = PixelTransform(import_object(self.transform), self.transform)
             network = TransformedNetwork(transform, steps.layer(), network)
@@ -51,7 +50,7 @@ class Blueprint:
             return gccs_plugin.wrap(
                 network,
                 len(data.class_names),
-                keep_head=keep_head,
+                keep_head=None if keeps_head else False,  # None keeps only a head that fits.
                 normalize=steps,
                 head=head,
                 input_shape=data.shape,
@@ -68,7 +67,7 @@ class Blueprint:
             network = self._network(data)
         return network if self.pretrained or is_trained(network) else None
 
-    def usual_normalization(self, has_trained_weights: bool) -> Normalization:
+    def usual_normalization(self, *, has_trained_weights: bool) -> Normalization:
         """Choose the default. A user's own network may begin with steps that need raw pixels."""
         if self.pretrained:
             return "model"
@@ -78,7 +77,9 @@ class Blueprint:
         return build_network(self.model, data.shape, len(data.class_names), self.pretrained)
 
     def _preprocessing(self, network: nn.Module, data: Dataset) -> Preprocessing:
-        kind = self.normalization or self.usual_normalization(is_trained(network))
+        kind = self.normalization or self.usual_normalization(
+            has_trained_weights=is_trained(network)
+        )
         if kind != "model":
             return Preprocessing.given(data.statistics if kind == "data" else None)
         advice = f"{self._advice('normalization', 'data')}, or none for pixels in [0, 1]."
@@ -102,12 +103,3 @@ class Blueprint:
         if self.is_the_rows:
             return f'Give its row the option {option} = "{value}"'
         return f"Pass --{option} {value}"
-
-
-@torch.no_grad()
-def _has_outputs(network: nn.Module, data: Dataset) -> bool:
-    try:
-        z = copy.deepcopy(network).eval()(torch.zeros(1, *data.shape))
-    except (RuntimeError, AssertionError):
-        return False  # wrap runs it again, and explains the failure.
-    return getattr(z, "shape", None) == (1, len(data.class_names))

@@ -52,8 +52,8 @@ def fitted_batch_size(images: int) -> int:
 def fine_tuning_rate(network: nn.Module, optimizer: str) -> float:
     if optimizer == "sgd":
         return _SGD_RATE_PRETRAINED
-    matrices = [one.detach().float() for one in network.parameters() if one.ndim > 1]
-    sizes = [float(one.square().mean().sqrt()) for one in matrices if one.any()]
+    matrices = [weight.detach().float() for weight in network.parameters() if weight.ndim > 1]
+    sizes = [float(weight.square().mean().sqrt()) for weight in matrices if weight.any()]
     rate = _RATE_OVER_WEIGHTS * median(sizes) if sizes else OPTIMIZERS["adamw"][0]
     return float(f"{rate:.2g}")
 
@@ -70,10 +70,10 @@ def safe_augmentation(images: Split) -> Literal["none", "crop", "crop-flip"]:
         return "none"  # A shift of one pixel is already a large change.
     pooled = (nn.functional.adaptive_avg_pool2d(x, _COMPARED_SIDE) for x, _ in sample.batches(50))
     x, y = torch.cat(list(pooled)), sample.labels
-    plain, mirrored = (y[_nearest_other(one, x)] == y for one in (x, x.flip(3)))
+    plain, mirrored = (y[_nearest_other(view, x)] == y for view in (x, x.flip(3)))
     groups = [torch.ones_like(plain), *(y == label for label in y.unique())]
     for group in groups:  # Only two classes of many may be each other's mirror images.
-        lost, won = (int(one[group].sum()) for one in (plain & ~mirrored, mirrored & ~plain))
+        lost, won = (int(mask[group].sum()) for mask in (plain & ~mirrored, mirrored & ~plain))
         if scipy.special.bdtr(won, lost + won, 0.5) < _SIGNIFICANCE / len(groups):
             return "crop"
     return "crop-flip"

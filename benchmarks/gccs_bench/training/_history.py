@@ -33,7 +33,7 @@ def history_files(checkpoint: str, history: History) -> dict[str, bytes]:
 
 
 def history_table(history: History) -> bytes:
-    cells = (["" if math.isnan(one) else f"{one:.6g}" for one in record] for record in history)
+    cells = (["" if math.isnan(value) else f"{value:.6g}" for value in record] for record in history)
     return csv_file([_COLUMNS, *([epoch, *row] for epoch, row in enumerate(cells, 1))])
 
 
@@ -59,9 +59,9 @@ def history_figure(history: History) -> bytes:
         figure.subplots_adjust(left=0.09, right=0.98, bottom=0.17, top=0.95, wspace=0.25)
         left, right = figure.subplots(1, 2)
         left.plot(epochs, losses, marker=".")
-        right.plot(epochs, [100 * one for one in accuracies], marker=".", label="Training")
+        right.plot(epochs, [100 * value for value in accuracies], marker=".", label="Training")
         if not all(map(math.isnan, scores)):
-            right.plot(epochs, [100 * one for one in scores], marker=".", label="Validation")
+            right.plot(epochs, [100 * value for value in scores], marker=".", label="Validation")
         left.set(xlabel="Epoch", ylabel="Training loss")
         right.set(xlabel="Epoch", ylabel="Accuracy (%)", ylim=(0, 102))
         right.legend(frameon=False, loc="lower right")

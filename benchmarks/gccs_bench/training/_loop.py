@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,7 @@ from ..rendering import Meter
 from ..storage import Work
 from ._augmentation import augment
 from ._defaults import rate_factor
-from ._graphs import GraphedUpdate
+from ._graphs import GraphedUpdate, Update
 from ._history import EpochRecord
 from ._optimizers import set_rate
 from ._preparing import fastest_layout, without_checkpoints
@@ -65,20 +65,23 @@ def train(
     replica = replica or Replica()
     length = epochs or schedule.epochs
     steps = length * schedule.steps_per_epoch(len(split))
-    state = State(model, schedule, averaging * steps, replica.cuda_graphs)
+    state = State(model, schedule, averaging * steps, capturable=replica.cuda_graphs)
     is_main = replica.workers.is_main
     if work and (snapshot := work.tensors() if replica.is_alone else work.tensors_on_main()):
         state.restore(snapshot)
     epochs = math.ceil(length)
     steps_left = steps - state.epochs_done * schedule.steps_per_epoch(len(split))
-    with (
-        Feed(split, placement(model)[0], replica.decoders) as feed,
-        closing(_Run(state, loss, feed, schedule, length, replica, layout, before_step)) as run,
-        Meter(label, max(0, steps_left) if is_main else 0) as meter,
-    ):
+    with ExitStack() as stack:
+        feed = stack.enter_context(Feed(split, placement(model)[0], replica.decoders))
+        if length > 1:
+            feed.keep_in_memory()
+        step = replica.step(without_checkpoints(model, split[:2].tensors()[0]), loss)
+        meter = stack.enter_context(Meter(label, max(0, steps_left) if is_main else 0))
+        run = _Run(state, step, feed, schedule, length, replica, layout, before_step, meter)
+        stack.callback(run.close)
         for epoch in range(state.epochs_done, epochs):
             # An epoch depends on nothing but the weights, the optimiser and this seed.
-            record = run.epoch(epoch, replica.seed_epoch(seed, epoch), meter)
+            record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
             if not math.isfinite(record.loss):
                 model.eval()
                 return TrainingOutcome(epoch + 1, diverged=True, history=(*state.history, record))
@@ -102,37 +105,30 @@ def train(
     return TrainingOutcome(state.best_epoch, history=tuple(state.history))
 
 
+@dataclass
 class _Run:
     """Takes the steps of one training run."""
 
-    def __init__(
-        self,
-        state: State,
-        loss: Loss,
-        feed: Feed,
-        schedule: Schedule,
-        length: float,
-        replica: Replica,
-        layout: torch.memory_format,
-        before_step: Callable[[float], object] | None,
-    ) -> None:
-        self.model, self.average = state.model, state.average
-        self.weights, self.optimizers = state.weights, state.optimizers
-        self.schedule, self.length, self.replica = schedule, length, replica
-        self.layout, self.before_step = layout, before_step
-        self.feed = feed
-        if length > 1:
-            feed.keep_in_memory()
-        trained = without_checkpoints(self.model, feed.split[:2].tensors()[0])
-        self.step = replica.step(trained, loss)
-        self.graphs = GraphedUpdate(self._update, feed.device) if replica.cuda_graphs else None
+    state: State
+    step: Update  # It returns a batch's loss, and how many of its images were classified right.
+    feed: Feed
+    schedule: Schedule
+    length: float  # In epochs.
+    replica: Replica
+    layout: torch.memory_format
+    before_step: Callable[[float], object] | None
+    meter: Meter
+
+    def __post_init__(self) -> None:
+        use_graphs = self.replica.cuda_graphs
+        self.graphs = GraphedUpdate(self._update, self.feed.device) if use_graphs else None
 
     def close(self) -> None:
         """Free the gradients, and the CUDA graphs, which refer back to this object."""
         self.graphs = None
-        self.model.zero_grad()
+        self.state.model.zero_grad()
 
-    def epoch(self, epoch: int, generator: torch.Generator, meter: Meter) -> EpochRecord:
+    def epoch(self, epoch: int, generator: torch.Generator) -> EpochRecord:
         """Train for one epoch. The record's loss is NaN if a weight is not finite.
 
         The host waits for the device only once, to make that record.
@@ -154,13 +150,17 @@ class _Run:
             x = augment(x, schedule.augmentation, augmenting, size, replica.part(size))
             replica.weight = len(x) * replica.workers.size / size
             rate = schedule.learning_rate * rate_factor(done, schedule.rate_schedule)
-            set_rate(self.optimizers, rate)
+            set_rate(self.state.optimizers, rate)
             loss, batch_right = (self.graphs or self._update)(x.to(memory_format=self.layout), y)
             losses, right = losses + loss, right + batch_right
-            self.average.update(epoch * count + step)
-            meter.advance(1)
+            self.state.average.update(epoch * count + step)
+            self.meter.advance(1)
         # In bf16, a CPU's kernel can put NaN in weights that only ever meet padding.
-        largest = [one.detach().abs().max() for one in self.model.parameters() if one.numel()]
+        largest = [
+            weight.detach().abs().max()
+            for weight in self.state.model.parameters()
+            if weight.numel()
+        ]
         losses = losses.where(torch.stack(largest).isfinite().all(), torch.nan)
         total_loss, total_right = replica.summed(torch.stack([losses, right]))
         return EpochRecord(
@@ -186,9 +186,9 @@ class _Run:
         # In torch 2.10, a weight that is first cast under no_grad is cached with no gradient.
         with torch.autocast(x.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
             value, right = self.step(x, y)
-        for optimizer in self.optimizers:
+        for optimizer in self.state.optimizers:
             optimizer.zero_grad()
-        value.backward(inputs=self.weights)
-        for optimizer in self.optimizers:
+        value.backward(inputs=self.state.weights)
+        for optimizer in self.state.optimizers:
             optimizer.step()
         return value.detach(), right

@@ -18,7 +18,7 @@ _ADAMS_UPDATE = 0.2  # AdamW's update has about this root mean square at a learn
 
 
 def build_optimizers(
-    weights: Sequence[Tensor], schedule: Schedule, capturable: bool = False
+    weights: Sequence[Tensor], schedule: Schedule, *, capturable: bool = False
 ) -> list[Optimizer]:
     """Build torch's SGD or AdamW, or Muon for the weight matrices and AdamW for the rest.
 
@@ -32,8 +32,8 @@ def build_optimizers(
     with_momentum: dict[str, Any] = {**shared, "momentum": _MOMENTUM, "nesterov": schedule.nesterov}
     if schedule.optimizer == "sgd":
         return [SGD(weights, **with_momentum, fused=capturable or None)]
-    matrices = [one for one in weights if schedule.optimizer == "muon" and one.ndim > 1]
-    others = [one for one in weights if schedule.optimizer != "muon" or one.ndim <= 1]
+    matrices = [weight for weight in weights if schedule.optimizer == "muon" and weight.ndim > 1]
+    others = [weight for weight in weights if schedule.optimizer != "muon" or weight.ndim <= 1]
     optimizers: list[Optimizer] = [Muon(matrices, with_momentum)] if matrices else []
     if others:
         optimizers.append(AdamW(others, **shared, fused=True, capturable=capturable))

@@ -30,7 +30,7 @@ class _Step(nn.Module):
 
         def note(model: nn.Module, given: tuple[object, ...], z: object) -> None:
             if model.training and isinstance(z, Tensor) and z.shape[:-1] == y.shape:
-                is_tracked = any(getattr(one, "requires_grad", False) for one in given)
+                is_tracked = any(getattr(value, "requires_grad", False) for value in given)
                 passes.append((is_tracked, z.detach()))
 
         with self.model.register_forward_hook(note):

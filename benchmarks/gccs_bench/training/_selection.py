@@ -56,7 +56,7 @@ class RobustScore:
             batch.map(lambda rows: self._attacked(model, *images[rows].tensors()), len(images))
         )
         survived = correct(model, Split.whole(ImagesInMemory(attacked), images.labels))
-        return accuracy(survived & correct(model, images), images.labels, self.balanced)
+        return accuracy(survived & correct(model, images), images.labels, balanced=self.balanced)
 
     def _attacked(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         device = placement(model)[0]

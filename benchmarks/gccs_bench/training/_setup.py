@@ -101,7 +101,7 @@ def _with_fitted_defaults(
     return options.with_defaults(
         precision=usual_precision(data.shape, device, options.model),
         normalization=Blueprint.of(options, RowNetwork()).usual_normalization(
-            pretrained is not None
+            has_trained_weights=pretrained is not None
         ),
         solved_head=pretrained is not None,
         gccs_target="narrow" if is_narrow else "round",

@@ -20,11 +20,11 @@ class State:
     """Holds the weights, their average, the optimisers and the best epoch so far."""
 
     def __init__(
-        self, model: nn.Module, schedule: Schedule, average_span: float, capturable: bool
+        self, model: nn.Module, schedule: Schedule, average_span: float, *, capturable: bool
     ) -> None:
         self.model, self.average = model, Average(model, average_span)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self.optimizers = build_optimizers(self.weights, schedule, capturable)
+        self.optimizers = build_optimizers(self.weights, schedule, capturable=capturable)
         self.epochs_done, self.best_epoch, self.best_accuracy = 0, 0, -1.0
         self.best: dict[str, Tensor] = {}
         self.history: list[EpochRecord] = []
@@ -35,7 +35,7 @@ class State:
             self.best_epoch, self.best_accuracy = self.epochs_done, accuracy
             self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
-    def write(self, work: Work, is_last: bool) -> None:
+    def write(self, work: Work, *, is_last: bool) -> None:
         """Save a snapshot, unless a slow one was just saved, which short epochs cannot afford."""
         if (began := time.monotonic()) < self._next_write and not is_last:
             return
@@ -45,8 +45,9 @@ class State:
             "best": self.best,
             "average": self.average.values,
         }
-        for at, optimizer in enumerate(self.optimizers):
-            groups |= {f"{at}.{key}": one for key, one in optimizer.state_dict()["state"].items()}
+        for number, optimizer in enumerate(self.optimizers):
+            for key, moments in optimizer.state_dict()["state"].items():
+                groups[f"{number}.{key}"] = moments
         counters = [self.epochs_done, self.best_epoch, self.best_accuracy]
         groups["counters"] = {"all": torch.tensor(counters, dtype=torch.float64)}
         tensors = {
@@ -69,11 +70,11 @@ class State:
         done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()
         self.epochs_done, self.best_epoch = int(done), int(best)
         self.history = [EpochRecord(*row) for row in groups.pop("history")["all"].tolist()]
-        for at, optimizer in enumerate(self.optimizers):
+        for number, optimizer in enumerate(self.optimizers):
             moments = {
                 index: {name: _laid_out(value, weight) for name, value in stored.items()}
                 for index, weight in enumerate(optimizer.param_groups[0]["params"])
-                if (stored := groups.get(f"{at}.{index}"))
+                if (stored := groups.get(f"{number}.{index}"))
             }
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
 

@@ -103,7 +103,7 @@ class Trainer:
         """Build a fresh model. Baselines are wrapped too, so all have one structure and scaling."""
         torch.manual_seed(seed)
         blueprint = Blueprint.of(self.setup, defense.network)
-        return blueprint.built(self.data, defense.keeps_head).to(self.device)
+        return blueprint.built(self.data, keeps_head=defense.keeps_head).to(self.device)
 
     def with_start_weights(self, defense: Defense) -> Defense:
         """Record a defense's own pretrained weights, so that it is trained again if they change."""
@@ -148,8 +148,8 @@ class Trainer:
             count = min(math.ceil(len(sample) / batch.size), len(sample) // 2)  # For batch norm.
             batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
             first = batches[:_STATISTICS_BATCHES]
-            measure_batch_norm(model, (one.tensors()[0].to(self.device) for one in first))
-            model.solve_head(one.tensors() for one in track(batches, "Solving the head"))
+            measure_batch_norm(model, (part.tensors()[0].to(self.device) for part in first))
+            model.solve_head(part.tensors() for part in track(batches, "Solving the head"))
 
         try:
             batch.retry(solve)
@@ -172,7 +172,7 @@ class Trainer:
                 validation = validation.sample(_MOST_ATTACKED)
             return RobustScore(validation, setup.training_eps, NORMS[setup.norm](), setup.balanced)
         return lambda model: accuracy(
-            correct(model, validation, decoders), validation.labels, setup.balanced
+            correct(model, validation, decoders), validation.labels, balanced=setup.balanced
         )
 
     def schedule(self, defense: Defense) -> Schedule:

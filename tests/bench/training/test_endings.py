@@ -83,4 +83,4 @@ def test_the_epoch_is_chosen_by_the_asked_score(digits):
 
 def test_balanced_accuracy_weighs_classes_evenly():
     right, labels = torch.tensor([True, True, True, False]), torch.tensor([0, 0, 0, 5])
-    assert (accuracy(right, labels, False), accuracy(right, labels, True)) == (0.75, 0.5)
+    assert [accuracy(right, labels, balanced=even) for even in (False, True)] == [0.75, 0.5]
