@@ -74,7 +74,9 @@ class Blueprint:
         return "none" if ":" in self.model and not has_trained_weights else "data"
 
     def _network(self, data: Dataset) -> nn.Module:
-        return build_network(self.model, data.shape, len(data.class_names), self.pretrained)
+        return build_network(
+            self.model, data.shape, len(data.class_names), pretrained=self.pretrained
+        )
 
     def _preprocessing(self, network: nn.Module, data: Dataset) -> Preprocessing:
         kind = self.normalization or self.usual_normalization(

@@ -33,7 +33,9 @@ def history_files(checkpoint: str, history: History) -> dict[str, bytes]:
 
 
 def history_table(history: History) -> bytes:
-    cells = (["" if math.isnan(value) else f"{value:.6g}" for value in record] for record in history)
+    cells = (
+        ["" if math.isnan(value) else f"{value:.6g}" for value in record] for record in history
+    )
     return csv_file([_COLUMNS, *([epoch, *row] for epoch, row in enumerate(cells, 1))])
 
 
