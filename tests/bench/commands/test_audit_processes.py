@@ -36,6 +36,11 @@ def load():
     model = linear.trained()
     model.register_forward_pre_hook(watch)
     return model
+
+def noisy():
+    model = load()
+    model.register_forward_hook(lambda module, inputs, z: z + z.new_empty(z.shape).normal_(0, 0.2))
+    return model
 """
 COMMAND = ["audit", "watched:load", "--dataset=data.npz", "--effort=quick"]
 
@@ -80,6 +85,15 @@ def test_one_process_finishes_what_two_began():
     assert torch.equal(gccs_bench.load_audit("out")[0].survived, linear.survivors())
     # Half of the images were finished, so this is the work of one of the two processes.
     assert resumed < 1.5 * steps()["0"] and not Path("out/work").exists()
+
+
+def test_a_random_models_chunks_are_collected_and_not_attacked_again():
+    flags = [*COMMAND[2:], "--eps=0.1", "--out=out"]
+    statuses, printed = two_ranks("gccs_bench", "audit", "watched:noisy", *flags)
+    assert statuses == [0, 0], printed
+    (report,) = gccs_bench.load_audit("out")
+    assert report.robust == pytest.approx(int(linear.survivors().sum()) / 50, abs=0.08)
+    assert len(report.chances[1]) == 50 and steps()["0"] < 1.5 * steps()["1"]
 
 
 def test_several_models_and_autoattack_are_shared_too():

@@ -89,6 +89,23 @@ def test_a_users_table_of_images_is_not_replaced():
     assert Path("out/images.csv").read_text() == "mine"
 
 
+@pytest.mark.parametrize("flags", [[], ["--classes=0,1,2,3,4,5,6,7,8,9"]])
+def test_an_abstention_is_minus_one_in_the_table_of_images(flags):
+    Path("cautious.py").write_text(
+        "import linear, support\n"
+        "def choose(z):\n"
+        "    return z.argmax(1).where(z.softmax(1).amax(1) > 0.5, -1)\n"
+        "def load():\n"
+        "    return support.Then(linear.trained(), choose)\n"
+    )
+    command = ["audit", "cautious:load", "--dataset=data.npz", "--mean=0", "--std=1", *flags]
+    assert main([*command, "--eps=0", "--out=out"]) == 0
+    sure, said = linear.trained()(linear.X).softmax(1).max(1)
+    expected = said.where(sure > 0.5, -1).tolist()
+    assert [int(line["prediction"].lstrip("'")) for line in lines_of("out")] == expected
+    assert -1 in expected
+
+
 def test_a_target_class_by_name(capsys):
     assert main([*COMMAND, "good.pt", "--eps=0.9", "--target-class=3", "--out=out"]) == 0
     assert torch.equal(gccs_bench.load_audit("out")[0].survived, linear.Y == 3)
