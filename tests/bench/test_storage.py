@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 import linear
 from gccs_bench.auditing import Audit
 from gccs_bench.cli import main
-from gccs_bench.storage import _lease, output_folder
+from gccs_bench.storage import _lease, output_folder, public_argument, public_command
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -203,3 +203,9 @@ def test_stages_are_not_reused_after_a_backward_pass_is_mended(subject, monkeypa
     for name in ("audit.json", "examples.safetensors"):
         assert Path("resumed", name).read_bytes() == Path("fresh", name).read_bytes()
     assert not Path("resumed/work").exists()
+
+
+def test_no_absolute_path_stays_in_a_recorded_command():
+    command = "gccs table --checkpoint=a.pt,/home/b.pt --out /home/out"
+    assert "home" not in public_command(command) and "a.pt,…/b.pt" in public_command(command)
+    assert public_argument({"/home/b.pt": {"title": "B"}}) == {"…/b.pt": {"title": "B"}}

@@ -7,7 +7,8 @@ from pathlib import Path
 from filelock import SoftFileLease, Timeout
 
 LEASE = ".gccs.lease"
-_PATIENCE = 15.0  # A lease that is not renewed for this many seconds belongs to a run that died.
+# A lease that is not renewed for this many seconds belongs to a run that died.
+_PATIENCE = 15.0
 _RENEWAL = 0.25
 
 
@@ -17,7 +18,10 @@ class InUseError(ValueError):
 
 @contextmanager
 def leased(path: Path, guarded: Path) -> Iterator[SoftFileLease]:
-    """It is refused as soon as the holder renews its lease. A dead holder's is taken over."""
+    """Hold the lease at `path`, or raise InUseError if a live command renews it.
+
+    The lease of a command that has died is taken over.
+    """
     lease = SoftFileLease(path, lease_duration=_PATIENCE, heartbeat_interval=_RENEWAL)
     first_seen = _last_renewal(path)
     try:

@@ -30,11 +30,12 @@ _NEW, _REMOVED = "new", "removed"
 
 @dataclass
 class OutputFolder:
-    """A file is a command's own if it has a receipt: an empty file named by its name and content.
+    """Writes a command's result, and knows which files in the folder are the user's.
 
-    Earlier releases wrote fewer receipts, and a copy of a folder may lack them. So the files that
-    go with one of our records which has none are inherited: they are replaced, but never lost.
-    Any other file is the user's. Names are relative to the folder.
+    A file is a command's own if it has a receipt, which is an empty file named by a digest of that
+    file's name and content. A copy of a folder may lack the receipts. The files that go with a
+    record without a receipt are called inherited: they are replaced, but kept under `earlier`. Any
+    other file is the user's. All names are relative to the folder.
     """
 
     path: Path
@@ -42,7 +43,7 @@ class OutputFolder:
     records: Collection[RecordFormat[Any]]
     overwrite: bool
     command: str  # It identifies the options, so that a killed command knows its own files.
-    # Set where the result is a single model. Its folder is the user's, and gets no receipts.
+    # A single model lies in a folder of the user's. Our hidden files there get this prefix.
     prefix: str = ""
     lease: SoftFileLease | None = None  # Only the main process holds the lease and writes.
     keeps_work: bool = False
@@ -208,12 +209,12 @@ def output_folder(
     if folder.is_file():
         raise ValueError(f"--out needs a folder; {folder} is a file.")
     # The folders that are missing now, or that hold a killed run's work, are ours to remove.
-    ours = list(takewhile(lambda one: not one.exists(), (work.folder, *work.folder.parents)))
+    ours = list(takewhile(lambda place: not place.exists(), (work.folder, *work.folder.parents)))
     if work.has_pieces or output.unfinished.exists():
         ours = [work.folder] if is_one_file else [work.folder, work.folder.parent]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with leased(folder / f"{prefix}{LEASE}", path) as output.lease, _saying_where(work):
+        with leased(folder / f"{prefix}{LEASE}", path) as output.lease, _noting_where_work_is(work):
             output.refuse_changes_since_staging()
             output.finish_replacing()
             workers.barrier()
@@ -239,7 +240,7 @@ def cached_work(command: object) -> Iterator[Work | None]:
     with ExitStack() as stack:
         with suppress(OSError, InUseError):
             stack.enter_context(leased(cache / f"{work.folder.name}{LEASE}", cache))
-            stack.enter_context(_saying_where(work))
+            stack.enter_context(_noting_where_work_is(work))
             is_usable = True
         yield work if is_usable else None
     for name in {path.name.removesuffix(LEASE) for path in cache.glob("*")}:
@@ -249,7 +250,7 @@ def cached_work(command: object) -> Iterator[Work | None]:
 
 
 @contextmanager
-def _saying_where(work: Work) -> Iterator[None]:
+def _noting_where_work_is(work: Work) -> Iterator[None]:
     try:
         yield
     except BaseException as error:

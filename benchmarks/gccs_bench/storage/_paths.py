@@ -8,7 +8,11 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 
 def public_path(path: Path, top: Path | None = None) -> str:
-    """A relative path stays. An absolute one starts at the name of `top`, or is only a name."""
+    """Return a path that is safe to show.
+
+    A relative path stays as it is. An absolute one starts at the name of `top` if it lies there,
+    and is otherwise cut to its last name.
+    """
     if not path.is_absolute():
         return path.as_posix()
     if top is not None and path.is_relative_to(top.absolute()):
@@ -17,15 +21,15 @@ def public_path(path: Path, top: Path | None = None) -> str:
 
 
 def public_argument(value: object) -> object:
-    """An option's value, with each absolute path in it cut to its last name."""
+    """Return an option's value, with each absolute path in it cut to its last name."""
     if isinstance(value, list | tuple):
         return type(value)(map(public_argument, value))
     if isinstance(value, dict):
-        return {key: public_argument(inner) for key, inner in value.items()}
+        return {public_argument(key): public_argument(inner) for key, inner in value.items()}
     if not isinstance(value, str | os.PathLike):
         return value
     text = str(os.fspath(value))
-    path = PureWindowsPath(text)  # It reads both kinds.
+    path = PureWindowsPath(text)  # This class reads both Windows and POSIX paths.
     return f"…/{path.name}" if path.root else text
 
 
@@ -38,4 +42,4 @@ def public_command(command: str) -> str:
 
 def _public_word(word: str) -> str:
     flag, value = re.fullmatch(r"(--[\w-]+=)?(.*)", word, re.DOTALL).groups("")  # type: ignore[union-attr]
-    return f"{flag}{public_argument(value)}"
+    return flag + ",".join(str(public_argument(part)) for part in value.split(","))

@@ -19,13 +19,13 @@ _adapter = cache(TypeAdapter)
 
 @dataclass(frozen=True)
 class RecordFormat(Generic[T]):
-    """docs/formats.md describes each."""
+    """Reads and writes one kind of JSON record. docs/formats.md describes each kind."""
 
     file: str
     name: str
     version: int
     kind: type[T]
-    converted: Callable[[Json], Json] = dict  # From any earlier version to this one.
+    converted: Callable[[Json], Json] = dict  # It converts any earlier version to this one.
     receipted: tuple[str, ...] = ()  # Files beside it that no release wrote without a receipt.
 
     def read(self, path: Path) -> T:
@@ -48,7 +48,10 @@ class RecordFormat(Generic[T]):
         return False
 
     def encoded(self, record: T) -> bytes:
-        """A line for each field and for each record in a list. Indenting takes one a number."""
+        """Return JSON with a line for each field, and for each record in a list.
+
+        Ordinary indentation would give every number a line of its own.
+        """
         fields = {"format": self.name, "format_version": self.version, **vars(record)}
         lines = (f"  {to_json(key)}: {_field_text(value)}" for key, value in fields.items())
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -56,7 +59,7 @@ class RecordFormat(Generic[T]):
 
 def _field_text(value: object) -> str:
     if isinstance(value, list) and value and (is_dataclass(value[0]) or isinstance(value[0], dict)):
-        return "[\n" + ",\n".join(f"    {to_json(one)}" for one in value) + "\n  ]"
+        return "[\n" + ",\n".join(f"    {to_json(item)}" for item in value) + "\n  ]"
     return to_json(value)
 
 
@@ -69,7 +72,7 @@ def _plain(value: Any) -> object:
 
 
 def from_json(kind: type[T], plain: object) -> T:
-    """Records from what `json.loads` returned. A misfit is a ValueError."""
+    """Build records from what `json.loads` returned, or raise a ValueError."""
     return _adapter(kind).validate_python(plain)  # type: ignore[arg-type]
 
 

@@ -35,7 +35,7 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class Work:
-    """One piece's place in the store. `under` gives the place of a piece that depends on more.
+    """Names one piece in the work store. `under` names a piece that depends on more.
 
     A piece holds tensors, a record or both. It is named by its key, by this project's own code and
     by the versions of its libraries. A damaged piece counts as absent.
@@ -49,11 +49,11 @@ class Work:
         return replace(self, key=digest([self.key or _program_digest(), key]))
 
     def once(self, kind: type[T], compute: Callable[[], T]) -> T:
-        """The stored record, or else a new one, which is stored."""
+        """Return the stored record, or else compute and store a new one."""
         if (stored := self.record(kind)) is not None:
             return stored
         self.write(record=(record := compute()))
-        return from_json(kind, json.loads(to_json(record)))  # Just as a resumed run would get it.
+        return from_json(kind, json.loads(to_json(record)))  # A resumed run gets just the same.
 
     def record(self, kind: type[T]) -> T | None:
         if (stored := self._read()) is None:
@@ -64,7 +64,7 @@ class Work:
         return _without_record(self._read())
 
     def tensors_on_main(self) -> dict[str, Tensor] | None:
-        """For processes that train one model together, whose hosts need not share a folder."""
+        """Return the main process's tensors, since the other hosts need not share its folder."""
         return _without_record(_unpacked(self.workers.from_main(self._content)))
 
     def write(self, tensors: Mapping[str, Tensor] | None = None, record: object = None) -> None:
@@ -94,9 +94,8 @@ class Work:
         return self.folder / f"{self.key}.safetensors"
 
     def _read(self) -> dict[str, Tensor] | None:
-        if (
-            self.workers.fetch(self.key) is not None
-        ):  # A host may go on believing that it is absent.
+        # A host on a network file system may go on believing that the file is absent.
+        if self.workers.fetch(self.key) is not None:
             self.workers.visible(self._path)
         return _unpacked(self._content())
 
@@ -124,7 +123,9 @@ def _is_piece(path: Path) -> bool:
 
 
 def _without_record(stored: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
-    return None if stored is None else {k: one for k, one in stored.items() if k != _RECORD}
+    if stored is None:
+        return None
+    return {name: tensor for name, tensor in stored.items() if name != _RECORD}
 
 
 def _unpacked(content: bytes) -> dict[str, Tensor] | None:
