@@ -22,13 +22,13 @@ network = nn.Sequential(
 model = gccs_plugin.wrap(network, num_classes=10)
 criterion = model.criterion()
 
-# Tune the decay: on few images it matters more than the loss does.
+# Tune the weight decay: on few images it matters more than the loss does.
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.004, weight_decay=1.2)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader))
 for step, (x, y) in enumerate(batch for _ in range(EPOCHS) for batch in loader):
-    worst = gccs_adapters.attack(model, x, y, "pgd", eps=EPS, steps=2, seed=step)
+    adversarial = gccs_adapters.attack(model, x, y, "pgd", eps=EPS, steps=2, seed=step)
     optimizer.zero_grad()
-    criterion(model(worst), y).backward()
+    criterion(model(adversarial), y).backward()
     optimizer.step()
     schedule.step()
 

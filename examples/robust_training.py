@@ -1,4 +1,4 @@
-"""The robust recipe in an ordinary training loop, on scikit-learn's digits."""
+"""Adversarial training in an ordinary training loop, on scikit-learn's digits."""
 
 import torch
 from torch import nn
@@ -22,11 +22,11 @@ criterion = model.criterion()
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.3)
 for epoch in range(1, EPOCHS + 1):
-    # A radius that grows at first helps the network to start learning.
-    radius = EPS * min(1, 2 * epoch / EPOCHS)
+    # A budget that grows at first helps the network to start learning.
+    budget = EPS * min(1, 2 * epoch / EPOCHS)
     for x, y in DataLoader(training_set, batch_size=64, shuffle=True):
         optimizer.zero_grad()
-        gccs_plugin.robust_loss(model, criterion, x, y, eps=radius).backward()
+        gccs_plugin.robust_loss(model, criterion, x, y, eps=budget).backward()
         optimizer.step()
 
 print(gccs_bench.audit(model, x_test, y_test, eps=EPS))

@@ -12,7 +12,7 @@ pgd = torchattacks.PGD(gccs_adapters.to_torchattacks(model), eps=0.1, alpha=0.02
 attacked = {
     "clean": x,
     "torchattacks PGD": pgd(x, y),
-    # The stock attacks also have a one-line form, which checks what the toolkit returns.
+    # The libraries' attacks also have a one-line form, which checks what the toolkit returns.
     "torchattacks TGSM": gccs_adapters.attack(model, x, y, "tgsm", toolkit="torchattacks", eps=0.1),
 }
 for name, images in attacked.items():

@@ -9,7 +9,7 @@ import gccs_plugin
 
 
 def digits() -> tuple[TensorDataset, Tensor, Tensor]:
-    """The training set, then the test images and labels."""
+    """Return the training set, then the test images and labels."""
     data = load_digits()
     x = torch.tensor(data.images / 16, dtype=torch.float32)[:, None]
     y = torch.tensor(data.target)

@@ -15,9 +15,9 @@ from .threat_models.norms import NORMS, Ball, Linf
 from .torch_guards.devices import assert_later, sent
 from .torch_guards.modules import placement
 
-# In units of eps. The first two steps can cross the ball, and the short last one settles the pixels
-# that long steps make oscillate. benchmarks/studies/default_adversary.py measures the result.
-_FAST_STEP_SIZES = (1.25, 0.75, 0.5)
+# The default attack's two sequences of step sizes, in units of eps. On MNIST at 0.3, the long steps
+# alone left less robust accuracy than ten steps with batch norm, and the short ones without it.
+_LONG_STEPS, _SHORT_STEPS = (1.25, 0.75, 0.5), (0.5, 0.5, 0.5)
 _USUAL_STEPS = 7  # Madry et al. take as many on CIFAR-10.
 _USUAL_WALL_WEIGHT = 8.0
 
@@ -36,7 +36,7 @@ def robust_loss(
     beta: float = 6.0,
     awp: float = 0.0,
 ) -> Tensor:
-    """Attack a batch and return the loss on the result; stands where `criterion(model(x), y)` did.
+    """Attack a batch, and return the loss on the result. Call it for `criterion(model(x), y)`.
 
     Args:
         model: Any classifier, or a wrapper around one such as DistributedDataParallel.
@@ -49,8 +49,8 @@ def robust_loss(
             `wall_weight` is given. "walls" refuses `rescale=False` and `reduction="sum"`.
         norm: "linf", "l2", "l1" or "l0".
         steps: The number of equal attack steps, each eps·min(1.25, 2.5/steps) long. By default,
-            an L∞ attack takes three steps of decreasing size, which train about as robust a model
-            as ten do. TRADES and the other norms take 7. One step can overfit catastrophically.
+            an L∞ attack takes three steps, long for a random half of the images and short for the
+            rest. TRADES and the other norms take 7. One step can overfit catastrophically.
         wall_weight: For "walls", the weight of the smooth count of misclassified images. The
             default is 8.
         beta: For "trades", the weight of the divergence.
@@ -62,13 +62,8 @@ def robust_loss(
     check_choice("method", method, ("pgd-at", "trades", "walls"))
     measure = NORMS[norm]()
     eps = measure.checked(eps)
-    attack_steps: Steps
     if steps is not None:
-        attack_steps = check_count("steps", steps)
-    elif isinstance(measure, Linf) and method != "trades":
-        attack_steps = _FAST_STEP_SIZES
-    else:
-        attack_steps = _USUAL_STEPS
+        steps = check_count("steps", steps)
     if wall_weight is None:
         wall_weight = _USUAL_WALL_WEIGHT
     wall_weight = check_number("wall_weight", wall_weight, allow_zero=True)
@@ -77,8 +72,11 @@ def robust_loss(
     _check(criterion, x, y)
     in_range = _in_range(x)
     with _outside_inference_mode():
-        x, y = (one.clone() if one.is_inference() else one for one in (x, y))
+        x, y = (batch.clone() if batch.is_inference() else batch for batch in (x, y))
         x = sent(x, placement(model)[0]) if x.is_cpu else x
+        attack_steps: Steps = steps or _USUAL_STEPS
+        if steps is None and method != "trades" and isinstance(measure, Linf):
+            attack_steps = _mixed_step_sizes(x)
         ball, step = Ball(x.detach(), eps, measure), plain_step(criterion)
         if method == "walls":
             recipe = WallRecipe(criterion, wall_weight)
@@ -96,11 +94,20 @@ def robust_loss(
     return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
 
 
+def _mixed_step_sizes(x: Tensor) -> list[Tensor]:
+    """Draw the long or the short steps for each image, so that no one attack can be overfitted."""
+    is_long = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < 0.5
+    return [
+        torch.where(is_long, long, short).to(x.dtype)
+        for long, short in zip(_LONG_STEPS, _SHORT_STEPS, strict=True)
+    ]
+
+
 @contextmanager
 def _outside_inference_mode() -> Iterator[None]:
-    """Lightning tests and validates in that mode, where no adversary can take a gradient."""
+    """Leave inference mode, in which Lightning validates and no attack has gradients."""
     had_gradients = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(had_gradients):
+    with torch.inference_mode(mode=False), torch.set_grad_enabled(had_gradients):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Adversarial training against the walls of the Voronoi cells. docs/method.md has the formula."""
+"""Adversarial training against the decision boundaries. docs/method.md has the formula."""
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,17 @@ from .threat_models.norms import Ball
 from .torch_guards.devices import sent
 
 _OWN_AXIS_WEIGHT = 2.0
-# In outputs at the default target mean: the scale of the wall term, and of the soft maximum.
+# These are the scales of the boundary term and of the soft maximum, at the default target mean.
 _WALL_WIDTH, _SOFTNESS = 1.0, 0.5
 
 
 class WallRecipe:
-    """A soft label counts each of its classes by its probability."""
+    """Holds the attack and the loss of `method="walls"`.
+
+    Its nearest relative is MMA training (Ding et al. 2020), which also penalises the margin under
+    attack. Here the budget is fixed, and the penalty is bounded. A soft label counts each of its
+    classes by its probability.
+    """
 
     def __init__(self, criterion: object, wall_weight: float) -> None:
         if not isinstance(criterion, GCCSLoss):
@@ -48,7 +53,7 @@ class WallRecipe:
         mean, smoothing = criterion.target_mean, criterion.label_smoothing
         centres = mean * ((1 - smoothing) * targets + smoothing / z.shape[1])
         along_axis = (z - centres).square() / (2 * mean)
-        # Bounded, so that images which cannot be saved stop drawing on the network's capacity.
+        # The term is bounded, so that hopeless images stop using up the network's capacity.
         width = _WALL_WIDTH * self.scale
         outside = width * torch.sigmoid(self._overshoots(z) / width)
         shares = targets * criterion._class_weights(z)
@@ -60,7 +65,7 @@ class WallRecipe:
         return z, to_probabilities(z, sent(y, z.device), self.criterion.ignore_index)
 
     def _overshoots(self, z: Tensor) -> Tensor:
-        """For each class, a soft maximum of the other outputs less its own: above 0 outside."""
+        """Return, for each class, a soft maximum of the other outputs less its own."""
         softness = _SOFTNESS * self.scale
         scaled, top = z / softness, z.argmax(dim=1)
         # Taking the top class out of the total would lose all precision, so it is summed apart.

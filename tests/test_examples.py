@@ -32,18 +32,18 @@ def test_training_loop(figures):
 def test_robust_training(figures):
     printed = figures("robust_training.py")
     assert printed["clean"] > 90
-    assert printed["worst case"] > 70
+    assert printed["robust accuracy"] > 70
 
 
 def test_few_images(figures):
     printed = figures("few_images.py")
     assert printed["clean"] > 85
-    assert printed["worst case"] > 55
+    assert printed["robust accuracy"] > 55
 
 
 def test_art_attack(figures):
     printed = figures("art_attack.py")
-    assert printed["clean"] > printed["ART PGD"] >= printed["worst case"]
+    assert printed["clean"] > printed["ART PGD"] >= printed["robust accuracy"]
 
 
 def test_torchattacks_attack(figures):
@@ -54,7 +54,7 @@ def test_torchattacks_attack(figures):
 @pytest.mark.slow
 def test_fine_tune_timm(figures, quick_audit):
     printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
-    assert printed["clean"] > max(60, printed["worst case"])
+    assert printed["clean"] > max(60, printed["robust accuracy"])
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 """The default adversary of `robust_loss` beside ten-step PGD-AT: robust accuracy, and time.
 
-`robustness` trains a small network for 600 steps of 50 images, and audits 500 held-out training
-images. The default's step sizes were chosen on the last 1,000 training images, which take no part
-here. `timing` takes about a minute, and needs an idle machine.
+`robustness` trains a small network for 600 steps of 50 images, and audits 500 test images. The
+default's step sizes were chosen on held-out training images. `timing` takes about a minute, and
+needs an idle machine.
 """
 
 import time
@@ -33,7 +33,7 @@ _CASE = "dataset", "batch_norm", "criterion"
 # prediction under every adversary.
 _WARMED_UP = "mnist", False, "cross-entropy"
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 50, 0.002
-_TRAINING, _HELD_OUT = slice(None, -2000), slice(-2000, -1500)
+_AUDITED_IMAGES = 500
 
 # Each timed network has a batch size, and a number of batches in each round.
 _TIMED = {"strided": (50, 20), "preact-resnet18": (8, 1)}
@@ -55,12 +55,12 @@ def measure_robustness(sources: DataSources, key: Record) -> Record:
     fit(
         model,
         loss,
-        data.train[_TRAINING],
+        data.train,
         steps=key["steps"],
         batch_size=_BATCH_SIZE,
         learning_rate=_LEARNING_RATE,
     )
-    return audited(model, data.train[_HELD_OUT], eps)
+    return audited(model, data.test.sample(_AUDITED_IMAGES), eps)
 
 
 def measure_time(network: str, batch_size: int, batches: int) -> Record:

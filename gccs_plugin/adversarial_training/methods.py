@@ -28,8 +28,8 @@ class Forward(NamedTuple):
     loss: Tensor
 
 
-Step = Callable[[nn.Module, Tensor, Tensor], Forward]  # From a model, images and labels.
-Adversary = Callable[[nn.Module, Ball, Tensor], Tensor]  # To images in the ball.
+Step = Callable[[nn.Module, Tensor, Tensor], Forward]  # It takes a model, images and labels.
+Adversary = Callable[[nn.Module, Ball, Tensor], Tensor]  # It returns images in the ball.
 
 
 def plain_step(criterion: Criterion) -> Step:
@@ -44,7 +44,7 @@ def plain_step(criterion: Criterion) -> Step:
 def pgd_at(
     model: nn.Module, ball: Ball, y: Tensor, step: Step, adversary: Adversary, awp: float = 0
 ) -> Forward:
-    """The pass on the adversary's images, in place of the clean ones."""
+    """Run the training pass on the adversary's images, in place of the clean ones."""
     attacked = adversary(model, ball, y)
     return with_perturbed_weights(model, lambda model: step(model, attacked, y), awp)
 
@@ -60,7 +60,7 @@ def trades(
     awp: float = 0,
     is_summed: bool = False,
 ) -> Forward:
-    """The clean pass, plus the divergence under attack, reduced over the batch as its loss is."""
+    """Run the clean pass, and add the KL divergence under attack, reduced as the loss is."""
     x = ball.centre
     attacked = _trades_examples(model, Ball(x.detach(), ball.eps, ball.norm), steps)
 
@@ -82,6 +82,7 @@ def pgd_examples(
     y: Tensor,
     steps: Steps,
     criterion: Criterion = cross_entropy,
+    *,
     in_eval_mode: bool = True,
     noise: Tensor | None = None,
 ) -> Tensor:
@@ -105,7 +106,7 @@ def pgd_examples(
                 return cross_entropy(logits, y.to(z.dtype))
         return criterion(z, y)
 
-    return training_examples(model, ball, steps, score, noise, in_eval_mode)
+    return training_examples(model, ball, steps, score, noise, in_eval_mode=in_eval_mode)
 
 
 def _trades_examples(model: nn.Module, ball: Ball, steps: Steps) -> Tensor:
@@ -127,9 +128,9 @@ def _trades_examples(model: nn.Module, ball: Ball, steps: Steps) -> Tensor:
 
 
 def _divergence(z: Tensor, other: Tensor) -> Tensor:
-    """KL(softmax z ‖ softmax other) for each image. A lone logit stands beside a zero."""
+    """Return KL(softmax z ‖ softmax other) for each image. A lone logit is paired with zero."""
     if z.numel() == len(z):
-        z, other = (pad(one.reshape(-1, 1), (1, 0)) for one in (z, other))
+        z, other = (pad(logit.reshape(-1, 1), (1, 0)) for logit in (z, other))
     dtype = torch.promote_types(z.dtype, torch.float32)
     first, second = z.log_softmax(1, dtype), other.log_softmax(1, dtype)
     return kl_div(second, first, reduction="none", log_target=True).sum(dim=1)

@@ -24,7 +24,7 @@ class _Bound(nn.Module, Generic[T]):
 
 
 def with_perturbed_weights(model: nn.Module, work: Callable[[nn.Module], T], size: float) -> T:
-    """`work(model)`, with each weight matrix moved up the loss by `size` of its own norm.
+    """Return `work(model)`, with each weight matrix moved up the loss by `size` of its norm.
 
     `work` returns the loss, or a tuple that ends in it. The weights themselves never change, and
     they get the gradient of the moved ones.
@@ -48,7 +48,7 @@ def with_perturbed_weights(model: nn.Module, work: Callable[[nn.Module], T], siz
 
 @torch.enable_grad()
 def _gradients(bound: nn.Module, weights: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
-    """On copies, so that batch norm's statistics see each batch once."""
+    """Take the gradients on copies, so that batch norm's statistics see each batch once."""
     copies = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
     buffers = {name: buffer.clone() for name, buffer in bound.named_buffers()}
     result = functional_call(bound, copies | buffers)

@@ -21,11 +21,11 @@ from .norms import Ball
 # (None for all).
 Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 # A number, or a function from the gradient to a size for each point.
-StepSize = float | Callable[[Tensor], Tensor]
-# A training attack's number of equal steps, or the size of each step in units of eps.
-Steps = int | Sequence[float]
+StepSize = float | Tensor | Callable[[Tensor], Tensor]
+# This is a number of equal steps, or each step's size in units of eps, for all images or for each.
+Steps = int | Sequence[float | Tensor]
 
-_FP16_SCALE = 16  # Of the outputs' gradient. It leaves room to grow, and more to shrink.
+_FP16_SCALE = 16  # At this size, the outputs' gradient has room in fp16 to grow and to shrink.
 
 
 def ascend(
@@ -61,7 +61,7 @@ def slope_of(score: Callable[[Tensor], Tensor]) -> Slope:
 
 
 def running_mean(gradient: Tensor, trend: Tensor | None, momentum: float) -> Tensor:
-    """Each gradient counts the same, whatever its size."""
+    """Update a moving average in which each gradient counts the same, whatever its size."""
     gradient = gradient.nan_to_num(0, 0, 0)
     scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
     gradient.div_(scale.clamp_min_(1e-37))
@@ -74,9 +74,10 @@ def training_examples(
     steps: Steps,
     score: Callable[[Tensor], Tensor],
     noise: Tensor | None = None,
+    *,
     in_eval_mode: bool = True,
 ) -> Tensor:
-    """Raise a score of the model's outputs, from the images plus random `noise`."""
+    """Raise a score of the model's outputs by PGD, from the images plus random `noise`."""
     if has_inference_tensors(model):
         raise ValueError(
             "The model was built under torch.inference_mode(), so it cannot be trained. Build it "
@@ -107,7 +108,7 @@ def training_examples(
         return values
 
     with (
-        torch.inference_mode(False),
+        torch.inference_mode(mode=False),
         in_mode(model, training=False) if in_eval_mode else nullcontext(),
         without_cudnn(is_recurrent(model)),
     ):
@@ -121,7 +122,7 @@ def _ran_in_fp16(z: Tensor) -> bool:
 
 
 def _scaled_for_fp16(score: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
-    """A score with the same gradients, each image's scaled so that fp16 does not flush it to zero.
+    """Return a score whose gradients are scaled for each image, so that fp16 keeps them.
 
     A user's GradScaler never sees this pass, and the steps follow only a gradient's direction.
     """

@@ -48,7 +48,7 @@ def seeded(function, *arguments, **options):
 )
 def test_pgd_at_is_the_criterion_at_a_linear_models_worst_case(linear, batch, criterion):
     x, y = batch
-    found = robust_loss(linear, criterion, x, y, eps=0.1, method="pgd-at")
+    found = robust_loss(linear, criterion, x, y, eps=0.1, method="pgd-at", steps=7)
     torch.testing.assert_close(found, criterion(linear(worst_case(linear, x, y, 0.1)), y))
 
 
@@ -57,7 +57,7 @@ def test_a_lone_logit_is_attacked_through_its_criterion(batch):
     criterion, labels = nn.BCEWithLogitsLoss(), batch[1][:, None].float()
     towards = model[1].weight.detach().sign().view(1, 1, 8, 8) * (1 - 2 * y).view(-1, 1, 1, 1)
     expected = criterion(model((x + 0.1 * towards).clamp(0, 1)), labels)
-    torch.testing.assert_close(robust_loss(model, criterion, x, labels, eps=0.1), expected)
+    torch.testing.assert_close(robust_loss(model, criterion, x, labels, eps=0.1, steps=7), expected)
     trades = robust_loss(model, criterion, x, labels, eps=0.1, method="trades")
     assert trades > criterion(model(x), labels) + 0.01
 

@@ -51,13 +51,28 @@ def test_the_documented_formula(linear, batch):
     assert seeded_loss(linear, GCCSLoss(), x, y, eps=0, wall_weight=3) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"steps": 5}, {"method": "walls"}])
+@pytest.mark.parametrize("options", [{"steps": 5}, {"steps": 5, "method": "walls"}])
 def test_the_attack_reaches_a_linear_models_worst_case(batch, options):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     x, y = batch[0], batch[1] % 2
     towards_the_competitor = (model[1].weight[1 - y] - model[1].weight[y]).sign().view_as(x)
     trained_on, _ = inputs_seen(model, x, y, eps=0.1, **options)[-1]
     torch.testing.assert_close(trained_on, (x + 0.1 * towards_the_competitor).clamp(0, 1))
+
+
+def test_the_default_takes_long_steps_for_some_images_and_short_ones_for_others(batch):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
+    x, y = batch[0], batch[1] % 2
+    uphill = (model[1].weight[1 - y] - model[1].weight[y]).sign().view_as(x)
+    start, after_one, _, trained_on = (seen for seen, _ in inputs_seen(model, x, y, eps=0.1))
+
+    def moved(distance):
+        return (start + 0.1 * distance * uphill).clamp(x - 0.1, x + 0.1).clamp(0, 1)
+
+    is_long = torch.isclose(after_one, moved(1.25)).flatten(1).all(dim=1).view(-1, 1, 1, 1)
+    assert 0 < is_long.sum() < len(x)
+    torch.testing.assert_close(after_one, moved(1.25).where(is_long, moved(0.5)))
+    torch.testing.assert_close(trained_on, moved(2.5).where(is_long, moved(1.5)))
 
 
 def test_three_steps_in_eval_mode_then_one_training_pass(model, batch):

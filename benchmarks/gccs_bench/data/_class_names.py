@@ -25,17 +25,17 @@ _SHOWN_AT_EACH_END = 5
 
 
 def plain_label(text: str) -> str:
-    """A spreadsheet may write the class 3 as 3.0, and macOS spells accents in its own way."""
+    """Undo what saving does to a label: a spreadsheet writes 3.0, and macOS splits accents."""
     whole = re.fullmatch(r"(-?\d+)[.,]0+", text)
     return whole[1] if whole else unicodedata.normalize("NFC", text)
 
 
 def spelling(name: str) -> str:
-    """Without what varies when people type one name: case, spaces and what stands in for them."""
+    """Remove what varies when people type one name: case, spaces and their substitutes."""
     if is_number(name):
         return str(int(name))
     letters = unicodedata.normalize("NFKC", name).casefold()
-    visible = "".join(one for one in letters if unicodedata.category(one) != "Cf")
+    visible = "".join(letter for letter in letters if unicodedata.category(letter) != "Cf")
     return re.sub(r"(?<=[^\W\d])[_/-]+(?=\w)", "", "".join(visible.split()))
 
 
@@ -94,20 +94,20 @@ def with_class_order(data: Dataset, stated: Sequence[str]) -> Dataset:
 
 
 def in_order(names: Collection[str], stated: Iterable[Sequence[str]] = ()) -> tuple[str, ...]:
-    """Numbers go by their value. Other names go as a file states, or as text, as in torchvision."""
+    """Sort numbers by value, and other names as a file states or else as torchvision does."""
     if all(map(is_number, names)):
         return tuple(sorted(names, key=int))
     return tuple(next((order for order in stated if set(order) == set(names)), sorted(names)))
 
 
 def class_counts(splits: Mapping[str | None, Split], names: Sequence[str]) -> list[str]:
-    """A note for each split. Of many classes, the rarest are shown too, since typos are rare."""
+    """Describe each split's classes. Of many, the rarest are shown too, to reveal typos."""
     notes = []
     for kind, split in splits.items():
         counts = split.labels.bincount(minlength=len(names)).tolist()
         classes = list(zip(names, counts, strict=True))
         if len(classes) > _MOST_SHOWN:
-            classes.sort(key=lambda one: -one[1])
+            classes.sort(key=lambda pair: -pair[1])
         shown = [f"{name} ({count:,})" for name, count in classes]
         if len(shown) > _MOST_SHOWN:
             between = len(shown) - 2 * _SHOWN_AT_EACH_END

@@ -19,53 +19,64 @@ _ZEROS = {"0", "0.0", "0,0", "False", "FALSE", "false", ""}
 
 
 class Labels(NamedTuple):
-    origin: str  # As a note names it.
+    origin: str  # This says where they are, in the words of a note.
     columns: list[str]
     cells: Sequence[str]
-    order: Sequence[str] = ()  # Of the classes, if the table states one.
+    order: Sequence[str] = ()  # This is the classes' order, if the table states one.
 
 
 def is_label_name(name: str) -> bool:
-    """Such as `label` and `class_id`, but not `label_source` or `age_category`."""
+    """Accept names such as `label` and `class_id`, but not `label_source` or `age_category`."""
     return _LABEL_NAME.fullmatch(re.sub(r"[\W_]", "", name.lower())) is not None
 
 
 def named_labels(columns: list[TableColumn], name: str, path: Path) -> Labels:
-    check_choice(f"column of {path.name}", name, [one.name for one in columns])
-    column, *others = (one for one in columns if one.name == name)
+    """Read the labels from the column that the user has named."""
+    check_choice(f"column of {path.name}", name, [column.name for column in columns])
+    column, *others = (column for column in columns if column.name == name)
     if others:
         raise ValueError(f"{path} has several columns called {name!r}. Rename all but one.")
     return _labels_in(column, columns)
 
 
 def one_hot_labels(columns: list[TableColumn]) -> Labels | None:
-    """From a column for each class. One that is called `train` may be a class or a split."""
-    binary = [one for one in columns if one.values <= _ONES | _ZEROS]
-    if len(binary) == 2 and any(one.name.lower() in _STATED for one in binary):
-        return None  # Two classes, and a column that happens to be their opposite.
-    no_flags = [one for one in binary if not (split_kind(one.name) and "is" in words_of(one.name))]
-    for group in (no_flags, [one for one in no_flags if not names_a_split(one.name)]):
-        if len(group) < 2 or all(names_a_split(one.name) for one in group):
+    """Read labels from a 0/1 column for each class. `train` may name a class or a split."""
+    binary = [column for column in columns if column.values <= _ONES | _ZEROS]
+    if len(binary) == 2 and any(column.name.lower() in _STATED for column in binary):
+        return None  # The other column only happens to be the opposite of the labels.
+    no_flags = [
+        column
+        for column in binary
+        if not (split_kind(column.name) and "is" in words_of(column.name))
+    ]
+    for group in (no_flags, [column for column in no_flags if not names_a_split(column.name)]):
+        if len(group) < 2 or all(names_a_split(column.name) for column in group):
             continue
-        names = [plain_label(one.name) for one in group]
+        names = [plain_label(column.name) for column in group]
         marked = [
             [name for name, cell in zip(names, row, strict=True) if cell in _ONES]
-            for row in zip(*(one.cells for one in group), strict=True)
+            for row in zip(*(column.cells for column in group), strict=True)
         ]
         if all(len(row) == 1 for row in marked):
             cells = [row[0] for row in marked]
             used = set(cells)
             order = [name for name in dict.fromkeys(names) if name in used]
-            return Labels("a column for each class", [one.name for one in group], cells, order)
+            return Labels(
+                "a column for each class", [column.name for column in group], cells, order
+            )
     return None
 
 
 def only_labels(
     columns: list[TableColumn], one_hot: Labels | None, lines: Sequence[int], path: Path
 ) -> Labels | None:
-    """Of the columns that are left when those of files, splits and one-hot classes are taken."""
+    """Find the labels among the columns that name no files, splits or one-hot classes."""
     if one_hot is not None:
-        rivals = [one for one in columns if repeats(one) and not _agree(one.cells, one_hot.cells)]
+        rivals = [
+            column
+            for column in columns
+            if repeats(column) and not _agree(column.cells, one_hot.cells)
+        ]
         if not rivals:
             return one_hot
         raise ValueError(
@@ -77,11 +88,13 @@ def only_labels(
     likely = _possible_labels(columns)
     # Columns that agree are one set of labels, if it is clear whose names to use.
     best = (
-        [one for one in likely if one.name.lower() in _STATED]
-        or [one for one in likely if not _is_numeric(one)]
+        [column for column in likely if column.name.lower() in _STATED]
+        or [column for column in likely if not _is_numeric(column)]
         or likely
     )
-    if len(best) == 1 and all(one is best[0] or _agree(one.cells, best[0].cells) for one in likely):
+    if len(best) == 1 and all(
+        column is best[0] or _agree(column.cells, best[0].cells) for column in likely
+    ):
         if not _has_fractions(best[0]):
             return _labels_in(best[0], likely)
         raise ValueError(
@@ -95,10 +108,14 @@ def only_labels(
 
 
 def _one_hot_advice(columns: list[TableColumn], lines: Sequence[int]) -> str:
-    """To name one column of a faulty one-hot table would give one class against the rest."""
-    if not all(one.values & _ZEROS and len(one.values - _ONES - _ZEROS) <= 1 for one in columns):
+    """Point at a one-hot table's faulty line, since naming one column would be wrong."""
+    if not all(
+        column.values & _ZEROS and len(column.values - _ONES - _ZEROS) <= 1 for column in columns
+    ):
         return ""
-    for line, row in zip(lines, zip(*(one.cells for one in columns), strict=True), strict=True):
+    for line, row in zip(
+        lines, zip(*(column.cells for column in columns), strict=True), strict=True
+    ):
         marks = [cell for cell in row if cell not in _ZEROS]
         if len(marks) != 1 or marks[0] not in _ONES:
             return f" If each is a class, give line {line} one 1 and otherwise zeros instead."
@@ -106,32 +123,33 @@ def _one_hot_advice(columns: list[TableColumn], lines: Sequence[int]) -> str:
 
 
 def _possible_labels(columns: list[TableColumn]) -> list[TableColumn]:
-    """To call a column `label` is to state it. `class` or `category` may be something else."""
-    if any(one.name.lower() in _STATED for one in columns):
-        return [one for one in columns if _has_label_word(one)]
-    if any(is_label_name(one.name) for one in columns):
-        return [one for one in columns if is_label_name(one.name) or repeats(one)]
-    kept = [one for one in columns if not (_is_row_number(one) or _has_fractions(one))]
+    """List the candidates. The name `label` decides, but `class` or `category` does not."""
+    if any(column.name.lower() in _STATED for column in columns):
+        return [column for column in columns if _has_label_word(column)]
+    if any(is_label_name(column.name) for column in columns):
+        return [column for column in columns if is_label_name(column.name) or repeats(column)]
+    kept = [column for column in columns if not (_is_row_number(column) or _has_fractions(column))]
     return kept or columns
 
 
 def _labels_in(column: TableColumn, others: list[TableColumn]) -> Labels:
-    """A column that numbers the same classes from 0 or 1 gives them their order."""
+    """Read a column's labels, in the order of any other column that numbers them from 0 or 1."""
     plain = {value: plain_label(value) for value in column.values}
     cells = [plain[cell] for cell in column.cells]
     order: list[str] = []
     for other in others:
         if _is_numeric(other) and _agree(other.cells, cells):
             names = {
-                int(plain_label(at)): name for at, name in zip(other.cells, cells, strict=True)
+                int(plain_label(number)): name
+                for number, name in zip(other.cells, cells, strict=True)
             }
             if min(names) in (0, 1) and max(names) - min(names) < len(names):
-                order = order or [names[at] for at in sorted(names)]
+                order = order or [names[number] for number in sorted(names)]
     return Labels(f"the column {column.name!r}", [column.name], cells, order)
 
 
 def _agree(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Whether they group the rows alike. That shows nothing if no value comes twice."""
+    """Tell whether two columns group the rows alike, with at least one value repeated."""
     pairs = set(zip(first, second, strict=True))
     return len(pairs) == len(set(first)) == len(set(second)) < len(first)
 
@@ -160,4 +178,4 @@ def _has_fractions(column: TableColumn) -> bool:
 
 
 def _listed(columns: list[TableColumn]) -> str:
-    return ", ".join(one.name for one in columns[:12])
+    return ", ".join(column.name for column in columns[:12])

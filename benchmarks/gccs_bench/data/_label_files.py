@@ -15,8 +15,8 @@ from ._split_columns import marks_splits, mentions_a_split, split_of_each_row
 from ._splits import UNLABELLED, split_kind, words_of
 from ._tables import SUFFIXES, TableColumn, TableLine, read_rows
 
-Listing = dict[str, list[Path]]  # Each class's files.
-Splits = dict[str | None, Listing]  # By the kind of split, or None.
+Listing = dict[str, list[Path]]  # This holds each class's files.
+Splits = dict[str | None, Listing]  # The key is the kind of split, or None for no split.
 
 _TRIED_ROWS = 20
 
@@ -34,12 +34,14 @@ class LabelFile:
     path: Path
     splits: Splits
     note: str
-    order: Sequence[str]  # Of the classes, if it states one.
+    order: Sequence[str]  # This is the classes' order, if the file states one.
     other_columns: set[str]
 
 
 def label_files_in(folder: Path) -> list[Path]:
-    tables = (one for one in entries(folder) if one.suffix.lower() in SUFFIXES and one.is_file())
+    tables = (
+        file for file in entries(folder) if file.suffix.lower() in SUFFIXES and file.is_file()
+    )
     return [table for table in tables if not holds_guesses(table)]
 
 
@@ -80,15 +82,16 @@ class ImageTable:
 
     path: Path
     lines: list[int]
-    names: Sequence[str]  # Of the files.
-    columns: list[TableColumn]  # The others, if they are not empty.
+    names: Sequence[str]  # These name the image files.
+    columns: list[TableColumn]  # These are the other columns that are not empty.
     locator: Locator
 
     @classmethod
     def of(cls, path: Path, label_column: str | None) -> "ImageTable | None":
+        """Read a table, or return None if no column names image files in or under its folder."""
         rows, locator = read_rows(path), Locator(path.parent)
         # A title above the table fills one cell.
-        start = next((at for at, row in enumerate(rows) if sum(map(bool, row.cells)) > 1), 0)
+        start = next((index for index, row in enumerate(rows) if sum(map(bool, row.cells)) > 1), 0)
         rows = rows[start:]
         file_column = _file_column(rows[:_TRIED_ROWS], locator, label_column, path)
         if file_column is None:
@@ -105,13 +108,14 @@ class ImageTable:
         # pandas and R write their index first, with no name.
         has_index = bool(header.cells) and not header.cells[0] and cells[0][0].isdecimal()
         columns = [
-            TableColumn.of(header.cell(at) or f"column {at + 1}", cells[at])
-            for at in range(1 if has_index else 0, width)
-            if at != file_column and any(cells[at])
+            TableColumn.of(header.cell(index) or f"column {index + 1}", cells[index])
+            for index in range(1 if has_index else 0, width)
+            if index != file_column and any(cells[index])
         ]
         return cls(path, [row.line for row in rows], cells[file_column], columns, locator)
 
     def labelled(self, stated: StatedLabels) -> LabelFile | None:
+        """Sort the files into splits and classes, or return None if there are no labels."""
         labels, marks = self.labels_and_splits(stated.column)
         if labels is None:
             return None
@@ -142,26 +146,27 @@ class ImageTable:
             kind: {name: sorted(listing[name]) for name in sorted(listing)}
             for kind, listing in splits.items()
         }
-        others = {one.name for one in self.columns} - set(labels.columns)
+        others = {column.name for column in self.columns} - set(labels.columns)
         return LabelFile(self.path, splits, f"{note}.", labels.order, others)
 
     def split_columns(self, label_column: str | None = None) -> list[TableColumn]:
         one_hot = None if label_column else one_hot_labels(self.columns)
         taken = set(one_hot.columns) if one_hot else {label_column}
         return [
-            one
-            for one in self.columns
-            if one.name not in taken and not is_label_name(one.name) and marks_splits(one)
+            column
+            for column in self.columns
+            if column.name not in taken and not is_label_name(column.name) and marks_splits(column)
         ]
 
     def files(self) -> list[Path]:
+        """Return each row's image file."""
         names = self.names
         places = dict.fromkeys(
             place for name in names[:_TRIED_ROWS] for place in self.locator.places_with(name)
         )
-        whole = [one for one in places if all(self.locator.find(one, name) for name in names)]
+        whole = [place for place in places if all(self.locator.find(place, name) for name in names)]
         if kind := split_kind(self.path.stem):
-            whole = [one for one in whole if split_kind(one.name) == kind] or whole
+            whole = [place for place in whole if split_kind(place.name) == kind] or whole
         if len(whole) > 1 and whole[0] != self.path.parent:
             raise ValueError(
                 f"The files that {self.path} names are both in {whole[0]} and in {whole[1]}. Put "
@@ -174,12 +179,12 @@ class ImageTable:
         self, label_column: str | None
     ) -> tuple[Labels | None, list[TableColumn]]:
         marks = self.split_columns(label_column)
-        taken = {one.name for one in marks}
+        taken = {column.name for column in marks}
         if label_column is not None and self.columns:
             return named_labels(self.columns, label_column, self.path), marks
         if one_hot := one_hot_labels(self.columns):
             taken.update(one_hot.columns)
-        rest = [one for one in self.columns if one.name not in taken]
+        rest = [column for column in self.columns if column.name not in taken]
         labels = only_labels(rest, one_hot, self.lines, self.path)
         if labels is None and marks:
             raise ValueError(
@@ -197,8 +202,8 @@ class ImageTable:
             cause = f"{label!r} commonly means that there is none"
         else:
             return
-        at = labels.index(label)
-        problem = f"Line {self.lines[at]} of {self.path} does not give {self.names[at]} one label"
+        row = labels.index(label)
+        problem = f"Line {self.lines[row]} of {self.path} does not give {self.names[row]} one label"
         if not label:
             raise ValueError(f"{problem}. Give it one, or remove the line.")
         raise ValueError(f"{problem}: {cause}. Correct or remove such lines. {IF_A_CLASS}")
@@ -214,18 +219,18 @@ class ImageTable:
 def _file_column(
     rows: list[TableLine], locator: Locator, label_column: str | None, path: Path
 ) -> int | None:
-    """Labels and row numbers can look like the names of numbered files."""
+    """Find the column of file names, though labels and row numbers can look like such names."""
     evidence = {}
-    for at in range(max((len(row.cells) for row in rows), default=0)):
-        title = rows[0].cell(at)
-        found = [name for name in {row.cell(at) for row in rows} if locator.places_with(name)]
+    for index in range(max((len(row.cells) for row in rows), default=0)):
+        title = rows[0].cell(index)
+        found = [name for name in {row.cell(index) for row in rows} if locator.places_with(name)]
         has_suffixes = any("." in name for name in found)
         if found and (has_suffixes or not (title == label_column or is_label_name(title))):
-            evidence[at] = len(found) * (2 if has_suffixes else 1), bool(title)
+            evidence[index] = len(found) * (2 if has_suffixes else 1), bool(title)
     if not evidence:
         return None
     most = max(evidence.values())
-    first, *others = (at for at in evidence if evidence[at] == most)
+    first, *others = (index for index in evidence if evidence[index] == most)
     for other in others:
         if any(
             locator.files_named(row.cell(first)).isdisjoint(files)

@@ -32,7 +32,7 @@ _WAYS_OUT = (
 
 
 class ListedFiles(NamedTuple):
-    splits: Splits  # One pool under None, or else a training split, a test split or both.
+    splits: Splits  # This is one pool under None, or a training split, a test split or both.
     class_names: tuple[str, ...]
     notes: list[str]
     warnings: list[WarningRecord]
@@ -65,7 +65,7 @@ def list_files(path: Path, label_column: str | None, classes: Collection[str] = 
     names = sorted({name for listing in splits.values() for name in listing})
     check_spellings(names, path, stated.classes)
     notes = list(dict.fromkeys(table.note for table in tables))
-    return ListedFiles(splits, in_order(names, (one.order for one in tables)), notes, warnings)
+    return ListedFiles(splits, in_order(names, (table.order for table in tables)), notes, warnings)
 
 
 def _label_files(root: Path, stated: StatedLabels) -> list[LabelFile]:
@@ -78,7 +78,7 @@ def _label_files(root: Path, stated: StatedLabels) -> list[LabelFile]:
         if (table := ImageTable.of(path, stated.column)) is None:
             continue
         # A competition's test images come with every column but their labels.
-        columns = {one.name for one in table.columns}
+        columns = {column.name for column in table.columns}
         is_test = split_kind(path.stem) == TEST
         if is_test and any(columns <= other.other_columns for other in found):
             continue
@@ -110,7 +110,7 @@ def _has_class_folders(root: Path) -> bool:
 
 
 def _by_folder(splits: Splits, root: Path) -> Splits:
-    """Images that no column gives a split have that of the folder which they lie in."""
+    """Give each image that has no split from a column the split of its folder."""
     found: Splits = {kind: listing for kind, listing in splits.items() if kind}
     for name, files in splits.get(None, {}).items():
         for file in files:
@@ -122,7 +122,7 @@ def _by_folder(splits: Splits, root: Path) -> Splits:
 def _from_folders(
     root: Path, stated: StatedLabels, tables: list[LabelFile], warnings: list[WarningRecord]
 ) -> Splits:
-    """It adds the files of labels that it reads to `tables`."""
+    """List the images of split and class folders, and add the tables read to `tables`."""
     folders = _split_folders(root)
     if folders is None:
         return {None: _list_classes(root, stated, warnings)}
@@ -136,7 +136,7 @@ def _from_folders(
             splits[kind] = _list_classes(folder, stated, warnings)
             continue
         if not found:  # Its labels may lie beside it.
-            beside = [one for one in label_files_in(root) if split_kind(one.stem) == kind]
+            beside = [file for file in label_files_in(root) if split_kind(file.stem) == kind]
             table = ImageTable.of(beside[0], stated.column) if beside else None
             found = [labelled] if table and (labelled := table.labelled(stated)) else []
         if found:
@@ -155,7 +155,7 @@ def _one_split(tables: list[LabelFile], kind: str, folder: Path) -> Listing:
 
 
 def _inside(folder: Path) -> Path:
-    """Unpacking an archive often gives `seg_train/seg_train`."""
+    """Step into a lone wrapper folder, as in the `seg_train/seg_train` of an unpacked archive."""
     inner = subfolders(folder)
     if len(inner) != 1 or loose_images(folder):
         return folder
@@ -164,19 +164,19 @@ def _inside(folder: Path) -> Path:
 
 
 def _is_unlabelled(folder: Path, train: Listing | None) -> bool:
-    """As a competition's test images are."""
-    inner = [one.name for one in subfolders(folder)]
+    """Tell whether a split has no class folders, as with a competition's test images."""
+    inner = [subfolder.name for subfolder in subfolders(folder)]
     if len(inner) == 1 and inner[0] not in (train or ()):
         return split_kind(inner[0]) is not None
     return not inner and bool(loose_images(folder))
 
 
 def _split_folders(root: Path) -> dict[str, Path] | None:
-    """None where the folders are classes."""
+    """Return the folder of each split, or None if the folders are classes."""
     folders = subfolders(root)
     kinds = {folder: split_kind(folder.name) for folder in folders}
     named = {kind: folder for folder, kind in kinds.items() if kind}
-    nested = [one for one in named.values() if subfolders(one) or label_files_in(one)]
+    nested = [folder for folder in named.values() if subfolders(folder) or label_files_in(folder)]
     if folders and len(named) == len(folders) and nested and set(named) != {UNLABELLED}:
         return named
     # "train" and "test_tube" may be classes, like "bus", unless they have classes of their own.

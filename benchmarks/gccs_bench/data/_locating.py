@@ -12,7 +12,7 @@ _MOST_PLACES = 25_000
 
 
 class Locator:
-    """A name may lack its suffix, or have lost its leading zeros in a spreadsheet."""
+    """Finds images whose names may lack a suffix, or have lost their leading zeros."""
 
     def __init__(self, top: Path) -> None:
         self.places, level = [top], [top]
@@ -22,7 +22,7 @@ class Locator:
         self._indices: dict[Path, dict[str, list[Path]]] = {}
 
     def places_with(self, name: str) -> list[Path]:
-        """Looked up, since to try each name in each class's folder takes quadratic time."""
+        """Return the folders that hold a name. An index keeps this from taking quadratic time."""
         path = Path(name.replace("\\", "/"))
         if not path.name:
             return []
@@ -91,5 +91,5 @@ def _composed(name: str) -> str:
 
 
 def _loose(name: str) -> str:
-    """Marked with a slash, which no file's own name has."""
+    """Return a key without case or leading zeros. Its slash keeps it apart from real names."""
     return "/" + (name.lstrip("0") if name.isdecimal() else _composed(name).casefold())

@@ -17,10 +17,10 @@ _UNCLEAR_WORDS = "development|calibration|tune|tuning|unseen|reserved?|insample|
 
 
 def marks_splits(column: TableColumn) -> bool:
-    """By its name, or by its values. Classes such as "bullet train" and "test tube" do not."""
+    """Tell a column of splits by its name or values, but not by classes like "bullet train"."""
     if names_a_split(column.name):
         return True
-    if split_kind(column.name) in _KINDS and _is_yes_or_no(column):  # Such as `use_for_training`.
+    if split_kind(column.name) in _KINDS and _is_yes_or_no(column):
         return True
     if all(_kind_of(value) for value in column.values - {""}):
         return True
@@ -40,11 +40,13 @@ def mentions_a_split(column: TableColumn) -> bool:
 
 
 def split_of_each_row(columns: list[TableColumn], lines: Sequence[int], path: Path) -> list[str]:
+    """Return each row's kind of split, on which all the columns must agree."""
     first, *others = (_kinds_in(column, lines, path) for column in columns)
     if any(other != first for other in others):
+        names = ", ".join(column.name for column in columns)
         raise ValueError(
-            f"The columns {', '.join(one.name for one in columns)} of {path} split the images in "
-            "different ways. Keep one, with train, validation or test in each line."
+            f"The columns {names} of {path} split the images in different ways. Keep one, with "
+            "train, validation or test in each line."
         )
     return first
 
@@ -95,5 +97,5 @@ def _is_yes_or_no(column: TableColumn) -> bool:
 
 
 def _is_vague(name: str) -> bool:
-    """Such a column may as well hold where an image is from, or a stage of a disease."""
+    """Tell whether a column's name may mean a split, but also a source or a disease's stage."""
     return bool(set(words_of(name)) & {"set", "dataset", "phase", "stage", "mode", "group"})

@@ -11,7 +11,8 @@ from bs4 import UnicodeDammit
 
 MAX_TABLE_BYTES = 256 * 2**20
 SUFFIXES = (".csv", ".tsv", ".jsonl")
-_ENCODINGS = ["utf-8", "windows-1252"]  # In this order, unless a byte order mark names another.
+# These are tried in order, unless a byte order mark names another encoding.
+_ENCODINGS = ["utf-8", "windows-1252"]
 
 
 class TableLine(NamedTuple):
@@ -33,6 +34,7 @@ class TableColumn(NamedTuple):
 
 
 def read_lines(path: Path) -> str:
+    """Return a file's text, which may be in any encoding that Excel saves."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(f"{path} is past the limit of {MAX_TABLE_BYTES // 2**20} MiB.")
     if not (content := path.read_bytes()):
@@ -47,7 +49,7 @@ def read_lines(path: Path) -> str:
 
 
 def read_rows(path: Path) -> list[TableLine]:
-    """Without empty ones. For JSON Lines, the first has the keys."""
+    """Return the rows that are not empty. For JSON Lines, the first row has the keys."""
     text = read_lines(path)
     rows = _json_rows(text, path) if path.suffix.lower() == ".jsonl" else _csv_rows(text, path)
     return [row for row in rows if any(row.cells)]
@@ -55,7 +57,7 @@ def read_rows(path: Path) -> list[TableLine]:
 
 def _csv_rows(text: str, path: Path) -> list[TableLine]:
     first = text.splitlines()[:50]
-    delimiter = max("\t;,", key=lambda one: sum(one in line for line in first))
+    delimiter = max("\t;,", key=lambda sign: sum(sign in line for line in first))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         return [TableLine(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -72,7 +74,10 @@ def _json_rows(text: str, path: Path) -> list[TableLine]:
             except (ValueError, TypeError, RecursionError) as error:
                 raise ValueError(f"Line {number} of {path} is not a JSON object.") from error
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = (TableLine(at, [_text(one.get(key)) for key in keys]) for at, one in records.items())
+    rows = (
+        TableLine(number, [_text(record.get(key)) for key in keys])
+        for number, record in records.items()
+    )
     return [TableLine(0, keys), *rows]
 
 

@@ -36,7 +36,7 @@ from ._kinds import (
 
 
 def target_std(mean: float) -> float:
-    """At the default ratio."""
+    """Return the standard deviation that has the default ratio to this target mean."""
     return DEFAULT_STD * (mean / DEFAULT_MEAN)
 
 
@@ -64,7 +64,7 @@ class LabelSmoothing(Objective):
 
 @PARTS.add
 class BalancedSoftmax(Objective):
-    """The class counts join the logits in training only, so the model itself has an even prior."""
+    """Adds the log class counts to the logits in training only (Ren et al. 2020)."""
 
     name, title = "balanced-softmax", "Balanced softmax"
 
@@ -76,11 +76,13 @@ class BalancedSoftmax(Objective):
 
 @PARTS.add
 class GeneralisedCrossEntropy(Objective):
+    """Minimises (1 − p^q)/q, which withstands label noise (Zhang and Sabuncu 2018)."""
+
     name, title = "gce", "GCE"
     setting = Setting("q", (0.3, 0.5, 0.7, 0.9), 0.7, allow_zero=False, most=1)
 
     def criterion(self, context: Context) -> Criterion:
-        # From log p, since p to the power q has no finite gradient where p rounds to zero.
+        # It starts from log p, since p to the power q has no finite gradient at zero.
         q = self.value
         return lambda z, y: -(-q * cross_entropy(z, y, reduction="none")).expm1().mean() / q
 
@@ -112,7 +114,7 @@ class GCCS(Objective):
             covariance=self.covariance,
             pool_ranks=context.part_weight is not None,
         )
-        # Kept at cross-entropy's size, which the learning rate and the penalties are set for.
+        # The loss keeps cross-entropy's size, for which the learning rate and penalties are set.
         return lambda z, y: context.of_whole_batch(loss(z, y)) / max(1, added)
 
 
@@ -159,7 +161,10 @@ class RobustGCCS(WholeLoss):
 
 @PARTS.add
 class MaxMahalanobis(Objective):
-    """Half the squared distance to equiangular centres, over their norm to suit ordinary rates."""
+    """Minimises half the squared distance to equiangular centres (Pang et al. 2020).
+
+    Unlike in the paper, it is divided by the centres' norm, to suit ordinary learning rates.
+    """
 
     name, title = "mmc", "MMC"
     setting = Setting("norm", (10, 30, 100, 300), 10, allow_zero=False)
@@ -177,7 +182,7 @@ class MaxMahalanobis(Objective):
 
 @PARTS.add
 class Jacobian(Penalty):
-    """Half the squared Frobenius norm of dz/dx."""
+    """Penalises half the squared Frobenius norm of dz/dx (Hoffman et al. 2019)."""
 
     name, title = "jacobian", "Jacobian"
     setting = Setting("λ", (0.001, 0.01, 0.1, 1), 0.01)
@@ -188,7 +193,7 @@ class Jacobian(Penalty):
 
 @PARTS.add
 class InputGradient(Penalty):
-    """The squared norm of each sample's loss gradient."""
+    """Penalises the squared norm of each sample's loss gradient (Ross and Doshi-Velez 2018)."""
 
     name, title = "input-gradient", "Input gradient"
     setting = Setting("λ", (0.03, 0.3, 3, 30), 0.3)
@@ -199,7 +204,10 @@ class InputGradient(Penalty):
 
 @PARTS.add
 class CrossLipschitz(Penalty):
-    """The mean over pairs of classes of the squared difference of their input gradients."""
+    """Penalises the squared difference of two classes' input gradients, averaged over pairs.
+
+    It is the regulariser of Hein and Andriushchenko (2017), estimated from one random direction.
+    """
 
     name, title = "cross-lipschitz", "Cross-Lipschitz"
     setting = Setting("λ", (0.003, 0.03, 0.3, 3), 0.03)
@@ -212,7 +220,7 @@ class CrossLipschitz(Penalty):
 class _Adversarial(Wrapper):
     is_adversarial = True
 
-    steps: PositiveInt | None = None  # In place of the table's.
+    steps: PositiveInt | None = None  # This replaces the table's number of steps.
 
     def footnote(self, context: Context) -> str:
         return f"Adversarial training takes {context.attack_steps} steps."
@@ -262,7 +270,10 @@ class PGDTraining(_Adversarial):
 
 @PARTS.add
 class NoisyFGSM(Wrapper):
-    """Strong noise, and no projection back, keep one step from catastrophic overfitting."""
+    """Trains on one FGSM step from strong noise, with no projection back (de Jorge et al. 2022).
+
+    Those two changes keep a single step from overfitting catastrophically.
+    """
 
     name, title = "n-fgsm", "N-FGSM"
     setting = EPS_SETTING
@@ -280,7 +291,10 @@ class NoisyFGSM(Wrapper):
 
 @PARTS.add
 class WeightPerturbation(Wrapper):
-    """It acts between an adversary's attack and its loss, so the adversary's part applies it."""
+    """Marks a row for adversarial weight perturbation (Wu, Xia and Wang 2020).
+
+    That acts between an attack and its loss, so the adversary's part applies it.
+    """
 
     name, title = "awp", "AWP"
     setting = Setting("size", (0.001, 0.0025, 0.005, 0.01), 0.005, most=1)
@@ -300,7 +314,7 @@ def _on_examples(inner: Step, adversary: Adversary, eps_factor: float, context: 
 
 
 def _squared_jacobian(x: Tensor, z: Tensor) -> Tensor:
-    """An unbiased estimate, from one random direction for each sample."""
+    """Estimate the squared Frobenius norm without bias, from a random direction per sample."""
     direction = normalize(torch.randn_like(z), dim=1)
     return z.shape[1] * _mean_squared_gradient((z * direction).sum(), x)
 

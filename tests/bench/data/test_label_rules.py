@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from gccs_bench.cli import main
-from gccs_bench.data import _locating, load_dataset
+from gccs_bench.data import _locating, load_dataset, with_class_order
 from gccs_bench.experiment import FileFormat
 
 COUNT = 24
@@ -399,3 +399,30 @@ def test_many_classes_take_linear_work_and_a_short_note(tmp_path, monkeypatch):
         data = opened(write(root / "labels.csv", {"label": labels}, files), "audit")
         assert len(data.notes[1]) < 200 and "rare (1)" in data.notes[1]
     assert calls[200] <= 4 * calls[50]
+
+
+@pytest.mark.parametrize("form", ["csv", "npz", "folders"])
+@pytest.mark.parametrize(
+    "names", [("none", "crack"), ("Na", "NaN"), ("+", "-", "0"), ("-1", "0", "1"), ("Co", "CO")]
+)
+def test_a_stated_class_is_obeyed(tmp_path, form, names):
+    if form == "folders" and "CO" in names:
+        pytest.skip("A file system may ignore case.")
+    labels = list(names) * (COUNT // len(names))
+    data = load_dataset(str(save(tmp_path, form, labels)), classes=names)
+    assert labels_of(data) == labels
+
+
+def test_stating_the_classes_does_not_excuse_another_missing_label(tmp_path):
+    path = save(tmp_path, "csv", ["none", "crack"] * 11 + ["none", "n/a"])
+    with pytest.raises(ValueError, match=r"'n/a' commonly means.*--classes"):
+        load_dataset(str(path), classes=("none", "crack"))
+
+
+def test_the_stated_order_numbers_the_classes(table):
+    data = opened(table({"label": SPECIES}))
+    ordered = with_class_order(data, ["fox", "cat", "dog"])
+    assert ordered.class_names == ("fox", "cat", "dog") and labels_of(ordered) == SPECIES
+    for names, message in ((["cat", "dog", "Fox"], "'fox' that"), ([*SPECIES[:4]], "4 names")):
+        with pytest.raises(ValueError, match=message):
+            with_class_order(data, names)
