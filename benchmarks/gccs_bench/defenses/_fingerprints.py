@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -61,7 +62,7 @@ class UserCode(AbstractContextManager["UserCode"]):
         """
         snapshots = [*(self.snapshots[name] for name in references), Snapshot(options)]
         sources = list(map(source_digest, references))
-        files = {path: _stamp(path) for snapshot in snapshots for path in snapshot.files}
+        files = {path: _stamp(path) for snapshot in snapshots for path in snapshot.files()}
         try:
             with seeded(0):
                 snapshots.append(Snapshot(probe(), follows_globals=False))
@@ -90,15 +91,13 @@ class Snapshot:
 
     It covers the bytecode, defaults, closures and globals of the user's functions, the members of
     their classes, and the state of instances. A library's function or class counts by its name.
+    A string in capitals brings the environment variable of that name with it.
 
     Attributes:
-        files: The files that a string or a path among those values names. Empty ones and `.log`
-            files are left out.
         unreadable: The type of a value whose state cannot be read, if there is one.
     """
 
     def __init__(self, value: object, *, follows_globals: bool = True) -> None:
-        self.files: dict[Path, None] = {}
         self.unreadable: str | None = None
         self._follows_globals, self._hash = follows_globals, hashlib.sha256()
         self._seen: dict[int, tuple[int, object]] = {}  # Holding a value keeps its id from reuse.
@@ -111,8 +110,8 @@ class Snapshot:
         with seeded(0), warnings.catch_warnings(action="ignore"):
             self._read(value)
             self._read_namespaces()
-        for text in self._texts:
-            self._look_up(text)
+        for text in filter(str.isidentifier, filter(str.isupper, self._texts)):
+            self._hash.update(ascii(os.environ.get(text)).encode())
         self.digest = self._hash.hexdigest()
 
     def _read(self, value: Any) -> None:
@@ -201,16 +200,24 @@ class Snapshot:
             for number, name in new:
                 self._read((name, self._namespaces[number][name]))
 
-    def _look_up(self, text: str) -> None:
-        """Count the environment variable or the file that a string may name."""
-        if text.isupper() and text.isidentifier():
-            self._hash.update(ascii(os.environ.get(text)).encode())
-        for folder in self._folders:
-            with suppress(OSError, ValueError, RuntimeError):  # It is no valid path.
-                path = folder / Path(text).expanduser()
-                is_input = path.suffix != ".log" and path.is_file() and path.stat().st_size
-                if is_input and os.access(path, os.R_OK):
-                    self.files[path.resolve()] = None
+    def files(self) -> list[Path]:
+        """Return the files that the strings and paths name, apart from logs and empty files.
+
+        A name may be relative to this folder, to the code's, or to one that the code names.
+        """
+        named = list(_existing(self._folders, self._texts))
+        folders = dict.fromkeys(path for path in named if path.is_dir())
+        # The tail of a formatted string begins with a slash.
+        inside = _existing([*self._folders, *folders], [text.lstrip("/") for text in self._texts])
+        files = (path for path in dict.fromkeys([*named, *inside]) if path.is_file())
+        return [file for file in files if file.suffix != ".log" and file.stat().st_size]
+
+
+def _existing(folders: Iterable[Path], names: Iterable[str]) -> Iterator[Path]:
+    for folder, name in product(folders, names):
+        with suppress(OSError, ValueError, RuntimeError):  # Most strings are no paths.
+            if os.access(path := folder / Path(name).expanduser(), os.R_OK):
+                yield path.resolve()
 
 
 def _state(value: Any) -> Iterable[object]:

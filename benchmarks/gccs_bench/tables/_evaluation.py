@@ -61,7 +61,7 @@ class Evaluation:
         z = outputs(self.model, self.test)
         right = (z.argmax(dim=1) == self.test.labels) & z.isfinite().all(dim=1)
         outcomes = {CLEAN: Outcomes.of(right)}
-        if collapsed := collapse(z, self.test.labels, run.diverged):
+        if collapsed := collapse(z, self.test.labels, diverged=run.diverged):
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):
             outcomes[attack.name] = self._outcomes(attack, self.plan.threat_for(attack))

@@ -55,7 +55,8 @@ class Prober:
         inherited = baseline.fingerprint if baseline and row.fine_tuned else None
         if not row.user_code:
             return replace(row, fingerprint=inherited)
-        trainer, loss_value = self.trainer, None
+        trainer = self.trainer
+        loss_value: float | None = None
 
         def probe() -> object:
             nonlocal loss_value

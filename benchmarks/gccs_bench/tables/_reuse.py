@@ -120,7 +120,9 @@ class Reuse:
     def announce(self) -> None:
         """Say which stored results must be measured again, and why."""
         stored, reasons = self.stored, [*self.retraining.values(), *self.retuning.values()]
-        reasons += [f"{name} has been edited, or what it reads has" for name in sorted(self.edited)]
+        reasons += [
+            f"{name} has been edited, or its inputs have changed" for name in sorted(self.edited)
+        ]
         if self.plan.experiment.retune and stored.tuning:
             reasons.append("--retune is given")
         elif not self.plan.experiment.reaudit and (

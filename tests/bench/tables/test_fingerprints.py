@@ -123,6 +123,8 @@ def test_a_change_that_acts_only_in_late_epochs(name):
         "late(lambda: json.loads(Path('weight.json').read_text()))",
         "late(lambda: json.load(open(FILE)))",
         "late(lambda: json.load(open(given)))",
+        "late(lambda: json.load(open(Path('inputs') / 'other.json')))",
+        "late(lambda: json.load(open(f'{FOLDER}/other.json')))",
         "late(lambda: int(os.environ['WEIGHT']))",
         "json.load(open('weight'.lower() + '.json'.lower()))",
         "AT_IMPORT",
@@ -131,8 +133,11 @@ def test_a_change_that_acts_only_in_late_epochs(name):
 def test_a_change_to_what_a_loss_reads(term, monkeypatch):
     def prepare(value):
         Path("weight.json").write_text(str(value))
+        Path("inputs").mkdir(exist_ok=True)
+        Path("inputs/other.json").write_text(str(value))
         monkeypatch.setenv("WEIGHT", str(value))
         define(
+            "FOLDER = os.path.abspath('inputs')\n"
             "FILE = Path('weight.json'); AT_IMPORT = json.loads(FILE.read_text())\n"
             f"def loss(model, x, y, given=None): return ce(model(x), y) + {term}"
         )

@@ -113,16 +113,16 @@ class TrialRunner:
         (model, diverged), settings = self.trained(attempt), self.settings
         images = self.splits[attempt.repeat][1].sample(settings.validation_images)
         z, labels = outputs(model, images), images.labels
-        clean = round(accuracy(z.argmax(dim=1) == labels, labels, settings.balanced), 4)
+        clean = round(accuracy(z.argmax(dim=1) == labels, labels, balanced=settings.balanced), 4)
         unattacked = None if settings.tune_for_clean else 0.0
         trial = Trial(**vars(attempt.hyperparameters), clean=clean, worst_case=unattacked)
         verdict = f"clean {clean:.1%}"
-        if collapsed := collapse(z, labels, diverged):
+        if collapsed := collapse(z, labels, diverged=diverged):
             trial, verdict = replace(trial, collapsed=collapsed), "collapsed"
         elif not settings.tune_for_clean:
             with model.register_forward_pre_hook(tick):
                 survived, warnings = self._attacked(model, *images.tensors())
-            worst = accuracy(survived, labels, settings.balanced)
+            worst = accuracy(survived, labels, balanced=settings.balanced)
             trial = replace(trial, worst_case=round(worst, 4), warnings=warnings)
             verdict += f", robust {worst:.1%}"
         if settings.trial_repeats > 1:
