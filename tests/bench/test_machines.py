@@ -52,7 +52,7 @@ def plain_loss(model, x, y):
 
 def commands_with(module, batch_size):
     shared = f"--dataset digits --model {module}:build --device cpu {batch_size}"
-    training, attacks = "--epochs 2 --train-images 300", "--attack-images 40 --effort quick"
+    training, attacks = "--epochs 2 --train-images 300", "--attack-images 80 --effort quick"
     return [
         f"train {shared} {training} --defense cross-entropy --best-robust-epoch --solved-head "
         "--weight-averaging 0.1 --out model.safetensors",
@@ -76,8 +76,7 @@ def test_no_command_gives_the_network_more_images_than_the_batch_size(in_tmp, mo
 
 @pytest.mark.usefixtures("short_search")
 def test_all_but_training_halves_its_batches_when_memory_runs_out(in_tmp, capsys):
-    room = "(12 if not self.training else 64)"
-    (in_tmp / "cramped.py").write_text(NETWORK.format(room=room))
+    (in_tmp / "cramped.py").write_text(NETWORK.format(room=64))  # The batch size for digits.
     for command in commands_with("cramped", ""):
         assert main(command.split()) in (0, command.startswith("harden")), capsys.readouterr().err
 

@@ -69,8 +69,9 @@ class Trainer:
         if defense.network != RowNetwork():
             blueprint = vars(Blueprint.of(self.setup, defense.network))
             training |= {key: blueprint[key] for key in _OF_THE_NETWORK}
+        seen = ImageRecord.of(self.drawn(seed))
         return trained_checkpoint(
-            model, defense.is_gccs, training, ImageRecord.of(self.drawn(seed))
+            model, training=training, trained_on=seen, is_gccs=defense.is_gccs
         )
 
     def restored(
