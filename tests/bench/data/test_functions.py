@@ -108,12 +108,15 @@ def test_a_table_hardening_and_validation_images(give, train, digits):
     (results,) = Path("runs").glob("mine-data-*/results.json")
     record = json.loads(results.read_text())["protocol"]["data"]
     assert (record["train_images"], record["validation_images"]) == (90, 30)
-    harden = ["harden", "linear:trained", DATA, "--eps=0.1", "--epochs=10", "--effort=quick"]
-    assert main([*harden, "--learning-rate=0.01", "--max-clean-drop=1", "--out=hard"]) == 0
+    untrained = linear.build()  # Training on so few images is sure to improve only such a model.
+    torch.save(untrained.state_dict(), "weights.pt")
+    given = ["weights.pt", "--model=linear:build", "--mean=0", "--std=1"]
+    harden = ["harden", *given, DATA, "--eps=0.05", "--epochs=20", "--effort=quick"]
+    assert main([*harden, "--learning-rate=0.05", "--max-clean-drop=1", "--out=hard"]) == 0
     record = json.loads(Path("hard/hardening.json").read_text())
     assert record["validation"]["images"] == 30
     clean = json.loads(Path("hard/before/audit.json").read_text())["reports"][0]["clean"]
-    assert clean == accuracy(linear.trained(), X, Y)
+    assert clean == accuracy(untrained, X, Y)
     assert main([*harden, "--out=other", "--hold-out=10"]) == 2
 
 
