@@ -36,7 +36,7 @@ class PlainClassifier(nn.Module):
 
 
 def trained_checkpoint(
-    model: GCCSClassifier, is_gccs: bool, training: dict[str, Any], trained_on: ImageRecord
+    model: GCCSClassifier, training: dict[str, Any], trained_on: ImageRecord, *, is_gccs: bool
 ) -> bytes:
     """Return a checkpoint with digests of its training images, so that no audit counts those."""
     tensors, config = contents(model)
