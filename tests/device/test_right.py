@@ -15,6 +15,7 @@ import linear
 from gccs_bench.cli import main
 from gccs_bench.defenses import Context, Defense
 from gccs_bench.defenses._kinds import PARTS
+from gccs_bench.training import augment
 from linear import EPS, X, Y
 from support import Recurrent, Then, accuracy, results_in, save_images, tiny_network
 
@@ -204,8 +205,24 @@ def test_the_commands(device, in_tmp, short_search, digits, gccs_audit):
 def test_hardening(device, in_tmp, digits):
     save_images("photos", *digits.train.sample(300).tensors())
     assert main(["train", "--dataset=photos", "--epochs=6", "--device=cpu", "--out=model"]) == 0
-    flags = ["--dataset=photos", "--eps=0.1", "--epochs=5", "--augmentation=warp", "--effort=quick"]
+    flags = [
+        "--dataset=photos",
+        "--eps=0.1",
+        "--epochs=9",
+        "--learning-rate=0.01",
+        "--effort=quick",
+    ]
     flags += ["--max-clean-drop=1", "--attack-images=20", f"--device={device.type}"]
-    assert main(["harden", "model", *flags, "--out=hard"]) in (0, 1)
-    hardened = json.loads((in_tmp / "hard/hardening.json").read_text())["validation"]["candidates"]
-    assert max(one["clean"] for one in hardened) > 0.7
+    assert main(["harden", "model", *flags, "--out=hard"]) == 0
+    validation = json.loads((in_tmp / "hard/hardening.json").read_text())["validation"]
+    assert validation["chosen"]["clean"] > 0.7
+    assert validation["chosen"]["robust"] > validation["original"]["robust"]
+
+
+def test_warps_are_the_same_as_on_the_cpu(device):
+    x = torch.rand(4, 3, 16, 16)
+    here, there = (
+        augment(images, "warp-flip", torch.Generator().manual_seed(0))
+        for images in (x, x.to(device))
+    )
+    torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=0)

@@ -13,11 +13,13 @@ def run(options: HardenCommand, command_line: str) -> str:
         return ""
     # The failure is raised only here, since inside the block the others would take it for a crash.
     if report.failure:
-        advice = "Try a lower --learning-rate."
-        if report.selection.candidates:
-            advice = (
-                f"Try a smaller --eps or more images. The training is kept in "
-                f"{options.out / 'work'}, so a larger --max-clean-drop repeats none of it."
+        advice = "Try a smaller --eps or more images."
+        if not report.selection.candidates:
+            advice = "Try a lower --learning-rate."
+        elif report.selection.ruled_out:
+            advice += (
+                f" The training is kept in {options.out / 'work'}, so a larger --max-clean-drop "
+                "repeats none of it."
             )
         summary = f"{report}\n\nWrote {options.out / PAGE}, and no weights."
         raise Failure(summary, f"failed: {report.failure}. {advice}", 1)
