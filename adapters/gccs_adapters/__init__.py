@@ -1,4 +1,7 @@
-"""ART and torchattacks for any PyTorch classifier, GCCS or not."""
+"""ART and torchattacks for any PyTorch classifier, whether or not it uses GCCS.
+
+An attack leaves the model's weights, buffers, modes, `requires_grad` and `.grad` as they were.
+"""
 
 from ._attack import attack
 from .toolkits import to_art, to_torchattacks

@@ -17,7 +17,7 @@ from gccs_plugin.torch_guards.modules import placement
 
 
 class TrainingLoss(nn.CrossEntropyLoss):
-    """Any loss, under the one type for which ART passes class indices and TRADES runs."""
+    """Presents any loss as a CrossEntropyLoss, for which ART passes class indices."""
 
     def __init__(self, loss: nn.Module) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class TrainingLoss(nn.CrossEntropyLoss):
 class AnyDevicePGD(ProjectedGradientDescentPyTorch):
     @staticmethod
     def _projection(values: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        """ART projects in float64, which MPS lacks."""
+        """Project on the CPU unless this is CUDA, since ART uses float64 and MPS lacks it."""
         there = values if values.is_cuda else values.cpu()
         projected = ProjectedGradientDescentPyTorch._projection(there, *arguments, **options)
         return projected.to(values.device)
@@ -49,7 +49,7 @@ class Estimator(PyTorchClassifier):
 
     @property
     def _device(self) -> torch.device:
-        """ART would choose the CPU or the current GPU, and move the caller's model there."""
+        """Return the model's own device. ART would move the model to one of its choosing."""
         return placement(self._model)[0]
 
     @_device.setter
@@ -58,7 +58,7 @@ class Estimator(PyTorchClassifier):
 
     @property
     def is_rnn(self) -> bool:
-        """ART would attack it in train mode, for cuDNN's sake. Guarded switches cuDNN off."""
+        """Deny being recurrent, or ART would attack in train mode for cuDNN's sake."""
         return False
 
     @is_rnn.setter
@@ -106,7 +106,7 @@ class Estimator(PyTorchClassifier):
 
     @contextmanager
     def _attack_loss(self) -> Iterator[None]:
-        """Summed, so that an image's gradient does not depend on the size of its batch."""
+        """Use summed cross-entropy, so that an image's gradient does not depend on its batch."""
         training_loss, self._loss = self._loss, nn.CrossEntropyLoss(reduction="sum")
         try:
             yield

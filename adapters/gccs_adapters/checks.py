@@ -14,7 +14,7 @@ _LEAST_ROUNDING, _ROUNDING_STEPS = 1e-5, 4
 
 
 def checked_images(x: Tensor, undone: Statistics | None = None) -> Tensor:
-    """`x` as contiguous float32, on its own device, with the normalisation `undone`."""
+    """Return `x` as contiguous float32 on its own device, with the normalisation `undone`."""
     if not isinstance(x, Tensor) or x.ndim != 4:
         raise ValueError(f"Images must be one N×C×H×W tensor; got {describe(x)}.")
     if x.numel() == 0:
@@ -47,7 +47,7 @@ def checked_labels(y: object, count: int, num_classes: int, name: str = "Labels"
 
 
 def label_tensor(y: Any, count: int, name: str = "Labels") -> Tensor:
-    """A copy. Binary losses want a column of floats, so whole floats count as indices."""
+    """Return a copy of the labels as indices. Whole floats count, as binary losses use them."""
     try:
         labels = torch.as_tensor(y).detach().clone()
     except (TypeError, ValueError, RuntimeError) as error:

@@ -22,7 +22,7 @@ def to_art(
     optimizer: torch.optim.Optimizer | None = None,
     loss: nn.Module | None = None,
 ) -> Any:
-    """An ART `PyTorchClassifier` that shares `model`'s weights, for images in [0, 1].
+    """Return an ART `PyTorchClassifier` that shares `model`'s weights, for images in [0, 1].
 
     Attacks see each image's own cross-entropy. `fit` and ART's trainers use `optimizer` and
     `loss`, which by default is a wrapped model's GCCS loss, or else cross-entropy.
@@ -59,7 +59,10 @@ def generate_with_art(method: Any, x: Tensor, y: Tensor, num_classes: int) -> Te
 
 
 def to_torchattacks(model: nn.Module) -> nn.Module:
-    """A module for any torchattacks attack. It shares `model`'s weights, and never changes it."""
+    """Return a module for any torchattacks attack.
+
+    It shares `model`'s weights, and never changes it.
+    """
     return Guarded(model)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class HeadError(ValueError):
-    """A network's last layer was not found. A command can advise on that in its own terms."""
+    """Reports that a network's last layer was not found, so that a command can add advice."""
 
     def __init__(self, message: str, candidates: str = "") -> None:
         super().__init__(message)

@@ -10,7 +10,7 @@ from .checks import check_choice
 
 
 def option_types(kind: Any) -> dict[str, Any]:
-    """A class's options are the keyword arguments that its dataclass fields give it."""
+    """Return the types of a class's options, which are its dataclass fields."""
     return {f.name: f.type for f in fields(kind) if f.init} if is_dataclass(kind) else {}
 
 

@@ -12,12 +12,12 @@ Class = TypeVar("Class", bound=type)
 
 class Registry(Generic[T]):
     def __init__(self, kind: str, *required: str) -> None:
-        """Besides a `name` and its abstract methods, each class needs the `required` attributes."""
+        """Start a registry whose classes need a `name` and the `required` attributes."""
         self.kind, self._required = kind, ("name", *required)
         self.classes: dict[str, type[T]] = {}
 
     def add(self, new: Class) -> Class:
-        """A class decorator. It refuses a half-made class where that is defined."""
+        """Register a class, as a decorator. An incomplete class is refused where it is defined."""
         missing = [name for name in self._required if not hasattr(new, name)]
         if inspect.isabstract(new):
             missing += sorted(vars(new)["__abstractmethods__"])

@@ -12,7 +12,7 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def checked_statistics(statistics: Statistics) -> tuple[Numbers, Numbers]:
-    """A user's mean and std, with as many numbers in one as in the other."""
+    """Check a user's mean and std, and return them with as many numbers in each."""
     try:
         mean, std = torch.broadcast_tensors(
             *(
@@ -36,7 +36,7 @@ def checked_statistics(statistics: Statistics) -> tuple[Numbers, Numbers]:
 
 
 class Normalize(nn.Module):
-    """(x - mean) / std for each channel, inside the model so that attacks see [0, 1] pixels.
+    """Computes (x - mean) / std for each channel, so that attacks see pixels in [0, 1].
 
     With `bgr`, the channels are reversed first.
     """
@@ -60,7 +60,7 @@ class Normalize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = (self._reordered(self._checked(x)) - self.mean).div_(self.std)
-        return scaled.to(x.dtype) if x.is_floating_point() else scaled  # As half weights need.
+        return scaled.to(x.dtype) if x.is_floating_point() else scaled  # Half weights need this.
 
     def undo(self, x: Tensor) -> Tensor:
         return self._reordered(self._checked(x) * self.std + self.mean)
@@ -80,7 +80,7 @@ class Normalize(nn.Module):
 
 
 def normalises_itself(model: nn.Module) -> bool:
-    """Whether it holds a layer that is known to do so: ours, or torchvision's."""
+    """Return whether the model holds our normalising layer, or torchvision's."""
     return any(
         isinstance(part, Normalize)
         or (

@@ -26,7 +26,7 @@ def check_image_shape(shape: Sequence[int], source: object) -> None:
 
 
 def outline(build: Callable[[], nn.Module]) -> nn.Module | None:
-    """The network with shapes but no memory; None for one that needs values to be built."""
+    """Build the network with shapes but no memory, or return None if it needs real values."""
     try:
         with torch.device("meta"):
             return build()

@@ -6,14 +6,14 @@ from torch import Tensor
 
 
 def competing_outputs(z: Tensor, labels: Tensor) -> Tensor:
-    """`z`, with each row's own class at minus infinity."""
+    """Return `z` with the output of each row's own class at minus infinity."""
     return z.scatter(1, labels[:, None], -math.inf)
 
 
 def margins(
     z: Tensor, labels: Tensor, competitors: Tensor | None = None, *, softness: float = 0.0
 ) -> Tensor:
-    """A competing class's output minus the true class's: above zero where the model is wrong.
+    """Return a competing class's output less the true one's, which is positive for a mistake.
 
     That is the best other class, unless `competitors` names it. `softness` softens the maximum.
     """

@@ -18,14 +18,15 @@ _checkpointed: WeakSet[nn.Module] = WeakSet()
 
 
 def call_without_checkpoints(model: Callable[..., Any], x: Tensor) -> Any:
-    """`model(x)`, with no reentrant checkpoint in the graph from `x` to its output."""
+    """Return `model(x)`, with no reentrant checkpoint in the graph from `x` to the output."""
     if model not in _checkpointed:
         output = model(x)
         if not has_reentrant_checkpoint(output):
             return output
         _checkpointed.add(model)  # type: ignore[arg-type]
     if torch.is_grad_enabled() and not x.requires_grad:
-        x = x.detach().requires_grad_().clone()  # Or a first block would leave no node to replace.
+        # Without a gradient, a first block would leave no node to replace.
+        x = x.detach().requires_grad_().clone()
     mode = _Inlined()
     with mode:
         output = model(x)

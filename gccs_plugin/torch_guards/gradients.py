@@ -17,14 +17,14 @@ def has_inference_tensors(model: nn.Module) -> bool:
 
 
 def gradient_of(values: Tensor, points: Tensor, keeps_graph: bool = False) -> Tensor:
-    """Of their sum. It is zero where these points have taken a branch that has none."""
+    """Return the gradient of the sum of `values`, or zeros if they do not depend on `points`."""
     if not values.requires_grad:
         return torch.zeros_like(points)
     return torch.autograd.grad(values.sum(), points, None, keeps_graph, materialize_grads=True)[0]
 
 
 def gradient_failure(model: nn.Module, images: Tensor) -> str | None:
-    """Why a model that returns logits, and runs on these images, has no gradient.
+    """Return why a model that runs on these images has no gradient, or None if it has one.
 
     Any other error of its backward pass is raised, since a weaker attack would hide it.
     """
@@ -44,7 +44,9 @@ def _lack_of_gradient(model: nn.Module, points: Tensor) -> str | None:
     try:
         (gradient,) = torch.autograd.grad(total, points, allow_unused=True)
     except RuntimeError as error:
-        lacks_kernel = "not implemented for" in str(error)  # For this type or device alone.
+        lacks_kernel = "not implemented for" in str(
+            error
+        )  # Then only this dtype or device lacks it.
         is_undefined = isinstance(error, NotImplementedError) and not lacks_kernel
         if not (is_undefined or _NO_DERIVATIVE.search(str(error))):
             raise

@@ -26,7 +26,7 @@ _RECURRENT = ("lstm", "gru", "rnn")
 
 @contextmanager
 def exact_fp32() -> Iterator[None]:
-    """No TF32 or bf16 inside float32 products, whichever of torch's two interfaces allowed it."""
+    """Forbid TF32 and bf16 inside float32 products, through both of torch's interfaces."""
     if _are_exact(_CUDNN + _OTHERS):
         yield
         return
@@ -40,7 +40,7 @@ def exact_fp32() -> Iterator[None]:
         for group, older_flag in ((_CUDNN, _older_cudnn_flag), (_OTHERS, _older_matmul_flag)):
             if not _are_exact(group):
                 overridden |= {setting: before[setting] for setting in group}
-                # It must agree, or reading it raises. If it raises already, it stays as it is.
+                # The older flag must agree, or reading it raises. One that raises now is left.
                 with suppress(RuntimeError):
                     older_flag(stack)
                 for setting in group:
@@ -49,7 +49,7 @@ def exact_fp32() -> Iterator[None]:
 
 
 def call_exactly(function: Callable[..., T], *arguments: Any) -> T:
-    """Under `exact_fp32`, even if it reads cuDNN's older flag, as `cudnn.flags()` does."""
+    """Call a function under `exact_fp32`, even one that reads cuDNN's older TF32 flag."""
     with exact_fp32():
         try:
             return function(*arguments)
@@ -86,7 +86,7 @@ def _restore_precisions(values: dict[Any, str]) -> None:
 
 
 def is_recurrent(model: nn.Module) -> bool:
-    """Scripted and exported models keep only the names of their layers."""
+    """Return whether the model has a recurrent layer, even in a scripted or exported graph."""
     for part in model.modules():
         names = [getattr(part, "original_name", "")]
         if isinstance(part, torch.fx.GraphModule):
@@ -98,7 +98,10 @@ def is_recurrent(model: nn.Module) -> bool:
 
 @contextmanager
 def without_cudnn(wanted: bool) -> Iterator[None]:
-    """Its recurrent layers have no backward pass in eval mode, and never a second one."""
+    """Switch cuDNN off if `wanted`.
+
+    Its recurrent layers have no backward pass in eval mode, and never a second derivative.
+    """
     was_enabled = _backends.cudnn.enabled
     _backends.cudnn.enabled = was_enabled and not wanted
     try:
@@ -109,7 +112,7 @@ def without_cudnn(wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def twice_differentiable(model: nn.Module) -> Iterator[None]:
-    """Fused attention and compiled code have no second derivative either."""
+    """Avoid the kernels that lack a second derivative, such as fused attention."""
     with sdpa_kernel(SDPBackend.MATH), without_cudnn(is_recurrent(model)), uncompiled():
         yield
 
@@ -122,7 +125,7 @@ def uncompiled() -> AbstractContextManager[object]:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read when cuBLAS first runs.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its start.
     was_on = torch.are_deterministic_algorithms_enabled()
     warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True)

@@ -10,7 +10,7 @@ def is_timm(module: nn.Module) -> bool:
 
 
 def is_torchvision(module: nn.Module, *class_names: str) -> bool:
-    """With `class_names`, it must also be of one of those classes."""
+    """Return whether this is a torchvision network, and of one of `class_names` if given."""
     return any(
         kind.__module__.startswith("torchvision.models.")
         and (not class_names or kind.__name__ in class_names)
@@ -26,12 +26,12 @@ def is_hugging_face(module: nn.Module) -> bool:
 
 
 def stock_networks(module: nn.Module) -> list[nn.Module]:
-    """The outermost of those libraries' networks in `module`, which may itself be one."""
-    # vars(), because an adapter passes attributes on from the network inside it.
+    """Return the outermost timm, torchvision and Hugging Face networks in `module`."""
+    # This reads vars() because an adapter passes attributes on from the network inside it.
     if vars(module).get("pretrained_cfg") or is_hugging_face(module):
         return [module]
     stem = first_convolution(module) if is_torchvision(module) else None
-    if stem is not None and stem.in_channels in (1, 3):  # Or it is only one of their blocks.
+    if stem is not None and stem.in_channels in (1, 3):  # Otherwise it is only a block.
         return [module]
     inside = (network for child in module.children() for network in stock_networks(child))
     return list(dict.fromkeys(inside))

@@ -9,7 +9,7 @@ from torch import nn
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """The device and dtype in which `module` takes its input."""
+    """Return the device and dtype in which `module` takes its input."""
     for tensor in chain(module.parameters(), module.buffers()):
         if tensor.is_floating_point():
             return tensor.device, tensor.dtype
@@ -26,7 +26,7 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        # Through train(), parents first: some layers clear their eval-mode caches there.
+        # This goes through train(), parents first, since some layers clear their caches there.
         for part, mode in modes:
             if part.training != mode:
                 _set_mode(part, mode)
@@ -47,7 +47,7 @@ def frozen(module: nn.Module) -> Iterator[None]:
 def _set_mode(module: nn.Module, training: bool) -> None:
     try:
         module.train(training)
-    except NotImplementedError:  # From torch.export, whose graph has one mode for good.
+    except NotImplementedError:  # A graph from torch.export has one fixed mode.
         module.training = training
         for child in module.children():
             _set_mode(child, training)

@@ -10,7 +10,7 @@ _USUAL_KEYS = ("logits", "logit", "out", "output", "scores")
 
 
 def logits_in(output: object, model: nn.Module) -> Tensor:
-    """From a tensor, an object with `.logits`, a dict or a tuple. It never guesses silently."""
+    """Return the logits from a tensor, an object with `.logits`, a dict or a tuple."""
     if isinstance(output, Tensor):
         return output
     if isinstance(named := getattr(output, "logits", None), Tensor):
@@ -33,7 +33,11 @@ def logits_in(output: object, model: nn.Module) -> Tensor:
 
 
 def _likeliest(candidates: list[Tensor], model: nn.Module) -> Tensor | None:
-    """Logits come first or, beside features, are the narrower. The last layer settles a clash."""
+    """Choose the logits among several tensors, or return None if that is unclear.
+
+    Logits usually come first, and are narrower than features. Where those two signs disagree, the
+    width of the last layer decides.
+    """
     first, narrowest = candidates[0], min(candidates, key=lambda part: part.shape[1:])
     if first is narrowest:
         return first

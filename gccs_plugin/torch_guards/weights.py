@@ -10,7 +10,7 @@ _NEAR_BOUND = 0.7
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Some networks, such as MNASNet, refuse a plain dict, which lacks their layers' versions."""
+    """Load a plain dict of weights, adding the layers' versions that MNASNet insists on."""
     versioned = network.state_dict()
     versioned.clear()
     versioned.update(weights)
@@ -19,7 +19,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 @torch.no_grad()
 def is_untrained(network: nn.Module) -> bool:
-    """Whether some layer is plainly as it was initialised, and none is plainly not."""
+    """Return whether some layer is clearly as it was initialised, and none is clearly not."""
     found = False
     for part in network.modules():
         weight, bias = map(dict(part.named_parameters(recurse=False)).get, ("weight", "bias"))
@@ -38,20 +38,20 @@ def is_untrained(network: nn.Module) -> bool:
 
 @torch.no_grad()
 def is_trained(network: nn.Module) -> bool:
-    """Whether some normalisation layer's scales have moved apart."""
+    """Return whether some normalisation layer's scales have moved apart."""
     named = network.named_parameters()
-    scales = (one for name, one in named if name.rpartition(".")[2] == "weight")
-    known = (one for one in scales if not nn.parameter.is_lazy(one))
-    return any(one.ndim == 1 and len(one.unique()) > 1 for one in known)
+    scales = (weight for name, weight in named if name.rpartition(".")[2] == "weight")
+    known = (weight for weight in scales if not nn.parameter.is_lazy(weight))
+    return any(weight.ndim == 1 and len(weight.unique()) > 1 for weight in known)
 
 
 def _has_default_spread(weight: Tensor) -> bool:
-    """PyTorch draws evenly within ±1/√fan_in, and any training crosses that bound."""
+    """Return whether the weights fill PyTorch's initial range of ±1/√fan_in and stay in it."""
     return _NEAR_BOUND < float(weight.abs().max()) * weight[0].numel() ** 0.5 <= 1 + 1e-6
 
 
 def weights_digest(network: nn.Module) -> str | None:
-    """The SHA-256 of the state dict's tensors, in their order. None if it has none."""
+    """Return the SHA-256 of the state dict's tensors in order, or None if there are none."""
     digest, tensors = hashlib.sha256(), list(_tensors(list(network.state_dict().values())))
     for tensor in tensors:
         plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
@@ -62,6 +62,6 @@ def weights_digest(network: nn.Module) -> str | None:
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple):  # As a quantised layer packs them.
+    elif isinstance(value, list | tuple):  # A quantised layer packs its weights so.
         for part in value:
             yield from _tensors(part)

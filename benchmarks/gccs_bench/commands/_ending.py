@@ -16,5 +16,5 @@ def show(text: str) -> None:
         text = text.replace("∞", "inf")
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
-    except BrokenPipeError:  # As under `| head`. Anything further would fail again.
+    except BrokenPipeError:  # This happens under `| head`, and any later write would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

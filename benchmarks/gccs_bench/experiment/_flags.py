@@ -13,7 +13,7 @@ _FIRST_HEADINGS = ("rows", "audit", "hardening", "report", "defense and output",
 
 
 def add_flags(parser: argparse.ArgumentParser, schema: type[Command], show_all: bool) -> None:
-    """The parser then returns the text of the flags that were given, and nothing else."""
+    """Add a command's flags. The parser then returns only the text of those that were given."""
     groups = {heading: parser.add_argument_group(heading) for heading in _FIRST_HEADINGS}
 
     def add(_parser: object, *spellings: str, dest: str, **built: Any) -> None:
@@ -48,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Command], show_all: 
 
 
 def _heading(schema: type[Section], option: str) -> str:
-    """That of the first section which has the option."""
+    """Return the heading of the first section that has the option."""
     sections = (one for one in reversed(schema.__mro__) if issubclass(one, Section))
     return next(one.heading for one in sections if option in one.model_fields)
 

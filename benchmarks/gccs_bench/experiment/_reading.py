@@ -24,12 +24,15 @@ def flag_name(option: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what its byte order mark says, as Notepad and PowerShell write one."""
+    """Read a file as UTF-8, or in the encoding that its byte order mark states."""
     return path.read_text(json.detect_encoding(path.read_bytes()))
 
 
 def read_options(schema: type[C], arguments: Mapping[str, Any]) -> C:
-    """An argument of None is as one that was left out. Arguments beat the file in `config`."""
+    """Build a command's options from its arguments and from the file in `config`.
+
+    Arguments take precedence over the file. An argument of None counts as left out.
+    """
     given = {name: value for name, value in arguments.items() if value is not None}
     for name in given:
         check_known("There is no option", name, schema.model_fields)
@@ -50,14 +53,17 @@ def read_options(schema: type[C], arguments: Mapping[str, Any]) -> C:
 
 
 def check_own_options(options: Command, used: Collection[str]) -> None:
-    """A table for a row or an attack that a flag took out of the experiment is no mistake."""
+    """Refuse a config's table of options if it names no defense or attack of the command.
+
+    It is no mistake if the config names that defense or attack, and a flag has taken it out.
+    """
     complaint = f"{options.config or 'options'} has the unknown row or attack"
     for name in options.options:
         check_known(complaint, name, [*used, *options.listed_in_config])
 
 
 def _read_config(path: Path, schema: type[Command]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its keys that stand for flags, and its tables."""
+    """Return a config file's keys that stand for flags, and its tables."""
     try:
         plain = tomllib.loads(read_text(path))
         json.dumps(plain, allow_nan=False)  # It goes into results.json.
@@ -83,7 +89,7 @@ def _read_config(path: Path, schema: type[Command]) -> tuple[dict[str, Any], dic
 
 
 def _own_options(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys as Python spells them, and "2/255" as a number."""
+    """Return the options with keys as Python spells them, and with "2/255" as a number."""
     if isinstance(steps := table.get("steps"), int) and steps > MAX_REPEATS:
         raise ValueError(f"steps = {steps} is past the limit of {MAX_REPEATS:,}.")
     return {key.replace("-", "_"): _as_number(value) for key, value in table.items()}

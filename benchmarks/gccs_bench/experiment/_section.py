@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 @dataclass(frozen=True)
 class Flag:
-    """How an option appears on the command line."""
+    """Describes how an option appears on the command line."""
 
     help: str
     metavar: str | None = None
@@ -17,7 +17,7 @@ class Flag:
 
 
 class Section(BaseModel):
-    """Options that belong together. The help lists them under `heading`."""
+    """Holds options that belong together. The help lists them under `heading`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -25,7 +25,7 @@ class Section(BaseModel):
 
     @classmethod
     def of(cls, options: "Section") -> Self:
-        """This section of a larger set of options."""
+        """Return this section of a larger set of options."""
         return cls.model_construct(**{name: getattr(options, name) for name in cls.model_fields})
 
     def but(self, **changes: Any) -> Self:

@@ -15,14 +15,14 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 MAX_COUNT = 10**9
-MAX_REPEATS = 100_000  # Of epochs and of an attack's steps.
+MAX_REPEATS = 100_000  # This bounds the epochs, and an attack's steps.
 MAX_LISTED = 1000
 _MAX_SEED = 2**63 - 1
 _LARGEST_SIDE = 2048  # A checkpoint holds no larger colour image.
 
 
 def number(value: Any) -> float:
-    """Zero or more, as a decimal or a fraction."""
+    """Read a number of zero or more, written as a decimal or as a fraction."""
     above, slash, below = _text(value).partition("/")
     try:
         parsed = float(above) / (float(below) if slash else 1)
@@ -76,7 +76,7 @@ def _each(value: Any) -> list[Any]:
 
 
 def _items(value: Any) -> list[str]:
-    """A list, or one text with commas."""
+    """Return the items of a list, or of one text with commas."""
     items = [part.strip() for one in _each(value) for part in _text(one).split(",") if part.strip()]
     if len(items) > MAX_LISTED:
         raise ValueError(f"the list is past the limit of {MAX_LISTED:,} values")

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 from gccs_plugin.threat_models.norms import NORMS, Norm
 
-LEVELS = 255  # Of a byte, in which small budgets are quoted.
+LEVELS = 255  # Small budgets are quoted in the levels of a byte.
 
 
 def eps_text(eps: float) -> str:
-    """As a person would have typed it: 0.2, 2/255 or 0.5/255."""
+    """Write a budget as a person would have typed it: 0.2, 2/255 or 0.5/255."""
     if _is_short(eps * LEVELS) and not _is_short(eps):
         return f"{eps * LEVELS:g}/{LEVELS}"
     return f"{eps:g}"
 
 
 def budget_text(norm: str, eps: float) -> str:
-    """Such as "L∞ 2/255"."""
+    """Write a budget with its norm, such as "L∞ 2/255"."""
     return f"{NORMS[norm].symbol} {eps_text(eps)}"
 
 

@@ -7,7 +7,7 @@ from pydantic_core import core_schema
 
 
 class WarningRecord(str):
-    """It is also the text "kind: detail", which is how it is printed and stored."""
+    """Holds a warning. It is also the text "kind: detail", as it is printed and stored."""
 
     kind: str
     detail: str

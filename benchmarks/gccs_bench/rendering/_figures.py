@@ -13,7 +13,7 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a name is only a $.
     "text.usetex": False,
     "font.size": 9,
-    "axes.titley": 1.0,  # Or every drawing measures the axes, to place the title.
+    "axes.titley": 1.0,  # Otherwise every drawing measures the axes to place the title.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.

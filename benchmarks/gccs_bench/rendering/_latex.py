@@ -10,7 +10,7 @@ from pylatexenc.latexencode import unicode_to_latex
 from ._text import TextTable, column_groups, one_line
 
 PREAMBLE = r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs}."
-# In points, at 10 pt. The two-column article class is among the narrowest.
+# These widths are in points, for 10 pt text. The two-column article class is among the narrowest.
 _COLUMN, _PAGE, _GAP, _LONGEST_NAME = 229, 469, 8, 170
 _HEADING_LETTERS = 11  # A longer heading is broken.
 
@@ -27,7 +27,7 @@ class PaperColumn:
     heading: str
     cells: list[Cell]
     above: tuple[str, ...] = ()  # The lines of a heading that it shares with its neighbours.
-    is_attached: bool = False  # Never parted from the column before it.
+    is_attached: bool = False  # If so, it always stays beside the column before it.
     is_stressed: bool = False
 
 
@@ -52,7 +52,10 @@ class PaperTable:
         )
 
     def latex(self, label: str, notes: str) -> str:
-        """Nothing is shrunk. Columns that do not fit the page go to a further block below."""
+        """Return the table as LaTeX.
+
+        Columns that do not fit go to a further block, so no text shrinks.
+        """
         longest = max(map(_points, ["Defense", *self.names]))
         widths = [min(longest, _LONGEST_NAME), *map(self._width, self.columns)]
         names = "l" if longest <= _LONGEST_NAME else f"p{{{_LONGEST_NAME}pt}}"
@@ -107,7 +110,7 @@ def _shared_headings(columns: list[PaperColumn]) -> list[str]:
 
 
 def _figures(column: PaperColumn) -> list[str]:
-    """Spreads are padded, so that the means line up."""
+    """Write a column's figures, with the spreads padded so that the means line up."""
     longest, found = max(len(cell.spread) for cell in column.cells), []
     for cell in column.cells:
         text = rf"\textbf{_escaped(cell.text)}" if cell.is_best else _escaped(cell.text)
@@ -131,7 +134,7 @@ def _row(cells: Sequence[str]) -> str:
 
 
 def _points(text: str) -> int:
-    """A little more than its width in Computer Modern, which is wider than Times."""
+    """Return a little more than a text's width in Computer Modern, which is wider than Times."""
     narrow = sum(letter in " .,:-fijlt()" for letter in text)
     wide = sum(letter.isupper() or letter in "mw+" or not letter.isascii() for letter in text)
     return round(5.2 * len(text) - 1.9 * narrow + 2.8 * wide)

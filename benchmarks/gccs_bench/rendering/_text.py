@@ -18,7 +18,7 @@ BLANK = "–"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _WIDEST, _NARROWEST = 100, 30
 _GAP = 2
-_NAME_SHARE = 0.4  # Of a terminal's width. A longer name wraps.
+_NAME_SHARE = 0.4  # A name wraps beyond this share of the terminal's width.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TextTable:
     title: str
     header: list[str]
     rows: list[list[str]]
-    text_columns: int = 1  # Those after them hold numbers.
+    text_columns: int = 1  # The columns after this many hold numbers.
     stressed: str | None = None  # The heading of the column that a page makes stand out.
     attached: frozenset[int] = frozenset()  # Columns that are never parted from the one before.
     above: dict[int, tuple[str, ...]] = field(default_factory=dict)  # Lines over a heading.
@@ -39,13 +39,13 @@ class TextTable:
         text_columns: int = 1,
         stressed: str | None = None,
     ) -> "TextTable":
-        """From each row's cells by their headings. A column of blanks is left out."""
+        """Build a table from each row's cells, keyed by heading. An empty column is left out."""
         header = [heading for heading in rows[0] if any(row[heading] != BLANK for row in rows)]
         cells = [[row[heading] for heading in header] for row in rows]
         return cls(title, header, cells, text_columns, stressed)
 
     def __str__(self) -> str:
-        """Fitted to the terminal. Columns that do not fit go to a further table below."""
+        """Fit the table to the terminal. Columns that do not fit go to a further table below."""
         width = terminal_width()
         widths = self._widths(width)
         groups = column_groups(widths, width, _GAP, self.attached)
@@ -90,7 +90,7 @@ class TextTable:
 def column_groups(
     widths: list[int], width: int, gap: int, attached: Collection[int]
 ) -> Iterator[list[int]]:
-    """Each begins with the column of names."""
+    """Split the columns into groups that fit. Each group begins with the column of names."""
     group = [0]
     for column in (at for at in range(1, len(widths)) if at not in attached):
         new = [column, column + 1] if column + 1 in attached else [column]
@@ -106,7 +106,7 @@ def terminal_width() -> int:
 
 
 def wrapped(text: str, indent: str = "", split_words: bool = True, width: int | None = None) -> str:
-    """Without `split_words`, a long path stays in one piece, so that it can be copied."""
+    """Wrap a text. Without `split_words`, a long path stays whole so that it can be copied."""
     return textwrap.fill(
         one_line(text),
         width or terminal_width(),
@@ -122,11 +122,11 @@ def one_line(text: str) -> str:
 
 def markdown_text(text: str) -> str:
     escaped = re.sub(r"([\\`*_\[\]<>|&~$@#])", r"\\\1", one_line(text))
-    return re.sub(r"(:(?=//)|(?<=www)\.)", r"\\\1", escaped)  # Or it would become a link.
+    return re.sub(r"(:(?=//)|(?<=www)\.)", r"\\\1", escaped)  # This keeps it from becoming a link.
 
 
 def csv_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Return a text that a spreadsheet will not run, even if it starts like a formula."""
     return f"'{one_line(text)}" if text.lstrip().startswith(_FORMULA_STARTS) else one_line(text)
 
 

@@ -50,7 +50,7 @@ class L2(Norm):
         for _ in range(_PROJECTION_ROUNDS):
             moved = torch.addcmul(ball.centre, t, offset)
             clipped = moved.clamp(0, 1)
-            is_clipped = moved.ne_(clipped)  # As floats, which a CPU multiplies far faster.
+            is_clipped = moved.ne_(clipped)  # A CPU multiplies a mask of floats far faster.
             spent = self._divisor(clipped.sub_(ball.centre).mul_(is_clipped)).square()
             left = (ball.eps**2 - spent).clamp_min(0).sqrt()
             free = offset.addcmul(offset, is_clipped, value=-1)
@@ -58,7 +58,7 @@ class L2(Norm):
         return torch.addcmul(ball.centre, t, offset).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
-        # Scaled first, since the squares of a tiny gradient underflow.
+        # It is scaled first, since the squares of a tiny gradient underflow.
         scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
         usable = unblocked((gradient / scale).nan_to_num(0, 0, 0), points)
         return usable / self._divisor(usable)

@@ -15,39 +15,41 @@ from ...torch_guards.devices import rows_of
 # A pixel near 1 has a float32 step of 6e-8, and a toolkit may round a few times.
 PIXEL_ROUNDING = 3e-7
 _RELATIVE_ROUNDING = 1e-5
-_PATCH_SIZE = 0.4  # A share of eps.
+# A move of the gradient-free search is this share of eps. Larger moves are accepted less often.
+_PATCH_SIZE = 0.4
 
-Radius = float | Tensor  # One for all images, or one for each, shaped as `Norm.size` returns it.
+# A radius is one number for all images, or one for each in the shape that `Norm.size` returns.
+Radius = float | Tensor
 
 
 class Norm(ABC):
-    """A measure of a change, within which the audit and adversarial training can search."""
+    """Measures a perturbation, and gives attacks the steps that they need to search within it."""
 
     name: str
     symbol: str
     order: float
-    largest_eps = math.inf  # Whatever the image's size.
+    largest_eps = math.inf  # This limit holds for images of any size.
     has_usual_eps = False  # Whether the field has budgets that can serve as defaults.
     example_eps = 0.5
     is_sparse = False  # Whether a change leaves most values alone.
     is_whole = False  # Whether its sizes are whole numbers.
-    momentum = 0.0  # The least share of the earlier gradients in each step's.
+    momentum = 0.0  # Each step's direction has at least this share of earlier gradients.
 
     def size(self, change: Tensor) -> Tensor:
-        """One number for each image, in a shape that broadcasts against it."""
+        """Return the norm of each image's perturbation, in a shape that broadcasts against it."""
         pixels = tuple(range(1, change.ndim))
         return torch.linalg.vector_norm(change, self.order, dim=pixels, keepdim=True)
 
     def diameter(self, values: int) -> float:
-        """The distance from a black image to a white one."""
+        """Return the distance from a black image to a white one."""
         return values ** (1 / self.order)
 
     def spread_evenly(self, eps: float, values: int) -> float:
-        """What each value moves by, if all share a change as long in L2 as the ball's longest."""
+        """Return what each value moves by, if the ball's largest L2 change is spread over all."""
         return eps / self.diameter(values)
 
     def with_rounding(self, eps: float, values: int) -> float:
-        """The largest size that still counts as within `eps`."""
+        """Return the largest size that still counts as within `eps`."""
         return eps * (1 + _RELATIVE_ROUNDING) + PIXEL_ROUNDING * self.diameter(values)
 
     def budget_text(self, eps: float) -> str:
@@ -62,37 +64,37 @@ class Norm(ABC):
 
     @abstractmethod
     def project(self, ball: "Ball", points: Tensor) -> Tensor:
-        """The nearest points that lie in the ball and in [0, 1]."""
+        """Return the nearest points that lie in the ball and in [0, 1]."""
 
     @abstractmethod
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
-        """The direction of a step, whatever the gradient's size; none where that is NaN."""
+        """Return the direction of steepest ascent at unit length, or zero for a NaN gradient."""
 
     @abstractmethod
     def noise(self, like: Tensor, eps: Radius) -> Tensor:
-        """A random change of size at most `eps`."""
+        """Return a random perturbation of size at most `eps`."""
 
     def step(self, ball: "Ball", points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
-        """The next points of an ascent."""
+        """Return the next points of a gradient ascent."""
         direction = self.steepest(gradient, points)
         if isinstance(size, Tensor):
             return self.project(ball, points + size * direction)
         return self.project(ball, points.add(direction, alpha=size))
 
     def gain(self, ball: "Ball", points: Tensor, gradient: Tensor) -> Tensor:
-        """How much a function with this gradient rises for each unit that eps grows."""
+        """Return how much a function with this gradient rises for each unit that eps grows."""
         usable = unblocked(gradient.nan_to_num(0, 0, 0), points)
         return (usable * self.steepest(usable, points)).flatten(1).sum(dim=1)
 
     def rescaled(self, ball: "Ball", points: Tensor, factor: Tensor) -> Tensor:
-        """Points from a ball whose radius was multiplied by `factor`, moved along with it."""
+        """Move points along with their ball, whose radius was multiplied by `factor`."""
         return self.project(ball, ball.centre.lerp(points, factor))
 
     def random_point(self, ball: "Ball") -> Tensor:
         return self.project(ball, ball.centre + self.noise(ball.centre, ball.eps))
 
     def patched(self, ball: "Ball", points: Tensor, patch: Tensor) -> Tensor:
-        """A move of the gradient-free search: along a patch of signs, and back to the surface."""
+        """Make a gradient-free move along a patch of signs, and go back to the ball's surface."""
         offset = points - ball.centre + patch * (_PATCH_SIZE * ball.eps / self._divisor(patch))
         return (ball.centre + offset * (ball.eps / self._divisor(offset))).clamp_(0, 1)
 
@@ -100,7 +102,7 @@ class Norm(ABC):
         return eps * factor
 
     def checked(self, eps: object, values: int | None = None) -> float:
-        """`values` is the size of an image, once that is known."""
+        """Return `eps` if it is valid. `values` is the size of an image, once that is known."""
         budget = check_number("eps", eps, allow_zero=True)
         if budget > self.largest_eps:
             raise ValueError(
@@ -114,15 +116,15 @@ class Norm(ABC):
 
 
 def unblocked(gradient: Tensor, points: Tensor) -> Tensor:
-    """Zero where it would take a value out of [0, 1]."""
-    # Masks as floats, which a CPU multiplies far faster.
+    """Return the gradient with zeros wherever it would take a value out of [0, 1]."""
+    # The masks are floats, which a CPU multiplies far faster.
     can_fall, can_rise = points.clone().gt_(0), points.clone().lt_(1)
     return (gradient.clamp_max(0) * can_fall).addcmul_(gradient.clamp_min(0), can_rise)
 
 
 @dataclass(frozen=True, eq=False)
 class Ball:
-    """The images that an attacker may choose from: a norm's ball, cut off at [0, 1]."""
+    """Holds the images that an attacker may choose from: a norm's ball, cut off at [0, 1]."""
 
     centre: Tensor
     eps: Radius
@@ -138,7 +140,7 @@ class Ball:
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """The least and the most that any one pixel can be."""
+        """Return the lowest and the highest value that each pixel can take."""
         return (self.centre - self.eps).clamp_min_(0), (self.centre + self.eps).clamp_max_(1)
 
     def project(self, points: Tensor) -> Tensor:

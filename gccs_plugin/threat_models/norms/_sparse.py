@@ -10,24 +10,25 @@ from ...arguments.checks import check_number
 from ._norm import NORMS, Ball, Norm, Radius
 
 _BISECTIONS = 30
-_REDRAWN_SHARE = 0.2  # Of the change, in a move of the gradient-free search.
+# A move of the gradient-free search redraws this share of the perturbation.
+_REDRAWN_SHARE = 0.2
 
 
 class Sparse(Norm):
-    """Projecting a dense step would undo most of it, so steps head for a corner of the ball."""
+    """Steps towards a corner of the ball, since projecting a dense step would undo most of it."""
 
     is_sparse = True
 
     @abstractmethod
     def corner(self, ball: Ball, gradient: Tensor) -> Tensor:
-        """The points of the ball at which a linear function with this gradient is highest."""
+        """Return the points of the ball that maximise a linear function with this gradient."""
 
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         gradient = gradient.nan_to_num(0)
         return ((gradient > 0).to(points.dtype) - points).masked_fill_(gradient == 0, 0)
 
     def gain(self, ball: Ball, points: Tensor, gradient: Tensor) -> Tensor:
-        """The mean over the values that the best corner changes."""
+        """Return the mean size of the gradient over the values that the best corner changes."""
         change = self.corner(ball, gradient) - ball.centre
         rise = (gradient.nan_to_num(0, 0, 0) * change).flatten(1).sum(dim=1)
         return rise / self._divisor(change).flatten()
@@ -81,7 +82,7 @@ class L1(Sparse):
         return moved.clamp_(0, 1).view(ball.centre.shape)
 
     def step(self, ball: Ball, points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
-        """Frank and Wolfe's. The ball is 2·eps across, so that size reaches the corner."""
+        """Take a Frank-Wolfe step. The ball is 2·eps across, so that size reaches the corner."""
         share = size / (2 * ball.eps + 1e-30)
         share = share.clamp_max(1) if isinstance(share, Tensor) else min(share, 1)
         return points.lerp(self.corner(ball, gradient), share).clamp_(0, 1)
@@ -112,7 +113,7 @@ class L1(Sparse):
 
 @NORMS.add
 class L0(Sparse):
-    """The number of values that changed."""
+    """Counts the values that changed."""
 
     name, symbol, order = "l0", "L0", 0
     # Nothing lies between two corners, so the momentum alone keeps the steps from swinging.
