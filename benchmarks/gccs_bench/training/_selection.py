@@ -19,12 +19,12 @@ _ATTACK_STEPS = 10
 _CONSTANT_SHARE = 0.95
 
 
-def accuracy(right: Tensor, labels: Tensor, balanced: bool) -> float:
+def accuracy(right: Tensor, labels: Tensor, *, balanced: bool) -> float:
     weights = torch.from_numpy(class_weights(labels)) if balanced else 1.0
     return float((right.double() * weights).mean())
 
 
-def collapse(z: Tensor, labels: Tensor, diverged: bool) -> str | None:
+def collapse(z: Tensor, labels: Tensor, *, diverged: bool) -> str | None:
     """Return the reason why a model with these outputs has learnt nothing, or None if it has."""
     if diverged:
         return "its loss or a weight was not finite"
