@@ -1,8 +1,9 @@
-"""What `audit` is told about a model's input, and what it checks."""
+"""Hold what `audit` is told about a model's input, and set up the check of that input."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from torch import nn
@@ -27,7 +28,7 @@ _MOST_SHOWN = 100
 
 @dataclass(frozen=True)
 class StatedInput:
-    """None is for what was left out."""
+    """Holds the arguments of `audit` that describe the input. One that was left out is None."""
 
     normalize: Statistics | Literal[False] | None
     channel_order: str | None
@@ -61,28 +62,29 @@ class StatedInput:
         labels, is_inside = int(audited.y.max()) + 1, normalises_itself(as_module(model))
         return InputCheck(
             self.preprocessing,
-            lambda better: self._advice(better, labels, audited.num_classes),
+            partial(self._arguments_for, labels, audited.num_classes),
             frozenset(name for name, value in values.items() if value is not None),
             recorded=frozenset({CHANNEL_ORDER} if is_inside else ()),
             normalises_itself=is_inside,
             orders=text_orders(audited.num_classes),
         )
 
-    def _advice(self, better: Alternative, labels: int, outputs: int) -> tuple[str, str]:
-        steps, change, keep = better.preprocessing, [], []
-        if NORMALISATION in better.changes:
-            change.append(_normalize_argument(steps))
-            keep.append(_normalize_argument(self.preprocessing))
-        if CHANNEL_ORDER in better.changes:
-            change.append(f"channel_order={'bgr' if steps.bgr else 'rgb'!r}")
-            keep.append(f"channel_order={'rgb' if steps.bgr else 'bgr'!r}")
-        if better.order is not None:
-            now = self.classes or range(outputs)
+    def _arguments_for(
+        self, labels: int, outputs: int, chosen: Alternative, changes: Collection[str]
+    ) -> str:
+        """Return the arguments of `audit` that state these properties of the chosen input."""
+        steps, arguments, now = chosen.preprocessing, [], self.classes or range(outputs)
+        if NORMALISATION in changes:
+            arguments.append(_normalize_argument(steps))
+        if CHANNEL_ORDER in changes:
+            arguments.append(f"channel_order={'bgr' if steps.bgr else 'rgb'!r}")
+        if chosen.order is not None:
             shown = outputs if outputs <= _MOST_SHOWN else min(labels, _MOST_SHOWN)
-            listed = ", ".join(str(now[at]) for at in better.order[:shown].tolist())
-            change.append(f"classes=[{listed}{', …' * (shown < labels)}]")
-            keep.append(f"classes={now!r}".replace("range(0, ", "range("))
-        return ", ".join(change), ", ".join(keep)
+            listed = ", ".join(str(now[output]) for output in chosen.order[:shown].tolist())
+            arguments.append(f"classes=[{listed}{', …' if shown < labels else ''}]")
+        elif CLASS_ORDER in changes:
+            arguments.append(f"classes={now!r}".replace("range(0, ", "range("))
+        return ", ".join(arguments)
 
 
 def _normalize_argument(steps: Preprocessing) -> str:

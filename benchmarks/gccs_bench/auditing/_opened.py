@@ -1,9 +1,10 @@
 """Audit a model that a command has opened."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -109,7 +110,7 @@ class AuditedModel:
 
         check = InputCheck(
             now,
-            lambda better: _flags_for(better, now, opened.mapping),
+            partial(_flags_for, opened.mapping),
             _stated(opened),
             _recorded(opened),
             opened.normalises_itself,
@@ -235,21 +236,20 @@ def _recorded(opened: OpenedModel) -> frozenset[str]:
     return frozenset(found)
 
 
-def _flags_for(better: Alternative, now: Preprocessing, mapping: ClassMapping) -> tuple[str, str]:
-    change, keep = [], []
-    if not {SIZE, RESIZING}.isdisjoint(better.changes):
-        change.append(_resizing_flags(better.preprocessing))
-        keep.append(_resizing_flags(now))
-    if NORMALISATION in better.changes:
-        change.append(_statistics_flags(better.preprocessing))
-        keep.append(_statistics_flags(now))
-    if CHANNEL_ORDER in better.changes:
-        change.append(f"--channel-order {'rgb' if now.bgr else 'bgr'}")
-        keep.append(f"--channel-order {'bgr' if now.bgr else 'rgb'}")
-    if better.order is not None:
-        change.append(_classes_flag(mapping.reordered(better.order)))
-        keep.append(_classes_flag(mapping))
-    return " ".join(change), " ".join(keep)
+def _flags_for(mapping: ClassMapping, chosen: Alternative, changes: Collection[str]) -> str:
+    """Return the flags that state these properties of the chosen input."""
+    steps, flags = chosen.preprocessing, []
+    if SIZE in changes or RESIZING in changes:
+        flags.append(_resizing_flags(steps))
+    if NORMALISATION in changes:
+        mean, std = map(numbers_text, steps.statistics or ((0,), (1,)))
+        flags.append(f"--mean {mean} --std {std}")
+    if CHANNEL_ORDER in changes:
+        flags.append(f"--channel-order {'bgr' if steps.bgr else 'rgb'}")
+    if CLASS_ORDER in changes:
+        order = chosen.order
+        flags.append(_classes_flag(mapping if order is None else mapping.reordered(order)))
+    return " ".join(flags)
 
 
 def _resizing_flags(steps: Preprocessing) -> str:
@@ -258,10 +258,6 @@ def _resizing_flags(steps: Preprocessing) -> str:
     (height, width), flags = steps.resizing.size, f"--resize {steps.resizing.mode}"
     size = height if height == width else f"{height}x{width}"
     return flags if steps.resizing.function else f"--image-size {size} {flags}"
-
-
-def _statistics_flags(steps: Preprocessing) -> str:
-    return "--mean {} --std {}".format(*map(numbers_text, steps.statistics or ((0,), (1,))))
 
 
 def _classes_flag(mapping: ClassMapping) -> str:

@@ -65,7 +65,9 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
 _ALIKE_BUT_DIFFERENT = {"inception_v3": "only torchvision's rescales its input (transform_input)"}
 
 
-def build_network(name: str, shape: Shape, num_classes: int, pretrained: bool = False) -> nn.Module:
+def build_network(
+    name: str, shape: Shape, num_classes: int, *, pretrained: bool = False
+) -> nn.Module:
     """Build an ordinary classifier.
 
     A name that both libraries have is timm's, unless it is written as `torchvision/NAME`.

@@ -4,7 +4,7 @@ An audit of the wrong input is worth nothing, so this runs before any attack. An
 if it is more accurate by `_LEAST_GAIN`, has a lower loss, and is well above chance.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -86,8 +86,7 @@ class InputCheck:
 
     Attributes:
         preprocessing: The steps with which the model under attack starts.
-        advice: Returns the options that select an alternative, and those that state the present
-            input.
+        advice: Returns the options that state the named properties of an input.
         stated: The properties that the user has stated. They are obeyed, with at most a warning.
         recorded: The properties that the model's files give. Only a significant gain questions one.
         normalises_itself: Whether the model holds a normalisation layer, so that no other is tried.
@@ -99,7 +98,7 @@ class InputCheck:
     """
 
     preprocessing: Preprocessing
-    advice: Callable[[Alternative], tuple[str, str]]
+    advice: Callable[[Alternative, Collection[str]], str]
     stated: frozenset[str] = frozenset()
     recorded: frozenset[str] = frozenset()
     normalises_itself: bool = False
@@ -125,7 +124,8 @@ class InputCheck:
             elif not stated.isdisjoint(better.changes):
                 obedient = search.best(fixed=stated)
         if obedient is not search.first:
-            change, keep = self.advice(obedient)
+            change = self.advice(obedient, obedient.changes)
+            keep = self.advice(search.first, obedient.changes)
             raise ValueError(
                 f"The input looks wrong, so nothing was attacked: {search.evidence(obedient)} Pass "
                 f"what it was trained with, which is likely to be {change}\nTo audit it as it is, "
@@ -135,7 +135,7 @@ class InputCheck:
             return []
         detail = (
             f"{search.evidence(better)} The stated input was audited. Change it only if the model "
-            f"was trained with {self.advice(better)[0]}"
+            f"was trained with {self.advice(better, better.changes)}"
         )
         return [WarningRecord("doubtful input", detail)]
 
