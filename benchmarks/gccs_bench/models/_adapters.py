@@ -105,17 +105,20 @@ class PeftAdapter:
             weights = {_PREFIX + new_keys[key]: tensor for key, tensor in self._stored.items()}
             adapted = self._peft.PeftModel(base.float(), config).eval()
             needed = self._peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            if not (faults := sorted(needed.keys() - weights.keys())):
-                faults = self._peft.set_peft_model_state_dict(adapted, weights).unexpected_keys
-            # With bias="all", PEFT saves the bias of a saved module a second time.
-            if faults := [key for key in faults if ".modules_to_save." not in key]:
-                raise ValueError(f"only one of them has {some(faults)}")
+            _refuse_unshared(needed.keys() - weights.keys())
+            _refuse_unshared(self._peft.set_peft_model_state_dict(adapted, weights).unexpected_keys)
             return adapted
 
     def _classes(self, heads: list[str]) -> int | None:
         counts = [len(self._weights[key]) for key in heads if key in self._weights]
         check_classes(max(counts, default=0), self.name)
         return counts[-1] if counts else None
+
+
+def _refuse_unshared(keys: Iterable[str]) -> None:
+    # With bias="all", some releases of PEFT save the bias of a saved module a second time.
+    if faults := sorted(key for key in keys if ".modules_to_save." not in key):
+        raise ValueError(f"only one of them has {some(faults)}")
 
 
 def _current_keys(base: nn.Module, keys: Iterable[str]) -> dict[str, str]:

@@ -140,6 +140,14 @@ def test_an_adapter_with_a_new_head(classifiers, options):
     assert source.own.statistics[0] == pytest.approx([0.25] * 3) and not source.class_names
 
 
+def test_an_adapter_without_pefts_second_copy_of_a_bias():
+    base_folder()
+    model = adapter_folder(bias="all")
+    second_copy = "base_model.model.classifier.modules_to_save.bias"
+    edit_weights("tuned/adapter_model.safetensors", lambda weights: weights.pop(second_copy))
+    assert_same(opened(), model)
+
+
 def test_an_adapters_own_processor_and_classes_come_first(gccs_audit):
     base_folder()
     model = adapter_folder().eval()
