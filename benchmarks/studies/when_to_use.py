@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from gccs_bench.data import Dataset, Split
+from gccs_bench.data import Split
 from gccs_bench.tables import Outcomes
 from gccs_bench.training import measure_batch_norm
 from gccs_plugin import GCCSLoss, robust_loss, wrap
@@ -208,7 +208,8 @@ def _shifted_and_flipped(x: Tensor) -> Tensor:
     return shifted.where(torch.rand(len(x), 1, 1, 1) < 0.5, shifted.flip(3))
 
 
-def measure(case: Case, data: Dataset, trial: Trial) -> Record:
+def measure(case: Case, sources: DataSources, trial: Trial) -> Record:
+    data = sources.load(case.dataset)
     torch.manual_seed(trial.seed)
     model = case.trained(data.train[:-_HELD_OUT], trial)
     if is_final := trial.seed != _TUNING_SEED:
@@ -218,11 +219,12 @@ def measure(case: Case, data: Dataset, trial: Trial) -> Record:
     return case.scores(model, images, is_final=is_final)
 
 
-def run_method(records: Records, case: Case, data: Dataset, method: str, seeds: int) -> None:
+def run_method(records: Records, case: Case, sources: DataSources, method: str, seeds: int) -> None:
     def correct(rate: float, setting: float | None, seed: int = _TUNING_SEED) -> int:
         trial = Trial(method, rate, setting, seed)
         key = {"case": case.name, "images": "validation" if seed == _TUNING_SEED else "test"}
-        return records.once(key | vars(trial), measure, case, data, trial)[case.score]["correct"]
+        record = records.once(key | vars(trial), measure, case, sources, trial)
+        return record[case.score]["correct"]
 
     settings = case.settings[method]
     rate = max(case.learning_rates, key=lambda rate: correct(rate, settings[0]))
@@ -257,7 +259,7 @@ def main() -> None:
     sources = DataSources(options.data_dir, options.cifar10)
     for case in (case for case in CASES if case.name in options.cases):
         for method in case.settings:
-            run_method(options.records, case, sources.load(case.dataset), method, options.seeds)
+            run_method(options.records, case, sources, method, options.seeds)
     summarise(options.records)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import gccs_bench
 from gccs_bench.cli import main
 from gccs_bench.data import _locating, load_dataset, with_class_order
 from gccs_bench.experiment import FileFormat
@@ -426,3 +427,13 @@ def test_the_stated_order_numbers_the_classes(table):
     for names, message in ((["cat", "dog", "Fox"], "'fox' that"), ([*SPECIES[:4]], "4 names")):
         with pytest.raises(ValueError, match=message):
             with_class_order(data, names)
+
+
+def test_a_class_that_was_named_in_training_needs_no_flag_in_the_audit(in_tmp, quick_audit):
+    put(in_tmp / "data")
+    write(in_tmp / "data/labels.csv", {"label": ["-1", "none", "Na"] * 8})
+    train = ["train", "--dataset=data", "--epochs=1", "--out=model.safetensors"]
+    assert main(train) == 2
+    assert main([*train, "--classes", "-1,none,Na"]) == 0
+    assert gccs_bench.load("model.safetensors").class_names == ("-1", "none", "Na")
+    assert main(["audit", "model.safetensors", "--dataset=data", "--eps=0.01", "--out=a"]) == 0
