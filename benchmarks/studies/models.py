@@ -14,10 +14,17 @@ from gccs_plugin.storage.files import write_atomically
 
 
 def trained(
-    path: Path, data: Dataset, setup: Training, name: str, seed: int, images: Split | None = None
+    path: Path,
+    data: Dataset,
+    setup: Training,
+    defense: Defense | str,
+    seed: int,
+    images: Split | None = None,
 ) -> nn.Module:
     if not path.exists():
-        trainer, defense = Trainer(data, setup, torch.device("cpu")), Defense.parse(name)
+        trainer = Trainer(data, setup, torch.device("cpu"))
+        if isinstance(defense, str):
+            defense = Defense.parse(defense)
         path.parent.mkdir(parents=True, exist_ok=True)
         model, _ = trainer.fit(defense, seed, images=images)
         write_atomically(path, trainer.checkpoint(model, defense, seed))

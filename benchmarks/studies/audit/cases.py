@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gccs_adapters.guard import preprocessed
 from gccs_bench.data import Dataset, load_dataset
+from gccs_bench.defenses import Defense
 from gccs_bench.experiment import Training
 from gccs_bench.training import fastest_precision
 from gccs_plugin.preprocessing.steps import Preprocessing
@@ -101,7 +102,10 @@ class Own(Case):
             epochs=epochs, precision=precision, eps=(eps,), train_attack_steps=self.steps
         )
         path = self.sources.own_models / f"{self.dataset}-{self.defense}-{self.steps}.safetensors"
-        return trained(path, self.sources.dataset(self.dataset), setup, self.defense, seed=0)
+        defense = Defense.parse(self.defense)
+        if self.defense == "gccs-robust":  # The study attacks the one-step method with wall terms.
+            defense = Defense.parse("gccs-robust=1.25").configured({"steps": 1, "wall_weight": 8})
+        return trained(path, self.sources.dataset(self.dataset), setup, defense, seed=0)
 
     def images(self) -> tuple[Tensor, Tensor]:
         return self.sources.dataset(self.dataset).test.sample(self.count).tensors()

@@ -57,7 +57,9 @@ def _stock_autoattack(
     model: nn.Module, x: Tensor, y: Tensor, threat: Threat, version: str, batch_size: int
 ) -> Tensor:
     """At torch's own settings, which allow a GPU's convolutions TF32."""
-    model.requires_grad_(False)  # As the audit, it is spared the weights' gradients.
+    model.requires_grad_(
+        requires_grad=False
+    )  # Like the audit, it is spared the weights' gradients.
     norm = threat.norm.name.capitalize()
     reference = importlib.import_module("pyautoattack").AutoAttack(
         model.eval(), eps=threat.eps, norm=norm, seed=0, device=x.device, version=version

@@ -16,7 +16,7 @@ from torch.nn import functional
 class _Layer(nn.Module):
     """A 3×3 convolution or, with two dimensions, the head."""
 
-    def __init__(self, shape: tuple[int, ...], pni: bool, sigma: float = 0, stride: int = 1):
+    def __init__(self, shape: tuple[int, ...], *, pni: bool, sigma: float = 0, stride: int = 1):
         super().__init__()
         self.sigma, self.stride = sigma, stride
         self.weight = nn.Parameter(torch.empty(shape))
@@ -34,8 +34,10 @@ class _Layer(nn.Module):
         return functional.conv2d(x, weight, stride=self.stride, padding=1)
 
 
-def _normalised(before: int, after: int, pni: bool, sigma: float, stride: int = 1) -> nn.Module:
-    return nn.Sequential(_Layer((after, before, 3, 3), pni, sigma, stride), nn.BatchNorm2d(after))
+def _normalised(before: int, after: int, *, pni: bool, sigma: float, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        _Layer((after, before, 3, 3), pni=pni, sigma=sigma, stride=stride), nn.BatchNorm2d(after)
+    )
 
 
 class _Block(nn.Module):
@@ -53,13 +55,13 @@ class _Block(nn.Module):
 
 
 def resnet20(
-    classes: int = 10, pni: bool = False, first_sigma: float = 0, sigma: float = 0
+    classes: int = 10, *, pni: bool = False, first_sigma: float = 0, sigma: float = 0
 ) -> nn.Module:
     layer, widths = partial(_normalised, pni=pni, sigma=sigma), [16] * 4 + [32] * 3 + [64] * 3
     parts = OrderedDict(
-        stem=_normalised(3, 16, pni, first_sigma),
+        stem=_normalised(3, 16, pni=pni, sigma=first_sigma),
         activation=nn.ReLU(),
         blocks=nn.Sequential(*map(partial(_Block, layer=layer), widths, widths[1:])),
-        head=_Layer((classes, 64), pni),
+        head=_Layer((classes, 64), pni=pni),
     )
     return nn.Sequential(parts)
