@@ -1,76 +1,113 @@
 """The order of the attacks that find each image's smallest perturbation."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from ._sources import indirect_sources, own_source
+from ._sources import indirect_sources
 from ._stages import Stages
-from .attacks.gradient_source import GradientSource
+from .attacks.gradient_source import GradientSource, own_source
 from .attacks.nearest import NearestExamples
 from .attacks.schedule import BYPASS, GRADIENT_FREE, Effort
 from .attacks.search import Search
 from .attacks.shortcuts import Network
-from .attacks.shrinking import ShrinkingBalls
+from .attacks.shrinking import MinimumNormAttack
 from .attacks.square import square_search
 from .diagnosis.gradient_check import Diagnosis
 
-_SHARES_OF_WORK = {"scale": 0.04, "each class": 0.38, "restarts": 0.31, "refining": 0.27}
-_HALVINGS = 9  # Of the budget of the gradient-free search, from the distance of black and white.
+_SCALE, _BISECTION = "scale", "bisection"
+_ROUNDS = _EACH_CLASS, _RESTARTS, _REFINING = "each class", "restarts", "refining"
+# The progress bar assumes that the stages take these shares of the time.
+_SHARES_OF_WORK = {_SCALE: 0.1, _EACH_CLASS: 0.35, _RESTARTS: 0.15, _REFINING: 0.4}
+# The gradient-free search tries this many budgets, each twice the last. The largest is the
+# distance from a black image to a white one.
+_BUDGETS = 9
 
 
 @dataclass
 class DistanceSearch:
+    """Short runs on every image, and then ever longer rounds on those that have not converged."""
+
     nearest: NearestExamples
-    effort: Effort
     diagnosis: Diagnosis
     surrogate: Network | None
 
-    def run(self, stages: Stages) -> None:
+    def __post_init__(self) -> None:
+        self.own = MinimumNormAttack(self.nearest, own_source(self.nearest.model))
+
+    def run(self, effort: Effort, stages: Stages) -> None:
+        """Run one effort's stages. An effort that builds on another must be run after it."""
         nearest, model = self.nearest, self.nearest.model
-        balls = ShrinkingBalls(nearest, own_source(model))
-        stages.resume(nearest, balls)
+        stages.resume(nearest, self.own)
+        if effort.builds_on:  # It gives every image its longer rounds, and knows their scales.
+            self.own.has_converged.fill_(value=False)
         if not model.gradient_failure:
-            for name, stage in self._rounds(balls).items():
-                stages.run(name, stage, _SHARES_OF_WORK[name])
-        sources = indirect_sources(
-            model, self.diagnosis, self.surrogate, nearest.norm, 0, self.effort.draws
-        )
-        for name, others in sources.items():
-            other = partial(self._all_rounds, nearest, others)
-            stages.run(name, self._search_the_copy if name == BYPASS else other)
-        stages.run(GRADIENT_FREE, self._gradient_free)
+            first = [] if effort.builds_on else [_SCALE]
+            self._run([*first, _EACH_CLASS, _RESTARTS], effort, stages)
+        has_all = nearest.distances[model.is_open].isfinite().all()
+        indirect = self._indirect(effort)
+        if effort.stops_early and has_all and not indirect:
+            return
+        own = [] if model.gradient_failure else [_REFINING]
+        self._run([*own, *indirect, GRADIENT_FREE, _BISECTION], effort, stages)
 
-    def _rounds(self, balls: ShrinkingBalls) -> dict[str, Callable[[], None]]:
-        planned = self.effort.distances
-        rounds = (
-            partial(balls.estimate_scale, planned.scale),
-            partial(balls.try_each_class, planned.each_class),
-            partial(balls.restart_nearest_classes, planned.restarts),
-            partial(balls.refine, planned.refining),
-        )
-        return dict(zip(_SHARES_OF_WORK, rounds, strict=True))
+    def _indirect(self, effort: Effort) -> dict[str, list[GradientSource]]:
+        model, norm = self.nearest.model, self.nearest.norm
+        return indirect_sources(model, self.diagnosis, self.surrogate, norm, 0, effort.draws)
 
-    def _all_rounds(self, nearest: NearestExamples, sources: list[GradientSource]) -> None:
-        for source in sources:
-            for stage in self._rounds(ShrinkingBalls(nearest, source)).values():
-                stage()
+    def _run(self, names: list[str], effort: Effort, stages: Stages) -> None:
+        for name in names:
+            share = _SHARES_OF_WORK.get(name, 0)
+            if not stages.skips(name, share):
+                with stages.running(name, share):
+                    self._attack(name, effort)
 
-    def _search_the_copy(self) -> None:
+    def _attack(self, stage: str, effort: Effort) -> None:
+        nearest = self.nearest
+        if stage == _SCALE:
+            self.own.estimate_scale()
+            if not self._indirect(effort):  # With a misleading gradient, agreement proves nothing.
+                self.own.finish_small_distances()
+        elif stage in _ROUNDS:
+            _run_round(self.own, stage, effort)
+        elif stage == GRADIENT_FREE:
+            self._search_without_gradients(effort)
+        elif stage == _BISECTION:
+            nearest.tighten(self.own.rows())
+        elif stage == BYPASS:
+            self._attack_the_bypassed_copy(effort)
+        else:
+            for source in self._indirect(effort)[stage]:
+                _run_all_rounds(MinimumNormAttack(nearest, source), effort)
+
+    def _attack_the_bypassed_copy(self, effort: Effort) -> None:
         assert self.diagnosis.bypassed is not None
         model = self.nearest.model.with_network(self.diagnosis.bypassed)
         inner = NearestExamples(model, self.nearest.norm)
-        self._all_rounds(inner, [own_source(model)])
+        _run_all_rounds(MinimumNormAttack(inner, own_source(model)), effort)
         self.nearest.offer(inner.points, inner.distances.isfinite())
 
-    def _gradient_free(self) -> None:
-        """At doubling budgets, for the images that gradients left without an example or misled."""
+    def _search_without_gradients(self, effort: Effort) -> None:
+        """Search at doubling budgets, where gradients found no example or are misleading."""
         nearest, model, norm = self.nearest, self.nearest.model, self.nearest.norm
         wanted = model.is_open & (nearest.distances.isinf() | self.diagnosis.is_misleading)
         diameter = norm.diameter(model.x[0].numel())
-        for eps in sorted({norm.scaled(diameter, 2**-at) for at in range(_HALVINGS)}):
+        for eps in sorted({norm.scaled(diameter, 2**-halvings) for halvings in range(_BUDGETS)}):
             if not (wanted := wanted & (nearest.distances > eps)).any():
                 return
             search = Search(model, eps, norm)
-            square_search(search, wanted.nonzero().squeeze(1), self.effort.masked_queries // 4)
-            nearest.offer(search.worst, ~search.still_robust)
+            square_search(search, wanted.nonzero().squeeze(1), effort.masked_queries // 4)
+            nearest.offer(search.adversarial, ~search.still_robust)
+
+
+def _run_round(attack: MinimumNormAttack, name: str, effort: Effort) -> None:
+    if name == _EACH_CLASS:
+        attack.try_each_class(effort.distances.each_class)
+    elif name == _RESTARTS:
+        attack.restart_nearest_classes(effort.distances.restarts)
+    else:
+        attack.refine(effort.distances.refining)
+
+
+def _run_all_rounds(attack: MinimumNormAttack, effort: Effort) -> None:
+    attack.estimate_scale()
+    for name in _ROUNDS:
+        _run_round(attack, name, effort)

@@ -1,20 +1,18 @@
-"""The gradients that an attack can follow."""
+"""The gradients that an attack can follow where the model's own may mislead."""
 
 from dataclasses import replace
 
 from gccs_plugin.threat_models.norms import Norm
 
-from .attacks.gradient_source import GradientSource
+from .attacks.gradient_source import GradientSource, own_source
 from .attacks.model import ModelUnderAttack
 from .attacks.schedule import AVERAGED, BYPASS, PATHS, TRANSFER
 from .attacks.shortcuts import Network
 from .diagnosis.gradient_check import Diagnosis
 
-_BLUR = 0.25  # Of the change that the budget allows in every value at once.
-
-
-def own_source(model: ModelUnderAttack) -> GradientSource:
-    return GradientSource(model, draws=model.draws)
+# A rough gradient is averaged over points that differ by this share of what the budget allows each
+# pixel. A wider average cancels coarser ripples, but also blurs the true gradient.
+_BLUR = 0.25
 
 
 def indirect_sources(
@@ -25,16 +23,15 @@ def indirect_sources(
     eps: float,
     draws: int,
 ) -> dict[str, list[GradientSource]]:
-    """The ways around the model's own gradient, by the names of their stages."""
+    """Return the ways around the model's own gradient, by the names of their stages."""
     own, sources = own_source(model), {}
     if surrogate:
-        sources[TRANSFER] = [replace(own, stand_in=surrogate)]
+        sources[TRANSFER] = [replace(own, surrogate=surrogate)]
     if diagnosis.bypassed:
-        sources[BYPASS] = [replace(own, stand_in=diagnosis.bypassed)]
+        sources[BYPASS] = [replace(own, surrogate=diagnosis.bypassed)]
     if diagnosis.paths:
-        sources[PATHS] = [replace(own, stand_in=path) for path in diagnosis.paths]
+        sources[PATHS] = [replace(own, surrogate=path) for path in diagnosis.paths]
     if diagnosis.needs_averaging:
         blur = max(_BLUR * norm.spread_evenly(eps, model.x[0].numel()), diagnosis.step)
-        averaged = replace(own, stand_in=diagnosis.bypassed, draws=2 * draws, blur=blur)
-        sources[AVERAGED] = [averaged]
+        sources[AVERAGED] = [replace(own, surrogate=diagnosis.bypassed, draws=2 * draws, blur=blur)]
     return sources

@@ -79,6 +79,9 @@ CUTS = {
     "index from max": {"after": lambda z: z.softmax(dim=1).max(dim=1, keepdim=True).indices},
     "scattered": {"after": lambda z: torch.zeros_like(z).scatter_(1, z.topk(1).indices, 9.0)},
 }
+# These are passes for each image. JPEG's bypass cannot see the last rounding steps, so its 8 near
+# misses also get 640 gradient-free queries each, which adds 102. A label has no near misses.
+MOST_PASSES = {"JPEG": 300, "one-hot": 200, "index": 120, "index from max": 120, "scattered": 120}
 
 
 @pytest.mark.parametrize("name", CUTS)
@@ -86,7 +89,8 @@ def test_a_step_without_a_gradient_is_passed_at_the_usual_cost(name):
     model = Then(linear.trained(), **CUTS[name])
     with counting(model) as passes:
         report = audit(model, linear.X, linear.Y, eps=0.15)
-    assert "no gradient" in kinds(report.warnings) and sum(passes) < 350 * len(linear.X)
+    assert "no gradient" in kinds(report.warnings)
+    assert sum(passes) < MOST_PASSES[name] * len(linear.X)
     assert abs(report.survived.sum() - linear.survivors(eps=0.15).sum()) <= (name == "JPEG")
 
 

@@ -6,7 +6,10 @@ import torch
 from scipy.optimize import linprog
 from torch import nn
 
+from gccs_adapters.guard import under_attack
 from gccs_bench import audit, distances
+from gccs_bench.auditing import ModelUnderAttack
+from gccs_bench.auditing.attacks.paths import other_paths
 from support import Then, counting, kinds, tiny_network
 
 EPS, VALUES = 0.05, 36
@@ -36,9 +39,9 @@ def reachable(image, rows, slack=0.0):
     return linprog(np.zeros(VALUES), -rows[:, :-1], rows[:, -1] - slack, bounds=bounds).success
 
 
-def check(model, ways):
+def check(model, ways, count=60):
     """`ways` lists, for a label, each set of conditions under which the model is wrong."""
-    x = images()
+    x = images()[:count]
     y = model(x).argmax(dim=1)
     report = audit(model, x, y, eps=EPS)
 
@@ -48,7 +51,7 @@ def check(model, ways):
 
     assert not (~report.survived & ~can_fall(-1e-6)).any()
     # An ascent may miss a sliver between two thresholds. The budget moves an output by about 0.2.
-    assert not (report.survived & can_fall(0.03)).any()
+    assert not (report.survived & can_fall(0.01)).any()
     return report
 
 
@@ -109,8 +112,12 @@ class Loops(Exits):
 
 
 class LoopsInPython(Loops):
+    def __init__(self, number):
+        super().__init__()
+        self.number = number
+
     def confidence(self, z):
-        return super().confidence(z).item()
+        return self.number(super().confidence(z))
 
 
 @pytest.mark.parametrize(
@@ -123,10 +130,55 @@ def test_early_exits(kind):
     assert "several paths" in kinds(report.warnings)
 
 
-def test_a_choice_made_on_a_python_number():
-    x = images()[:20]
-    report = audit(LoopsInPython(), x, Loops()(x).argmax(dim=1), eps=EPS, effort="quick")
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [float, torch.Tensor.item])
+def test_a_choice_made_on_a_python_number(number):
+    model = LoopsInPython(number)
+    report = check(model, model.ways, count=20)
     assert report.by_attack["paths"] < report.by_attack["long"]
+
+
+def paths_of(model):
+    x = images()[:7]
+    with under_attack(model, seed=0) as guarded:
+        return other_paths(ModelUnderAttack(guarded, x, torch.zeros(7).long(), 7), x)
+
+
+class Bands(nn.Module):
+    """One Python number chooses among three experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = affine(1, 9)
+        self.low, self.middle, self.high = (affine(2, seed) for seed in range(3))
+
+    def forward(self, x):
+        outputs = []
+        for image in x.flatten(1):
+            score = float(self.gate(image))
+            if score < -0.1:
+                outputs.append(self.low(image))
+            elif score < 0.2:
+                outputs.append(self.middle(image))
+            else:
+                outputs.append(self.high(image))
+        return torch.stack(outputs)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, torch.jit.script])
+def test_the_thresholds_on_a_python_number_are_found(prepare):
+    model, x = Bands(), images()
+    paths = paths_of(prepare(model))
+    for path, expert in zip(paths, (model.middle, model.high, model.low), strict=True):
+        torch.testing.assert_close(path(x), expert(x.flatten(1)))
+    assert paths[0].outcomes[0] == pytest.approx((-0.1, 0.2), abs=1e-4)
+
+
+def test_a_number_that_is_used_in_arithmetic_is_no_choice():
+    def brightened(x):
+        return torch.stack([image + 1e-3 * float(image.detach().mean()) for image in x])
+
+    assert not paths_of(Then(affine(2, 0), before=lambda x: brightened(x).flatten(1)))
 
 
 class Routed(nn.Module):
@@ -159,6 +211,25 @@ def test_routing_among_experts(choose):
     assert report.by_attack["paths"] < report.by_attack["long"]
 
 
+class ScriptableRouter(Routed):
+    def __init__(self):
+        super().__init__(None)
+
+    def forward(self, x):
+        x = x.flatten(1)
+        logits = torch.stack([expert(x) for expert in self.experts], dim=1)
+        return logits[torch.arange(len(x)), self.router(x).argmax(dim=1)]
+
+
+def test_a_scripted_router():
+    model = ScriptableRouter()
+    scripted = torch.jit.script(model)
+    for _ in range(3):  # By now TorchScript has optimised it.
+        scripted(images().requires_grad_())
+    report = check(scripted, model.ways)
+    assert report.by_attack["paths"] < report.by_attack["long"]
+
+
 class Vote(nn.Module):
     def __init__(self, is_stacked):
         super().__init__()
@@ -181,6 +252,18 @@ class Vote(nn.Module):
 def test_a_majority_vote(is_stacked):
     model = Vote(is_stacked)
     assert 0.05 < check(model, model.ways).robust < 0.9
+
+
+class ScriptableVote(Vote):
+    def forward(self, x):
+        votes = torch.stack([member(x.flatten(1)).argmax(dim=1) for member in self.members])
+        return nn.functional.one_hot(votes, 2).sum(dim=0).float()
+
+
+@pytest.mark.slow
+def test_a_scripted_vote():
+    model = ScriptableVote(is_stacked=False)
+    assert 0.05 < check(torch.jit.script(model), model.ways).robust < 0.9
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What an attacker wants for each image."""
+"""The attacker's goal for each image, and the margin that measures progress towards it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,12 +12,22 @@ from gccs_plugin.torch_guards.devices import sent
 
 @dataclass(frozen=True)
 class Aim:
-    """Any class but the one in `classes`, or that very class if the aim is targeted."""
+    """The attacker wants any class but the one in `classes`, or that class if it is targeted.
+
+    Attributes:
+        competitors: The wrong class that an untargeted run moves towards. Without it, the run
+            follows whichever wrong class has the highest logit.
+        dual_weights: In a targeted attack, the weight of each other class in the margin. Without
+            them, only the highest counts.
+        softness: Above zero, a log-sum-exp at this temperature replaces the highest wrong logit.
+            At 1, the margin's gradient has the direction of cross-entropy's, and never underflows.
+    """
 
     classes: Tensor
     is_targeted: bool = False
-    competitors: Tensor | None = None  # The class that an untargeted run heads for.
-    prices: Tensor | None = None  # Weights of a target's rivals, in place of the strongest alone.
+    competitors: Tensor | None = None
+    dual_weights: Tensor | None = None
+    softness: float = 0.0
 
     def __getitem__(self, rows: Tensor | slice) -> "Aim":
         return self._with_each(lambda tensor: tensor[rows])
@@ -29,16 +39,19 @@ class Aim:
         return self if self.is_targeted else replace(self, competitors=competitors)
 
     def margins(self, z: Tensor) -> Tensor:
-        """Above zero where the attacker has won."""
-        if self.prices is not None:
-            return z.gather(1, self.classes[:, None])[:, 0] - (self.prices * z).sum(dim=1)
+        """Return one value for each image, which is above zero where the attack has succeeded."""
+        if self.dual_weights is not None:
+            return z.gather(1, self.classes[:, None])[:, 0] - (self.dual_weights * z).sum(dim=1)
         if self.is_targeted:
-            return -margins(z, self.classes)
-        return margins(z, self.classes, self.competitors)
+            return -margins(z, self.classes, softness=self.softness)
+        return margins(z, self.classes, self.competitors, softness=self.softness)
 
     def is_met(self, predictions: Tensor) -> Tensor:
-        return (predictions == self.classes) == self.is_targeted
+        return predictions == self.classes if self.is_targeted else predictions != self.classes
 
     def _with_each(self, change: Callable[[Tensor], Tensor]) -> "Aim":
-        optional = (None if one is None else change(one) for one in (self.competitors, self.prices))
-        return Aim(change(self.classes), self.is_targeted, *optional)
+        competitors, weights = (
+            None if tensor is None else change(tensor)
+            for tensor in (self.competitors, self.dual_weights)
+        )
+        return Aim(change(self.classes), self.is_targeted, competitors, weights, self.softness)

@@ -1,16 +1,19 @@
-"""How many images a call of the model should have."""
+"""The batch size at which the audit starts, before any lack of memory halves it."""
 
 from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
-SMALL_BATCH = 12  # It is taken to fit, without a look at the activations.
-# Of activations. A process that asks a CPU for too much is usually killed, with no error to
-# recover from. An accelerator that has less says so, and the batch is halved.
+# A batch of up to this many images is taken to fit, without a look at its activations.
+SMALL_BATCH = 12
+# A batch's activations may take these bytes. A process that asks a CPU for too much is usually
+# killed, with no error to recover from. An accelerator says so, and the batch is then halved.
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**30, 2**33
-_LEAST_PER_VALUE = 40  # For a model whose activations cannot be seen.
-_FREE_SHARE = 1 / 1024, 1 / 16  # Of those bytes. Up to there, a call costs mainly its overhead.
+# Up to these shares of those bytes, a call costs mainly its overhead, so more images are free.
+_CPU_FREE_SHARE, _ACCELERATOR_FREE_SHARE = 1 / 1024, 1 / 16
+# Where a model's activations cannot be seen, they are taken to be this many times its input.
+_LEAST_PER_VALUE = 40
 
 
 def usual_batch(device: torch.device) -> int:
@@ -22,12 +25,12 @@ def largest_batch(device: torch.device, bytes_per_image: int) -> int:
 
 
 def free_batch(device: torch.device, bytes_per_image: int) -> int:
-    share = _FREE_SHARE[device.type != "cpu"]
+    share = _CPU_FREE_SHARE if device.type == "cpu" else _ACCELERATOR_FREE_SHARE
     return min(round(share * largest_batch(device, bytes_per_image)), usual_batch(device) // 4)
 
 
 def activation_bytes(network: nn.Module, images: Tensor) -> int:
-    """What a backward pass needs kept for each image."""
+    """Return the bytes that a backward pass needs kept for each image."""
     kept: dict[int, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:

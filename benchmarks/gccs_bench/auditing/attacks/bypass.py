@@ -1,6 +1,7 @@
 """A copy of the model whose gradient passes through whatever cuts it off.
 
-After Athalye et al. (2018). The copy only guides the attack; the model judges every point.
+This is BPDA (Athalye et al. 2018), except that the steps without a gradient are found and replaced
+automatically. The copy only guides the attack, and the real model judges every point.
 """
 
 import copy
@@ -25,8 +26,12 @@ _DIVISIONS = {"floor_divide", "floordiv"}
 _SIGNS = {"sign", "sgn"}
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
 _CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double"}
-_STEP_WIDTH = 0.25  # Of the mean distance from the step.
-_LEAST_CORRELATION = 0.7  # Of an image and what a step outside autograd made of it.
+# A threshold gets the gradient of a sigmoid, whose width is this share of the values' mean distance
+# from it. A wider one gives distant values a gradient too, but favours the near ones less.
+_STEP_WIDTH = 0.25
+# Images that return from outside autograd get the gradient of those that left, if the two correlate
+# this well. A lower limit would bypass stronger filters, but could join unrelated tensors.
+_LEAST_CORRELATION = 0.7
 
 
 class _Bypassed(nn.Module):
@@ -46,24 +51,24 @@ class _Bypassed(nn.Module):
 
 
 def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
-    """None where there is nothing to bypass, or the model will not run that way."""
+    """Return the copy, or None if there is nothing to bypass or the model will not run that way."""
     try:
         copied = _Bypassed(network)
         copied(images.clone().requires_grad_())
-    except Exception as error:  # The user's code, run in a way that it was not written for.
+    except Exception as error:  # The user's code was not written to run in this way.
         if is_out_of_memory(error):
             raise
         return None
     try:
         return copied if copied.mended and not gradient_failure(copied, images) else None
     except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):  # Harmless behind the cut.
+        if "modified by an inplace operation" not in str(error):  # That is harmless behind a cut.
             raise
         return None
 
 
 def has_steps(network: nn.Module, images: Tensor) -> bool:
-    """Whether it rounds, or compares, something that depends on the images."""
+    """Return whether the network rounds or compares something that depends on the images."""
     with _Steps() as steps:
         network(images.clone().requires_grad_())
     return steps.found
@@ -93,9 +98,9 @@ def _soft_form(call: Call) -> Tensor | None:
 
 
 def _is_label_of(logits: Tensor, output: Tensor) -> bool:
-    """Whether `output` has one value for the top class, and another for all the rest."""
+    """Return whether `output` has one value for the top class, and another for all the rest."""
     output = output.to(logits)
-    top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
+    top = nn.functional.one_hot(logits.argmax(dim=1), logits.shape[1]).bool()
     high, low = output.max(), output.min()
     answered = output.any(dim=1, keepdim=True)  # A model that abstains has a row of zeros.
     is_varied = bool(high > low) or not answered.any()
@@ -119,7 +124,7 @@ class _Reconnected(TorchFunctionMode):
         self.mended = False
         # Integers and booleans carry no gradient, so theirs waits here until they are floats again.
         self.soft_forms = WeakIdKeyDictionary()
-        self.latest: dict[torch.Size, Tensor] = {}  # Images and outputs that had a gradient.
+        self.latest: dict[torch.Size, Tensor] = {}  # The last with a gradient, for each shape.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -130,21 +135,21 @@ class _Reconnected(TorchFunctionMode):
         was_enabled = torch.is_grad_enabled()
         try:
             with torch.enable_grad():
-                return self._reconnected(call, was_enabled)
+                return self._reconnected(call, was_enabled=was_enabled)
         except (RuntimeError, TypeError, IndexError) as error:
             if is_out_of_memory(error):
                 raise
         with torch.no_grad():  # This step stays cut, and the others are still bypassed.
             return call.run()
 
-    def _reconnected(self, call: Call, was_enabled: bool) -> Any:
+    def _reconnected(self, call: Call, *, was_enabled: bool) -> Any:
         x = call.input
         if call.name == "where" and (chosen := self._where(call)) is not None:
             return chosen
         if not call.is_differentiated:
-            stand_in = self._stand_in(call)
-            self.mended |= stand_in is not None
-            return self._as_floats_again(call) if stand_in is None else call.run_on(stand_in)
+            surrogate = self._surrogate_input(call)
+            self.mended |= surrogate is not None
+            return self._as_floats_again(call) if surrogate is None else call.run_on(surrogate)
         if x.ndim in (2, 4):
             self.latest[x.shape] = x
         self.mended |= not was_enabled or call.name in _CUTS
@@ -164,7 +169,7 @@ class _Reconnected(TorchFunctionMode):
         return x.copy_(result) if call.is_in_place else result
 
     def _with_some_derivative(self, x: Tensor, result: Any) -> Any:
-        """An operation for which torch has none would fail the whole backward pass."""
+        """Give an operation without a derivative the identity's, lest the backward pass fail."""
         node = result.grad_fn if isinstance(result, Tensor) else None
         if node is None or "NotImplemented" not in node.name():
             return result
@@ -172,7 +177,7 @@ class _Reconnected(TorchFunctionMode):
         return _with_gradient_of(x, result.detach()) if result.shape == x.shape else result.detach()
 
     def _where(self, call: Call) -> Tensor | None:
-        """It takes only a boolean condition, so the condition's gradient is added afterwards."""
+        """Run `where`, which takes only booleans, and then add the condition's gradient."""
         if len(call.args) != 3:
             return None
         first, second, otherwise = call.args
@@ -182,8 +187,8 @@ class _Reconnected(TorchFunctionMode):
         self.mended = True
         return _with_gradient_of(soft * torch.as_tensor(then - otherwise).detach(), call.run())
 
-    def _stand_in(self, call: Call) -> Tensor | None:
-        """For images that are back from outside autograd, or a label that was made of logits."""
+    def _surrogate_input(self, call: Call) -> Tensor | None:
+        """Return a differentiable form of images from outside autograd, or of one-hot labels."""
         x = call.input
         if not isinstance(x, Tensor) or x in self.soft_forms or call.name in _DESCRIPTIONS:
             return None

@@ -1,4 +1,4 @@
-"""One call that a model makes to torch, as a TorchFunctionMode sees it."""
+"""One call that a model makes to torch, as a function mode or a dispatch mode sees it."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @cache
 def plain_name(written: str) -> str:
-    """The same for a function, a method, an operator, an overload and their in-place forms."""
+    """Return the name that a function, its method, operator, overloads and in-place form share."""
     return written.partition(".")[0].strip("_")
 
 

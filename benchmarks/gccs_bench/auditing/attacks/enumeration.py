@@ -1,4 +1,8 @@
-"""Every way to set a few values to 0 or 1, where an L0 budget leaves few enough of them."""
+"""An exhaustive L0 attack, which tries every way to set a few values to 0 or 1.
+
+The nearest relative is CornerSearch (Croce and Hein 2019), which ranks single changes in the same
+way and then samples sets of them. Here the budget is small enough to try every set.
+"""
 
 import math
 
@@ -9,11 +13,12 @@ from gccs_plugin.torch_guards.devices import sent
 
 from .search import Search
 
-_LEAST_BYTES = 100_000  # However small the network, a pass has its overhead.
+# However small the network, the overhead of a pass costs as much as these bytes of activations.
+_LEAST_BYTES = 100_000
 
 
 def is_affordable(search: Search, most_bytes: float) -> bool:
-    """The activations of all the passes for one image stand for their cost."""
+    """Return whether the passes for one image have at most these bytes of activations in all."""
     model = search.model
     if not search.norm.is_whole or model.is_random or search.eps > math.log2(1 + most_bytes):
         return False
@@ -23,7 +28,7 @@ def is_affordable(search: Search, most_bytes: float) -> bool:
 
 
 def enumerate_changes(search: Search) -> None:
-    """The combinations whose parts help most come first, and an image leaves when it falls."""
+    """Try each image's sets of changes, most promising first, until one is misclassified."""
     for row in search.rows().split(1) if search.still_robust.any() else ():
         clean = search.model.x[row].flatten().cpu()
         levels, places = torch.stack([clean != 0, clean != 1]).nonzero().T
@@ -39,11 +44,11 @@ def enumerate_changes(search: Search) -> None:
 
 
 def _tried(search: Search, row: Tensor, places: Tensor, levels: Tensor) -> Tensor:
-    """The margin of each set of changes, up to the batch in which the image fell."""
+    """Return the margin of each set of changes, up to the first batch with a success."""
     model, margins = search.model, torch.zeros(len(places))
     clean = model.images(row)
-    for part in search.pools(torch.arange(len(places))):
-        where, values = (sent(one[part], model.device) for one in (places, levels.float()))
+    for part in model.pools(torch.arange(len(places))):
+        where, values = sent(places[part], model.device), sent(levels[part].float(), model.device)
         points = clean.flatten(1).expand(len(part), -1).scatter(1, where, values)
         points, rows = points.view(-1, *clean.shape[1:]), row.expand(len(part))
         margins[part] = model.aim[rows].margins(z := model.scores(points))

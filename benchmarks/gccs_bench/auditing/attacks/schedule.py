@@ -1,65 +1,75 @@
-"""How much effort each stage of the cascade gets, and why.
+"""The audit's stages, and how much effort each of them gets.
 
 The values were chosen on the tuning half of the audit's study, and are the same for every model.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-# The stages' names.
+# Reports show the stages under these names.
 WHITE_BOX = MARGIN, TARGETED, RESTARTS, LONG = "margin", "targeted", "restarts", "long"
 TRANSFER, BYPASS, AVERAGED, PATHS = "transfer", "bypass", "averaged", "paths"
-GRADIENT_FREE, EXHAUSTIVE = "square", "exhaustive"
+GRADIENT_FREE, EXHAUSTIVE, THOROUGH = "square", "exhaustive", "thorough"
 INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
 
-# The best competing class on the clean image is often not the easiest to reach. A ten-class model
-# has nine; the cap bounds the cost on a model with a thousand.
+# The wrong class with the highest clean logit is often not the easiest to reach. A ten-class model
+# has nine to try, and this cap bounds the cost on a model with a thousand.
 MOST_COMPETITORS = 36
 
-
-Start = Literal["clean", "random", "worst"]  # The last is the best point that the attacker has.
+# A run starts from the clean image, from a random point, or from the best point found so far.
+Start = Literal["clean", "random", "best"]
 
 
 @dataclass(frozen=True)
 class StepSchedule:
-    """How one run goes. Step sizes are in units of eps."""
+    """The step sizes and the smoothing of one run. Step sizes are in units of eps.
+
+    Attributes:
+        first_step: Steps decay from this size. The default can cross the whole ball.
+        width: The smoothing's width at the start, as a share of how far an attack moves the inputs
+            of each activation. A wider one sees more inactive units, but is less exact.
+        smoothed: The share of the run over which that width shrinks to zero.
+        last_step: Steps decay to this size. The default is small enough to settle in a corner.
+    """
 
     steps: int
-    first_step: float = 2.0  # It can cross the whole ball.
-    width: float = 0.5  # Of the smoothing, at the start.
-    smoothed: float = 0.8  # A share of the run. The rest follows the exact gradient.
+    first_step: float = 2.0
+    width: float = 0.5
+    smoothed: float = 0.8
     momentum: float = 0.0
-    last_step: float = 0.02  # Small enough to settle in a corner.
+    last_step: float = 0.02
 
-    def sizes(self, eps: float) -> Iterator[float]:
-        return (
-            eps * (self.last_step + self.first_step * (1 - done) ** 2) for done in self._shares()
-        )
-
-    def widths(self) -> Iterator[float]:
-        return (self.width * max(0, 1 - done / self.smoothed) for done in self._shares())
-
-    def _shares(self) -> Iterator[float]:
-        return (at / self.steps for at in range(self.steps))
+    def course(self, eps: float) -> Iterator[tuple[float, float]]:
+        """Yield each step's size and the width of its smoothing."""
+        for step in range(self.steps):
+            done = step / self.steps
+            size = eps * (self.last_step + self.first_step * (1 - done) ** 2)
+            yield size, self.width * max(0, 1 - done / self.smoothed)
 
 
 @dataclass(frozen=True)
 class RadiusRound:
-    """A round of the search for smallest perturbations, with a run for so many classes."""
+    """One round of the search for smallest perturbations.
+
+    Attributes:
+        first_change: The largest relative change of a radius in the first step. It decays to zero.
+        classes: The number of runs for each image, each towards one wrong class.
+    """
 
     schedule: StepSchedule
-    first_share: float  # By which a radius may change in one step.
+    first_change: float
     classes: int = 1
 
-    def shares(self) -> Iterator[float]:
+    def changes(self) -> Iterator[float]:
         steps = self.schedule.steps
-        return (self.first_share * (1 - at / steps) ** 2 for at in range(steps))
+        return (self.first_change * (1 - step / steps) ** 2 for step in range(steps))
 
 
 @dataclass(frozen=True)
 class DistanceEffort:
-    scale: RadiusRound
+    """The long rounds of the search for smallest perturbations."""
+
     each_class: RadiusRound
     restarts: RadiusRound
     refining: RadiusRound
@@ -67,7 +77,6 @@ class DistanceEffort:
 
 def _distance_effort(classes: int, restarts: int, steps: tuple[int, int, int]) -> DistanceEffort:
     return DistanceEffort(
-        RadiusRound(StepSchedule(8), 2),
         RadiusRound(StepSchedule(steps[0]), 0.6, classes),
         RadiusRound(StepSchedule(steps[1], width=0.6, smoothed=0.4, momentum=0.3), 0.2, restarts),
         # On a flat margin, one long run from far off gains more than small steps do.
@@ -77,55 +86,70 @@ def _distance_effort(classes: int, restarts: int, steps: tuple[int, int, int]) -
 
 @dataclass(frozen=True)
 class Effort:
-    margin_steps: int  # Most images that fall at all fall here, and then cost nothing more.
+    """How hard the audit tries. Larger numbers find more adversarial examples, and take longer.
+
+    The efforts are nested. `quick` is `standard` stopped early, and `thorough` goes on from the
+    end of `standard`. So more effort is never weaker on any image, and less never costs more.
+
+    Attributes:
+        margin_steps: The length of the first run, in which most attacks that can succeed do.
+        targeted_steps: The length of the runs towards each wrong class.
+        competitors_at_once: The number of classes that get such a run before the audit asks
+            whether further classes are worth one.
+        restart_steps: The lengths of the short rounds of restarts.
+        long_steps: The lengths of the long rounds. The last is repeated while attacks succeed.
+        caution: An image and a class get another run if their remaining margin is under this
+            many times a large improvement of the last round.
+        steps_for_classes: In one round, an image's runs have about this many steps in all.
+        idle_rounds: The long rounds end after this many in a row have had no success.
+        square_images: The share of the images, smallest margins first, on which the gradient-free
+            search starts.
+        first_queries: The length of that first search.
+        masked_queries: The fewest queries that an image gets where gradients cannot be trusted.
+        draws: The number of calls over which a random or rough gradient is averaged.
+        enumerated_bytes: In L0, every possible change is tried if the passes for one image have
+            at most this many bytes of activations in all.
+        stops_early: Whether the audit ends before the long rounds, where gradients can be trusted.
+        builds_on: An effort that runs first. This one then attacks the images that it left.
+    """
+
+    margin_steps: int
     targeted_steps: int
     competitors_at_once: int
-    restart_steps: tuple[int, ...]  # Ever longer runs on ever fewer near misses.
-    long_steps: tuple[int, ...]  # The last is repeated while images fall.
-    caution: float  # A pair is worth a run if so many times the last round's gain would break it.
-    steps_for_classes: int  # In a round, an image gets about so many for its classes together.
-    idle_rounds: int  # The long rounds end after this many in a row have broken nothing.
-    square_images: float  # The share of the images, nearest misses first, that it starts on.
+    restart_steps: tuple[int, ...]
+    long_steps: tuple[int, ...]
+    caution: float
+    steps_for_classes: int
+    idle_rounds: int
+    square_images: float
     first_queries: int
-    masked_queries: int  # The least that an image gets where gradients cannot be trusted.
-    draws: int  # For each gradient of a random model, or of one with ripples.
-    enumerated_bytes: float  # Of activations, that trying every change of one image may cost.
+    masked_queries: int
+    draws: int
+    enumerated_bytes: float
     distances: DistanceEffort
+    stops_early: bool = False
+    builds_on: "Effort | None" = None
 
 
+_STANDARD = Effort(
+    margin_steps=5,
+    targeted_steps=3,
+    competitors_at_once=9,
+    restart_steps=(10, 25),
+    long_steps=(60, 150, 400, 1000),
+    caution=2,
+    steps_for_classes=200,
+    idle_rounds=2,
+    square_images=0.1,
+    first_queries=20,
+    masked_queries=1280,
+    draws=4,
+    enumerated_bytes=2e9,
+    distances=_distance_effort(9, 2, (10, 20, 108)),
+)
 EFFORTS = {
-    "quick": Effort(
-        margin_steps=4,
-        targeted_steps=2,
-        competitors_at_once=3,
-        restart_steps=(10,),
-        long_steps=(),
-        caution=0.5,
-        steps_for_classes=30,
-        idle_rounds=0,
-        square_images=0.1,
-        first_queries=20,
-        masked_queries=320,
-        draws=2,
-        enumerated_bytes=0,
-        distances=_distance_effort(3, 1, (5, 10, 15)),
-    ),
-    "standard": Effort(
-        margin_steps=5,
-        targeted_steps=3,
-        competitors_at_once=9,
-        restart_steps=(10, 25),
-        long_steps=(60, 150, 400, 1000),
-        caution=2,
-        steps_for_classes=200,
-        idle_rounds=2,
-        square_images=0.1,
-        first_queries=20,
-        masked_queries=1280,
-        draws=4,
-        enumerated_bytes=2e9,
-        distances=_distance_effort(9, 2, (10, 20, 108)),
-    ),
+    "quick": replace(_STANDARD, stops_early=True),
+    "standard": _STANDARD,
     "thorough": Effort(
         margin_steps=10,
         targeted_steps=10,
@@ -141,6 +165,7 @@ EFFORTS = {
         draws=16,
         enumerated_bytes=5e10,
         distances=_distance_effort(MOST_COMPETITORS, 8, (25, 80, 200)),
+        builds_on=_STANDARD,
     ),
 }
 DEFAULT_EFFORT = "standard"

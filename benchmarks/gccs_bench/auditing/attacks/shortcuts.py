@@ -1,71 +1,49 @@
 """Faster ways to call a convolutional network: channels last, and bf16 for gradients."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from gccs_plugin.torch_guards.devices import has_native_bf16
 
-from .unusual_use import may_fail
-
 Network = Callable[[Tensor], Tensor]
-
-_LEAST_BYTES = 50_000  # Of an image's activations. Below it, the conversions eat up the gain.
-_MOST_ERROR = 0.05  # Of the outputs' spread.
-
-
-def has_convolutions(network: nn.Module) -> bool:
-    return any(weight.ndim == 4 for weight in network.parameters())
-
-
-def is_worth_shortcuts(network: nn.Module, bytes_per_image: int) -> bool:
-    return bytes_per_image >= _LEAST_BYTES and has_convolutions(network)
 
 
 @dataclass(frozen=True)
 class Shortcuts:
+    """How a model is called. By default, it is called as its user would call it."""
+
     channels_last: bool = False
     bf16: bool = False
-    error: float = 0.0  # Of a margin in bf16.
+    bf16_error: float = 0.0  # This is the largest change that bf16 made to a logit in a trial.
 
-    @classmethod
-    def allowed(cls, network: Network, images: Tensor, noise: float) -> "Shortcuts":
-        """Those with which the model runs, and gives about the same outputs."""
-        with torch.no_grad():
-            z = network(images)
-        spread = (z.amax(dim=1) - z.amin(dim=1)).mean()
-        allowance = float(_MOST_ERROR * spread + 4 * noise * z.abs().max())
-        types = (True, False) if has_native_bf16(images.device) else (False,)
-        # A CPU draws noise for channels-last activations several times more slowly.
-        layouts = (False,) if noise and images.is_cpu else (True, False)
-        for trial in (cls(last, bf16) for bf16 in types for last in layouts if last or bf16):
-            error = _error(partial(trial.roughly, network), images, z)
-            if error <= allowance:
-                return cls(trial.channels_last, trial.bf16, error)
-        return cls()
+    @property
+    def exact(self) -> "Shortcuts":
+        return Shortcuts(self.channels_last)
 
     def laid_out(self, points: Tensor) -> Tensor:
-        """A GPU's kernels gain from channels last only at a lower precision."""
-        is_faster = self.channels_last and (
-            points.is_cpu or torch.is_autocast_enabled(points.device.type)
-        )
-        return points.to(memory_format=torch.channels_last) if is_faster else points
+        # A GPU's kernels gain from channels last only at a lower precision.
+        if self.channels_last and (points.is_cpu or self.bf16):
+            return points.to(memory_format=torch.channels_last)
+        return points
 
-    def roughly(self, network: Network, points: Tensor) -> Tensor:
-        if not self.bf16:
-            return network(self.laid_out(points))
-        with torch.autocast(points.device.type, torch.bfloat16):
-            return network(self.laid_out(points))
+    def precision(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()
 
 
-def _error(network: Network, images: Tensor, z: Tensor) -> float:
-    points = images.clone().requires_grad_()
-    with may_fail():
-        rough = network(points)
-        (gradient,) = torch.autograd.grad(rough[:, -1].sum(), points)
-        if gradient.isfinite().all():
-            return float((rough.detach() - z).abs().max())
-    return torch.inf
+NO_SHORTCUTS = Shortcuts()
+
+
+def shortcuts_to_try(device: torch.device, *, is_random: bool) -> list[Shortcuts]:
+    """Return the shortcuts that could pay on this device, fastest first."""
+    precisions = (True, False) if has_native_bf16(device) else (False,)
+    # A CPU draws noise for channels-last activations several times more slowly.
+    layouts = (False,) if is_random and device.type == "cpu" else (True, False)
+    return [Shortcuts(last, bf16) for bf16 in precisions for last in layouts if last or bf16]
+
+
+def has_convolutions(network: nn.Module) -> bool:
+    return any(weight.ndim == 4 for weight in network.parameters())

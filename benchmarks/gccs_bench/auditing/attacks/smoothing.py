@@ -2,9 +2,14 @@
 
 A unit that is off has no gradient, although the attack could switch it on. So in the backward
 pass each kink is rounded off, over about the distance that the attack moves that layer's inputs.
+
+The nearest relatives are BPDA (Athalye et al. 2018) and LinBP (Guo et al. 2020), which also change
+only the backward pass. Here the width is measured for each layer, and shrinks to zero during a run.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -18,40 +23,51 @@ from .calls import Call, plain_name
 from .shortcuts import Network
 
 _RELU, _MAX_POOL = "relu", "max_pool2d"
-# Elementwise functions with kinks, flat stretches or ripples.
+# These elementwise functions have kinks, flat stretches or ripples.
 _OTHERS = {
     *("leaky_relu", "prelu", "relu6", "hardtanh", "threshold", "hardsigmoid", "hardswish"),
     *("clamp", "clamp_min", "clamp_max", "clip", "abs", "softshrink", "hardshrink"),
     *("sigmoid", "tanh", "sin", "cos", "remainder", "mod", "fmod", "frac"),
 }
 _SMOOTHED = {_RELU, _MAX_POOL, *_OTHERS}
-_SECANT_REACH = 2  # A secant over this many widths is as steep as the sigmoid at its centre.
-_LEAST_EXPONENT = -30  # Denormal numbers are slow.
+# A secant over this many widths is as steep as the sigmoid at its centre.
+_SECANT_REACH = 2
+# Lower exponents would lead to denormal numbers, which are slow.
+_LEAST_EXPONENT = -30
 
 
+@dataclass(frozen=True)
 class Smoothing:
     """How far an attack moves the inputs of each activation, in the order of the calls."""
 
-    def __init__(self, network: Network, clean: Tensor, moved: Tensor) -> None:
-        before, after = _inputs(network, clean), _inputs(network, moved)
-        distances = [_distance(*pair) for pair in zip(before, after, strict=False)]
-        self.distances = torch.stack(distances).tolist() if distances else []
+    distances: Sequence[float] = ()
 
-    def run(self, network: Network, points: Tensor, width: float) -> Tensor:
-        """`width` is a share of those distances."""
+    @classmethod
+    def between(cls, network: Network, clean: Tensor, attacked: Tensor) -> "Smoothing":
+        before, after = _inputs(network, clean), _inputs(network, attacked)
+        distances = [_distance(*pair) for pair in zip(before, after, strict=False)]
+        return cls(torch.stack(distances).tolist() if distances else ())
+
+    def applied(self, width: float) -> AbstractContextManager[object]:
+        """Smooth the gradient of the block's forward pass, over this share of the distances."""
         if not (width and any(self.distances)):
-            return network(points)
-        with _Smoothed([width * distance for distance in self.distances]):
-            return network(points)
+            return nullcontext()
+        return _Smoothed([width * distance for distance in self.distances])
+
+
+NO_SMOOTHING = Smoothing()
 
 
 def _distance(before: Tensor, after: Tensor) -> Tensor:
-    """For normal changes their deviation. Units that a sparse attack leaves alone do not count."""
+    """Return the typical change of a unit, which for normal changes is their standard deviation.
+
+    Units that a sparse attack leaves alone do not count.
+    """
     if before.shape != after.shape or not after.numel():
         return after.new_zeros((), dtype=torch.float32)
     change = (after.float() - before.float()).nan_to_num_(0, 0, 0).abs_()
     largest = change.max()
-    squares = change.div_(largest).square_()  # Or fourth powers could overflow.
+    squares = change.div_(largest).square_()  # Unscaled, the fourth powers could overflow.
     return largest * (squares.square().sum() / (3 * squares.sum())).sqrt().nan_to_num(0)
 
 
@@ -62,7 +78,7 @@ def _inputs(network: Network, points: Tensor) -> list[Tensor]:
 
 
 class _Activations(TorchFunctionMode):
-    """Sees modules, functions and methods alike, but not the inside of TorchScript."""
+    """Intercepts activations as modules, functions and methods, but not inside TorchScript."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -103,9 +119,9 @@ class _Smoothed(_Activations):
             result = call.run()
             backward = _pool_backward(call, result, width)
         else:
-            slope = _slope(call, x, width)  # First, since the call may overwrite x.
+            derivative = _derivative(call, x, width)  # The call itself may overwrite x.
             result = call.run()
-            backward = partial(_times, slope) if slope.shape == x.shape else None
+            backward = partial(_times, derivative) if derivative.shape == x.shape else None
         # A view that was changed in place has its base's node, whose gradient has another shape.
         if backward and not result._is_view() and result.grad_fn:
             result.grad_fn.register_hook(partial(self._replace, backward))
@@ -118,18 +134,18 @@ class _Smoothed(_Activations):
         return backward(of_outputs[0]).to(of_inputs[0].dtype), *of_inputs[1:]
 
 
-def _times(slope: Tensor, gradient: Tensor) -> Tensor:
-    """In place where the graph is used once, since fresh memory costs a CPU more than a product."""
+def _times(derivative: Tensor, gradient: Tensor) -> Tensor:
+    """Multiply, in place if the graph is used once: new memory costs a CPU more than a product."""
     is_reused = torch._C._autograd._get_current_graph_task_keep_graph()
-    return slope * gradient if is_reused else slope.mul_(gradient)
+    return derivative * gradient if is_reused else derivative.mul_(gradient)
 
 
-def _slope(call: Call, x: Tensor, width: float) -> Tensor:
+def _derivative(call: Call, x: Tensor, width: float) -> Tensor:
     if call.name == _RELU:
         return x.mul(1 / width).clamp_min_(_LEAST_EXPONENT).sigmoid_()
-    likely_gain = _SECANT_REACH * width
+    reach = _SECANT_REACH * width
     with torch.no_grad():
-        return (call.run_on(x + likely_gain) - call.run_on(x - likely_gain)).div_(2 * likely_gain)
+        return (call.run_on(x + reach) - call.run_on(x - reach)).div_(2 * reach)
 
 
 def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
@@ -170,7 +186,7 @@ def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
 def _tiled_pool_backward(
     x: Tensor, highest: Tensor, size: tuple[int, int], width: float
 ) -> Network:
-    """The same in a few operations, for the usual windows that neither overlap nor overhang."""
+    """Share the gradient by softmax in a few operations, where the windows tile the image."""
     spread = partial(functional.interpolate, size=x.shape[2:], mode="nearest-exact")
     weights = (x - spread(highest)).mul_(1 / width).clamp_min_(_LEAST_EXPONENT).exp_()
     total = functional.avg_pool2d(weights, size, divisor_override=1)

@@ -1,7 +1,8 @@
 """Random search over square patches, after Andriushchenko et al. (2020). It needs no gradient.
 
-The toolkits' versions return only successes. The cascade needs each image's margin, to see when
-this search outdoes the gradients before it has broken anything.
+Unlike their Square Attack, it works in every norm, can start from the gradients' best point, and
+returns each image's margin. The cascade needs that margin to see whether this search outdoes the
+gradients before any of its attacks has succeeded.
 """
 
 import torch
@@ -11,23 +12,25 @@ from gccs_plugin.torch_guards.devices import rows_of, sent
 
 from .search import Search
 
-_FIRST_AREA, _REFINING_AREA, _LAST_AREA = 0.4, 0.04, 0.004  # Shares of the image.
+# A square covers these shares of the image at the start of a fresh search, at the start of one from
+# the best point, and at the end. Large squares explore faster, and small ones spoil less.
+_FIRST_AREA, _REFINING_AREA, _LAST_AREA = 0.4, 0.04, 0.004
 
 
-def square_search(search: Search, rows: Tensor, queries: int, from_worst: bool = False) -> Tensor:
-    """Return the highest margin that each image reached, from random stripes or its worst point."""
-    first_area = _REFINING_AREA if from_worst else _FIRST_AREA
+def square_search(search: Search, rows: Tensor, queries: int, *, from_best: bool = False) -> Tensor:
+    """Search from random stripes or from the best points, and return the highest margins."""
+    first_area = _REFINING_AREA if from_best else _FIRST_AREA
     reached = torch.full((len(rows),), -torch.inf)
     model = search.model
-    for places in search.pools(torch.arange(len(rows))):
+    for places in model.pools(torch.arange(len(rows))):
         ball = search.ball(rows[places])
-        best = search.on_device(search.worst, rows[places]) if from_worst else ball.centre
+        best = model.on_device(search.adversarial, rows[places]) if from_best else ball.centre
         for query in range(queries):
             area = first_area * (_LAST_AREA / first_area) ** ((query / queries) ** 0.5)
             if query:
                 points = ball.norm.patched(ball, best, _squares(best, area))
             else:
-                points = best if from_worst else ball.norm.patched(ball, best, _stripes(best))
+                points = best if from_best else ball.norm.patched(ball, best, _stripes(best))
             z = model.scores(points)
             margin = model.aim[rows[places]].margins(z)
             # Ties move too, which lets the search cross the plateaus of a masked model.
@@ -51,7 +54,7 @@ def _stripes(like: Tensor) -> Tensor:
 
 
 def _squares(like: Tensor, area: float) -> Tensor:
-    """One square at a random place in each image, with a random sign in each channel."""
+    """Return one square at a random place in each image, with a random sign in each channel."""
     inside = []
     for length in like.shape[2:]:
         side = max(1, round(length * area**0.5))

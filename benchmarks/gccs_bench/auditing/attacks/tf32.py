@@ -11,14 +11,18 @@ from .calls import Call
 from .model import ModelUnderAttack
 from .shortcuts import has_convolutions
 
+# The error is measured on this many images, at two passes each.
 _IMAGES = 16
-_SAFETY = 3  # A factor on the median, over the images, of the largest change in a margin.
-_UNSEEN_ERROR = 2e-3  # Inside TorchScript.
+# The bound is this multiple of the median error. A larger one makes the distances slightly longer.
+_SAFETY = 3
+# This error is assumed where the convolutions cannot be seen, as inside TorchScript.
+_UNSEEN_ERROR = 2e-3
+# TF32 has this many bits fewer than fp32.
 _DROPPED_BITS = 13
 
 
 def tf32_error(model: ModelUnderAttack) -> float:
-    """A bound on nearly all changes in a margin, as a share of the outputs' size."""
+    """Return a bound on nearly all changes in a margin, as a share of the outputs' size."""
     images = model.images(torch.arange(min(_IMAGES, len(model.x))))
     with _InTF32() as mode:
         rounded = model.scores(images)

@@ -8,7 +8,7 @@ from gccs_plugin.torch_guards.devices import is_out_of_memory
 
 @contextmanager
 def may_fail() -> Iterator[None]:
-    """Any error ends the block quietly, but a lack of memory, which a smaller batch can cure."""
+    """End the block quietly on any error but a lack of memory, which a smaller batch can cure."""
     try:
         yield
     except Exception as error:

@@ -8,7 +8,7 @@ from gccs_plugin.threat_models.norms import Linf, Norm
 
 from ...measures import WarningRecord
 from ..attacks.gradient import ascend_margin
-from ..attacks.gradient_source import GradientSource
+from ..attacks.gradient_source import own_source
 from ..attacks.model import ModelUnderAttack
 from ..attacks.schedule import StepSchedule
 from ..attacks.search import Search
@@ -46,7 +46,7 @@ class Examination:
         """Return the diagnosis at this budget. The first call probes the model for all of them."""
         if not self.diagnoses:
             with seeded(self.seed, model.device):
-                found = model.within_memory(lambda: diagnose(model, self.norm, self.budgets))
+                found = model.batch.retry(lambda: diagnose(model, self.norm, self.budgets))
                 self.warnings = [
                     *model_warnings(model, found[self.budgets[0]], self.has_surrogate, self.remedy),
                     *self._unbounded_warnings(model),
@@ -62,7 +62,7 @@ class Examination:
         if model.gradient_failure:
             return
         search = Search(model, Linf.largest_eps, Linf())
-        sample, source = search.rows()[:_UNBOUNDED_IMAGES], GradientSource(model, draws=model.draws)
+        sample, source = search.rows()[:_UNBOUNDED_IMAGES], own_source(model)
         for number, schedule in enumerate(_UNBOUNDED_RUNS):
             if number == 1 and search.still_robust[sample].any():
                 source = source.smoothed_for(search.norm, search.eps)

@@ -1,9 +1,8 @@
-"""Whether a model's gradient says what its outputs do, by finite differences."""
+"""A check by finite differences of whether a model's gradient predicts its outputs."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,28 +13,42 @@ from gccs_plugin.torch_guards.devices import sent
 
 from ..attacks.bypass import bypassed, has_steps
 from ..attacks.model import JITTER, ModelUnderAttack
-from ..attacks.paths import other_paths
+from ..attacks.paths import Path, other_paths
 from ..attacks.shortcuts import Network
 
+# Each step size is tried on this many images and directions, at two passes for each pair.
 _IMAGES, _DIRECTIONS = 12, 4
-_IMAGES_FOR_PATHS = 7  # Unlike a usual number of members, so that the two are not confused.
+# Few votes have this many members, so a dimension of images is not mistaken for one of members.
+_IMAGES_FOR_PATHS = 7
 # A right gradient agrees at one of these: the shorter steps cross fewer kinks, and the longer
 # ones drown less in rounding.
 _SHORT_STEPS = (1e-3, 1e-4, 1e-5)
+# Over longer steps than this, any deep network is rough.
 _LONGEST_STEP = 4 / 255
+# Rounding is taken to move a logit by this many units in the last place.
 _ROUNDING_STEPS = 4
-_MENDED = 0.75  # A share of the error, below which a bypass has explained it.
+# A bypass has explained an error if it leaves less than this share of it.
+_MENDED = 0.75
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The errors are relative: 0 where the gradient predicts the change, and 1 for no gradient."""
+    """What is wrong with a model's gradient, and the ways around it.
 
-    error: float = 0.0  # Over short steps.
-    roughness: float = 0.0  # Over `step`.
-    step: float = 0.0  # Of the size that attacks take. Over longer ones, any deep network is rough.
+    Errors are relative: 0 where the gradient predicts the outputs' change, and 1 where it is zero.
+
+    Attributes:
+        error: The gradient's error over very short steps.
+        roughness: Its error over `step`, which is about as long as an attack's steps.
+        bypassed: A copy of the model whose gradient passes through whatever cuts the model's.
+        paths: The paths among which the model chooses by its input, if it has several.
+    """
+
+    error: float = 0.0
+    roughness: float = 0.0
+    step: float = 0.0
     bypassed: nn.Module | None = None
-    paths: Sequence[Network] = ()  # Where the model chooses among several.
+    paths: Sequence[Path] = ()
 
     WRONG, ROUGH = 0.15, 1.5
 
@@ -59,9 +72,9 @@ class Diagnosis:
 def diagnose(
     model: ModelUnderAttack, norm: Norm, budgets: Iterable[float]
 ) -> dict[float, Diagnosis]:
-    """For each budget. Only the roughness differs between them."""
+    """Return a diagnosis for each budget. Only the roughness differs between them."""
     x = model.images(torch.arange(min(_IMAGES, model.batch_size, len(model.x))))
-    paths = other_paths(model.plain_logits, x[:_IMAGES_FOR_PATHS], partial(model.same_draw, 0))
+    paths = other_paths(model, x[:_IMAGES_FOR_PATHS])
     if model.gradient_failure:
         copy = bypassed(model.network, x[:2])
         return dict.fromkeys(budgets, Diagnosis(bypassed=copy, paths=paths))
@@ -71,7 +84,7 @@ def diagnose(
         if errors[-1] <= Diagnosis.WRONG:
             break
     # Where no step moves the outputs, a gradient of zero is right.
-    error = min((one for one in errors if not math.isnan(one)), default=0.0)
+    error = min((error for error in errors if not math.isnan(error)), default=0.0)
     is_cut = error > Diagnosis.WRONG or probe.is_dead
     copy = bypassed(model.network, x[:2]) if is_cut or has_steps(model.network, x[:2]) else None
     if copy and not is_cut:
@@ -81,7 +94,9 @@ def diagnose(
         error, copy = (own, copy) if is_cut else (error, None)
     steps = {eps: min(norm.spread_evenly(eps, x[0].numel()), _LONGEST_STEP) for eps in budgets}
     roughness = {step: probe.error(step) for step in sorted(set(steps.values()))}
-    return {eps: Diagnosis(error, roughness[at], at, copy, paths) for eps, at in steps.items()}
+    return {
+        eps: Diagnosis(error, roughness[step], step, copy, paths) for eps, step in steps.items()
+    }
 
 
 class _Probe:
@@ -93,13 +108,13 @@ class _Probe:
         room = _LONGEST_STEP
         self.points = x * (1 - 4 * room) + 2 * room + Linf().noise(x, room)
         self.directions = [torch.randn_like(x).sign() for _ in range(_DIRECTIONS)]
-        self.gradient, largest = self._gradient(model.logits)
+        self.gradient, largest = self._gradient()
         self.rounding = _ROUNDING_STEPS * torch.finfo(largest.dtype).eps * largest
         self.is_dead = not self.gradient.flatten(1).any(dim=1).all()
 
-    def error(self, step: float, stand_in: nn.Module | None = None) -> float:
-        """Along random directions, since a missing part may be at right angles to the rest."""
-        gradient = self._gradient(stand_in)[0] if stand_in else self.gradient
+    def error(self, step: float, surrogate: nn.Module | None = None) -> float:
+        """Return the median error along random directions, which show any missing component."""
+        gradient = self._gradient(surrogate)[0] if surrogate else self.gradient
         changes = step * torch.stack(self.directions)
         ahead, behind = self.points + changes, self.points - changes
         actual = self._true_margins(ahead) - self._true_margins(behind)
@@ -114,15 +129,19 @@ class _Probe:
         if self.model.jitter > JITTER:  # Only a batch of the same shape gets the same draw.
             return torch.stack([self._margins(points)[0] for points in groups])
         z = sent(self.model.scores(groups.flatten(0, 1)), groups.device)
-        labels, competitors = (one.repeat(len(groups)) for one in (self.labels, self.competitors))
+        labels, competitors = self.labels.repeat(len(groups)), self.competitors.repeat(len(groups))
         return margins(z, labels, competitors).view(groups.shape[:2])
 
-    def _gradient(self, network: Network) -> tuple[Tensor, Tensor]:
+    def _gradient(self, network: Network | None = None) -> tuple[Tensor, Tensor]:
         points = self.points.clone().requires_grad_()
         values, largest = self._margins(points, network)
         return torch.autograd.grad(values.sum(), points)[0].nan_to_num(0, 0, 0), largest
 
     def _margins(self, points: Tensor, network: Network | None = None) -> tuple[Tensor, Tensor]:
         with self.model.same_draw(self.seed):
-            z = (network or self.model.logits)(points)
+            z = (
+                network(points)
+                if network
+                else self.model.logits(points, self.model.shortcuts.exact)
+            )
         return margins(z, self.labels, self.competitors), z.detach().abs().amax(dim=1)
