@@ -21,7 +21,7 @@ from ..measures import WarningRecord, first_of_each_kind
 CLEAN, WORST_CASE = "clean", "worst_case"
 # Each run records these. Raise one when a change makes new figures incomparable with stored ones.
 PROTOCOL_VERSION = 3
-AUDIT_VERSION = 5
+AUDIT_VERSION = 6
 
 _OF_TRAINING = (
     *("setting", "epochs", "chosen_epoch", "diverged", "weight_decay", "learning_rate"),
