@@ -12,6 +12,8 @@ from timm.utils import CheckpointSaver
 
 import gccs_bench
 import gccs_plugin
+from gccs_bench.data import ImageRecord, load_dataset
+from gccs_bench.models import ModelOptions, open_model, write_hardened
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -88,3 +90,17 @@ def test_the_arguments_cannot_reach_beyond_the_file(settings, message):
     save_run(timm.create_model("test_resnet", num_classes=5), **settings)
     with pytest.raises(ValueError, match=message):
         gccs_bench.load("last.pth.tar")
+
+
+@pytest.mark.parametrize("run", ["a mean without a std", "pooling"])
+def test_a_hardened_copy_opens_as_the_run_did(gccs_audit, run):
+    settings, arguments = RUNS[run]
+    model = timm.create_model("test_resnet", num_classes=5, **arguments)
+    assert_is_audited_as_validated(gccs_audit, model, settings)
+    data, nothing = load_dataset("data", purpose="audit"), ImageRecord(frozenset())
+    opened = open_model("last.pth.tar", ModelOptions(), data, torch.device("cpu"))
+    Path("hard").mkdir()
+    write_hardened(opened, opened.source.network, Path("hard"), nothing, nothing)
+    done = gccs_audit("hard", "--dataset=data", "--eps=0")
+    assert done.status == 0 and done.report["clean"] == 1, done.text
+    assert gccs_bench.load("hard").input_shape == (3, 32, 32)
