@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gccs_adapters.guard import under_attack
 from gccs_plugin.threat_models.norms import NORMS, Ball
 
-from ._sources import own_source
+from .attacks.gradient_source import own_source
 from .attacks.model import ModelUnderAttack
 from .attacks.schedule import DEFAULT_EFFORT, EFFORTS, StepSchedule
 from .reporting.report import AuditReport
