@@ -138,7 +138,7 @@ class Meter:
             return self.description
         return f"{self.description}, about {timedelta(seconds=seconds)} left"
 
-    def advance(self, amount: float, is_skipped: bool = False) -> None:
+    def advance(self, amount: float, *, is_skipped: bool = False) -> None:
         """Count work as done. Work that an earlier run did is skipped, and so is not timed."""
         self.done, self.skipped = self.done + amount, self.skipped + (amount if is_skipped else 0)
         self.advanced = time.monotonic()
