@@ -108,7 +108,9 @@ class Guarded(nn.Module):
                 output = self.model(x)
             else:
                 through = self._through_graph if self.is_graph else self._through_layers
-                with _without_autocast(x.device), without_cudnn(self.is_recurrent):
+                # Under `kept_frozen`, autocast is on only where the audit has turned it on.
+                precision = nullcontext() if self.fixed_dtype else _without_autocast(x.device)
+                with precision, without_cudnn(self.is_recurrent):
                     output = call_exactly(through, x)
         z = logits_in(output, self.model)
         if z.requires_grad and self.fixed_dtype is None:

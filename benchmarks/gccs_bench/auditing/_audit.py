@@ -125,7 +125,7 @@ class Audit:
         tasks = [partial(attack, start) for start in range(0, len(images), size)]
         own_share = len(images) / min(workers.size, len(tasks))
         with self._started(model, smooth_model, own_share if workers.is_main else 0):
-            for _ in workers.run_each(tasks, "Chunks of images"):
+            for _ in workers.run_each(tasks):
                 pass
         self.is_shared = True
 

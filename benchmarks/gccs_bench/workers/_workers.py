@@ -39,11 +39,13 @@ class Workers:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def run_each(self, tasks: Sequence[Task], description: str, forks: int = 0) -> Iterator[None]:
+    def run_each(
+        self, tasks: Sequence[Task], description: str = "", forks: int = 0
+    ) -> Iterator[None]:
         """Run each task in one of the processes, or in up to `forks` new ones if this is alone.
 
         A task leaves its result in the work store. This yields whenever it sees one finish, and
-        ends when all have.
+        ends when all have. Tasks that show their own progress need no `description`.
         """
         if self.store is None and forks and tasks:
             with closing(run_forked(tasks, min(forks, len(tasks)))) as finished:
@@ -51,7 +53,7 @@ class Workers:
                     next(finished)
                     yield
             return
-        for task in track(tasks, description):
+        for task in track(tasks, description) if description else tasks:
             self._offered += 1  # Every process offers the same tasks, and the first takes each.
             if self.store is None or self.store.add(f"claim/{self._offered}", 1) == 1:
                 task()

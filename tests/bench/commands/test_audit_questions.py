@@ -302,17 +302,17 @@ def test_an_interrupted_audit_goes_on_to_the_same_result(out, monkeypatch, capsy
     assert main([*command, "--out=unbroken"]) == 0
     expected = capsys.readouterr().out.partition("Wrote")[0]
 
-    def interrupted(search, stage):
+    def interrupted(search, stage, *more):
         stages.append(stage)
         if len(stages) == 8:
             raise KeyboardInterrupt
-        finish(search, stage)
+        finish(search, stage, *more)
 
     monkeypatch.setattr(Search, "finish", interrupted)
     assert main(command + out) == 130 and list(Path().glob("**/*[0-9a-f].safetensors"))
     capsys.readouterr()
     assert main(command + out) == 0
-    assert stages[8:] == ["restarts", "long", "square"]
+    assert stages[8:] == ["square", "long", "square"]
     assert capsys.readouterr().out.partition("Wrote")[0].strip() == expected.strip()
     assert not list(Path().glob("**/*[0-9a-f].safetensors"))
     for name in ("audit.json", "examples.safetensors") if out else ():
