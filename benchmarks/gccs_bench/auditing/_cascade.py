@@ -1,7 +1,7 @@
 """The order of the audit's attacks. Each stage takes the images that are still robust."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import torch
@@ -159,10 +159,7 @@ class ChunkAttack:
     def _begun(self, search: Search, effort: Effort) -> "Cascade":
         """Return this effort's cascade, after its short stages."""
         cascade = Cascade(search, effort, self._stages_of(effort, search.eps), self.surrogate)
-        cascade.run_first_stage()
-        if cascade.needs_diagnosis:
-            cascade.diagnosis = self.examination.probed(self.audited, search.eps)
-        cascade.run_short_stages()
+        cascade.run_short_stages(self.examination, self.audited)
         return cascade
 
     def _stages_of(self, effort: Effort, key: object, weight: float = 1) -> Stages:
@@ -181,37 +178,28 @@ class Cascade:
 
     The nearest relative is AutoAttack (Croce and Hein 2020), which runs four attacks of fixed
     lengths in turn. Here short runs come first, and their results decide what is worth more.
-
-    Call `run_first_stage`, set `diagnosis` if it `needs_diagnosis`, and then call
-    `run_short_stages` and, unless the effort stops early, `run_remaining_stages`.
     """
 
     search: Search
     effort: Effort
     stages: Stages
     surrogate: Network | None
-    diagnosis: Diagnosis = field(default_factory=Diagnosis)
 
     def __post_init__(self) -> None:
         self.own = GradientStages(self.search, own_source(self.search.model), self.effort)
         self.stages.resume(self.search, self.own)
-        self.reached: list[str] = []
+        self.diagnosis, self.reached = Diagnosis(), list[str]()
 
-    def run_first_stage(self) -> None:
-        if not self.search.model.gradient_failure:
-            self._run([MARGIN])
-
-    @property
-    def needs_diagnosis(self) -> bool:
-        """Whether the gradient must be checked. If it fools every image, it hides nothing."""
-        model = self.search.model
-        if model.gradient_failure or model.is_random:
-            return True
-        return self.search.left_after[THOROUGH if self.effort.builds_on else MARGIN] > 0
-
-    def run_short_stages(self) -> None:
+    def run_short_stages(self, examination: Examination, audited: ModelUnderAttack) -> None:
         """Run the stages before the long rounds, or all of them if those alone could mislead."""
-        search, model, names = self.search, self.search.model, self._stage_names()
+        search, model = self.search, self.search.model
+        if not model.gradient_failure:
+            self._run([MARGIN])
+        # A gradient that fools every image at once hides nothing, and needs no check.
+        left = search.left_after.get(THOROUGH if self.effort.builds_on else MARGIN)
+        if left != 0 or model.gradient_failure or model.is_random:
+            self.diagnosis = examination.probed(audited, search.eps)
+        names = self._stage_names()
         is_blind = model.gradient_failure or (search.without_gradient & search.still_robust).any()
         if is_blind or model.is_random or self._indirect():
             self._run(names)

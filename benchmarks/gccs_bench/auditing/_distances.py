@@ -6,7 +6,7 @@ from ._sources import indirect_sources
 from ._stages import Stages
 from .attacks.gradient_source import GradientSource, own_source
 from .attacks.nearest import NearestExamples
-from .attacks.schedule import BYPASS, GRADIENT_FREE, Effort
+from .attacks.schedule import BYPASS, EACH_CLASS, GRADIENT_FREE, REFINING, RESTARTS, Effort
 from .attacks.search import Search
 from .attacks.shortcuts import Network
 from .attacks.shrinking import MinimumNormAttack
@@ -14,9 +14,8 @@ from .attacks.square import square_search
 from .diagnosis.gradient_check import Diagnosis
 
 _SCALE, _BISECTION = "scale", "bisection"
-_ROUNDS = _EACH_CLASS, _RESTARTS, _REFINING = "each class", "restarts", "refining"
 # The progress bar assumes that the stages take these shares of the time.
-_SHARES_OF_WORK = {_SCALE: 0.1, _EACH_CLASS: 0.35, _RESTARTS: 0.15, _REFINING: 0.4}
+_SHARES_OF_WORK = {_SCALE: 0.1, EACH_CLASS: 0.35, RESTARTS: 0.15, REFINING: 0.4}
 # The gradient-free search tries this many budgets, each twice the last. The largest is the
 # distance from a black image to a white one.
 _BUDGETS = 9
@@ -41,12 +40,12 @@ class DistanceSearch:
             self.own.has_converged.fill_(value=False)
         if not model.gradient_failure:
             first = [] if effort.builds_on else [_SCALE]
-            self._run([*first, _EACH_CLASS, _RESTARTS], effort, stages)
+            self._run([*first, EACH_CLASS, RESTARTS], effort, stages)
         has_all = nearest.distances[model.is_open].isfinite().all()
         indirect = self._indirect(effort)
         if effort.stops_early and has_all and not indirect:
             return
-        own = [] if model.gradient_failure else [_REFINING]
+        own = [] if model.gradient_failure else [REFINING]
         self._run([*own, *indirect, GRADIENT_FREE, _BISECTION], effort, stages)
 
     def _indirect(self, effort: Effort) -> dict[str, list[GradientSource]]:
@@ -66,8 +65,8 @@ class DistanceSearch:
             self.own.estimate_scale()
             if not self._indirect(effort):  # With a misleading gradient, agreement proves nothing.
                 self.own.finish_small_distances()
-        elif stage in _ROUNDS:
-            _run_round(self.own, stage, effort)
+        elif stage in effort.distances:
+            self.own.run_round(stage, effort.distances[stage])
         elif stage == GRADIENT_FREE:
             self._search_without_gradients(effort)
         elif stage == _BISECTION:
@@ -76,13 +75,13 @@ class DistanceSearch:
             self._attack_the_bypassed_copy(effort)
         else:
             for source in self._indirect(effort)[stage]:
-                _run_all_rounds(MinimumNormAttack(nearest, source), effort)
+                MinimumNormAttack(nearest, source).run_all(effort.distances)
 
     def _attack_the_bypassed_copy(self, effort: Effort) -> None:
         assert self.diagnosis.bypassed is not None
         model = self.nearest.model.with_network(self.diagnosis.bypassed)
         inner = NearestExamples(model, self.nearest.norm)
-        _run_all_rounds(MinimumNormAttack(inner, own_source(model)), effort)
+        MinimumNormAttack(inner, own_source(model)).run_all(effort.distances)
         self.nearest.offer(inner.points, inner.distances.isfinite())
 
     def _search_without_gradients(self, effort: Effort) -> None:
@@ -96,18 +95,3 @@ class DistanceSearch:
             search = Search(model, eps, norm)
             square_search(search, wanted.nonzero().squeeze(1), effort.masked_queries // 4)
             nearest.offer(search.adversarial, ~search.still_robust)
-
-
-def _run_round(attack: MinimumNormAttack, name: str, effort: Effort) -> None:
-    if name == _EACH_CLASS:
-        attack.try_each_class(effort.distances.each_class)
-    elif name == _RESTARTS:
-        attack.restart_nearest_classes(effort.distances.restarts)
-    else:
-        attack.refine(effort.distances.refining)
-
-
-def _run_all_rounds(attack: MinimumNormAttack, effort: Effort) -> None:
-    attack.estimate_scale()
-    for name in _ROUNDS:
-        _run_round(attack, name, effort)

@@ -1,4 +1,4 @@
-"""The audit beside its peers: images left standing, passes and time, in one run.
+"""The audit beside its peers: robust images, passes and time, in one run.
 
 Run it with OMP_NUM_THREADS=1. This project's models are trained once and kept in --models.
 docs/evidence.md says how to install the peers.
@@ -45,7 +45,7 @@ def measure(case: Case, known_peers: Record | None = None) -> Record:
         "images": len(contest.x),
         "clean": contest.count(contest.standing(contest.x)),
         AUDIT: contest.audit(),
-        "peers": known_peers or {name: contest.peer(one) for name, one in contest.peers.items()},
+        "peers": known_peers or {name: contest.peer(peer) for name, peer in contest.peers.items()},
     }
     if not isinstance(case, Published):
         return record
@@ -54,7 +54,7 @@ def measure(case: Case, known_peers: Record | None = None) -> Record:
 
 
 def measure_efforts(case: Case) -> Record:
-    """The other efforts, and the standard one on the images that a verifier has decided."""
+    """Measure the other efforts, and the standard one on the images that a verifier has decided."""
     contest = _contest(case)
     record = {effort: _without_time(contest.audit(effort)) for effort in ("quick", "thorough")}
     if isinstance(case, Published):
@@ -70,7 +70,7 @@ def _without_time(run: Record) -> Record:
 
 
 def measure_untimed(case: Case, earlier: Records) -> Record:
-    """The peers take nearly all the time, and on published weights their results never change."""
+    """Measure the audit without timing it, and reuse the peers' results on published weights."""
     key = {"model": case.name, "norm": case.norm, "eps": case.eps}
     known = earlier.read(**key) if isinstance(case, Published) else []
     record = measure(case, known[0]["peers"] if known else None)

@@ -30,15 +30,15 @@ _TUNED_ON = (
     *("mnist_thresholded_cnn", "mnist_binarised_mlp", "cifar_resnet20_rse"),
 )
 _DATASETS = {"MNIST": "mnist", "FashionMNIST": "fashion-mnist", "CIFAR10": "cifar10"}
-# Small enough to leave images standing; at JSMA's usual budget hardly any does.
+# These budgets leave some images robust. At JSMA's usual budget, hardly any would be.
 _SPARSE_BUDGETS = {
     "mnist": {"l1": 5, "l0": 6},
     "fashion-mnist": {"l1": 5, "l0": 4},
     "cifar10": {"l1": 4, "l0": 4},
 }
-# Epochs, and the eps of adversarial training.
+# These are the epochs, and the eps of adversarial training.
 _TRAINING = {"mnist": (3, 0.1), "fashion-mnist": (3, 0.1), "cifar10": (4, 4 / 255)}
-# The half, the data, the defense, the steps of any adversary, the norm, eps and the images.
+# Each row has the half, the data, the defense, the adversary's steps, the norm, eps and the images.
 _OWN = (
     (TUNING, "mnist", "gccs", 3, "linf", "0.08", 200),
     (TUNING, "fashion-mnist", "pgd-at", 1, "linf", "0.1", 200),
@@ -132,7 +132,7 @@ class Published(Case):
         return self.sources.dataset(self.dataset).test[torch.tensor(indices)].tensors()
 
     def knows(self, key: str) -> bool:
-        """A verifier's findings hold for the published budget alone."""
+        """Return whether a verifier's findings exist and apply: they hold at one budget alone."""
         return bool(self.entry.get(key)) and self.norm == self.entry["norm"]
 
 

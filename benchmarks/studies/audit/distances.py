@@ -52,14 +52,14 @@ def measure_distances(case: Case, known_runs: Record | None = None) -> Record:
         found = judged(model, x, y, examples, case.norm).tolist()
         runs[name] = {
             "passes": sum(passes),
-            "distances": [round(one, 6) if np.isfinite(one) else None for one in found],
+            "distances": [round(size, 6) if np.isfinite(size) else None for size in found],
         }
     return {"half": case.half, "runs": runs}
 
 
 @torch.no_grad()
 def judged(model: nn.Module, x: Tensor, y: Tensor, examples: Tensor, norm: str) -> Tensor:
-    """The size of each example: 0 for an image that is wrong anyway, and infinite for a failure."""
+    """Return each example's size: 0 if the image is misclassified, and infinite for a failure."""
     examples = examples.detach().clamp(0, 1)
     sizes = NORMS[norm]().size(examples - x).flatten()
     sizes[model(examples).argmax(dim=1) == y] = torch.inf
@@ -67,10 +67,10 @@ def judged(model: nn.Module, x: Tensor, y: Tensor, examples: Tensor, norm: str) 
 
 
 def optimality(distances: np.ndarray, best: np.ndarray) -> float:
-    """AttackBench's: 1 for the best curve of accuracy against budget, and 0 for no attack."""
+    """Return AttackBench's optimality: 1 for the best curve of accuracy, and 0 for no attack."""
     end = best[np.isfinite(best)].max()
     unattacked = end * (best > 0).mean()
-    area, least = (np.minimum(one, end).mean() for one in (distances, best))
+    area, least = (np.minimum(sizes, end).mean() for sizes in (distances, best))
     return float((unattacked - area) / (unattacked - least))
 
 

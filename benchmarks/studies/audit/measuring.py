@@ -49,7 +49,8 @@ class Contest:
                 self.model, self.x, self.y, eps=self.eps, norm=self.norm, effort=effort
             )
             said.extend(report.warnings)
-            left.update({name: round(len(self.x) * at) for name, at in report.by_attack.items()})
+            for stage, accuracy in report.by_attack.items():
+                left[stage] = round(len(self.x) * accuracy)
             return report.adversarial
 
         return self._measured(attack) | {"warnings": said, "left_after": left}
@@ -64,9 +65,9 @@ class Contest:
 
     @torch.no_grad()
     def standing(self, examples: Tensor) -> Tensor:
-        """An example counts only within the budget; some peers seek the smallest that works.
+        """Return whether each image is still classified correctly, or a random model's chance.
 
-        For a random model it is the share of draws in which the image is right.
+        An example counts only within the budget, since some peers seek the smallest that works.
         """
         examples = examples.detach().clamp(0, 1)
         examples = examples.where(self.threat.allows(examples, self.x), self.x)
@@ -98,7 +99,7 @@ class Contest:
 
 
 def audit_beside_autoattack(contest: Contest) -> Record:
-    """Each at the batch size that suits an accelerator."""
+    """Measure the audit and AutoAttack, each at the batch size that suits an accelerator."""
     contest.warm_up()
     runs = {AUDIT: contest.audit(), REFERENCE: contest.peer(AUTOATTACK_IN_ONE_BATCH)}
     kept = ("standing", "passes", "seconds")
@@ -107,7 +108,7 @@ def audit_beside_autoattack(contest: Contest) -> Record:
 
 @contextmanager
 def counted(model: nn.Module) -> Iterator[list[int]]:
-    """The images in each forward pass and each backward pass."""
+    """Count the images in each forward pass and each backward pass."""
     passes: list[int] = []
 
     def count(_model: nn.Module, _images: object, z: Tensor) -> None:
@@ -121,7 +122,7 @@ def counted(model: nn.Module) -> Iterator[list[int]]:
 
 @contextmanager
 def _overheard() -> Iterator[list[str]]:
-    """What a peer warns of, once the block has ended."""
+    """Collect a peer's warnings. The list is filled once the block has ended."""
     said: list[str] = []
     logged, logger = BufferingHandler(capacity=10**6), logging.getLogger("auto-attack")
     logged.setLevel(logging.WARNING)
@@ -132,4 +133,4 @@ def _overheard() -> Iterator[list[str]]:
     finally:
         logger.removeHandler(logged)
     said += [" ".join(record.getMessage().split()) for record in logged.buffer]
-    said += [str(one.message) for one in caught if one.category is UserWarning]
+    said += [str(warning.message) for warning in caught if warning.category is UserWarning]

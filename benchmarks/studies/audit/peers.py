@@ -15,11 +15,11 @@ from gccs_plugin.torch_guards.gradients import gradient_failure
 Peer = Callable[[nn.Module, Tensor, Tensor, Threat], Tensor]
 
 REFERENCE = "AutoAttack"
-_STEPS = 1000  # As in the papers on FMN and sigma-zero.
+_STEPS = 1000  # The papers on FMN and sigma-zero take as many.
 
 
 def _jsma(toolkit: str, model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-    """It needs a target; the runner-up is the attacker's best guess."""
+    """Run JSMA towards the runner-up class, which is the attacker's best guess."""
     with torch.no_grad():
         target = model(x).scatter(1, y[:, None], -torch.inf).argmax(dim=1)
     return perturb(JSMA(toolkit=toolkit), model, x, y, threat, target=target)
@@ -47,7 +47,7 @@ class _ZeroGradient(nn.Module):
 
 
 def _autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-    """It fails on a model with no gradient. With one of zero, it gets as far as Square."""
+    """Run AutoAttack. A model with no gradient gets one of zero, so that Square still runs."""
     if gradient_failure(Guarded(model), x[:2]):
         model = _ZeroGradient(model)
     return perturb(AutoAttack(), model, x, y, threat)
@@ -56,10 +56,9 @@ def _autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tenso
 def _stock_autoattack(
     model: nn.Module, x: Tensor, y: Tensor, threat: Threat, version: str, batch_size: int
 ) -> Tensor:
-    """At torch's own settings, which allow a GPU's convolutions TF32."""
-    model.requires_grad_(
-        requires_grad=False
-    )  # Like the audit, it is spared the weights' gradients.
+    """Run AutoAttack at torch's own settings, which allow TF32 in a GPU's convolutions."""
+    # Like the audit, it is spared the weights' gradients.
+    model.requires_grad_(requires_grad=False)
     norm = threat.norm.name.capitalize()
     reference = importlib.import_module("pyautoattack").AutoAttack(
         model.eval(), eps=threat.eps, norm=norm, seed=0, device=x.device, version=version
@@ -68,7 +67,7 @@ def _stock_autoattack(
 
 
 AUTOATTACK_IN_ONE_BATCH = partial(_stock_autoattack, version="standard", batch_size=10**6)
-# The version that its authors ask for on a random model.
+# This is the version that its authors ask for on a random model.
 PEERS_OF_RANDOM: dict[str, Peer] = {
     f"{REFERENCE} rand": partial(_stock_autoattack, version="rand", batch_size=128)
 }

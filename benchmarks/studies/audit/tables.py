@@ -1,4 +1,4 @@
-"""What the study prints."""
+"""The tables that the study prints."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _PARTS: dict[str, Callable[[Record], bool]] = {
 
 
 def best_peer(case: Record) -> tuple[str, Record]:
-    """The strongest, and of equally strong ones the cheapest."""
+    """Return the strongest peer, and of equally strong ones the cheapest."""
     peers: dict[str, Record] = case["peers"]
     return min(peers.items(), key=lambda named: (named[1]["standing"], named[1]["passes"]))
 
@@ -54,7 +54,7 @@ def _row(case: Record) -> Record:
         "standing": f"{_count(ours['standing'])}, {_count(theirs['standing'])}",
         "after all attacks": "" if case["random"] else _left_by_all(case),
         "passes per image": ", ".join(
-            f"{one['passes'] / case['images']:,.0f}" for one in (ours, theirs)
+            f"{run['passes'] / case['images']:,.0f}" for run in (ours, theirs)
         ),
         "seconds": f"{ours['seconds']:.1f}, {theirs['seconds']:.1f}" if "seconds" in ours else "",
     }
@@ -103,7 +103,7 @@ def _effort(everything: list[Record], name: str) -> Record:
 
 
 def _stages(everything: list[Record], half: str) -> Record:
-    """The images that each stage of the audit broke, in any norm."""
+    """Count the images that each stage of the audit broke, in any norm."""
     broken: Counter[str] = Counter()
     for case in (case for case in everything if case["half"] == half and not case["random"]):
         before = case["clean"]

@@ -124,7 +124,8 @@ class _Reconnected(TorchFunctionMode):
         self.mended = False
         # Integers and booleans carry no gradient, so theirs waits here until they are floats again.
         self.soft_forms = WeakIdKeyDictionary()
-        self.latest: dict[torch.Size, Tensor] = {}  # The last with a gradient, for each shape.
+        # For each shape, this holds the last images or logits that had a gradient.
+        self.latest: dict[torch.Size, Tensor] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

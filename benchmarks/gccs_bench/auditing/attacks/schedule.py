@@ -12,6 +12,8 @@ WHITE_BOX = MARGIN, TARGETED, RESTARTS, LONG = "margin", "targeted", "restarts",
 TRANSFER, BYPASS, AVERAGED, PATHS = "transfer", "bypass", "averaged", "paths"
 GRADIENT_FREE, EXHAUSTIVE, THOROUGH = "square", "exhaustive", "thorough"
 INDIRECT = (TRANSFER, BYPASS, AVERAGED, GRADIENT_FREE)
+# The search for smallest perturbations has these rounds, before and after its restarts.
+EACH_CLASS, REFINING = "each class", "refining"
 
 # The wrong class with the highest clean logit is often not the easiest to reach. A ten-class model
 # has nine to try, and this cap bounds the cost on a model with a thousand.
@@ -66,22 +68,17 @@ class RadiusRound:
         return (self.first_change * (1 - step / steps) ** 2 for step in range(steps))
 
 
-@dataclass(frozen=True)
-class DistanceEffort:
-    """The long rounds of the search for smallest perturbations."""
-
-    each_class: RadiusRound
-    restarts: RadiusRound
-    refining: RadiusRound
-
-
-def _distance_effort(classes: int, restarts: int, steps: tuple[int, int, int]) -> DistanceEffort:
-    return DistanceEffort(
-        RadiusRound(StepSchedule(steps[0]), 0.6, classes),
-        RadiusRound(StepSchedule(steps[1], width=0.6, smoothed=0.4, momentum=0.3), 0.2, restarts),
-        # On a flat margin, one long run from far off gains more than small steps do.
-        RadiusRound(StepSchedule(steps[2], smoothed=0.3, momentum=0.3, last_step=0.003), 0.03),
-    )
+def _distance_rounds(
+    classes: int, restarts: int, steps: tuple[int, int, int]
+) -> dict[str, RadiusRound]:
+    restart = StepSchedule(steps[1], width=0.6, smoothed=0.4, momentum=0.3)
+    # On a flat margin, one long run from far off gains more than small steps do.
+    long_run = StepSchedule(steps[2], smoothed=0.3, momentum=0.3, last_step=0.003)
+    return {
+        EACH_CLASS: RadiusRound(StepSchedule(steps[0]), 0.6, classes),
+        RESTARTS: RadiusRound(restart, 0.2, restarts),
+        REFINING: RadiusRound(long_run, 0.03),
+    }
 
 
 @dataclass(frozen=True)
@@ -109,6 +106,7 @@ class Effort:
         draws: The number of calls over which a random or rough gradient is averaged.
         enumerated_bytes: In L0, every possible change is tried if the passes for one image have
             at most this many bytes of activations in all.
+        distances: The rounds of the search for smallest perturbations, by their names.
         stops_early: Whether the audit ends before the long rounds, where gradients can be trusted.
         builds_on: An effort that runs first. This one then attacks the images that it left.
     """
@@ -126,7 +124,7 @@ class Effort:
     masked_queries: int
     draws: int
     enumerated_bytes: float
-    distances: DistanceEffort
+    distances: dict[str, RadiusRound]
     stops_early: bool = False
     builds_on: "Effort | None" = None
 
@@ -145,7 +143,7 @@ _STANDARD = Effort(
     masked_queries=1280,
     draws=4,
     enumerated_bytes=2e9,
-    distances=_distance_effort(9, 2, (10, 20, 108)),
+    distances=_distance_rounds(9, 2, (10, 20, 108)),
 )
 EFFORTS = {
     "quick": replace(_STANDARD, stops_early=True),
@@ -164,7 +162,7 @@ EFFORTS = {
         masked_queries=5120,
         draws=16,
         enumerated_bytes=5e10,
-        distances=_distance_effort(MOST_COMPETITORS, 8, (25, 80, 200)),
+        distances=_distance_rounds(MOST_COMPETITORS, 8, (25, 80, 200)),
         builds_on=_STANDARD,
     ),
 }

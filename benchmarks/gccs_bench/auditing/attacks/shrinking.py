@@ -10,7 +10,7 @@ from .aim import Aim
 from .gradient_source import GradientSource
 from .mixing import MIXED_AT_ONCE, best_mixture
 from .nearest import NearestExamples, per_image
-from .schedule import RadiusRound, Start, StepSchedule
+from .schedule import EACH_CLASS, RESTARTS, RadiusRound, Start, StepSchedule
 
 # The first run learns each image's scale, so its radius may treble in one step.
 _SCALE = RadiusRound(StepSchedule(8), 2)
@@ -88,29 +88,35 @@ class MinimumNormAttack:
         is_near = linear <= _NEAR_CLASS * linear.amin(dim=1, keepdim=True)
         is_near[:, 0] = True  # The first run went towards this class.
         places, ranks = is_near.nonzero().T
-        source = self.plain_source.smoothed_for(
-            self.norm, float(first.median()), rows[:_FEW_IMAGES]
-        )
+        radius = float(first.median())
+        source = self.plain_source.smoothed_for(self.norm, radius, rows[:_FEW_IMAGES])
         second = self._run_pairs(rows[places], ranks, _SECOND_ROUND, source)[ranks == 0]
         converged = rows[second > (1 - _TOLERANCE) * first]
         self.has_converged[converged] = True
         nearest.tighten(converged)
 
-    def try_each_class(self, planned: RadiusRound) -> None:
-        classes = torch.arange(min(planned.classes, self.estimates.shape[1]))
-        rows, ranks = torch.cartesian_prod(self.rows(), classes).T
-        self.estimates[:, len(classes) :] = torch.inf
-        self.estimates[rows, ranks] = self._run_pairs(rows, ranks, planned, self._smoothed())
+    def run_round(self, name: str, planned: RadiusRound) -> None:
+        rows, source, known = self.rows(), self._smoothed(), self.estimates.shape[1]
+        if name == EACH_CLASS:
+            classes = torch.arange(min(planned.classes, known))
+            rows, ranks = torch.cartesian_prod(rows, classes).T
+            self.estimates[:, len(classes) :] = torch.inf
+            self.estimates[rows, ranks] = self._run_pairs(rows, ranks, planned, source)
+        elif name == RESTARTS:  # These go towards the classes that have proved nearest.
+            order = self.estimates[rows].argsort(dim=1, stable=True)
+            ranks = order[:, torch.arange(planned.classes) % known].flatten()
+            self._run_pairs(rows.repeat_interleave(planned.classes), ranks, planned, source)
+        else:
+            self._refine(planned, source)
 
-    def restart_nearest_classes(self, planned: RadiusRound) -> None:
-        rows = self.rows()
-        order = self.estimates[rows].argsort(dim=1, stable=True)
-        ranks = order[:, torch.arange(planned.classes) % order.shape[1]].flatten()
-        self._run_pairs(rows.repeat_interleave(planned.classes), ranks, planned, self._smoothed())
+    def run_all(self, rounds: dict[str, RadiusRound]) -> None:
+        self.estimate_scale()
+        for name, planned in rounds.items():
+            self.run_round(name, planned)
 
-    def refine(self, planned: RadiusRound) -> None:
+    def _refine(self, planned: RadiusRound, source: GradientSource) -> None:
         """Make one long run from each image's nearest example, or from the image if it has none."""
-        nearest, source = self.nearest, self._smoothed()
+        nearest = self.nearest
         for rows in self.model.pools(self.rows()):
             is_found = nearest.distances[rows].isfinite()
             estimate, rank = self.estimates[rows].min(dim=1)
@@ -158,9 +164,8 @@ class MinimumNormAttack:
             return self.plain_source
         scales = self.nearest.distances[rows].minimum(self.estimates[rows].amin(dim=1))
         sample = (self.model.is_open & ~self.has_converged).nonzero().squeeze(1)
-        return self.plain_source.smoothed_for(
-            self.norm, float(self._allowed(scales).median()), sample
-        )
+        radius = float(self._allowed(scales).median())
+        return self.plain_source.smoothed_for(self.norm, radius, sample)
 
     def _run_pairs(
         self, rows: Tensor, ranks: Tensor, planned: RadiusRound, source: GradientSource

@@ -160,8 +160,8 @@ def _pool_backward(call: Call, result: Tensor, width: float) -> Network | None:
     if tiles and stride == size and padding == (0, 0):
         return _tiled_pool_backward(x, highest, size, width)
     spans = [step * (count - 1) + 1 for step, count in zip(stride, highest.shape[2:], strict=True)]
-    after = [max(0, spans[at] + size[at] - 1 - padding[at] - x.shape[2 + at]) for at in (0, 1)]
-    down, across = (slice(padding[at], padding[at] + x.shape[2 + at]) for at in (0, 1))
+    after = [max(0, spans[i] + size[i] - 1 - padding[i] - x.shape[2 + i]) for i in (0, 1)]
+    down, across = (slice(padding[i], padding[i] + x.shape[2 + i]) for i in (0, 1))
     if any((*padding, *after)):
         x = functional.pad(x, (padding[1], after[1], padding[0], after[0]), value=-torch.inf)
     # Each of these picks one place of every window.
