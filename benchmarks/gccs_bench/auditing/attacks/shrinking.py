@@ -90,7 +90,9 @@ class MinimumNormAttack:
         places, ranks = is_near.nonzero().T
         radius = float(first.median())
         source = self.plain_source.smoothed_for(self.norm, radius, rows[:_FEW_IMAGES])
-        second = self._run_pairs(rows[places], ranks, _SECOND_ROUND, source)[ranks == 0]
+        # Each run starts at its linear estimate, lengthened as much as the first class's had to be.
+        radii = (linear * (first / linear[:, 0]).clamp_min(1)[:, None])[is_near]
+        second = self._run_pairs(rows[places], ranks, _SECOND_ROUND, source, radii)[ranks == 0]
         converged = rows[second > (1 - _TOLERANCE) * first]
         self.has_converged[converged] = True
         nearest.tighten(converged)
@@ -168,10 +170,16 @@ class MinimumNormAttack:
         return self.plain_source.smoothed_for(self.norm, radius, sample)
 
     def _run_pairs(
-        self, rows: Tensor, ranks: Tensor, planned: RadiusRound, source: GradientSource
+        self,
+        rows: Tensor,
+        ranks: Tensor,
+        planned: RadiusRound,
+        source: GradientSource,
+        radii: Tensor | None = None,
     ) -> Tensor:
         aim = self.model.aim[rows].towards(self.model.competitors[rows, ranks])
-        radii = self.estimates[rows, ranks].minimum(self.nearest.distances[rows])
+        radii = self.estimates[rows, ranks] if radii is None else radii
+        radii = radii.minimum(self.nearest.distances[rows])
         found = torch.zeros(len(rows))
         for pool in self.model.pools(torch.arange(len(rows))):
             found[pool] = self._run(rows[pool], aim[pool], radii[pool], "random", planned, source)
