@@ -74,7 +74,7 @@ class NormalizedNetwork(nn.Module):
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
         """Return the names of the parameters that timm's optimisers exempt from weight decay."""
-        exempt = getattr(self.backbone, "no_weight_decay", set)()
+        exempt: set[str] = getattr(self.backbone, "no_weight_decay", set)()
         return {_PREFIX + name for name in exempt}
 
     @torch.jit.ignore

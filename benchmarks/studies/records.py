@@ -93,9 +93,8 @@ def lead(ours: list[Record], theirs: list[Record], column: str) -> str:
     """The paired difference, with its 95% interval, on the seeds that both have."""
     seeds = sorted({record["seed"] for record in ours} & {record["seed"] for record in theirs})
     by_seed = ({record["seed"]: record for record in side} for side in (ours, theirs))
-    return signed(
-        paired_difference(*(_outcomes([side[s] for s in seeds], column) for side in by_seed))
-    )
+    first, second = (_outcomes([side[seed] for seed in seeds], column) for side in by_seed)
+    return signed(paired_difference(first, second))
 
 
 def signed(gap: Comparison) -> str:

@@ -194,5 +194,5 @@ def restore_checkpoint(
     model = wrapped = rebuild(path, tensors, config, backbone)
     if config.get("baseline"):
         model = PlainClassifier(wrapped.normalize, wrapped.backbone).eval()
-    model.class_names, model.input_shape = class_names, origin.shape  # type: ignore[assignment]
+    model.class_names, model.input_shape = class_names, origin.shape
     return model

@@ -58,7 +58,7 @@ def load(
         source = load_source(files, options, shape, None)
     published = source.own if source.is_published else None
     steps, network = source.stored or published or Preprocessing(), source.network
-    facts = {
+    facts: dict[str, object] = {
         "class_names": _class_names(source),
         "input_shape": input_shape or _input_shape(source),
     }

@@ -295,7 +295,7 @@ class _Search:
             assert self.check.reread and steps.resizing
             return self.check.reread(steps.resizing, rows).to(model.device)
 
-        batches = map(images, self.rows[rows].split(model.batch_size))
+        batches = (images(batch) for batch in self.rows[rows].split(model.batch_size))
         if steps != now:
             batches = (_recoloured(batch, now, steps) for batch in batches)
         return torch.cat(list(map(model.scores, batches)))
