@@ -228,8 +228,9 @@ def _state(value: Any) -> Iterable[object]:
         return str(value.dtype), tuple(value.shape), content
     if isinstance(value, _GRAPHS):  # TorchScript numbers the classes that it has compiled so far.
         code = re.sub(r"___torch_mangle_\d+\.", "", getattr(value, "code", ""))
-        is_module = isinstance(value, nn.Module)
-        return [code, dict(value.state_dict()), list(value.children())] if is_module else [code]
+        if isinstance(value, nn.Module):
+            return code, dict(value.state_dict()), list(value.children())
+        return [code]
     if isinstance(value, nn.Module):
         if "_orig_mod" in value._modules:  # It comes from torch.compile.
             return [value._orig_mod]

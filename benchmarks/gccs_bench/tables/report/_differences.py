@@ -33,10 +33,11 @@ def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
             if names:
                 found.setdefault(what, []).append(f"{', '.join(names)} between {a} and {b}")
     for key in dict.fromkeys(key for rows in by_folder.values() for key in rows):
-        names = {folder: rows[key].name for folder, rows in by_folder.items() if key in rows}
-        if len(set(names.values())) > 1:  # The caption shows only this text, so it has the values.
-            what = f"the setting of {key} ({' / '.join(names.values())})"
-            found[what] = [f"{name} in {folder}" for folder, name in names.items()]
+        written = {folder: rows[key].name for folder, rows in by_folder.items() if key in rows}
+        if len(set(written.values())) > 1:
+            # The caption shows only this text, so it has the values.
+            what = f"the setting of {key} ({' / '.join(written.values())})"
+            found[what] = [f"{name} in {folder}" for folder, name in written.items()]
     return {what: "; ".join(details) for what, details in found.items()}
 
 
