@@ -2,7 +2,7 @@
 
 It audits a published, adversarially trained ResNet-20 on CIFAR-10, first in one process and then
 under torchrun. Each process has one device: one thread of the CPU, or one GPU. Run it on an idle
-machine. With the defaults it takes one or two minutes on two cores.
+machine. With the defaults it takes about two minutes on two cores.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def main() -> None:
     parser = study_parser(__doc__, "audit-processes")
     parser.add_argument("--weights", type=Path, required=True, help="of the published ResNet-20")
     parser.add_argument("--dataset", default="cifar10", help="or an .npz file of CIFAR-10")
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--images", type=int, default=3000)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--effort", default="standard")
     parser.add_argument("--device", default="cpu")

@@ -233,10 +233,11 @@ class Audit:
         settings = [self.norm, self.budgets, self.seed, self.effort, self.finds_distances]
         tensors = aimed.x, aimed.y, aimed.aim.classes, aimed.predictions
         work = self.work.under(settings, self.batch_size, start, list(map(_checksum, tensors)))
-        margins, earlier = aimed.competitor_margins, (work.tensors() or {}).get("margins")
-        is_comparable = earlier is not None and earlier.shape == margins.shape
-        if is_comparable and (margins - earlier).abs().max() <= _ROUNDING * margins.abs().max():
-            return work.under(_checksum(earlier))
+        margins = aimed.competitor_margins
+        if (stored := work.tensors()) and stored["margins"].shape == margins.shape:
+            moved = (margins - stored["margins"]).abs().max()
+            if moved <= _ROUNDING * margins.abs().max():
+                return work.under(_checksum(stored["margins"]))
         with suppress(OSError):  # A full disk should not cost the audit itself.
             work.write({"margins": margins})
         return work.under(_checksum(margins))

@@ -188,7 +188,7 @@ def test_the_gate_sees_a_regression_in_a_model_that_is_already_at_zero(capsys):
         model[1].weight.data[:2, dark] = weight * torch.tensor([[1.0], [2.0]])
         model[1].weight.data[0, dark.nonzero()[0]] = 20 * weight
         torch.save(model.state_dict(), name)
-    command = [*COMMAND, "--effort=quick"]
+    command = [*COMMAND, "--effort=standard"]
     assert main([*command, "brittle.pt", "--out=before"]) == 0
     assert gccs_bench.load_audit("before")[0].robust == 0
     assert "compare models by the median smallest" in capsys.readouterr().out
