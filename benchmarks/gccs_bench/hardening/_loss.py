@@ -23,13 +23,12 @@ def overreaching_examples(model: nn.Module, ball: Ball, y: Tensor, steps: int) -
     of the budget. The nearest relative is MMA training (Ding et al., 2020), which searches for a
     budget for each image.
     """
-    x, eps, norm = ball.centre, ball.largest_eps, ball.norm
     # The attack runs in train mode. At this learning rate, batch norm's running statistics lag
     # behind the weights, so an attack through them would aim at another network.
-    if steps > 1:
-        points = pgd_examples(model, ball, y, steps - 1, in_eval_mode=False)
-    else:
-        points = ball.project(x + norm.noise(x, ball.eps))
+    points = pgd_examples(model, ball, y, max(1, steps - 1), in_eval_mode=False)
+    if steps == 1:
+        return points
+    x, eps, norm = ball.centre, ball.largest_eps, ball.norm
     z = model(points.requires_grad_())
     (gradient,) = torch.autograd.grad(cross_entropy(z, y), points)
     excess = min(_LAST_STEP, _MOST_EXCESS_PER_VALUE / norm.spread_evenly(eps, x[0].numel()))

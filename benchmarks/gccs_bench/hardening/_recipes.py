@@ -30,10 +30,8 @@ from ..training import (
 from ._loss import FeatureDistillation, overreaching_examples
 from ._subject import TrainableCopy
 
-_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 16_000, 10, 100
+_IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 22_500, 10, 100
 ATTACK_STEPS = 2
-# One step risks catastrophic overfitting, so it is used only in L∞, and up to this budget.
-_MOST_FOR_ONE_STEP = 4 / 255
 # Warps are used if the model keeps this much of its lead over guessing on so many warped images.
 _KEPT_UNDER_WARPS, _WARPED_IMAGES = 0.6, 200
 
@@ -48,7 +46,6 @@ class Ingredients:
         feature_weight: The weight of the feature distillation in the loss.
         overreaches: Whether the adversary's last step may exceed the budget.
         ramp: The share of the run over which eps rises from zero.
-        one_step_share: The share of the run in which a small budget is attacked with only one step.
         warps: Whether the images may be zoomed, turned and varied in colour.
     """
 
@@ -56,7 +53,6 @@ class Ingredients:
     feature_weight: float = 10
     overreaches: bool = True
     ramp: float = 0.25
-    one_step_share: float = 0.5
     warps: bool = True
 
 
@@ -84,9 +80,8 @@ class Recipe:
         parts = self.ingredients
         return shared | {
             "feature_weight": parts.feature_weight if self.head else 0,
-            "overreaches": parts.overreaches,
+            "overreaches": parts.overreaches and self.attack_steps > 1,
             "ramp": parts.ramp,
-            "one_step_share": parts.one_step_share,
         }
 
     @property
@@ -115,10 +110,9 @@ class Recipe:
         parts = self.ingredients
         risen = min(1, self._done / parts.ramp) if parts.ramp else 1
         ball = Ball(x, self.norm.scaled(self.eps, risen), self.norm)
-        steps = 1 if self._done < parts.one_step_share else self.attack_steps
-        adversary = partial(pgd_examples, steps=steps, in_eval_mode=False)
+        adversary = partial(pgd_examples, steps=self.attack_steps, in_eval_mode=False)
         if parts.overreaches:
-            adversary = partial(overreaching_examples, steps=steps)
+            adversary = partial(overreaching_examples, steps=self.attack_steps)
         loss = pgd_at(model, ball, y, plain_step(cross_entropy), adversary).loss
         if distillation:
             loss = loss + parts.feature_weight * distillation.distance(x)
@@ -137,21 +131,17 @@ class Recipe:
     def __str__(self) -> str:
         if (steps := self._steps_taken) is None:
             return str(self.schedule)
-        most = "up to " if self.ingredients.one_step_share and not self.defense else ""
-        return f"{self.schedule}, and an adversary of {most}{steps} steps"
+        return f"{self.schedule}, and an adversary of {steps} steps"
 
 
 def recipe_for(
     trainable: TrainableCopy, options: HardenOptions, ingredients: Ingredients
 ) -> Recipe:
     """Fit the recipe to the model and its images. Any flag that was given overrides it."""
-    eps = options.eps or trainable.opened.data.usual_eps
-    if options.norm != "linf" or eps > _MOST_FOR_ONE_STEP or options.train_attack_steps:
-        ingredients = replace(ingredients, one_step_share=0)
     recipe = Recipe(
         name="default",
         schedule=Schedule.of(_with_defaults(trainable, options, ingredients)),
-        eps=eps,
+        eps=options.eps or trainable.opened.data.usual_eps,
         norm=NORMS[options.norm](),
         attack_steps=options.train_attack_steps or ATTACK_STEPS,
         ingredients=ingredients,

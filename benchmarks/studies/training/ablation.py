@@ -24,7 +24,6 @@ _WITHOUT: dict[str, dict[str, Any]] = {
     "overreach": {"overreaches": False},
     "warps": {"warps": False},
     "ramp": {"ramp": 0},
-    "one-step": {"one_step_share": 0},
     "higher-rate": {"rate_factor": 1},
 }
 

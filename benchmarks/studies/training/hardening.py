@@ -41,7 +41,7 @@ CASES = {
 # An image costs this many forward passes. A backward pass counts as one, or as two if it reaches
 # the weights. The baselines get as many more epochs as they are cheaper.
 _PASSES = {
-    _DEFAULT: 2 * ATTACK_STEPS + 4 - 2 * Ingredients.one_step_share,
+    _DEFAULT: 2 * ATTACK_STEPS + 4,
     "pgd-at": 2 * ATTACK_STEPS + 3,
     "trades": 2 * ATTACK_STEPS + 7,
 }

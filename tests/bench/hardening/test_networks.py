@@ -203,22 +203,6 @@ def test_a_row_has_its_own_options(network, sets):
         torch.testing.assert_close(report.model[0].weight, network[0].weight)
 
 
-@pytest.mark.parametrize(
-    ("options", "per_step"),
-    [({"eps": 0.015}, 1.5), ({"eps": 0.1}, 2), ({"eps": 0.015, "train_attack_steps": 2}, 2)],
-)
-def test_only_a_small_budget_is_first_attacked_with_one_step(options, per_step, network, sets):
-    attacked = []
-
-    def count(module, inputs):
-        if module.training and len(inputs[0]) == 50:
-            attacked.append(inputs[0].requires_grad)
-
-    network.register_forward_pre_hook(count)
-    gccs_bench.harden(network, *sets, **SHORT | options | {"batch_size": 50, "attack_images": 5})
-    assert sum(attacked) == 2 + 40 * per_step  # The trial step comes before these 40.
-
-
 class FailsInTraining(Then):
     def forward(self, x):
         z = self.model(x)
