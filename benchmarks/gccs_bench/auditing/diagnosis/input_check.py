@@ -13,7 +13,7 @@ import scipy
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import seeded
+from gccs_adapters.guard import abstains, seeded
 from gccs_plugin.preprocessing.normalize import IMAGENET, Numbers
 from gccs_plugin.preprocessing.steps import Preprocessing, Resizing
 from gccs_plugin.torch_guards.weights import is_untrained
@@ -149,6 +149,11 @@ class _Search:
         order = torch.randperm(len(model.x), generator=torch.Generator().manual_seed(0))
         self.rows, self.labels = order[:MOST_CHECKED], model.y[order[:MOST_CHECKED]]
         scores = self._scores(check.preprocessing, torch.arange(len(self.rows)))
+        is_answered = scores.argmax(dim=1) != model.num_classes - 1
+        if abstains(model.network) and is_answered.float().mean() > 0.5:
+            # More contrast makes any model surer, so fewer abstentions prove nothing.
+            self.rows, self.labels = self.rows[is_answered], self.labels[is_answered]
+            scores = scores[is_answered]
         self.first = Alternative(check.preprocessing, scores, self.labels)
 
     def best(self, fixed: frozenset[str] = frozenset()) -> Alternative:
