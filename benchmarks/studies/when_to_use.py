@@ -1,8 +1,8 @@
 """Three cases in which GCCS may win, each against its strongest plain rivals.
 
-Every method of a case gets the same search on validation images: three learning rates, and then
-two more values of its second setting, if the case has one. The search has a seed of its own. The
-best trial is then trained with each of the other seeds, and scored on test images.
+Every method of a case gets the same search on validation images, with a seed of its own. It tries
+three learning rates, goes on past them while the best is at an end, and then tries the method's
+second setting. The best trial is trained with each of the other seeds, and scored on test images.
 """
 
 from abc import ABC, abstractmethod
@@ -20,12 +20,14 @@ from gccs_bench.data import Split
 from gccs_bench.tables import Outcomes
 from gccs_bench.training import measure_batch_norm
 from gccs_plugin import GCCSLoss, robust_loss, wrap
+from gccs_plugin.adversarial_training.methods import Criterion
 from gccs_plugin.defaults import DEFAULT_MEAN, DEFAULT_STD
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 from .small_runs import CLASSES, DataSources, audited, fit, strided_network
 
 _TUNING_SEED = 100
+_RATE_FACTOR, _MOST_FURTHER_RATES = 4, 2
 _HELD_OUT = 5000  # The last training images, from which the validation images come.
 
 
@@ -72,15 +74,15 @@ class FewImages(Case):
     per_class: int
     steps: int
 
-    learning_rates = (0.0002, 0.0006, 0.002)
+    learning_rates = (0.00005, 0.0002, 0.0008)
     validation_per_class, test_per_class = 50, 200
 
     @property
     def settings(self) -> Mapping[str, Sequence[float | None]]:
         return {
-            "gccs": (7, 2, 30),
-            "cross-entropy from ridge regression": (7, 2, 30),
-            "cross-entropy from logistic regression": (0.03, 0.003, 1),
+            "gccs": (7, 0.5, 2, 30),
+            "cross-entropy from ridge regression": (7, 0.5, 2, 30),
+            "cross-entropy from logistic regression": (0.03, 0.0003, 0.003, 1),
         }
 
     def trained(self, pool: Split, trial: Trial) -> nn.Module:
@@ -93,12 +95,14 @@ class FewImages(Case):
             backbone, CLASSES, target_mean=mean, target_std=DEFAULT_STD * mean / DEFAULT_MEAN
         )
         enlarge = nn.Upsample(size=64, mode="bilinear")
-        model = nn.Sequential(enlarge, wrapped).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = nn.Sequential(enlarge, wrapped).to(memory_format=torch.channels_last)
         x, y = images.tensors()
         # Training will use these images' statistics, so the head is solved under them.
         measure_batch_norm(model, x[torch.randperm(len(x))].split(100))
         if is_logistic:
-            _fit_logistic_head(model.eval(), wrapped.backbone.classifier, x, y, trial.setting)
+            _fit_logistic_head(
+                model.eval(), wrapped.get_submodule("backbone.classifier"), x, y, trial.setting
+            )
         else:
             wrapped.solve_head((enlarge(x), y))
         criterion = wrapped.criterion() if trial.method == "gccs" else cross_entropy
@@ -130,15 +134,15 @@ class Imbalance(Case):
         counts = (2000 * torch.logspace(0, -2, CLASSES)).round()[torch.randperm(CLASSES)]
         images = per_class(pool.sample(None, trial.seed), counts.long().tolist())
         model = strided_network(images.shape[0], batch_norm=True)
-        criterion = {
+        criteria: dict[str, Criterion] = {
             "gccs": GCCSLoss(),
             "cross-entropy": cross_entropy,
             "weighted cross-entropy": partial(cross_entropy, weight=1 / counts),
             "balanced softmax": lambda z, y: cross_entropy(z + counts.log(), y),
-        }[trial.method]
+        }
         fit(
             model,
-            lambda x, y, _progress: criterion(model(x), y),
+            lambda x, y, _progress: criteria[trial.method](model(x), y),
             images,
             steps=500,
             batch_size=100,
@@ -193,13 +197,13 @@ def per_class(images: Split, counts: Sequence[int]) -> Split:
 
 
 @torch.no_grad()
-def _fit_logistic_head(model: nn.Module, head: nn.Linear, x: Tensor, y: Tensor, c: float) -> None:
+def _fit_logistic_head(model: nn.Module, head: nn.Module, x: Tensor, y: Tensor, c: float) -> None:
     features: list[Tensor] = []
     with head.register_forward_pre_hook(lambda _layer, inputs: features.append(inputs[0])):
         model(x)
     solution = LogisticRegression(C=c, max_iter=1000).fit(features[0].numpy(), y.numpy())
-    head.weight.copy_(torch.from_numpy(solution.coef_))
-    head.bias.copy_(torch.from_numpy(solution.intercept_))
+    head.get_parameter("weight").copy_(torch.from_numpy(solution.coef_))
+    head.get_parameter("bias").copy_(torch.from_numpy(solution.intercept_))
 
 
 def _shifted_and_flipped(x: Tensor) -> Tensor:
@@ -227,7 +231,13 @@ def run_method(records: Records, case: Case, sources: DataSources, method: str, 
         return record[case.score]["correct"]
 
     settings = case.settings[method]
-    rate = max(case.learning_rates, key=lambda rate: correct(rate, settings[0]))
+    rates: list[float] = list(case.learning_rates)
+    for _ in range(1 + _MOST_FURTHER_RATES):
+        rate = max(rates, key=lambda rate: correct(rate, settings[0]))
+        if rate == min(rates):
+            rates.append(rate / _RATE_FACTOR)
+        elif rate == max(rates):
+            rates.append(rate * _RATE_FACTOR)
     setting = max(settings, key=lambda setting: correct(rate, setting))
     for seed in range(seeds):
         correct(rate, setting, seed)

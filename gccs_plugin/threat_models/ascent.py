@@ -1,63 +1,22 @@
-"""Projected gradient ascent: the one loop behind the audit and adversarial training."""
+"""Projected gradient ascent (Madry et al. 2018), the attack of adversarial training."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from ..torch_guards.checkpointing import call_without_checkpoints
-from ..torch_guards.devices import rows_of
-from ..torch_guards.gradients import (
-    has_inference_tensors,
-    is_quantised,
-)
+from ..torch_guards.gradients import has_inference_tensors, is_quantised
 from ..torch_guards.kernels import is_recurrent, without_cudnn
 from ..torch_guards.modules import in_mode
 from ..torch_guards.outputs import logits_in
 from .norms import Ball
 
-# From points to the gradient to follow, and to a mask, on the host, of the points that go on
-# (None for all).
-Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
-# A number, or a function from the gradient to a size for each point.
-StepSize = float | Tensor | Callable[[Tensor], Tensor]
 # This is a number of equal steps, or each step's size in units of eps, for all images or for each.
 Steps = int | Sequence[float | Tensor]
 
 _FP16_SCALE = 16  # At this size, the outputs' gradient has room in fp16 to grow and to shrink.
-
-
-def ascend(
-    ball: Ball, start: Tensor, step_sizes: Iterable[StepSize], slope: Slope, momentum: float = 0
-) -> Tensor:
-    """Return where the points that went on to the end have come to.
-
-    Steps follow the gradient's direction only, so the scale of the score has no effect.
-    """
-    points, trend, momentum = start.detach(), None, max(momentum, ball.norm.momentum)
-    for size in step_sizes:
-        gradient, going = slope(points)
-        if momentum:
-            gradient = trend = running_mean(gradient, trend, momentum)
-        if going is not None and not going.all():
-            ball, points, gradient = ball[going], rows_of(points, going), rows_of(gradient, going)
-            trend = None if trend is None else gradient
-        if not len(points):
-            break
-        points = ball.norm.step(ball, points, gradient, size(gradient) if callable(size) else size)
-    return points
-
-
-def slope_of(score: Callable[[Tensor], Tensor]) -> Slope:
-    """From a function that gives the values to raise."""
-
-    @torch.enable_grad()  # A validation loop asks for the loss under no_grad.
-    def slope(points: Tensor) -> tuple[Tensor, None]:
-        points = points.detach().requires_grad_()
-        return torch.autograd.grad(score(points).sum(), points)[0], None
-
-    return slope
 
 
 def running_mean(gradient: Tensor, trend: Tensor | None, momentum: float) -> Tensor:
@@ -90,7 +49,6 @@ def training_examples(
     if isinstance(steps, int):
         # Madry et al. take 2.5 eps in all, and Wong et al. take 1.25 eps for a single step.
         steps = [min(2.5 / steps, 1.25)] * steps
-    sizes = [ball.largest_eps * size for size in steps]
 
     def scored(points: Tensor) -> Tensor:
         try:
@@ -109,10 +67,19 @@ def training_examples(
 
     with (
         torch.inference_mode(mode=False),
+        torch.enable_grad(),  # A validation loop asks for the loss under no_grad.
         in_mode(model, training=False) if in_eval_mode else nullcontext(),
         without_cudnn(is_recurrent(model)),
     ):
-        return ascend(ball, ball.project(ball.centre + noise), sizes, slope_of(scored))
+        points, trend = ball.project(ball.centre + noise).detach(), None
+        for size in steps:
+            tracked = points.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(scored(tracked).sum(), tracked)
+            if ball.norm.momentum:
+                gradient = trend = running_mean(gradient, trend, ball.norm.momentum)
+            # A step follows only the gradient's direction, so the score's scale has no effect.
+            points = ball.norm.step(ball, points, gradient, ball.largest_eps * size)
+        return points
 
 
 def _ran_in_fp16(z: Tensor) -> bool:
@@ -127,9 +94,9 @@ def _scaled_for_fp16(score: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
     A user's GradScaler never sees this pass, and the steps follow only a gradient's direction.
     """
     outputs = z.detach().float().requires_grad_()
-    (slope,) = torch.autograd.grad(score(outputs).sum(), outputs)
-    rows = slope.reshape(len(slope) if slope.ndim else 1, -1)
+    (gradient,) = torch.autograd.grad(score(outputs).sum(), outputs)
+    rows = gradient.reshape(len(gradient) if gradient.ndim else 1, -1)
     rows = rows / rows.abs().amax(dim=1, keepdim=True).clamp_min(1e-37)
     # Where fp16 has rounded the score flat, any direction leads off the plateau.
     rows = rows.where(rows.any(dim=1, keepdim=True), torch.randn_like(rows))
-    return z.float() * (_FP16_SCALE * rows.view_as(slope))
+    return z.float() * (_FP16_SCALE * rows.view_as(gradient))

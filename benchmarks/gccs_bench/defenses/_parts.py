@@ -222,9 +222,6 @@ class _Adversarial(Wrapper):
 
     steps: PositiveInt | None = None  # This replaces the table's number of steps.
 
-    def footnote(self, context: Context) -> str:
-        return f"Adversarial training takes {context.attack_steps} steps."
-
 
 @PARTS.add
 @dataclass(frozen=True)
