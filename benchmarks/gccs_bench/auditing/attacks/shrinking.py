@@ -73,7 +73,7 @@ class MinimumNormAttack:
             self.estimates[rows] = found[:, None]
 
     def finish_small_distances(self) -> None:
-        """Give each image with a small distance a second round, and note those that converge.
+        """If most distances are small, give those a second round, and note which converge.
 
         Across so small a change the margin is nearly linear. So the gradients at the clean image
         tell which classes are worth a run, and two runs that agree are unlikely to be beaten.
@@ -81,8 +81,10 @@ class MinimumNormAttack:
         if self.norm.is_sparse or self.model.aim.is_targeted:  # Those go on improving for longer.
             return
         nearest, rows = self.nearest, self.rows()
-        if not len(rows := rows[nearest.distances[rows] < _SMALL_CHANGE * self.diameter]):
+        is_small = nearest.distances[rows] < _SMALL_CHANGE * self.diameter
+        if 2 * is_small.sum() <= len(rows):  # On a robust model, there is little to be saved.
             return
+        rows = rows[is_small]
         first = nearest.distances[rows]
         linear = torch.cat([self._linear_distances(pool) for pool in self.model.pools(rows)])
         is_near = linear <= _NEAR_CLASS * linear.amin(dim=1, keepdim=True)
