@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch import nn
 
 import linear
 import optima
@@ -86,3 +87,12 @@ def test_small_distances_stop_early_and_are_still_the_least(norm):
     ratios = found / optima.to_any_class(model, x, norm)
     assert 0.999 < ratios.min() <= ratios.max() < 1.01
     assert sum(passes) < 200 * len(x)
+
+
+def test_quick_finds_a_boundary_that_is_far_nearer_than_the_first_one():
+    """Class 2 has the lowest logit, but a weight so large that it needs the least change."""
+    layer, x = nn.Linear(4, 3).requires_grad_(False), torch.full((2, 1, 2, 2), 0.5)
+    layer.weight.copy_(torch.tensor([0.0, 1, 1000])[:, None].expand(3, 4))
+    layer.bias.copy_(torch.tensor([0.0, -3, -2004]))
+    report = distances(nn.Sequential(nn.Flatten(), layer), x, torch.zeros(2).long(), effort="quick")
+    assert report.median == pytest.approx(4 / 4000, rel=0.05)

@@ -67,15 +67,27 @@ class NearestExamples:
     def tighten(self, rows: Tensor) -> None:
         """Bisect between these examples and their images, to find the decision boundary."""
         for pool in self.model.pools(rows[self.distances[rows].isfinite()]):
-            clean, start, far = self.model.images(pool), self.on_device(pool), self.distances[pool]
+            start, far = self.on_device(pool), self.distances[pool]
             low, high = torch.zeros_like(far), torch.ones_like(far)
             for _ in range(_BISECTIONS):
                 # The boundary is usually near the example, so the middle leans that way.
                 middle = low.lerp(high, torch.where(high == 1, 0.8, 0.5))
-                eps, share = per_image(middle * far, clean), per_image(middle, clean)
-                points = self.norm.rescaled(Ball(clean, eps, self.norm), start, share)
-                wins = self.record(pool, clean, points, self.model.scores(points))
+                wins = self._try_shortened(pool, start, far, middle)
                 low, high = low.where(wins, middle), middle.where(wins, high)
+
+    def tighten_far_examples(self, rows: Tensor) -> None:
+        """Bisect only the examples that are still adversarial at half their distance."""
+        for pool in self.model.pools(rows[self.distances[rows].isfinite()]):
+            far = self.distances[pool]
+            halved = self._try_shortened(pool, self.on_device(pool), far, torch.full_like(far, 0.5))
+            self.tighten(pool[halved])
+
+    def _try_shortened(self, rows: Tensor, points: Tensor, sizes: Tensor, shares: Tensor) -> Tensor:
+        """Try these shares of the perturbations, and return which are still adversarial."""
+        clean = self.model.images(rows)
+        ball = Ball(clean, per_image(shares * sizes, clean), self.norm)
+        points = self.norm.rescaled(ball, points, per_image(shares, clean))
+        return self.record(rows, clean, points, self.model.scores(points))
 
     def confirm(self) -> None:
         """Check every example afresh. An image whose example fails has no distance."""

@@ -165,10 +165,11 @@ class _Choices(TorchDispatchMode):
         result = call.run()
         if (choice := _choice_in(call, result)) is None:
             return result
-        outcome = self.outcomes.get(len(self.made))
+        outcome: Any = self.outcomes.get(len(self.made))
         self.made.append(choice)
         # On other images, a choice of another kind may come in that place.
-        if type(outcome) is not choice.outcome_type:
+        is_forced = type(outcome) is choice.outcome_type
+        if not is_forced:
             return result
         self.forced.append((choice, outcome))
         return choice.forced(result, outcome)

@@ -110,6 +110,8 @@ class MinimumNormAttack:
             order = self.estimates[rows].argsort(dim=1, stable=True)
             ranks = order[:, torch.arange(planned.classes) % known].flatten()
             self._run_pairs(rows.repeat_interleave(planned.classes), ranks, planned, source)
+            # Radii shrink slowly, so short runs can end far beyond a boundary that is very near.
+            self.nearest.tighten_far_examples(rows)
         else:
             self._refine(planned, source)
 
