@@ -97,7 +97,7 @@ def test_an_abstention_counts_as_an_error(classes):
 
 
 def test_abstaining_less_at_a_higher_contrast_does_not_stop_the_audit():
-    model = Then(linear.trained(), lambda z: cautious(z / 3))
+    model = Then(linear.trained(), lambda z: cautious(z / 1.3))
     assert 0.1 < (model(X) == -1).float().mean() < 0.5
     report = gccs_bench.audit(model, X, Y, eps=0.01, effort="quick")
     assert torch.equal(report.correct, model(X) == Y)
