@@ -1,14 +1,16 @@
 """Three cases in which GCCS may win, each against its strongest plain rivals.
 
 Every method of a case gets the same search on validation images, with a seed of its own. It tries
-three learning rates, goes on past them while the best is at an end, and then tries the method's
-second setting. The best trial is trained with each of the other seeds, and scored on test images.
+three learning rates with each value of the method's second setting, and goes on past those rates
+while the best is at an end. The best trial is trained with each of the other seeds, and scored on
+test images.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import timm
 import torch
@@ -51,7 +53,7 @@ class Case(ABC):
     @property
     @abstractmethod
     def settings(self) -> Mapping[str, Sequence[float | None]]:
-        """The values of each method's second setting. The search starts from the first."""
+        """The values of each method's second setting."""
 
     @abstractmethod
     def trained(self, pool: Split, trial: Trial) -> nn.Module:
@@ -80,9 +82,9 @@ class FewImages(Case):
     @property
     def settings(self) -> Mapping[str, Sequence[float | None]]:
         return {
-            "gccs": (7, 0.5, 2, 30),
-            "cross-entropy from ridge regression": (7, 0.5, 2, 30),
-            "cross-entropy from logistic regression": (0.03, 0.0003, 0.003, 1),
+            "gccs": (0.5, 2, 7, 30),
+            "cross-entropy from ridge regression": (0.5, 2, 7, 30),
+            "cross-entropy from logistic regression": (0.0003, 0.003, 0.03, 1),
         }
 
     def trained(self, pool: Split, trial: Trial) -> nn.Module:
@@ -128,7 +130,7 @@ class Imbalance(Case):
     @property
     def settings(self) -> Mapping[str, Sequence[float | None]]:
         methods = "gccs", "cross-entropy", "weighted cross-entropy", "balanced softmax"
-        return dict.fromkeys(methods, (0.3, 0, 3))
+        return dict.fromkeys(methods, (0.3, 3))
 
     def trained(self, pool: Split, trial: Trial) -> nn.Module:
         counts = (2000 * torch.logspace(0, -2, CLASSES)).round()[torch.randperm(CLASSES)]
@@ -230,15 +232,14 @@ def run_method(records: Records, case: Case, sources: DataSources, method: str, 
         record = records.once(key | vars(trial), measure, case, sources, trial)
         return record[case.score]["correct"]
 
-    settings = case.settings[method]
     rates: list[float] = list(case.learning_rates)
-    for _ in range(1 + _MOST_FURTHER_RATES):
-        rate = max(rates, key=lambda rate: correct(rate, settings[0]))
+    rate, setting = max(product(rates, case.settings[method]), key=lambda pair: correct(*pair))
+    for _ in range(_MOST_FURTHER_RATES):
         if rate == min(rates):
             rates.append(rate / _RATE_FACTOR)
         elif rate == max(rates):
             rates.append(rate * _RATE_FACTOR)
-    setting = max(settings, key=lambda setting: correct(rate, setting))
+        rate = max(rates, key=lambda rate: correct(rate, setting))
     for seed in range(seeds):
         correct(rate, setting, seed)
 

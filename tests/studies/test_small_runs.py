@@ -16,7 +16,7 @@ def test_the_search_never_sees_test_images(tmp_path, monkeypatch):
     monkeypatch.setattr(when_to_use, "measure", measure)
     records, case = Records(tmp_path / "runs.jsonl"), when_to_use.Imbalance("case", "none")
     when_to_use.run_method(records, case, None, "gccs", seeds=3)
-    assert len(records.read(images="validation")) == 6  # Four rates, and two more decays.
+    assert len(records.read(images="validation")) == 7  # The grid, and one rate past it.
     final = [
         (run["seed"], run["learning_rate"], run["setting"]) for run in records.read(images="test")
     ]
