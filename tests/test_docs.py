@@ -41,8 +41,7 @@ FLAGS = {
     "train": "--epochs=15",
     "audit": "",
     "harden": "--epochs=15 --learning-rate=0.003 --eps=0.1 --max-clean-drop=1",
-    "table": "--epochs=1 --seeds=1 --tuning=never --attack-images=4 --jsma-images=1 --steps=1"
-    " --curve-images=0 --train-attack-steps=1",
+    "table": "--epochs=1 --seeds=1 --tuning=never --attack-images=4 --curve-images=0",
     "report": "",
 }
 # For a preset or a config that names a large data set.
