@@ -15,8 +15,8 @@ from .schedule import EACH_CLASS, RESTARTS, RadiusRound, Start, StepSchedule
 # The first run learns each image's scale, so its radius may treble in one step.
 _SCALE = RadiusRound(StepSchedule(8), 2)
 # A distance is small if it is under this share of the distance from a black image to a white one,
-# which is one grey level in each pixel. Beyond that, a flat margin can stall two runs alike.
-_SMALL_CHANGE = 1 / 255
+# which is half a grey level in each pixel. Beyond that, a flat margin can stall two runs alike.
+_SMALL_CHANGE = 0.5 / 255
 # For such an image, the distances to this many classes are estimated, at two passes each.
 _SCREENED_CLASSES = 9
 # A class gets a run in the second round if its estimate is at most this multiple of the least.
