@@ -5,12 +5,12 @@ Importing this package imports no attack toolkit. `gccs_plugin.__version__` is t
 
 from importlib.metadata import PackageNotFoundError, version
 
-from ._classifier import GCCSClassifier
-from ._loss import GCCSLoss
-from ._robust import robust_loss
-from ._simplex import Simplex, VoronoiHead
-from ._wrap import wrap
+from .adversarial.robust_loss import robust_loss
 from .checkpoint import load, save
+from .classifier import GCCSClassifier
+from .loss import GCCSLoss
+from .simplex import Simplex, VoronoiHead
+from .wrapping import wrap
 
 try:
     __version__ = version("gccs-plugin")

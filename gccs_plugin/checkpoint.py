@@ -14,18 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import _recipes
-from ._calibration import Calibration
-from ._classifier import SETTINGS_KEYS, GCCSClassifier
-from ._simplex import Simplex
-from ._wrap import with_head
-from .preprocessing.normalize import Normalize
-from .preprocessing.shapes import likely_shape
-from .storage.files import checkpoint_bytes, read_checkpoint, write_atomically
-from .storage.limits import MAX_IMAGE_VALUES, built_within, check_image_shape
-from .torch_guards.modules import placement
-from .torch_guards.outputs import logits_in
-from .torch_guards.weights import load_weights
+from ._support import recipes
+from ._support.files import (
+    MAX_IMAGE_VALUES,
+    built_within,
+    check_image_shape,
+    checkpoint_bytes,
+    read_checkpoint,
+    write_atomically,
+)
+from ._support.networks import likely_shape, load_weights, logits_in, placement
+from ._support.preprocessing import Normalize
+from .calibration import Calibration
+from .classifier import SETTINGS_KEYS, GCCSClassifier
+from .simplex import Simplex
+from .wrapping import with_head
 
 _PROBE_OUTPUT = "probe_output"
 # CPUs differ in their last bits, so outputs need only agree to this share of the largest.
@@ -94,7 +97,7 @@ def rebuild(
                 )
             _check_sizes(tensors, config)
             if backbone is None:
-                build = partial(_recipes.build, config["recipe"])
+                build = partial(recipes.build, config["recipe"])
                 backbone = built_within(build, stored_values(tensors))
             return _restore(backbone, tensors, config)
     except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
@@ -152,12 +155,12 @@ def _unwrapped(model: nn.Module) -> GCCSClassifier:
 
 def _verified_recipe(
     model: GCCSClassifier, tensors: dict[str, Tensor], config: dict[str, Any]
-) -> _recipes.Recipe | None:
+) -> recipes.Recipe | None:
     """Return a recipe that rebuilds this very backbone, or None if there is none."""
-    for recipe in _recipes.candidates(model.backbone):
+    for recipe in recipes.candidates(model.backbone):
         try:
-            if _recipes.may_fit(recipe, model.backbone):
-                _restore(_recipes.build(recipe), tensors, config)
+            if recipes.may_fit(recipe, model.backbone):
+                _restore(recipes.build(recipe), tensors, config)
                 return recipe
         except Exception:  # A wrong guess can fail in any way, and must not cost the weights.
             continue

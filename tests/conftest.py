@@ -9,13 +9,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gccs_bench.auditing import EFFORTS
+from gccs_bench.auditing.attacks.schedule import EFFORTS
 from gccs_bench.cli import main
-from gccs_bench.data import load_dataset
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import Training
-from gccs_bench.tables.report import _figures
-from gccs_bench.training import Trainer, _history
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import Training
+from gccs_bench.tables.report import figures
+from gccs_bench.training import history
+from gccs_bench.training.trainer import Trainer
 from support import shorten_search
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -46,8 +47,8 @@ def seeded():
 def figures_only_where_marked(request, monkeypatch):
     """Drawing them takes longer than all the rest of a small table."""
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr(_figures, "draw", lambda _: {})
-        monkeypatch.setattr(_history, "history_figure", lambda _: b"no figure")
+        monkeypatch.setattr(figures, "draw", lambda _: {})
+        monkeypatch.setattr(history, "history_figure", lambda _: b"no figure")
 
 
 @pytest.fixture(autouse=True)

@@ -38,9 +38,9 @@ def main():
     import timm  # noqa: F401
 
     from gccs_bench.cli import main as gccs
-    from gccs_bench.data import _images
+    from gccs_bench.data import image_files
 
-    _images.MOST_CACHED_BYTES = 0  # Workers start only for images that are not cached.
+    image_files.MOST_CACHED_BYTES = 0  # Workers start only for images that are not cached.
     multiprocessing.set_start_method("spawn")
     sys.platform = "darwin" if sys.platform == "linux" else sys.platform
     faults = []

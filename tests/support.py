@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torchvision.transforms.functional import to_pil_image
 
-from gccs_bench.auditing import EFFORTS, _cascade
+from gccs_bench.auditing import cascade
+from gccs_bench.auditing.attacks.schedule import EFFORTS
 
 ROOT = Path(__file__).parent.parent
 
@@ -76,7 +77,7 @@ def everything_about(model):
 
 def shorten_search(patch):
     """For tests that are not about the audit's strength. Every stage runs, but briefly."""
-    patch.setattr(_cascade, "_MOST_QUERIES", 100)
+    patch.setattr(cascade, "_MOST_QUERIES", 100)
     shorter = replace(EFFORTS["standard"], long_steps=(12,), idle_rounds=1)
     patch.setitem(EFFORTS, "standard", shorter)
 

@@ -10,10 +10,11 @@ from torch import nn
 
 from gccs_bench import audit
 from gccs_bench.cli import main
-from gccs_bench.defenses import Context, Defense, _parts
-from gccs_bench.defenses._kinds import PARTS, Part, Penalty, Setting
-from gccs_bench.tables import _attacks
-from gccs_plugin.threat_models.norms import L2, NORMS, Norm
+from gccs_bench.defenses import parts
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import PARTS, Context, Part, Penalty, Setting
+from gccs_bench.tables import attacks
+from gccs_plugin.adversarial.norms import L2, NORMS, Norm
 from support import ROOT
 
 pytestmark = pytest.mark.usefixtures("short_search")
@@ -24,13 +25,13 @@ QUICK += ["--effort=quick"]
 
 @pytest.fixture(autouse=True)
 def scratch_registries(monkeypatch):
-    for registry in (_attacks.ATTACKS, PARTS, NORMS):
+    for registry in (attacks.ATTACKS, PARTS, NORMS):
         monkeypatch.setattr(registry, "classes", dict(registry.classes))
 
 
 def test_the_attack_and_the_defense(tmp_path, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
-    for block, module in zip(blocks, (_attacks, _parts), strict=True):
+    for block, module in zip(blocks, (attacks, parts), strict=True):
         exec(block, dict(vars(module)))
 
     z, y = torch.randn(8, 3), torch.arange(8) % 3
@@ -83,7 +84,7 @@ def test_a_norm(tmp_path):
         (Part, {"name": "new", "title": "New"}, "adds nothing to a loss"),
         (Penalty, {"name": "new", "title": "New"}, "lacks a setting"),
         (Penalty, {"name": "new", "setting": Setting("λ", (), 1)}, "lacks title, penalty"),
-        (_parts.Jacobian, {}, "a name of its own"),
+        (parts.Jacobian, {}, "a name of its own"),
     ],
 )
 def test_a_half_made_part_fails_at_once(base, members, message):

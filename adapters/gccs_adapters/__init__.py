@@ -3,7 +3,7 @@
 An attack leaves the model's weights, buffers, modes, `requires_grad` and `.grad` as they were.
 """
 
-from ._attack import attack
+from .attacks.library import attack
 from .toolkits import to_art, to_torchattacks
 
 __all__ = ["attack", "to_art", "to_torchattacks"]

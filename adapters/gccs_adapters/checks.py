@@ -1,13 +1,14 @@
-"""Checks on what goes into an attack and what comes out."""
+"""Checks on what goes into an attack and on what comes out."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gccs_plugin.arguments.checks import check_class_indices, describe
-from gccs_plugin.preprocessing.normalize import Statistics
-from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin._support.checks import check_class_indices, describe
+from gccs_plugin._support.preprocessing import Preprocessing, Statistics
+from gccs_plugin.adversarial.norms import Norm
 
 # Undoing a normalisation leaves pixels a little outside [0, 1].
 _LEAST_ROUNDING, _ROUNDING_STEPS = 1e-5, 4
@@ -66,3 +67,31 @@ def check_finite(z: Tensor, what: str) -> None:
         raise ValueError(
             f"The model's outputs are NaN or infinite on {what}, so it makes no prediction there."
         )
+
+
+class AttackError(RuntimeError):
+    """Raised when an attack fails or exceeds its budget. The message names the attack."""
+
+
+@dataclass(frozen=True)
+class Threat:
+    norm: Norm
+    eps: float
+
+    def __str__(self) -> str:
+        return f"{self.norm.symbol} {self.norm.budget_text(self.eps)}"
+
+    def allows(self, adversarial: Tensor, x: Tensor) -> Tensor:
+        """Return whether each image's perturbation is within the budget."""
+        return self.norm.size(adversarial - x) <= self.norm.with_rounding(self.eps, x[0].numel())
+
+    def check(self, adversarial: Tensor, x: Tensor, source: str) -> None:
+        if adversarial.shape != x.shape:
+            raise AttackError(f"{source} returned {describe(adversarial)} for {describe(x)}.")
+        if not ((adversarial >= 0) & (adversarial <= 1)).all():
+            raise AttackError(f"{source} returned images that are NaN or outside [0, 1].")
+        if not self.allows(adversarial, x).all():
+            size = float(self.norm.size(adversarial - x).max())
+            raise AttackError(
+                f"{source} exceeded its {self.norm.name} budget: {size:g} against {self.eps:g}."
+            )

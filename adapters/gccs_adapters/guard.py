@@ -11,23 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin.arguments.checks import describe
-from gccs_plugin.preprocessing.normalize import normalises_itself
-from gccs_plugin.preprocessing.steps import Preprocessing
-from gccs_plugin.torch_guards.checkpointing import call_without_checkpoints
-from gccs_plugin.torch_guards.devices import CPU, is_out_of_memory
-from gccs_plugin.torch_guards.gradients import has_inference_tensors
-from gccs_plugin.torch_guards.kernels import (
+from gccs_plugin._support.checks import describe
+from gccs_plugin._support.devices import (
+    CPU,
     call_exactly,
     exact_fp32,
     is_recurrent,
     uncompiled,
     without_cudnn,
 )
-from gccs_plugin.torch_guards.modules import frozen, in_mode, placement
-from gccs_plugin.torch_guards.outputs import logits_in
+from gccs_plugin._support.gradients import call_without_checkpoints, has_inference_tensors
+from gccs_plugin._support.networks import frozen, in_mode, logits_in, placement
+from gccs_plugin._support.preprocessing import Normalize, Preprocessing
 
-from ._endings import LabelOutput, Scale, binary_logits, scale_of
+from .memory import is_out_of_memory
+from .outputs import LabelOutput, Scale, binary_logits, scale_of
 
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPHS = (torch.jit.ScriptModule, torch.fx.GraphModule)
@@ -285,3 +283,15 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         random.seed(seed)
         yield
+
+
+def normalises_itself(model: nn.Module) -> bool:
+    """Return whether the model holds our normalising layer, or torchvision's."""
+    return any(
+        isinstance(part, Normalize)
+        or (
+            type(part).__name__ == "Normalize"
+            and type(part).__module__.startswith("torchvision.transforms")
+        )
+        for part in model.modules()
+    )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.arguments.checks import check_count
-from gccs_plugin.torch_guards.modules import placement
+from gccs_plugin._support.checks import check_count
+from gccs_plugin._support.networks import placement
 
 from .guard import Guarded, seeded
 
@@ -27,7 +27,7 @@ def to_art(
     Attacks see each image's own cross-entropy. `fit` and ART's trainers use `optimizer` and
     `loss`, which by default is a wrapped model's GCCS loss, or else cross-entropy.
     """
-    from ._art import Estimator, TrainingLoss
+    from .art_estimator import Estimator, TrainingLoss
 
     guarded = Guarded(model)
     shape = tuple(check_count("Each side of input_shape", side) for side in input_shape)

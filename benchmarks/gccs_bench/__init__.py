@@ -4,21 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .auditing import (
-        AuditReport,
-        DistanceReport,
-        as_art_attack,
-        as_torchattack,
-        audit,
-        compare,
-        curve,
-        distances,
-        load_audit,
-    )
-    from .hardening import HardeningReport, harden
+    from .auditing.api import as_art_attack, as_torchattack, audit, curve, distances
+    from .auditing.reports import AuditReport, DistanceReport, compare
+    from .auditing.saving import load_audit
+    from .hardening.pipeline import harden
+    from .hardening.report import HardeningReport
     from .measures import Comparison
-    from .models import load
-    from .tables import TableReport, table
+    from .models.opening import load
+    from .tables.pipeline import TableReport, table
 
 __all__ = [
     "AuditReport",
@@ -40,13 +33,15 @@ __all__ = [
 
 # Each name is imported on first use, since torch takes seconds and `gccs --help` does not need it.
 _HOMES = {
-    **dict.fromkeys(("AuditReport", "audit", "compare", "curve"), "auditing"),
-    **dict.fromkeys(("DistanceReport", "distances", "load_audit"), "auditing"),
-    **dict.fromkeys(("as_art_attack", "as_torchattack"), "auditing"),
-    **dict.fromkeys(("TableReport", "table"), "tables"),
-    **dict.fromkeys(("HardeningReport", "harden"), "hardening"),
+    **dict.fromkeys(("audit", "curve", "distances"), "auditing.api"),
+    **dict.fromkeys(("as_art_attack", "as_torchattack"), "auditing.api"),
+    **dict.fromkeys(("AuditReport", "DistanceReport", "compare"), "auditing.reports"),
+    **dict.fromkeys(("TableReport", "table"), "tables.pipeline"),
+    "load_audit": "auditing.saving",
+    "harden": "hardening.pipeline",
+    "HardeningReport": "hardening.report",
     "Comparison": "measures",
-    "load": "models",
+    "load": "models.opening",
 }
 
 

@@ -12,18 +12,11 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from typing import IO, Any
 
-from .commands import Failure, show
-from .experiment import (
-    AuditCommand,
-    Command,
-    Experiment,
-    HardenCommand,
-    ReportCommand,
-    TrainCommand,
-    add_flags,
-    read_options,
-    reload_edited_modules,
-)
+from .commands.ending import Failure, show
+from .options.commands import AuditCommand, Experiment, HardenCommand, ReportCommand, TrainCommand
+from .options.parsing import add_flags, read_options
+from .options.sections import Command
+from .options.user_code import reload_edited_modules
 
 __all__ = ["main"]
 
@@ -81,7 +74,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, options: Command, command_line: str) -> str:
-    from .rendering import note, showing_progress
+    from .rendering.progress import note, showing_progress
 
     command = import_module(f".commands.{name}", __package__)
     reload_edited_modules()
@@ -99,8 +92,8 @@ def _explanation(error: Exception) -> str | None:
     """Return the message for the user, or None if the error is a bug."""
     if isinstance(error, ValueError | OSError | ModuleNotFoundError):
         return str(error)
-    from gccs_adapters.attacks import AttackError
-    from gccs_plugin.torch_guards.devices import is_out_of_memory
+    from gccs_adapters.checks import AttackError
+    from gccs_adapters.memory import is_out_of_memory
 
     if is_out_of_memory(error):
         return f"Memory ran out. Lower --batch-size or --image-size. {error}".rstrip()

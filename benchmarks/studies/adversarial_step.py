@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gccs_bench.data import ImagesInMemory, Split
-from gccs_bench.defenses import Context, Defense
-from gccs_bench.experiment import Schedule
-from gccs_bench.models import build_network
-from gccs_bench.training import Replica, fastest_precision, train
-from gccs_bench.workers import chosen_device
-from gccs_plugin.torch_guards.devices import device_name
+from gccs_bench.data.dataset import ImagesInMemory, Split
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import Context
+from gccs_bench.models.networks import build_network
+from gccs_bench.options.sections import Schedule
+from gccs_bench.training.defaults import fastest_precision
+from gccs_bench.training.loop import train
+from gccs_bench.training.step import Replica
+from gccs_bench.workers import chosen_device, device_name
 
 from .records import Record, print_table, study_parser
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from gccs_bench import AuditReport, load_audit
-from gccs_bench.data import load_dataset
+from gccs_bench.data.loading import load_dataset
 
 from .records import Record, print_table, study_parser
 

@@ -13,7 +13,7 @@ from torch import nn
 from torchvision import models
 
 import gccs_plugin
-from gccs_plugin.preprocessing.shapes import fixed_size, likely_shape
+from gccs_plugin._support.networks import fixed_size, likely_shape
 
 from .records import Record, print_table, study_parser
 

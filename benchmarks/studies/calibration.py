@@ -13,9 +13,11 @@ from scipy.optimize import minimize_scalar
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from gccs_bench.data import Dataset, Split, load_dataset, outputs
-from gccs_bench.experiment import Training
-from gccs_bench.training import VALIDATION_SHARE
+from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.feed import outputs
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.options.sections import Training
+from gccs_bench.training.trainer import VALIDATION_SHARE
 from gccs_plugin import GCCSClassifier
 
 from .models import trained

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gccs_bench.models import build_network
+from gccs_bench.models.networks import build_network
 from gccs_plugin import GCCSLoss, robust_loss
 
 from .records import Record, Records, lead, percent, print_table, study_parser

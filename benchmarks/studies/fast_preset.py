@@ -9,9 +9,9 @@ from pathlib import Path
 
 import gccs_bench
 from gccs_bench.cli import main as gccs
-from gccs_bench.data import correct, load_dataset
-from gccs_bench.workers import chosen_device
-from gccs_plugin.torch_guards.devices import device_name
+from gccs_bench.data.feed import correct
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.workers import chosen_device, device_name
 
 from .audit.measuring import Contest, audit_beside_autoattack
 from .records import Record, print_table, study_parser

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 import gccs_bench
-from gccs_bench.data import Dataset, Split
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import Training
-from gccs_bench.training import Trainer
-from gccs_plugin.storage.files import write_atomically
+from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import Training
+from gccs_bench.training.trainer import Trainer
+from gccs_plugin._support.files import write_atomically
 
 
 def trained(

@@ -17,16 +17,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gccs_bench.data import (
-    Dataset,
-    Facts,
-    ImageRecord,
-    ImagesInMemory,
-    Split,
-    first_duplicates,
-    load_dataset,
-    write_sketches,
-)
+from gccs_bench.data.dataset import Dataset, Facts, ImagesInMemory, Split, first_duplicates
+from gccs_bench.data.image_record import ImageRecord, write_sketches
+from gccs_bench.data.loading import load_dataset
 
 from .records import Record, Records, print_table, study_parser
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from statistics import median
 
 import gccs_bench
-from gccs_bench.data import correct
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import OPTIMIZERS
-from gccs_bench.tables import Outcomes
-from gccs_bench.training import Trainer
+from gccs_bench.data.feed import correct
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import OPTIMIZERS
+from gccs_bench.tables.records import Outcomes
+from gccs_bench.training.trainer import Trainer
 
 from .records import Record, Records, fair_clock, lead, percent, print_table, study_parser
 from .training.bench import trainer_for

@@ -22,10 +22,11 @@ from torchvision import models
 from transformers.models.auto import image_processing_auto, modeling_auto
 
 import gccs_plugin
-from gccs_bench.auditing import audited_models
-from gccs_bench.experiment import AuditCommand, read_options
-from gccs_plugin.preprocessing.pipelines import own_preprocessing
-from gccs_plugin.torch_guards.outputs import logits_in
+from gccs_bench.auditing.from_files import audited_models
+from gccs_bench.options.commands import AuditCommand
+from gccs_bench.options.parsing import read_options
+from gccs_plugin._support.networks import logits_in
+from gccs_plugin._support.pipelines import own_preprocessing
 
 from .backbone_sweep import build, smallest_of_each_family
 from .records import Record, print_table, study_parser

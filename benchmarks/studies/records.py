@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from gccs_bench.measures import Comparison, paired_difference
-from gccs_bench.storage import to_json
-from gccs_bench.tables import Outcomes
+from gccs_bench.storage.records import to_json
+from gccs_bench.tables.records import Outcomes
 
 RESULTS = Path(__file__).parent.parent / "results"
 

@@ -11,13 +11,15 @@ from typing import Literal
 import torch
 from torch import nn
 
-from gccs_bench.data import correct, load_dataset
-from gccs_bench.defenses import BASELINE, FINE_TUNED, Defense
-from gccs_bench.experiment import OPTIMIZERS, Training
-from gccs_bench.tables import Outcomes
-from gccs_bench.training import Trainer, fastest_precision
+from gccs_bench.data.feed import correct
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.defenses.defense import BASELINE, FINE_TUNED, Defense
+from gccs_bench.options.sections import OPTIMIZERS, Training
+from gccs_bench.tables.records import Outcomes
+from gccs_bench.training.defaults import fastest_precision
+from gccs_bench.training.trainer import Trainer
+from gccs_bench.workers import device_name
 from gccs_plugin import GCCSClassifier
-from gccs_plugin.torch_guards.devices import device_name
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 

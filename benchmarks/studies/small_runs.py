@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import gccs_bench
-from gccs_bench.data import Dataset, Split, load_dataset
-from gccs_bench.tables import Outcomes
+from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.tables.records import Outcomes
 
 from .records import Record
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import gccs_plugin
-from gccs_plugin.torch_guards.devices import CPU
+from gccs_plugin._support.devices import CPU
 
 from .records import Record, print_table, study_parser
 

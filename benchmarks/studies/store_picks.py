@@ -8,8 +8,11 @@ import argparse
 import shutil
 from pathlib import Path
 
-from gccs_bench.experiment import Experiment, read_options
-from gccs_bench.tables import RESULTS_RECORD, SHIPPED_FOLDER, run_table
+from gccs_bench.options.commands import Experiment
+from gccs_bench.options.parsing import read_options
+from gccs_bench.tables.pipeline import run_table
+from gccs_bench.tables.results_file import RESULTS_RECORD
+from gccs_bench.tables.tuning import SHIPPED_FOLDER
 from gccs_bench.workers import joined_workers
 
 ROWS = {"default": "slides", "all": "all,gccs-robust,label-smoothing,balanced-softmax,gce"}

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gccs_bench.data import Dataset, Split, correct, load_dataset
-from gccs_bench.experiment import Schedule
-from gccs_bench.models import SmallNetwork
-from gccs_bench.training import fastest_precision, rate_factor, train
-from gccs_plugin.preprocessing.steps import Preprocessing
-from gccs_plugin.torch_guards.devices import CPU
-from gccs_plugin.torch_guards.modules import placement
+from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.feed import correct
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.models.networks import SmallNetwork
+from gccs_bench.options.sections import Schedule
+from gccs_bench.training.defaults import fastest_precision, rate_factor
+from gccs_bench.training.loop import train
+from gccs_plugin._support.devices import CPU
+from gccs_plugin._support.networks import placement
+from gccs_plugin._support.preprocessing import Preprocessing
 
 from .records import Record, print_table, study_parser
 

@@ -18,12 +18,12 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from gccs_bench.data import Split
-from gccs_bench.tables import Outcomes
-from gccs_bench.training import measure_batch_norm
+from gccs_bench.data.dataset import Split
+from gccs_bench.tables.records import Outcomes
+from gccs_bench.training.loop import measure_batch_norm
 from gccs_plugin import GCCSLoss, robust_loss, wrap
-from gccs_plugin.adversarial_training.methods import Criterion
-from gccs_plugin.defaults import DEFAULT_MEAN, DEFAULT_STD
+from gccs_plugin.adversarial.methods import Criterion
+from gccs_plugin.simplex import DEFAULT_MEAN, DEFAULT_STD
 
 from .records import Record, Records, lead, percent, print_table, study_parser
 from .small_runs import CLASSES, DataSources, audited, fit, strided_network

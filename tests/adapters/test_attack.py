@@ -6,8 +6,10 @@ from torch import nn
 
 import linear
 from gccs_adapters import attack
-from gccs_adapters.attacks import BY_TOOLKIT, Threat, perturb
-from gccs_plugin.threat_models.norms import L0, L2, Linf
+from gccs_adapters.attacks.base import perturb
+from gccs_adapters.attacks.by_name import BY_TOOLKIT
+from gccs_adapters.checks import Threat
+from gccs_plugin.adversarial.norms import L0, L2, Linf
 from support import Then, accuracy, everything_about, tiny_network
 
 TOOLKITS = ["art", "torchattacks"]

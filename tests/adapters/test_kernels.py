@@ -10,9 +10,10 @@ import gccs_plugin
 import linear
 from gccs_adapters import attack
 from gccs_bench import audit
-from gccs_bench.defenses import Context, Defense
-from gccs_plugin.torch_guards.devices import sent
-from gccs_plugin.torch_guards.kernels import deterministic, is_recurrent
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import Context
+from gccs_bench.workers import deterministic
+from gccs_plugin._support.devices import is_recurrent, sent
 from linear import X, Y
 from processes import python
 from support import Recurrent, everything_about, kinds

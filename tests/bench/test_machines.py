@@ -17,12 +17,18 @@ from torch import nn
 from torchvision.models import ResNet18_Weights
 
 from gccs_bench.cli import main
-from gccs_bench.data import Feed, _feed, _images, load_dataset
-from gccs_bench.data._opening import dataset_in_memory
-from gccs_bench.experiment import Schedule, Training
-from gccs_bench.rendering import _progress, showing_progress, track
-from gccs_bench.training import Replica, Trainer, _augmentation, augment, measure_batch_norm, train
-from gccs_plugin.preprocessing.pipelines import own_preprocessing, torchvision_preprocessing
+from gccs_bench.data import feed, image_files
+from gccs_bench.data.feed import Feed
+from gccs_bench.data.loading import dataset_in_memory, load_dataset
+from gccs_bench.options.sections import Schedule, Training
+from gccs_bench.rendering import progress
+from gccs_bench.rendering.progress import showing_progress, track
+from gccs_bench.training import augmentation
+from gccs_bench.training.augmentation import augment
+from gccs_bench.training.loop import measure_batch_norm, train
+from gccs_bench.training.step import Replica
+from gccs_bench.training.trainer import Trainer
+from gccs_plugin._support.pipelines import own_preprocessing, torchvision_preprocessing
 from processes import python
 from support import ROOT, save_images, tiny_network
 
@@ -101,7 +107,7 @@ def test_batch_norm_can_be_measured_again_after_an_error():
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_run_is_freed_when_it_ends(digits, tmp_path, monkeypatch, request, fails):
-    monkeypatch.setattr(_images, "MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr(image_files, "MOST_CACHED_BYTES", 0)
     save_images(tmp_path, *digits.train.sample(80).tensors())
     split, decoders = load_dataset(str(tmp_path)).train, min(os.cpu_count() + 2, 10)
     train(tiny_network(), plain_loss, split, Schedule(epochs=1), 0)  # First imports leave cycles.
@@ -125,11 +131,17 @@ def test_a_run_is_freed_when_it_ends(digits, tmp_path, monkeypatch, request, fai
 
 def test_training_decodes_each_file_once_and_threads_change_nothing(digits, tmp_path, monkeypatch):
     save_images(tmp_path, *digits.train.sample(60).tensors())
-    alone, decode, decoded = load_dataset(str(tmp_path), image_size=(12, 12)), _images.decode, []
+    alone, decode, decoded = (
+        load_dataset(str(tmp_path), image_size=(12, 12)),
+        image_files.decode,
+        [],
+    )
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     data = load_dataset(str(tmp_path), image_size=(12, 12))
     assert data.fingerprint == alone.fingerprint
-    monkeypatch.setattr(_images, "decode", lambda *given: decoded.append(given) or decode(*given))
+    monkeypatch.setattr(
+        image_files, "decode", lambda *given: decoded.append(given) or decode(*given)
+    )
     model = nn.Sequential(nn.Flatten(), nn.Linear(144, 10))
     train(model, plain_loss, data.train, Schedule(epochs=2), 0)
     cached = data.train.tensors()[0]
@@ -141,7 +153,7 @@ def test_training_decodes_each_file_once_and_threads_change_nothing(digits, tmp_
 def test_large_images_as_bytes_get_the_crops_of_small_ones(kind, monkeypatch):
     x = torch.randint(256, (40, 64, 72, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
     sliced = augment(x, kind, torch.Generator().manual_seed(0))
-    monkeypatch.setattr(_augmentation, "_LEAST_SLICED", 10**9)
+    monkeypatch.setattr(augmentation, "_LEAST_SLICED", 10**9)
     assert sliced.equal(augment(x / 255, kind, torch.Generator().manual_seed(0)))
 
 
@@ -158,7 +170,7 @@ def test_a_data_set_that_cannot_be_pickled_is_named_where_workers_are_spawned(di
         pass
 
     sets = {"train": Local(*digits.train[:30].tensors()), "test": Local(*digits.test[:9].tensors())}
-    monkeypatch.setattr(_feed, "_forks", lambda: False)
+    monkeypatch.setattr(feed, "_forks", lambda: False)
     with pytest.raises(ValueError, match="--workers 0"):
         next(Feed(dataset_in_memory(sets).train, CPU, 1).batches([torch.arange(2)]))
 
@@ -177,7 +189,7 @@ def test_all_five_commands_work_where_processes_are_spawned(digits, in_tmp):
 
 def test_a_log_gets_the_time_left_of_every_running_stage(monkeypatch, capsys):
     now = [0.0]
-    monkeypatch.setattr(_progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     with showing_progress():
         for _, __ in ((a, b) for a in track(range(2), "Rows") for b in track(range(4), "Steps")):
             now[0] += 10
@@ -191,7 +203,7 @@ def test_a_log_gets_the_time_left_of_every_running_stage(monkeypatch, capsys):
 
 def test_training_logs_the_time_left_of_the_whole_run(digits, monkeypatch, capsys):
     seconds = itertools.count()
-    monkeypatch.setattr(_progress, "time", type("Clock", (), {"monotonic": lambda: next(seconds)}))
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(seconds)}))
     with showing_progress():
         train(tiny_network(), plain_loss, digits.train, Schedule(epochs=4), 0)
     shares = re.findall(r"Training, about 0:\d\d:\d\d left \((\d+)%", capsys.readouterr().err)
@@ -216,7 +228,7 @@ def test_fp32_turns_tf32_off_in_both_passes(digits, precision, expected):
 
 
 def test_no_more_images_are_held_out_than_are_attacked(digits, monkeypatch):
-    monkeypatch.setattr("gccs_bench.training._trainer._MOST_ATTACKED", 50)
+    monkeypatch.setattr("gccs_bench.training.trainer._MOST_ATTACKED", 50)
     setup = Training(best_epoch=True, best_robust_epoch=True)
     images, validation = Trainer(digits, setup, CPU).splits()
     assert len(validation) == 50 and len(images) == len(digits.train) - 50

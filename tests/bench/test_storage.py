@@ -15,9 +15,11 @@ import torch
 from safetensors.torch import save_file
 
 import linear
-from gccs_bench.auditing import Audit
+from gccs_bench.auditing.audit import Audit
 from gccs_bench.cli import main
-from gccs_bench.storage import _lease, output_folder, public_argument, public_command
+from gccs_bench.storage import output as output_module
+from gccs_bench.storage.output import output_folder
+from gccs_bench.storage.records import public_argument, public_command
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -71,12 +73,12 @@ def test_a_second_command_is_refused_even_without_flock(command, subject, monkey
 
 
 def test_a_dead_runs_lease_is_taken_over(monkeypatch):
-    monkeypatch.setattr(_lease, "_PATIENCE", 1.0)
+    monkeypatch.setattr(output_module, "_PATIENCE", 1.0)
     with output_folder(Path("alive"), "job"):
         shutil.copytree("alive", "dead")
     with output_folder(Path("dead"), "job") as output:
         output.replace({"a": b"new"})
-    assert contents("dead") == {"a": "new"} and not Path("dead", _lease.LEASE).exists()
+    assert contents("dead") == {"a": "new"} and not Path("dead", output_module.LEASE).exists()
 
 
 def test_a_result_is_replaced_whole_wherever_the_command_dies(monkeypatch):
@@ -88,7 +90,7 @@ def test_a_result_is_replaced_whole_wherever_the_command_dies(monkeypatch):
 
     def dying(function):
         def call(*arguments, **options):
-            if next(calls) == fatal and Path(arguments[0]).name != _lease.LEASE:
+            if next(calls) == fatal and Path(arguments[0]).name != output_module.LEASE:
                 raise KeyboardInterrupt
             return function(*arguments, **options)
 
@@ -115,7 +117,7 @@ def dying_at(fatal, patch):
 
     def dying(function):
         def call(path, *arguments, **options):
-            if not str(path).endswith(_lease.LEASE) and next(calls) >= fatal:
+            if not str(path).endswith(output_module.LEASE) and next(calls) >= fatal:
                 raise KeyboardInterrupt
             return function(path, *arguments, **options)
 

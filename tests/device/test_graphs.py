@@ -3,9 +3,10 @@
 import pytest
 
 from device import replayed, simulated
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import Training
-from gccs_bench.training import Replica, Trainer
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import Training
+from gccs_bench.training.step import Replica
+from gccs_bench.training.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)

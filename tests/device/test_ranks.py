@@ -6,14 +6,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from gccs_bench.workers import Workers, _rendezvous, training_workers
+from gccs_bench import workers
+from gccs_bench.workers import Workers, training_workers
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_each_rank_needs_its_own_accelerator(device, monkeypatch, is_shared):
     store = torch.distributed.HashStore()
     ranks = iter([Workers(rank, 2, store) for rank in range(2)])
-    monkeypatch.setattr(_rendezvous, "joined_workers", lambda _: nullcontext(next(ranks)))
+    monkeypatch.setattr(workers, "joined_workers", lambda _: nullcontext(next(ranks)))
 
     def join():
         try:

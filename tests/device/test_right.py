@@ -13,9 +13,9 @@ import gccs_bench
 import gccs_plugin
 import linear
 from gccs_bench.cli import main
-from gccs_bench.defenses import Context, Defense
-from gccs_bench.defenses._kinds import PARTS
-from gccs_bench.training import augment
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import PARTS, Context
+from gccs_bench.training.augmentation import augment
 from linear import EPS, X, Y
 from support import Recurrent, Then, accuracy, results_in, save_images, tiny_network
 

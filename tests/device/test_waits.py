@@ -7,10 +7,12 @@ import torch
 
 import gccs_bench
 import gccs_plugin
-from gccs_bench.data import _feed, as_floats, load_dataset
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import Training
-from gccs_bench.training import Trainer
+from gccs_bench.data import feed as feed_module
+from gccs_bench.data.dataset import as_floats
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import Training
+from gccs_bench.training.trainer import Trainer
 from linear import X, Y
 from support import Then, save_images, tiny_network
 
@@ -68,10 +70,10 @@ def test_more_training_steps_bring_no_more_waits(device, toy, digits, name, opti
 
 @pytest.mark.parametrize("room", [10**9, 0])
 def test_a_folder_that_fits_is_decoded_once(device, toy, tmp_path, monkeypatch, room):
-    monkeypatch.setattr(_feed, "MOST_RESIDENT_BYTES", room)
+    monkeypatch.setattr(feed_module, "MOST_RESIDENT_BYTES", room)
     save_images(tmp_path, X, Y)
     split = load_dataset(str(tmp_path)).train
-    feed, rows = _feed.Feed(split, device), torch.tensor([7, 0, 3])
+    feed, rows = feed_module.Feed(split, device), torch.tensor([7, 0, 3])
     feed.keep_in_memory()
     expected = split[rows].tensors()
     for file in tmp_path.glob("*/*.png") if room else ():
@@ -84,7 +86,7 @@ def test_a_folder_that_fits_is_decoded_once(device, toy, tmp_path, monkeypatch, 
 
 def test_data_that_the_device_has_no_room_for_is_streamed(device, toy, digits, monkeypatch):
     monkeypatch.setattr(toy.RULES, "memory", 10_000)
-    feed = _feed.Feed(digits.train, device)
+    feed = feed_module.Feed(digits.train, device)
     feed.keep_in_memory()
     ((x, _),) = feed.batches([torch.arange(5)])
     assert torch.equal(as_floats(x.cpu()), digits.train[:5].tensors()[0])

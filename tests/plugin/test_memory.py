@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gccs_plugin.torch_guards.memory import BatchSize, batch_limit
+from gccs_adapters.memory import BatchSize, batch_limit
 
 
 def device_with_room(room, error=torch.OutOfMemoryError):

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 
 import gccs_plugin
-from gccs_bench.defenses import Context, Defense
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import Context
 from gccs_plugin import GCCSLoss, robust_loss
 from support import tiny_network
 

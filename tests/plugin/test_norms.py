@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from gccs_plugin.threat_models.norms import L0, L1, Ball
+from gccs_plugin.adversarial.norms import L0, L1, Ball
 
 SEEDS = st.integers(0, 1000)
 

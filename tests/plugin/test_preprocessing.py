@@ -12,8 +12,7 @@ from torchvision import transforms
 from torchvision.transforms.functional import adjust_gamma, autocontrast, hflip, to_tensor
 
 from gccs_plugin import load, save, wrap
-from gccs_plugin.preprocessing.measuring import measured
-from gccs_plugin.preprocessing.pipelines import own_preprocessing
+from gccs_plugin._support.pipelines import measured, own_preprocessing
 from support import Then
 
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))

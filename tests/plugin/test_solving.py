@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import models
 
 import gccs_plugin
-from gccs_plugin import _solving
+from gccs_plugin import solved_head
 from support import Then, accuracy, everything_about, tiny_network
 
 
@@ -66,6 +66,6 @@ def test_what_cannot_be_solved_is_refused(images, monkeypatch):
         model.solve_head((images[0], images[1] + 1))
     with pytest.raises(ValueError, match="at least two"):
         model.solve_head([])
-    monkeypatch.setattr(_solving, "MOST_VALUES", 256 * 50)
+    monkeypatch.setattr(solved_head, "MOST_VALUES", 256 * 50)
     with pytest.raises(ValueError, match="at most 50 images"):
         model.solve_head(images)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gccs_plugin.preprocessing.normalize import Normalize
+from gccs_plugin._support.preprocessing import Normalize
 from studies import pipelines
 from studies.pipelines import DIFFERS, MATCHES, REFUSED, UNBUILT
 

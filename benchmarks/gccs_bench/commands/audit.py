@@ -11,34 +11,38 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from gccs_adapters.attacks import AutoAttack, Threat, perturb
+from gccs_adapters.attacks.base import perturb
+from gccs_adapters.attacks.library import AutoAttack
+from gccs_adapters.checks import Threat
 from gccs_adapters.guard import Guarded
-from gccs_plugin.threat_models.norms import NORMS
-from gccs_plugin.torch_guards.memory import batch_limit
-from gccs_plugin.torch_guards.modules import placement
+from gccs_adapters.memory import batch_limit
+from gccs_plugin._support.networks import placement
+from gccs_plugin.adversarial.norms import NORMS
 
-from ..auditing import (
-    COMPARISON_RECORD,
-    RECORDS,
-    Audit,
-    AuditedModel,
-    Findings,
-    Targets,
-    audit_names,
-    audited_models,
-    earlier_audit,
-    replace_audit,
-)
-from ..data import Dataset, ImagesInMemory, Split, correct
-from ..defenses import Need, needs_of_data, refuse_unmet_needs
-from ..experiment import AuditCommand, check_own_options
+from ..auditing.audit import Audit
+from ..auditing.from_files import AuditedModel, audited_models
+from ..auditing.images import Targets
+from ..auditing.reports import COMPARISON_RECORD
+from ..auditing.saving import RECORDS, Findings, audit_names, earlier_audit, replace_audit
+from ..data.dataset import Dataset, ImagesInMemory, Split
+from ..data.feed import correct
+from ..defenses.unused_options import Need, needs_of_data, refuse_unmet_needs
 from ..measures import check_budgets
-from ..rendering import tick
-from ..storage import Content, OutputFolder, Work, cached_work, output_folder
+from ..options.commands import AuditCommand
+from ..options.parsing import check_own_options
+from ..rendering.progress import tick
+from ..storage.output import Content, OutputFolder, cached_work, output_folder
+from ..storage.work import Work
 from ..workers import Workers, chosen_device, chosen_kernels, joined_workers
-from ._comparison import beside_the_others, compared, comparison_text, folder_names
-from ._ending import Failure, show
-from ._gate import Baseline, reasons_to_fail
+from .comparison import (
+    Baseline,
+    beside_the_others,
+    compared,
+    comparison_text,
+    folder_names,
+    reasons_to_fail,
+)
+from .ending import Failure, show
 
 
 def run(options: AuditCommand, command_line: str) -> str:

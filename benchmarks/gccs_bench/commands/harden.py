@@ -1,9 +1,10 @@
 """The command `gccs harden`, which runs hardening and says what it wrote."""
 
-from ..experiment import HardenCommand
-from ..hardening import PAGE, FromFlags, run_hardening
+from ..hardening.pipeline import PAGE, run_hardening
+from ..hardening.sources import FromFlags
+from ..options.commands import HardenCommand
 from ..workers import training_workers
-from ._ending import Failure
+from .ending import Failure
 
 
 def run(options: HardenCommand, command_line: str) -> str:

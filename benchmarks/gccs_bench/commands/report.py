@@ -1,7 +1,8 @@
 """`gccs report`."""
 
-from ..experiment import ReportCommand, check_own_options
-from ..tables import redraw
+from ..options.commands import ReportCommand
+from ..options.parsing import check_own_options
+from ..tables.report.joining import redraw
 
 
 def run(options: ReportCommand, command_line: str) -> str:

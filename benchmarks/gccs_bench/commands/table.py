@@ -1,7 +1,7 @@
 """`gccs table`."""
 
-from ..experiment import Experiment
-from ..tables import run_table
+from ..options.commands import Experiment
+from ..tables.pipeline import run_table
 from ..workers import joined_workers
 
 

@@ -2,23 +2,26 @@
 
 from dataclasses import replace
 
-from gccs_plugin.torch_guards.memory import batch_limit
+from gccs_adapters.memory import batch_limit
 
-from ..data import outputs, write_sketches
-from ..defenses import BASELINE, Defense, UserCode, refuse_moot_training
-from ..experiment import TrainCommand, check_own_options
-from ..rendering import note
-from ..storage import OutputFolder, output_folder
-from ..training import (
+from ..data.feed import outputs
+from ..data.image_record import write_sketches
+from ..defenses.defense import BASELINE, Defense
+from ..defenses.fingerprints import UserCode
+from ..defenses.unused_options import refuse_moot_training
+from ..options.commands import TrainCommand
+from ..options.parsing import check_own_options
+from ..rendering.progress import note
+from ..storage.output import OutputFolder, output_folder
+from ..training.history import (
     EpochRecord,
     History,
-    build_trainer,
     collapse,
-    configured_rows,
     history_files,
     history_names,
     is_history,
 )
+from ..training.trainer import build_trainer, configured_rows
 from ..workers import Workers, chosen_kernels, training_workers
 
 _FITTED = 0.8  # Above this training accuracy, a model counts as fitting its training images.

@@ -20,7 +20,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.adversarial.norms import NORMS
 
 from ..records import Record, Records, study_parser
 from .cases import Case, Published, PublishedResNet, Sources, all_cases

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from gccs_adapters.guard import preprocessed
-from gccs_bench.data import Dataset, load_dataset
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import Training
-from gccs_bench.training import fastest_precision
-from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_bench.data.dataset import Dataset
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import Training
+from gccs_bench.training.defaults import fastest_precision
+from gccs_plugin._support.preprocessing import Preprocessing
 
 from ..models import trained
 from .networks import LAYERS

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import gccs_bench
 from gccs_adapters.guard import seeded
-from gccs_plugin.threat_models.norms import NORMS
+from gccs_plugin.adversarial.norms import NORMS
 
 from ..records import Record, Records, print_table
 from .cases import Case

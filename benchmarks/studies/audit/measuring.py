@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import gccs_bench
-from gccs_adapters.attacks import Threat
+from gccs_adapters.checks import Threat
 from gccs_adapters.guard import seeded
-from gccs_plugin.threat_models.norms import NORMS
-from gccs_plugin.torch_guards.kernels import exact_fp32
+from gccs_plugin._support.devices import exact_fp32
+from gccs_plugin.adversarial.norms import NORMS
 
 from ..records import Record, fair_clock
 from .peers import AUTOATTACK_IN_ONE_BATCH, PEERS, PEERS_OF_RANDOM, REFERENCE, Peer

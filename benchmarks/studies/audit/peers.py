@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.attacks import JSMA, AutoAttack, Threat, perturb
+from gccs_adapters.attacks.base import perturb
+from gccs_adapters.attacks.library import JSMA, AutoAttack
+from gccs_adapters.checks import Threat
+from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.guard import Guarded
-from gccs_plugin.torch_guards.gradients import gradient_failure
 
 Peer = Callable[[nn.Module, Tensor, Tensor, Threat], Tensor]
 

@@ -15,10 +15,12 @@ from pathlib import Path
 
 import torch
 
-from gccs_bench.auditing import AuditedModel
-from gccs_bench.data import Dataset, Split, load_dataset, sources_of
-from gccs_bench.experiment import FileFormat
-from gccs_bench.models import ModelOptions, OpenedModel, open_model
+from gccs_bench.auditing.from_files import AuditedModel
+from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.loading import load_dataset, sources_of
+from gccs_bench.models.files import ModelOptions
+from gccs_bench.models.opening import OpenedModel, open_model
+from gccs_bench.options.sections import FileFormat
 
 from ..records import Record, Records, print_table, study_parser
 from . import subjects

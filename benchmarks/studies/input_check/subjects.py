@@ -9,10 +9,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms
 
-from gccs_bench.data import Dataset, Split
+from gccs_bench.data.dataset import Dataset, Split
 from gccs_plugin import robust_loss
-from gccs_plugin.preprocessing.normalize import IMAGENET, Numbers
-from gccs_plugin.preprocessing.steps import ResizeMode
+from gccs_plugin._support.preprocessing import IMAGENET, Numbers, ResizeMode
 
 SIDE = 32
 DATA_SETS = ("cifar10", "fashion-mnist", "mnist")

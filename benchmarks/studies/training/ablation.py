@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gccs_bench.hardening import Ingredients
-from gccs_bench.tables import Outcomes
+from gccs_bench.hardening.recipe import Ingredients
+from gccs_bench.tables.records import Outcomes
 
 from ..records import Record, Records, lead, percent, print_table
 from .bench import Bench

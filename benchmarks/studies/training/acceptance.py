@@ -9,8 +9,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from gccs_bench.hardening import Candidate, Selection
-from gccs_bench.tables import Outcomes
+from gccs_bench.hardening.search import Candidate, Selection
+from gccs_bench.tables.records import Outcomes
 
 from ..records import Record, Records, print_table
 from .bench import Bench

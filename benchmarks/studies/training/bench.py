@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gccs_bench.data import ImagesInMemory, Split, load_dataset
-from gccs_bench.experiment import TrainCommand, read_options
-from gccs_bench.training import Trainer, build_trainer
-from gccs_bench.workers import chosen_device
-from gccs_plugin.torch_guards.devices import device_name
+from gccs_bench.data.dataset import ImagesInMemory, Split
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.options.commands import TrainCommand
+from gccs_bench.options.parsing import read_options
+from gccs_bench.training.trainer import Trainer, build_trainer
+from gccs_bench.workers import chosen_device, device_name
 
 from ..records import Record, Records
 

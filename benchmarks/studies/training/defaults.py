@@ -8,12 +8,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from gccs_bench.data import Split, correct, outputs
-from gccs_bench.defenses import BASELINE, Defense
-from gccs_bench.models import build_network
-from gccs_bench.tables import Outcomes
-from gccs_bench.training import Trainer
-from gccs_plugin.preprocessing.pipelines import own_preprocessing
+from gccs_bench.data.dataset import Split
+from gccs_bench.data.feed import correct, outputs
+from gccs_bench.defenses.defense import BASELINE, Defense
+from gccs_bench.models.networks import build_network
+from gccs_bench.tables.records import Outcomes
+from gccs_bench.training.trainer import Trainer
+from gccs_plugin._support.pipelines import own_preprocessing
 
 from ..records import Record, Records, lead, percent, print_table
 from .bench import Bench, trainer_for

@@ -8,21 +8,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gccs_bench.data import correct
-from gccs_bench.defenses import BASELINE, Defense
-from gccs_bench.experiment import HardenCommand, read_options
-from gccs_bench.hardening import (
-    ATTACK_STEPS,
-    Change,
-    FromFlags,
-    HardeningReport,
-    Ingredients,
-    hardening_epochs,
-    run_hardening,
-)
+from gccs_bench.data.feed import correct
+from gccs_bench.defenses.defense import BASELINE, Defense
+from gccs_bench.hardening.pipeline import run_hardening
+from gccs_bench.hardening.recipe import ATTACK_STEPS, Ingredients, hardening_epochs
+from gccs_bench.hardening.report import Change, HardeningReport
+from gccs_bench.hardening.sources import FromFlags
 from gccs_bench.measures import Comparison
-from gccs_bench.tables import Outcomes
-from gccs_bench.training import Trainer
+from gccs_bench.options.commands import HardenCommand
+from gccs_bench.options.parsing import read_options
+from gccs_bench.tables.records import Outcomes
+from gccs_bench.training.trainer import Trainer
 from gccs_bench.workers import Workers, chosen_device
 
 from ..records import Record, Records, fair_clock, print_table, signed

@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 import gccs_plugin
-from gccs_bench.data import ImagesInMemory, Split, correct, load_dataset
-from gccs_bench.experiment import OPTIMIZERS, Schedule
-from gccs_bench.models import build_network
-from gccs_bench.tables import Outcomes
-from gccs_bench.training import train
+from gccs_bench.data.dataset import ImagesInMemory, Split
+from gccs_bench.data.feed import correct
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.models.networks import build_network
+from gccs_bench.options.sections import OPTIMIZERS, Schedule
+from gccs_bench.tables.records import Outcomes
+from gccs_bench.training.loop import train
 from gccs_bench.workers import chosen_device
-from gccs_plugin.preprocessing.steps import Preprocessing
+from gccs_plugin._support.preprocessing import Preprocessing
 
 from ..records import Record, Records, lead, percent, print_table
 from .bench import Bench

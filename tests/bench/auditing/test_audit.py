@@ -6,9 +6,11 @@ from torch import nn
 
 import linear
 from gccs_adapters import attack
-from gccs_adapters.attacks import AutoAttack, Threat, perturb
+from gccs_adapters.attacks.base import perturb
+from gccs_adapters.attacks.library import AutoAttack
+from gccs_adapters.checks import Threat
 from gccs_bench import audit, compare, curve
-from gccs_plugin.threat_models.norms import Linf
+from gccs_plugin.adversarial.norms import Linf
 from support import Then, accuracy, counting, everything_about, tiny_network
 
 
@@ -244,8 +246,6 @@ def test_a_cpus_batch_is_bounded_by_its_activations(monkeypatch):
     model, sizes = tiny_network().eval(), []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     # The images, and the inputs of the normalisation and of the last layer.
-    monkeypatch.setattr(
-        "gccs_bench.auditing.attacks.batch_sizes._CPU_BYTES", 5 * 4 * (64 + 256 + 256)
-    )
+    monkeypatch.setattr("gccs_bench.auditing.attacks.model._CPU_BYTES", 5 * 4 * (64 + 256 + 256))
     audit(model, linear.X, linear.Y, eps=0.01, effort="quick")
     assert max(sizes) == 5

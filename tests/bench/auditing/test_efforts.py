@@ -10,7 +10,7 @@ from torch import nn
 import linear
 import optima
 from gccs_bench import audit, curve, distances
-from gccs_bench.auditing import EFFORTS
+from gccs_bench.auditing.attacks.schedule import EFFORTS
 from support import Then, counting
 
 
@@ -23,7 +23,7 @@ def short_efforts(monkeypatch):
     monkeypatch.setitem(EFFORTS, "quick", replace(standard, stops_early=True))
     monkeypatch.setitem(EFFORTS, "standard", standard)
     monkeypatch.setitem(EFFORTS, "thorough", thorough)
-    monkeypatch.setattr("gccs_bench.auditing._cascade._MOST_QUERIES", 20)
+    monkeypatch.setattr("gccs_bench.auditing.cascade._MOST_QUERIES", 20)
 
 
 def at_each_effort(attack, model, x, y, **options):

@@ -12,7 +12,7 @@ import gccs_plugin
 import linear
 from gccs_adapters import attack
 from gccs_bench import audit, compare, curve
-from gccs_bench.auditing import _batches
+from gccs_bench.auditing import images as images_module
 from linear import EPS, MEAN, STD, X, Y
 from processes import python
 from support import accuracy, everything_about
@@ -54,7 +54,7 @@ def test_any_iterable_of_batches(make):
 
 
 def test_many_chunks_make_one_report(monkeypatch):
-    monkeypatch.setattr(_batches, "CHUNK_BYTES", 12 * X[0].nbytes)
+    monkeypatch.setattr(images_module, "CHUNK_BYTES", 12 * X[0].nbytes)
     model = linear.trained()
     for report in curve(model, pairs(), eps=[EPS, 0.2]):
         assert torch.equal(report.survived, linear.survivors(eps=report.eps))
@@ -66,8 +66,8 @@ def test_many_chunks_make_one_report(monkeypatch):
 def test_memory_does_not_grow_with_the_images():
     script = """
 import resource, torch, gccs_bench
-from gccs_bench.auditing import _batches
-_batches.CHUNK_BYTES = 40 * 2**20
+from gccs_bench.auditing import images_module
+images_module.CHUNK_BYTES = 40 * 2**20
 model = torch.nn.Sequential(torch.nn.AvgPool2d(128), torch.nn.Flatten(), torch.nn.Linear(4, 2))
 def peak(batches):
     stream = ((torch.rand(16, 1, 256, 256), torch.zeros(16).long()) for _ in range(batches))

@@ -15,7 +15,8 @@ from torch import nn
 import gccs_bench
 import linear
 import optima
-from gccs_bench.auditing import Findings, plain_warnings, visibility
+from gccs_bench.auditing.saving import Findings
+from gccs_bench.auditing.wording import plain_warnings, visibility
 from gccs_bench.measures import WarningRecord, budget_text
 from linear import EPS, X, Y
 from support import ROOT, Then

@@ -8,7 +8,7 @@ from torch import nn
 
 from gccs_adapters.guard import under_attack
 from gccs_bench import audit, distances
-from gccs_bench.auditing import ModelUnderAttack
+from gccs_bench.auditing.attacks.model import ModelUnderAttack
 from gccs_bench.auditing.attacks.paths import other_paths
 from support import Then, counting, kinds, tiny_network
 

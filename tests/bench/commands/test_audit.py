@@ -96,7 +96,7 @@ def test_numbered_folders_go_by_number(gccs_audit):
 def test_a_checkpoint_that_ordered_them_as_text_is_audited_by_name(monkeypatch, gccs_audit):
     twelve_patterns()
     with monkeypatch.context() as patch:
-        patch.setattr("gccs_bench.data._listing.in_order", lambda all, _: tuple(sorted(all)))
+        patch.setattr("gccs_bench.data.folders.in_order", lambda all, _: tuple(sorted(all)))
         assert main(["train", "--dataset=data", "--epochs=30", "--batch-size=16", "--out=m"]) == 0
     done = gccs_audit("m", "--dataset=data", "--eps=0")
     assert done.report["clean"] > 0.9 and "2 → 4" in done.text

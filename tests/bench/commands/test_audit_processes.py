@@ -10,7 +10,7 @@ import torch
 
 import gccs_bench
 import linear
-from gccs_bench.auditing._batches import chunk_size
+from gccs_bench.auditing.images import chunk_size
 from gccs_bench.cli import main
 from processes import two_ranks
 from support import ROOT

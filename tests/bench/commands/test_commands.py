@@ -11,10 +11,10 @@ import torch
 import gccs_bench
 import gccs_plugin
 from gccs_bench.cli import main
-from gccs_bench.defenses._kinds import PARTS
-from gccs_bench.experiment import PRESETS
-from gccs_bench.tables._attacks import ATTACKS
-from gccs_plugin.threat_models.norms import NORMS
+from gccs_bench.defenses.parts import PARTS
+from gccs_bench.options.presets import PRESETS
+from gccs_bench.tables.attacks import ATTACKS
+from gccs_plugin.adversarial.norms import NORMS
 from processes import python
 from support import ROOT
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from gccs_bench.cli import main
-from gccs_bench.experiment import Experiment, read_options
+from gccs_bench.options.commands import Experiment
+from gccs_bench.options.parsing import read_options
 from support import ROOT, results_in
 
 EXPERIMENT = """

@@ -10,7 +10,7 @@ from torch import nn
 
 import gccs_bench
 from gccs_bench.cli import main
-from gccs_bench.hardening import _recipes
+from gccs_bench.hardening import recipe as recipe_module
 from processes import python, two_ranks
 from support import ROOT, accuracy, save_images
 
@@ -194,7 +194,7 @@ def test_test_images_do_not_choose_the_model(digits, original, capsys):
 
 def test_it_resumes_to_the_same_weights(monkeypatch):
     assert main([*COMMAND, "--out=unbroken"]) == 0
-    advance, steps = _recipes.Recipe.advance, []
+    advance, steps = recipe_module.Recipe.advance, []
 
     def interrupted(recipe, done):
         steps.append(done)
@@ -202,7 +202,7 @@ def test_it_resumes_to_the_same_weights(monkeypatch):
             raise KeyboardInterrupt
         advance(recipe, done)
 
-    monkeypatch.setattr(_recipes.Recipe, "advance", interrupted)
+    monkeypatch.setattr(recipe_module.Recipe, "advance", interrupted)
     assert main(COMMAND) == 130 and main(COMMAND) == 0
     assert steps[199] - 0.1 < steps[201] <= steps[199]  # The trial step lies between them.
     torch.testing.assert_close(weights(), weights("unbroken"), rtol=0, atol=0)
@@ -292,8 +292,8 @@ def test_two_processes_harden_together():
 def test_googlenets_auxiliary_heads_stay_as_the_file_has_them(has_heads):
     from torchvision.models import googlenet
 
-    from gccs_bench.models import ModelOptions
-    from gccs_bench.models._sources import load_source
+    from gccs_bench.models.files import ModelOptions
+    from gccs_bench.models.sources import load_source
 
     network = googlenet(num_classes=3, aux_logits=has_heads, init_weights=False)
     torch.save(network.state_dict(), "google.pth")

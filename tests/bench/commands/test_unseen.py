@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from gccs_bench.cli import main
-from gccs_plugin.storage.files import checkpoint_bytes, read_checkpoint
+from gccs_plugin._support.files import checkpoint_bytes, read_checkpoint
 from linear import X, Y, build
 from support import ROOT, save_images
 

@@ -12,19 +12,12 @@ from PIL import Image
 from scipy.fft import dctn
 from sklearn.datasets import load_digits, load_sample_image
 
-from gccs_bench.data import (
-    Dataset,
-    ImageFiles,
-    ImageRecord,
-    ImagesInMemory,
-    Split,
-    _images,
-    first_duplicates,
-    load_dataset,
-    without_trained_on,
-    write_sketches,
-)
-from gccs_bench.data._sketches import as_sketches, sketch
+from gccs_bench.data import image_files
+from gccs_bench.data.dataset import Dataset, ImagesInMemory, Split, first_duplicates
+from gccs_bench.data.duplicates import as_sketches, sketch
+from gccs_bench.data.image_files import ImageFiles
+from gccs_bench.data.image_record import ImageRecord, write_sketches
+from gccs_bench.data.loading import load_dataset, without_trained_on
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -233,8 +226,10 @@ def test_duplicates_of_training_images_leave_a_stated_test_split(tmp_path, purpo
 
 
 def test_the_search_decodes_no_distinct_image_again(in_tmp, monkeypatch):
-    decoded, decode = [], _images.decode
-    monkeypatch.setattr(_images, "decode", lambda *given: decoded.append(given) or decode(*given))
+    decoded, decode = [], image_files.decode
+    monkeypatch.setattr(
+        image_files, "decode", lambda *given: decoded.append(given) or decode(*given)
+    )
     write(in_tmp / "data", range(30), "jpg")
     data = load_dataset("data", purpose="hardening")
     data.train.hold_out(0.25)

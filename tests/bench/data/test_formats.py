@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from PIL import Image
 
-from gccs_bench.data import load_dataset
+from gccs_bench.data.loading import load_dataset
 
 
 def archive(path):

@@ -18,8 +18,9 @@ from torchvision import datasets, transforms
 import gccs_bench
 import linear
 from gccs_bench.cli import main
-from gccs_bench.data import Feed, load_dataset
-from gccs_bench.training import _loop
+from gccs_bench.data.feed import Feed
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.training import loop
 from linear import X, Y
 from support import accuracy, save_images
 
@@ -126,13 +127,13 @@ def test_random_transforms_are_fresh_each_epoch_and_a_run_resumes_exactly(give, 
     assert main([*command, "--out=whole"]) == 0
     assert len({shift for at, shift in noisy.given if at == 100}) >= 4
 
-    def interrupted(self, epoch, generator, original=_loop._Run.epoch):
+    def interrupted(self, epoch, generator, original=loop._Run.epoch):
         if epoch == 2:
             raise KeyboardInterrupt
         return original(self, epoch, generator)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_loop._Run, "epoch", interrupted)
+        patch.setattr(loop._Run, "epoch", interrupted)
         assert main([*command, "--out=resumed"]) != 0
     random.seed(5), np.random.seed(5), noisy.given.clear()
     assert main([*command, "--out=resumed"]) == 0

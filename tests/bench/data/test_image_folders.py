@@ -5,8 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from gccs_bench.data import _files, load_dataset
-from gccs_bench.experiment import FileFormat
+from gccs_bench.data import names
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.options.sections import FileFormat
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -81,7 +82,7 @@ def test_without_a_split_a_fifth_of_each_class_is_held_out(tmp_path):
 
 
 def test_images_that_the_cache_has_no_room_for_stay_on_disk(root, monkeypatch):
-    monkeypatch.setattr("gccs_bench.data._images.MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr("gccs_bench.data.image_files.MOST_CACHED_BYTES", 0)
     put(path := root / "test/dog/a.png")
     data = load_dataset(str(root))
     put(path, Image.new("RGB", (8, 6)))
@@ -114,7 +115,7 @@ def test_ambiguous_folders(root, name, image, message):
 def test_empty_classes_and_too_many_images(root, monkeypatch):
     with pytest.raises(ValueError, match="has no images"):
         load_dataset(str(root))
-    monkeypatch.setattr(_files, "MAX_IMAGES", 3)
+    monkeypatch.setattr(names, "MAX_IMAGES", 3)
     with pytest.raises(ValueError, match="limit of 3"):
         load_dataset(str(root))
 

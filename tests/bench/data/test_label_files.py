@@ -5,9 +5,9 @@ import json
 import pytest
 from PIL import Image
 
-from gccs_bench.data import load_dataset, read_as
-from gccs_bench.experiment import FileFormat
-from gccs_plugin.preprocessing.steps import Resizing
+from gccs_bench.data.loading import load_dataset, read_as
+from gccs_bench.options.sections import FileFormat
+from gccs_plugin._support.preprocessing import Resizing
 
 NAMES = ("café", "dog, wild")
 # Each image's grey level is its number, and odd ones belong to the second class.

@@ -11,8 +11,10 @@ from PIL import Image
 
 import gccs_bench
 from gccs_bench.cli import main
-from gccs_bench.data import _locating, load_dataset, with_class_order
-from gccs_bench.experiment import FileFormat
+from gccs_bench.data import label_files
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.data.names import with_class_order
+from gccs_bench.options.sections import FileFormat
 
 COUNT = 24
 FILES = [f"{at:03}.png" for at in range(COUNT)]
@@ -385,13 +387,13 @@ def test_the_column_and_the_counts_are_printed_before_training(in_tmp, capsys):
 
 
 def test_many_classes_take_linear_work_and_a_short_note(tmp_path, monkeypatch):
-    calls, matches = Counter(), _locating.Locator._matches
+    calls, matches = Counter(), label_files.Locator._matches
 
     def counted(*arguments):
         calls[count] += 1
         return matches(*arguments)
 
-    monkeypatch.setattr(_locating.Locator, "_matches", counted)
+    monkeypatch.setattr(label_files.Locator, "_matches", counted)
     for count in (50, 200):
         labels = [f"c{at}" for at in range(count)] * 2 + ["rare"]
         files = [f"{at}.png" for at in range(len(labels))]

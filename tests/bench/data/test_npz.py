@@ -6,8 +6,9 @@ import scipy.io
 import torch
 from torchvision import datasets
 
-from gccs_bench.data import _array_files, load_dataset
-from gccs_bench.experiment import FileFormat
+from gccs_bench.data import arrays as arrays_module
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.options.sections import FileFormat
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 5, 3), dtype=np.uint8)
 LABELS = np.arange(12) % 3
@@ -129,7 +130,7 @@ def test_truncated_and_oversized_files(tmp_path, monkeypatch):
     (cut := tmp_path / "cut.npz").write_bytes((tmp_path / "data.npz").read_bytes()[:-40])
     with pytest.raises(ValueError, match="truncated"):
         load_dataset(str(cut))
-    monkeypatch.setattr(_array_files, "MAX_ARRAY_BYTES", 100)
+    monkeypatch.setattr(arrays_module, "MAX_ARRAY_BYTES", 100)
     with pytest.raises(ValueError, match="image folder"):
         read(tmp_path)
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from gccs_bench.cli import main
-from gccs_bench.data import draw_training_images, load_dataset, sample_warnings, with_validation
-from gccs_bench.experiment import Regime, Validation
+from gccs_bench.data.dataset import draw_training_images, sample_warnings
+from gccs_bench.data.loading import load_dataset, with_validation
+from gccs_bench.options.sections import Regime, Validation
 from support import save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")

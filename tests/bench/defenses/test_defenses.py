@@ -5,8 +5,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from gccs_bench import audit
-from gccs_bench.defenses import Context, Defense
-from gccs_bench.defenses._kinds import PARTS
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import PARTS, Context
 from gccs_plugin import GCCSLoss
 
 

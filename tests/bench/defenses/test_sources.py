@@ -9,8 +9,9 @@ import torchattacks
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from gccs_bench.defenses import Context, Defense
-from gccs_plugin.threat_models.norms import L2
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import Context
+from gccs_plugin.adversarial.norms import L2
 from support import tiny_network
 
 CLASSES = 4

@@ -1,9 +1,9 @@
 import pytest
 
-from gccs_bench.hardening import _pipeline
+from gccs_bench.hardening import pipeline
 
 
 @pytest.fixture(autouse=True)
 def no_figure(monkeypatch):
     """Drawing it takes longer than hardening these networks."""
-    monkeypatch.setattr(_pipeline, "history_figure", lambda _: b"no figure")
+    monkeypatch.setattr(pipeline, "history_figure", lambda _: b"no figure")

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gccs_bench.hardening._layers import find_head
-from gccs_bench.hardening._loss import FeatureDistillation, overreaching_examples
-from gccs_plugin.threat_models.norms import NORMS, Ball
+from gccs_bench.hardening.model import find_head
+from gccs_bench.hardening.recipe import FeatureDistillation, overreaching_examples
+from gccs_plugin.adversarial.norms import NORMS, Ball
 from support import Then
 
 

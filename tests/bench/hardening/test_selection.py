@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gccs_bench.hardening import Candidate, Selection
+from gccs_bench.hardening.search import Candidate, Selection
 
 
 def chosen_from(scores, robust=0.1):

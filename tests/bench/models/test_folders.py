@@ -17,8 +17,8 @@ from PIL import Image
 from torch import nn
 
 from gccs_bench.cli import main
-from gccs_bench.models import ModelOptions
-from gccs_bench.models._sources import load_source
+from gccs_bench.models.files import ModelOptions
+from gccs_bench.models.sources import load_source
 from support import bits, results_in
 
 X = torch.rand(6, 3, 32, 32, generator=torch.Generator().manual_seed(0))

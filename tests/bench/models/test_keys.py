@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torchvision import models
 
-from gccs_bench.models import ModelOptions
-from gccs_bench.models._networks import networks_named
-from gccs_bench.models._sources import load_source
-from gccs_plugin.preprocessing.pipelines import own_preprocessing
+from gccs_bench.models.files import ModelOptions
+from gccs_bench.models.networks import networks_named
+from gccs_bench.models.sources import load_source
+from gccs_plugin._support.pipelines import own_preprocessing
 
 X = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 SHARED = [name for name in models.list_models(models) if timm.is_model(name)]

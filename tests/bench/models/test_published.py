@@ -10,9 +10,10 @@ import transformers
 from PIL import Image
 
 import gccs_plugin
-from gccs_bench.models import ModelOptions, _sources
-from gccs_bench.models._classes import match_classes
-from gccs_bench.models._sources import load_source
+from gccs_bench.models import sources
+from gccs_bench.models.files import ModelOptions
+from gccs_bench.models.inputs import match_classes
+from gccs_bench.models.sources import load_source
 from support import save_images
 
 NAMES = ["zebra", "tabby, tabby cat", "Arctic fox"]
@@ -118,9 +119,9 @@ def test_a_hubs_name_keeps_its_slash_on_windows(monkeypatch):
         is_dir = is_file
 
     asked = []
-    monkeypatch.setattr(_sources, "Path", Absent)
+    monkeypatch.setattr(sources, "Path", Absent)
     monkeypatch.setattr(
-        _sources, "_from_library", lambda name, *_: asked.append(name) or (torch.nn.Flatten(), [])
+        sources, "_from_library", lambda name, *_: asked.append(name) or (torch.nn.Flatten(), [])
     )
     for name in (names := ["timm/resnet18.a1_in1k", "microsoft/resnet-50"]):
         load_source(name, ModelOptions(), (3, 224, 224), 10)

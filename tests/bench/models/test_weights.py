@@ -18,8 +18,8 @@ import gccs_bench
 import gccs_plugin
 import linear
 from gccs_bench.cli import main
-from gccs_bench.models import ModelOptions
-from gccs_bench.models._sources import load_source
+from gccs_bench.models.files import ModelOptions
+from gccs_bench.models.sources import load_source
 from linear import MEAN, STD, X, Y
 from support import accuracy, bits, results_in, save_images
 

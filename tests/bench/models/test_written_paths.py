@@ -12,8 +12,11 @@ import transformers
 
 import gccs_bench
 import linear
-from gccs_bench.data import ImageRecord, load_dataset
-from gccs_bench.models import ModelOptions, open_model, write_hardened
+from gccs_bench.data.image_record import ImageRecord
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.models.files import ModelOptions
+from gccs_bench.models.opening import open_model
+from gccs_bench.models.writing import write_hardened
 
 X = torch.rand(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 

@@ -8,9 +8,9 @@ import pytest
 import torchattacks
 
 import gccs_bench
-from gccs_adapters.attacks import BY_TOOLKIT
+from gccs_adapters.attacks.by_name import BY_TOOLKIT
 from gccs_bench.cli import main
-from gccs_bench.training import Trainer
+from gccs_bench.training.trainer import Trainer
 from support import ROOT, bits, csv_in, results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")

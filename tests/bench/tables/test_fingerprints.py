@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 import gccs_bench
-from gccs_bench.experiment import Experiment, read_options
-from gccs_bench.tables._keys import training_key
-from gccs_bench.tables._plan import TablePlan
+from gccs_bench.options.commands import Experiment
+from gccs_bench.options.parsing import read_options
+from gccs_bench.tables.plan import TablePlan
+from gccs_bench.tables.records import training_key
 from gccs_bench.workers import Workers
 from processes import python
 

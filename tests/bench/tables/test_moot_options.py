@@ -6,9 +6,10 @@ import pytest
 
 import gccs_bench
 from gccs_bench.cli import main
-from gccs_bench.experiment import PRESETS, Experiment, read_options
-from gccs_bench.tables._moot_options import refuse_moot_options
-from gccs_bench.tables._plan import TablePlan
+from gccs_bench.options.commands import Experiment
+from gccs_bench.options.parsing import read_options
+from gccs_bench.options.presets import PRESETS
+from gccs_bench.tables.plan import TablePlan, refuse_moot_options
 from gccs_bench.workers import Workers
 from support import ROOT, results_in, save_images
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import gccs_bench
-from gccs_bench.auditing import EFFORTS
+from gccs_bench.auditing.attacks.schedule import EFFORTS
 from gccs_bench.cli import main
-from gccs_bench.training import Trainer
+from gccs_bench.training.trainer import Trainer
 from support import ROOT, accuracy, bits, csv_in, results_in
 
 # Each with the name that its release gave it.

@@ -9,7 +9,7 @@ import torch
 import gccs_bench
 import gccs_plugin
 from gccs_bench.cli import main
-from gccs_bench.training import Trainer
+from gccs_bench.training.trainer import Trainer
 from support import accuracy, bits, results_in
 
 CODE = """

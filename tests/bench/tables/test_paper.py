@@ -10,8 +10,8 @@ from statistics import mean, stdev
 import pytest
 
 from gccs_bench.cli import main
-from gccs_bench.tables import RESULTS_RECORD
-from gccs_bench.tables.report._figures import draw
+from gccs_bench.tables.report.figures import draw
+from gccs_bench.tables.results_file import RESULTS_RECORD
 from latex import compiled
 from support import ROOT, csv_in
 

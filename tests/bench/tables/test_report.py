@@ -10,8 +10,9 @@ import torch
 from markdown_it import MarkdownIt
 
 from gccs_bench.cli import main
-from gccs_bench.tables import RESULTS_RECORD, describe_outputs
-from gccs_bench.tables.report._figures import draw
+from gccs_bench.tables.evaluation import describe_outputs
+from gccs_bench.tables.report.figures import draw
+from gccs_bench.tables.results_file import RESULTS_RECORD
 from gccs_plugin import Simplex
 from latex import compiled
 from support import ROOT, shorten_search

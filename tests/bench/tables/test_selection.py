@@ -1,8 +1,8 @@
 """The rule by which trials are selected, on figures that are written out."""
 
 from gccs_bench.measures import WarningRecord
-from gccs_bench.tables._records import Trial
-from gccs_bench.tables.tuning._selection import clean_floor, select
+from gccs_bench.tables.records import Trial
+from gccs_bench.tables.tuning import clean_floor, select
 
 
 def trial(decay, clean, worst_case, **rest):

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from gccs_bench.cli import main
-from gccs_bench.defenses import _parts
-from gccs_bench.tables._folder import TableFolder
-from gccs_bench.training import Trainer
+from gccs_bench.defenses import parts
+from gccs_bench.tables.folder import TableFolder
+from gccs_bench.training.trainer import Trainer
 from support import results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
@@ -49,8 +49,8 @@ def test_an_edit_to_what_a_loss_imports_is_noticed(own_modules, definition, firs
 def test_an_edit_to_a_built_in_loss_redoes_that_row_alone(monkeypatch, capsys):
     command = [*QUICK, "--tuning=never", "--defenses=cross-entropy,jacobian"]
     assert main(command) == 0
-    before, penalty = results_in("out"), _parts.Jacobian.penalty
-    monkeypatch.setattr(_parts.Jacobian, "penalty", lambda *given: 50 * penalty(*given))
+    before, penalty = results_in("out"), parts.Jacobian.penalty
+    monkeypatch.setattr(parts.Jacobian, "penalty", lambda *given: 50 * penalty(*given))
     assert main(command) == 0 and "measured again: jacobian." in capsys.readouterr().err
     plain, edited = results_in("out")["runs"]
     assert plain == before["runs"][0] and edited["outcomes"] != before["runs"][1]["outcomes"]

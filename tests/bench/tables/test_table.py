@@ -13,8 +13,8 @@ from sklearn.metrics import balanced_accuracy_score
 import gccs_bench
 import linear
 from gccs_bench.cli import main
-from gccs_bench.storage import output_folder
-from gccs_bench.tables import Outcomes
+from gccs_bench.storage.output import output_folder
+from gccs_bench.tables.records import Outcomes
 from gccs_plugin import GCCSClassifier
 from processes import forked, torchrun
 from support import ROOT, accuracy, csv_in, results_in

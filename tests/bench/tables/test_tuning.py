@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from gccs_bench.auditing import audit_as_it_is
+from gccs_bench.auditing.api import audit_as_it_is
 from gccs_bench.cli import main
-from gccs_bench.defenses import _parts
-from gccs_bench.experiment import TuningPlan
+from gccs_bench.defenses import parts
 from gccs_bench.measures import WarningRecord
-from gccs_bench.tables._records import Trial, Tuning
-from gccs_bench.tables.tuning import _trials
+from gccs_bench.options.sections import TuningPlan
+from gccs_bench.tables import tuning as tuning_module
+from gccs_bench.tables.records import Trial, Tuning
 from support import csv_in, results_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp", "short_search")
@@ -31,7 +31,7 @@ def optimizers(monkeypatch):
             super().__init__(*arguments, **options)
             built.append(self)
 
-    monkeypatch.setattr("gccs_bench.training._optimizers.AdamW", Watched)
+    monkeypatch.setattr("gccs_bench.training.optimizers.AdamW", Watched)
     return built
 
 
@@ -122,7 +122,7 @@ def test_a_warned_trial_is_attacked_harder_and_judged_by_that(monkeypatch, secon
             report, survived=torch.full_like(report.survived, not second_audit_breaks_all)
         )
 
-    monkeypatch.setattr(_trials, "audit_as_it_is", watched)
+    monkeypatch.setattr(tuning_module, "audit_as_it_is", watched)
     assert main(options) == 0
     tuning = results_in("out")["tuning"]["gccs"]
     assert seconds == [("standard", firsts[best].survived.sum())]
@@ -156,9 +156,11 @@ def test_a_table_does_not_depend_on_the_order_in_which_its_rows_joined():
     [(200, 4, 200), (1347, 2, 500), (2000, 1, 500), (50_000, 1, 5000)],
 )
 def test_few_images_are_validated_on_several_splits(images, repeats, validated):
-    plan = TuningPlan(trial_repeats=_trials.usual_repeats(TuningPlan(), images))
+    plan = TuningPlan(trial_repeats=tuning_module.usual_repeats(TuningPlan(), images))
     assert plan.trial_repeats == repeats
-    assert repeats * images * _trials.validation_share(plan, images) == pytest.approx(validated)
+    assert repeats * images * tuning_module.validation_share(plan, images) == pytest.approx(
+        validated
+    )
 
 
 def test_the_command_takes_that_default():
@@ -171,14 +173,14 @@ def test_the_command_takes_that_default():
 @pytest.mark.figures
 @pytest.mark.slow
 def test_every_adversary_tunes_its_eps_and_the_test_images_wait(capsys, monkeypatch):
-    radii, ball = [], _parts.Ball
+    radii, ball = [], parts.Ball
 
     def watched(x, eps, norm):
         if eps < 0.1:  # Not the probe that fingerprints a loss.
             radii.append(eps)
         return ball(x, eps, norm)
 
-    monkeypatch.setattr(_parts, "Ball", watched)
+    monkeypatch.setattr(parts, "Ball", watched)
     options = ["--defenses=pgd-at,trades,gccs+pgd-at", "--tune=eps", "--train-attack-steps=1"]
     command = [*QUICK, *options]
     assert main([*command, "--tune-only"]) == 0
@@ -215,7 +217,7 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
         audited.append((x, replace(audit_as_it_is(model, x, y, **options), warnings=[])))
         return audited[-1][1]
 
-    monkeypatch.setattr(_trials, "audit_as_it_is", watched)
+    monkeypatch.setattr(tuning_module, "audit_as_it_is", watched)
     options = ["--tune=decay", "--decay-factors=1", "--trial-repeats=3", "--balanced"]
     assert main([*QUICK, "--defenses=gccs", *options, "--tune-only"]) == 0
     (only,) = results_in("out")["tuning"]["gccs"]["trials"]
@@ -227,7 +229,7 @@ def test_repeats_are_averaged_over_different_validation_images(monkeypatch):
 
 @pytest.mark.slow
 def test_tuning_for_clean_accuracy_attacks_no_trial(monkeypatch, capsys):
-    monkeypatch.delattr(_trials, "audit_as_it_is")
+    monkeypatch.delattr(tuning_module, "audit_as_it_is")
     options = [
         "--tune=decay,eps",
         "--decay-factors=1,1000",

@@ -12,17 +12,17 @@ from sklearn.datasets import load_sample_images
 from torch.nn.functional import interpolate
 
 from gccs_bench.cli import main
-from gccs_bench.data import ImagesInMemory, Split
-from gccs_bench.experiment import Schedule
-from gccs_bench.models import build_network
-from gccs_bench.training import (
+from gccs_bench.data.dataset import ImagesInMemory, Split
+from gccs_bench.models.networks import build_network
+from gccs_bench.options.sections import Schedule
+from gccs_bench.training.defaults import (
     fastest_precision,
     fine_tuning_rate,
+    fitted_schedule,
     rate_factor,
     safe_augmentation,
-    usual_precision,
 )
-from gccs_bench.training._defaults import fitted_schedule
+from gccs_bench.training.trainer import usual_precision
 from support import save_images
 
 

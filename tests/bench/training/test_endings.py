@@ -6,11 +6,14 @@ from torch import nn
 
 import linear
 from gccs_bench import audit
-from gccs_bench.data import ImagesInMemory, Split, correct
-from gccs_bench.defenses import Defense
-from gccs_bench.experiment import Schedule, Training
-from gccs_bench.training import RobustScore, Trainer, accuracy, train
-from gccs_plugin.threat_models.norms import Linf
+from gccs_bench.data.dataset import ImagesInMemory, Split
+from gccs_bench.data.feed import correct
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.options.sections import Schedule, Training
+from gccs_bench.training.history import RobustScore, accuracy
+from gccs_bench.training.loop import train
+from gccs_bench.training.trainer import Trainer
+from gccs_plugin.adversarial.norms import Linf
 
 
 def test_the_average_follows_its_formula_and_leaves_training_alone(digits):

@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from gccs_bench.cli import main
-from gccs_bench.experiment import Schedule
-from gccs_bench.training import train
+from gccs_bench.options.sections import Schedule
+from gccs_bench.training.loop import train
 from support import tiny_network
 
 NETWORKS = """

@@ -4,12 +4,14 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gccs_bench.cli import main
-from gccs_bench.data import ImagesInMemory, Split
-from gccs_bench.defenses import Context, Defense
-from gccs_bench.experiment import Schedule
-from gccs_bench.training import augment, train
-from gccs_bench.training._defaults import fitted_schedule
-from gccs_bench.training._optimizers import build_optimizers, orthogonalised
+from gccs_bench.data.dataset import ImagesInMemory, Split
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import Context
+from gccs_bench.options.sections import Schedule
+from gccs_bench.training.augmentation import augment
+from gccs_bench.training.defaults import fitted_schedule
+from gccs_bench.training.loop import train
+from gccs_bench.training.optimizers import build_optimizers, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8), (1, 30)])

@@ -2,13 +2,17 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-from gccs_bench.data import correct, load_dataset
-from gccs_bench.defenses import Context, Defense
-from gccs_bench.experiment import Schedule, Training
-from gccs_bench.models import build_network
-from gccs_bench.models._shake_shake import shake
-from gccs_bench.storage import Work
-from gccs_bench.training import Replica, Trainer, augment, measure_batch_norm, train
+from gccs_bench.data.feed import correct
+from gccs_bench.data.loading import load_dataset
+from gccs_bench.defenses.defense import Defense
+from gccs_bench.defenses.parts import Context
+from gccs_bench.models.networks import build_network, shake
+from gccs_bench.options.sections import Schedule, Training
+from gccs_bench.storage.work import Work
+from gccs_bench.training.augmentation import augment
+from gccs_bench.training.loop import measure_batch_norm, train
+from gccs_bench.training.step import Replica
+from gccs_bench.training.trainer import Trainer
 from support import save_images, tiny_network
 
 
@@ -137,7 +141,7 @@ def test_neither_decoders_nor_keeping_images_change_anything(digits, tmp_path, m
     weights = []
     setup = Training(epochs=2, batch_size=16, augmentation="crop-flip", eps=0.1)
     for decoders, kept in ((0, 0), (2, 0), (2, 2000), (2, 10**6)):
-        monkeypatch.setattr("gccs_bench.data._images.MOST_CACHED_BYTES", kept)
+        monkeypatch.setattr("gccs_bench.data.image_files.MOST_CACHED_BYTES", kept)
         data = load_dataset(str(tmp_path))
         trainer = Trainer(data, setup, torch.device("cpu"), Replica(decoders=decoders))
         weights.append(trainer.fit(Defense.parse("gccs-robust"), seed=0)[0].state_dict())

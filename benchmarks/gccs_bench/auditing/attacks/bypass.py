@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gccs_plugin.torch_guards.devices import is_out_of_memory
-from gccs_plugin.torch_guards.gradients import gradient_failure
+from gccs_adapters.gradients import gradient_failure
+from gccs_adapters.memory import is_out_of_memory
 
-from .calls import Call
+from .smoothing import Call
 
 _CUTS = {"detach", "data"}
 _LEAVING_TORCH = {"numpy", "array", "dlpack"}

@@ -1,26 +1,161 @@
-"""The model under audit, with its clean images and its outputs for them."""
+"""The model under attack: its images, the attacker's goal, and the fastest safe way to call it."""
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from gccs_adapters.checks import check_finite, checked_images, checked_labels
+from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.guard import Guarded, seeded
-from gccs_plugin.threat_models.margins import competing_outputs
-from gccs_plugin.torch_guards.devices import rows_of, sent
-from gccs_plugin.torch_guards.gradients import gradient_failure
-from gccs_plugin.torch_guards.memory import BatchSize
-from gccs_plugin.torch_guards.modules import placement
+from gccs_adapters.memory import BatchSize, is_out_of_memory
+from gccs_plugin._support.devices import rows_of, sent
+from gccs_plugin._support.networks import placement
+from gccs_plugin.adversarial.ascent import competing_outputs, margins
 
-from .aim import Aim
-from .batch_sizes import SMALL_BATCH, activation_bytes, free_batch, largest_batch, usual_batch
+from ...workers import has_native_bf16
 from .schedule import MOST_COMPETITORS
-from .shortcuts import NO_SHORTCUTS, Shortcuts, has_convolutions, shortcuts_to_try
-from .unusual_use import may_fail
+
+
+@dataclass(frozen=True)
+class Aim:
+    """The attacker wants any class but the one in `classes`, or that class if it is targeted.
+
+    Attributes:
+        competitors: The wrong class that an untargeted run moves towards. Without it, the run
+            follows whichever wrong class has the highest logit.
+        dual_weights: In a targeted attack, the weight of each other class in the margin. Without
+            them, only the highest counts.
+        softness: Above zero, a log-sum-exp at this temperature replaces the highest wrong logit.
+            At 1, the margin's gradient has the direction of cross-entropy's, and never underflows.
+    """
+
+    classes: Tensor
+    is_targeted: bool = False
+    competitors: Tensor | None = None
+    dual_weights: Tensor | None = None
+    softness: float = 0.0
+
+    def __getitem__(self, rows: Tensor | slice) -> "Aim":
+        return self._with_each(lambda tensor: tensor[rows])
+
+    def on(self, device: torch.device) -> "Aim":
+        return self._with_each(lambda tensor: sent(tensor, device))
+
+    def towards(self, competitors: Tensor | None) -> "Aim":
+        return self if self.is_targeted else replace(self, competitors=competitors)
+
+    def margins(self, z: Tensor) -> Tensor:
+        """Return one value for each image, which is above zero where the attack has succeeded."""
+        if self.dual_weights is not None:
+            return z.gather(1, self.classes[:, None])[:, 0] - (self.dual_weights * z).sum(dim=1)
+        if self.is_targeted:
+            return -margins(z, self.classes, softness=self.softness)
+        return margins(z, self.classes, self.competitors, softness=self.softness)
+
+    def is_met(self, predictions: Tensor) -> Tensor:
+        return predictions == self.classes if self.is_targeted else predictions != self.classes
+
+    def _with_each(self, change: Callable[[Tensor], Tensor]) -> "Aim":
+        competitors, weights = (
+            None if tensor is None else change(tensor)
+            for tensor in (self.competitors, self.dual_weights)
+        )
+        return Aim(change(self.classes), self.is_targeted, competitors, weights, self.softness)
+
+
+# A batch of up to this many images is taken to fit, without a look at its activations.
+SMALL_BATCH = 12
+# A batch's activations may take these bytes. A process that asks a CPU for too much is usually
+# killed, with no error to recover from. An accelerator says so, and the batch is then halved.
+_CPU_BYTES, _ACCELERATOR_BYTES = 2**30, 2**33
+# Up to these shares of those bytes, a call costs mainly its overhead, so more images are free.
+_CPU_FREE_SHARE, _ACCELERATOR_FREE_SHARE = 1 / 1024, 1 / 16
+# Where a model's activations cannot be seen, they are taken to be this many times its input.
+_LEAST_PER_VALUE = 40
+
+
+def usual_batch(device: torch.device) -> int:
+    return 128 if device.type == "cpu" else 2048
+
+
+def largest_batch(device: torch.device, bytes_per_image: int) -> int:
+    return max(2, (_CPU_BYTES if device.type == "cpu" else _ACCELERATOR_BYTES) // bytes_per_image)
+
+
+def free_batch(device: torch.device, bytes_per_image: int) -> int:
+    share = _CPU_FREE_SHARE if device.type == "cpu" else _ACCELERATOR_FREE_SHARE
+    return min(round(share * largest_batch(device, bytes_per_image)), usual_batch(device) // 4)
+
+
+def activation_bytes(network: nn.Module, images: Tensor) -> int:
+    """Return the bytes that a backward pass needs kept for each image."""
+    kept: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    # The model's faults are reported where it first runs plainly.
+    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
+        network(images.clone().requires_grad_())
+    return sum(kept.values()) // len(images) or _LEAST_PER_VALUE * images[0].nbytes
+
+
+Network = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """How a model is called. By default, it is called as its user would call it."""
+
+    channels_last: bool = False
+    bf16: bool = False
+    bf16_error: float = 0.0  # This is the largest change that bf16 made to a logit in a trial.
+
+    @property
+    def exact(self) -> "Shortcuts":
+        return Shortcuts(self.channels_last)
+
+    def laid_out(self, points: Tensor) -> Tensor:
+        # A GPU's kernels gain from channels last only at a lower precision.
+        if self.channels_last and (points.is_cpu or self.bf16):
+            return points.to(memory_format=torch.channels_last)
+        return points
+
+    def precision(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()
+
+
+NO_SHORTCUTS = Shortcuts()
+
+
+def shortcuts_to_try(device: torch.device, *, is_random: bool) -> list[Shortcuts]:
+    """Return the shortcuts that could pay on this device, fastest first."""
+    precisions = (True, False) if has_native_bf16(device) else (False,)
+    # A CPU draws noise for channels-last activations several times more slowly.
+    layouts = (False,) if is_random and device.type == "cpu" else (True, False)
+    return [Shortcuts(last, bf16) for bf16 in precisions for last in layouts if last or bf16]
+
+
+def has_convolutions(network: nn.Module) -> bool:
+    return any(weight.ndim == 4 for weight in network.parameters())
+
+
+@contextmanager
+def may_fail() -> Iterator[None]:
+    """End the block quietly on any error but a lack of memory, which a smaller batch can cure."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
 
 # Rounding moves outputs by less than this share of their size, so a larger move is randomness or
 # dependence on the batch.

@@ -21,13 +21,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gccs_plugin.threat_models.margins import margins
-from gccs_plugin.torch_guards.gradients import gradient_of
+from gccs_adapters.gradients import gradient_of
+from gccs_plugin.adversarial.ascent import margins
 
-from .calls import Call
-from .model import ModelUnderAttack
-from .shortcuts import Network
-from .unusual_use import may_fail
+from .model import ModelUnderAttack, Network, may_fail
+from .smoothing import Call
 
 # Each path gets all the gradient stages, so this cap bounds the cost.
 _MOST_PATHS = 24

@@ -6,9 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .gradient import ascend_margin
-from .gradient_source import GradientSource
-from .mixing import mix_best_points
+from .gradient import GradientSource, ascend_margin, mix_best_points
 from .model import nearest_classes
 from .schedule import LONG, MARGIN, RESTARTS, TARGETED, Effort, Start, StepSchedule
 from .search import Search

@@ -1,1 +1,0 @@
-"""What an audit returns, and the files that it is saved in."""

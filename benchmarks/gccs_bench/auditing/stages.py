@@ -1,0 +1,96 @@
+"""Seeds, progress and checkpoints for the audit's stages, so that an interrupted audit resumes."""
+
+import json
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gccs_adapters.guard import seeded
+
+from ..rendering.progress import Meter, note
+from ..storage.work import Work, as_bytes, as_tensor
+
+# A state of more than these bytes is saved at most once in these seconds. An interruption loses
+# that much more work, but saving after every stage would cost more than a fast network's attacks.
+_LARGE_STATE, _SECONDS_BETWEEN_SAVES = 16 * 2**20, 20
+
+
+@dataclass
+class Stages:
+    """The record of which stages are finished, and of the state that they left.
+
+    Each stage has a seed of its own, so a resumed audit draws what an unbroken one would.
+
+    Attributes:
+        amount: How far all the stages together advance the meter.
+        work: The place where the state is saved.
+    """
+
+    seed: int | str
+    device: torch.device
+    meter: Meter
+    amount: float
+    work: Work | None = None
+
+    SAVED = ("finished",)
+
+    def __post_init__(self) -> None:
+        self.finished: list[str] = []
+        self.holders: Sequence[Any] = [self]
+        self.saved_at = time.monotonic()
+
+    def under(self, key: object, weight: float = 1) -> "Stages":
+        return replace(self, amount=weight * self.amount, work=self.work and self.work.under(key))
+
+    def resume(self, *holders: Any) -> None:
+        """Restore the attributes that each holder lists in `SAVED`, and save them from now on."""
+        self.holders = [self, *holders]
+        if not self.work or not (state := self.work.tensors()):
+            return
+        note("Going on where an interrupted audit stopped.")
+        for key, holder, name in self._attributes():
+            if isinstance(now := getattr(holder, name), Tensor):
+                setattr(holder, name, state[key].to(now.device, copy=True))
+            else:
+                setattr(holder, name, json.loads(as_bytes(state[key])))
+
+    def skips(self, name: str, share: float = 0) -> bool:
+        """Return whether an interrupted audit finished this stage, and if so count it as done."""
+        if is_finished := name in self.finished:
+            self.meter.advance(share * self.amount, is_skipped=True)
+        return is_finished
+
+    @contextmanager
+    def running(self, name: str, share: float = 0) -> Iterator[None]:
+        """Seed the block, and save the state after it. `share` is its usual part of the time."""
+        with seeded(zlib.crc32(f"{self.seed} {name}".encode()), self.device):
+            yield
+        self.finished.append(name)
+        if self.work:
+            self._save(self.work)
+        self.meter.advance(share * self.amount)
+
+    def _save(self, work: Work) -> None:
+        state = {key: _tensor(getattr(*place)) for key, *place in self._attributes()}
+        is_small = sum(tensor.nbytes for tensor in state.values()) <= _LARGE_STATE
+        if is_small or time.monotonic() - self.saved_at >= _SECONDS_BETWEEN_SAVES:
+            with suppress(OSError):  # A full disk should not cost the audit itself.
+                work.write(state)
+            self.saved_at = time.monotonic()
+
+    def _attributes(self) -> list[tuple[str, Any, str]]:
+        return [
+            (f"{number}.{name}", holder, name)
+            for number, holder in enumerate(self.holders)
+            for name in holder.SAVED
+        ]
+
+
+def _tensor(value: object) -> Tensor:
+    return value if isinstance(value, Tensor) else as_tensor(json.dumps(value).encode())

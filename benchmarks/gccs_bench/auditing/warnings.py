@@ -1,0 +1,285 @@
+"""The warnings that say when a robust accuracy may not be real, and what to do about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gccs_adapters.guard import seeded
+from gccs_plugin._support.gradients import is_quantised
+from gccs_plugin.adversarial.norms import Linf, Norm
+
+from ..measures import WarningRecord
+from .attacks.gradient import ascend_margin, own_source, survivors_of_stock_pgd
+from .attacks.gradient_free import MEASURING_DRAWS
+from .attacks.model import JITTER, ModelUnderAttack
+from .attacks.schedule import INDIRECT, MARGIN, PATHS, WHITE_BOX, StepSchedule
+from .attacks.search import Search
+from .diagnosis import Diagnosis, diagnose
+from .tally import AttackResult, CleanTally
+
+_DEAD_SHARE = 0.02
+
+
+_SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
+
+
+_CONSTANT_SHARE = 0.95
+
+
+_STOCK_GAP = 0.2  # Sound models reach 0.14, because untargeted PGD picks the wrong competing class.
+
+
+_LATE_GAP = 0.02
+
+
+_LEAST_IMAGES = 3
+
+
+_NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8  # The share is of the way from guessing to perfect.
+
+
+_DARK = 0.25
+
+
+def model_warnings(
+    model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool, advice: str
+) -> Iterator[WarningRecord]:
+    """Yield the warnings about how the model works, which the first images are enough to show."""
+    if model.gradient_failure:
+        ran = ""
+        if has_surrogate:
+            ran += "the surrogate's gradients and "
+        if diagnosis.bypassed:
+            ran += "gradients that bypass the cut and "
+        yield WarningRecord(
+            "no gradient",
+            f"the model cannot be differentiated ({model.gradient_failure}), so "
+            f"{ran or 'only '}the gradient-free search ran.{advice}",
+        )
+    elif is_quantised(model.network):
+        yield WarningRecord(
+            "quantised",
+            "gradients do not pass through the quantised layers, so robust accuracy may be "
+            f"too high.{advice}",
+        )
+    elif diagnosis.is_wrong:
+        yield WarningRecord(
+            "wrong gradients",
+            f"over short steps, the gradient misses the outputs' true change "
+            f"by {diagnosis.error:.0%} (threshold {diagnosis.WRONG:.0%}). Part of the model is "
+            "detached, under no_grad, outside autograd or rounded. The audit tried ways around "
+            f"that, but the figure may be too high.{advice}",
+        )
+    if model.gives_probabilities:
+        yield WarningRecord(
+            "probabilities",
+            "the outputs are non-negative and sum to 1 (within 0.001). The audit "
+            "attacked their logarithms; toolkits apply a second softmax. Return logits instead.",
+        )
+    if model.jitter > JITTER:
+        consequence = "in another batch, so examples may not repeat. Make it ignore the batch."
+        if model.is_random:
+            consequence = (
+                f"between two calls. The audit averaged {model.draws} draws for each gradient "
+                f"(EOT), and reports the expected accuracy over {MEASURING_DRAWS} fresh ones."
+            )
+        baked = " Was it exported or traced in train mode?" if model.network.is_graph else ""
+        yield WarningRecord(
+            "random outputs",
+            f"the same image's outputs moved by {model.jitter:.2%} of their size "
+            f"(threshold {JITTER:.1%}) {consequence}{baked}",
+        )
+
+
+def clean_warnings(
+    tally: CleanTally, advice: str, *, seem_unnormalised: bool
+) -> Iterator[WarningRecord]:
+    """Yield the warnings about the clean images, and about the model's outputs for them."""
+    if tally.abstains:
+        yield WarningRecord(
+            "abstentions",
+            f"the model abstains on {(tally.predictions < 0).float().mean():.1%} of the clean "
+            "images. An abstention counts as an error, so an untargeted attack succeeds as soon "
+            "as it forces one.",
+        )
+    saturated = float((tally.top_gaps > _SATURATED_GAP).float().mean())
+    if saturated > _SATURATED_SHARE:
+        yield WarningRecord(
+            "saturated softmax",
+            f"on {saturated:.0%} of the images (threshold "
+            f"{_SATURATED_SHARE:.0%}) the top logit leads by more than {_SATURATED_GAP}, where "
+            "cross-entropy's gradient rounds away. Libraries' attacks will overrate this model.",
+        )
+    usual = int(tally.predictions.mode().values)
+    share = float((tally.predictions == usual).float().mean())
+    others = tally.correct[tally.labels != usual]
+    if share >= _CONSTANT_SHARE and len(others) and others.float().mean() < 0.5:
+        yield WarningRecord(
+            "constant prediction",
+            f"the model says class {usual} for {share:.0%} of the images "
+            f"(threshold {_CONSTANT_SHARE:.0%}), so its accuracy is that class's frequency, not "
+            "robustness. Check the training and the input scaling.",
+        )
+    clean, chance = float(tally.correct.float().mean()), 1 / tally.num_classes
+    if len(tally.labels) >= _LEAST_FOR_CHANCE and clean < chance + _NEAR_CHANCE * (1 - chance):
+        yield WarningRecord(
+            "near chance",
+            f"clean accuracy is {clean:.1%}, where guessing gives {chance:.1%}. The "
+            f"model may be untrained or made for other images, or need {advice}.",
+        )
+    if tally.brightest <= _DARK:
+        yield WarningRecord(
+            "narrow range",
+            f"the brightest pixel is {tally.brightest:.3g} on a scale of 0 to 1, so "
+            "the images are nearly black and eps is large beside them. Were they divided by 255 "
+            "twice, or are they 12 bits stored in 16?",
+        )
+    if seem_unnormalised:
+        yield WarningRecord(
+            "not normalised",
+            "already_normalized=True, but every value lies in [0, 1]. If the "
+            "images are raw, the model saw them without its normalisation.",
+        )
+
+
+def spared_by_stock_pgd(search: Search) -> int:
+    """Count the broken images on which plain PGD fails, or return 0 if too few could matter."""
+    broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
+    least = _STOCK_GAP * len(search.still_robust)
+    matters = len(broken) >= _LEAST_IMAGES and len(broken) > least
+    model = search.model
+    is_unusual = model.gradient_failure or model.is_random or model.aim.is_targeted
+    applies = not (is_unusual or search.norm.is_sparse)
+    return survivors_of_stock_pgd(search, broken, least) if matters and applies else 0
+
+
+def roughness_warnings(
+    search: Search, diagnosis: Diagnosis, advice: str
+) -> Iterator[WarningRecord]:
+    """Warn of rough gradients, unless too few images are left for them to matter."""
+    if diagnosis.is_rough and not diagnosis.is_wrong and search.survived.float().mean() > _LATE_GAP:
+        yield WarningRecord(
+            "rough gradients",
+            f"over a step of {diagnosis.step * 255:.2g}/255, the gradient's "
+            f"error is {diagnosis.roughness:.1f} times the outputs' true change (threshold "
+            f"{diagnosis.ROUGH}), as with fine ripples. The audit also averaged it over nearby "
+            f"points, but the figure may be too high.{advice}",
+        )
+
+
+def attack_warnings(result: AttackResult, advice: str) -> Iterator[WarningRecord]:
+    """Yield the warnings that come from how the attacks fared at one budget."""
+    tally, total = result.counts, len(result.survived)
+    dead = tally.without_gradient / max(1, tally.attacked)
+    if dead > _DEAD_SHARE:
+        yield WarningRecord(
+            "dead gradients",
+            f"the gradient is zero or not finite on {dead:.0%} of the attacked "
+            f"images (threshold {_DEAD_SHARE:.0%}), so gradient attacks cannot test them." + advice,
+        )
+    if elsewhere := tally.broken_by.get(PATHS):
+        yield WarningRecord(
+            "several paths",
+            "the model chooses a path by its input, and attacks on the paths that it had not taken "
+            f"broke {elsewhere / total:.1%} of the images. Attacks that follow its own gradient "
+            "alone overstate its robustness.",
+        )
+    if MARGIN not in tally.left_after:  # No gradient attack ran.
+        return
+    missed = sum(tally.broken_by.get(stage, 0) for stage in INDIRECT)
+    if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
+        yield WarningRecord(
+            "black box wins",
+            f"attacks that avoid the model's own gradient broke "
+            f"{missed / total:.1%} of the images (threshold {_LATE_GAP:.0%}) after "
+            f"{', '.join(WHITE_BOX)} had "
+            "failed. The gradients are masked, and the true figure may be lower still: design an "
+            "attack for this defense.",
+        )
+    spared = tally.spared_by_stock_pgd
+    if spared >= _LEAST_IMAGES and spared / total > _STOCK_GAP:
+        yield WarningRecord(
+            "stock PGD misleads",
+            f"PGD-20 on cross-entropy leaves {100 * spared / total:.1f} "
+            f"points more accuracy than the audit (threshold {100 * _STOCK_GAP:.0f}). Quote the "
+            "audit's robust accuracy, and not PGD's.",
+        )
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Says what to do about misleading gradients, and what a weak model may need."""
+
+    on_gradients: str = "Pass a smooth version of the model as surrogate=."
+    on_input: str = (
+        "an unusual normalisation (normalize=, or --mean and --std) or another class order "
+        "(classes=, or --classes)"
+    )
+
+
+# A table takes no surrogate, but its user has the model's code.
+TABLE_ADVICE = Advice(
+    "If a step has no gradient, give it one, as in x + (step(x.detach()) - x).detach(). An attack "
+    "of your own can join the worst case, as --attacks module:function.",
+    "more --epochs; a --checkpoint may need --mean and --std, or --classes",
+)
+
+
+# This many images are attacked with no limit on the perturbation. If more than this share of them
+# withstand that, the gradients mislead.
+_UNBOUNDED_IMAGES, _UNBOUNDED_SHARE = 16, 0.1
+# No one step size suits every model, so each image gets up to three runs.
+_UNBOUNDED_RUNS = [StepSchedule(20, first_step) for first_step in (0.25, 1.0, 0.1)]
+
+
+@dataclass
+class Examination:
+    """The diagnosis of a model's gradient at each budget, and the warnings that follow from it."""
+
+    norm: Norm
+    budgets: list[float]
+    seed: int
+    has_surrogate: bool
+    advice: Advice
+
+    def __post_init__(self) -> None:
+        self.remedy = "" if self.has_surrogate else f" {self.advice.on_gradients}"
+        self.diagnoses: dict[float, Diagnosis] = {}
+        self.warnings: list[WarningRecord] = []
+
+    def glance_at(self, model: ModelUnderAttack) -> None:
+        """Collect the warnings that need no probe."""
+        self.warnings = list(model_warnings(model, Diagnosis(), self.has_surrogate, self.remedy))
+
+    def probed(self, model: ModelUnderAttack, budget: float) -> Diagnosis:
+        """Return the diagnosis at this budget. The first call probes the model for all of them."""
+        if not self.diagnoses:
+            with seeded(self.seed, model.device):
+                found = model.batch.retry(lambda: diagnose(model, self.norm, self.budgets))
+                self.warnings = [
+                    *model_warnings(model, found[self.budgets[0]], self.has_surrogate, self.remedy),
+                    *self._unbounded_warnings(model),
+                ]
+            self.diagnoses = found
+        return self.diagnoses[budget]
+
+    def so_far(self, budget: float) -> Diagnosis:
+        return self.diagnoses.get(budget, Diagnosis())
+
+    def _unbounded_warnings(self, model: ModelUnderAttack) -> Iterator[WarningRecord]:
+        """Run the sanity check of Carlini et al. (2019): an unbounded attack must succeed."""
+        if model.gradient_failure:
+            return
+        search = Search(model, Linf.largest_eps, Linf())
+        sample, source = search.rows()[:_UNBOUNDED_IMAGES], own_source(model)
+        for number, schedule in enumerate(_UNBOUNDED_RUNS):
+            if number == 1 and search.still_robust[sample].any():
+                source = source.smoothed_for(search.norm, search.eps)
+            ascend_margin(search, sample, schedule, source)
+        left = int(search.still_robust[sample].sum())
+        if left > _UNBOUNDED_SHARE * len(sample):
+            yield WarningRecord(
+                "unbounded eps",
+                f"{left} of {len(sample)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
+                "withstood gradient attacks that could change every pixel at will. The gradients "
+                f"mislead.{self.remedy}",
+            )

@@ -1,0 +1,321 @@
+"""Reading images and labels from NumPy arrays, in the layouts that people use."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+
+from gccs_plugin._support.files import check_classes, check_image_shape
+
+from ..options.sections import FileFormat
+from .dataset import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    ImagesInMemory,
+    Split,
+    is_number,
+    names_a_split,
+    split_kind,
+    words_of,
+)
+from .image_files import check_full_depth
+from .names import IF_A_CLASS, OTHER_FORMATS, check_spellings, missing_label, plain_label
+
+MAX_ARRAY_BYTES = 4 * 2**30
+_IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
+_LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
+_EXAMPLES = "x_train, y_train, x_test and y_test, or test_images and test_labels, or x and y"
+
+Pair = tuple[str, str]  # The names of some images and of their labels.
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    open: Callable[[], IO[Any]]
+    size: int
+
+
+@dataclass
+class ArrayFiles:
+    arrays: dict[str, StoredArray]
+    pairs: dict[str | None, Pair]  # By the kind of split, or None.
+    _unpacked: int = 0
+
+    def read(self, key: str) -> np.ndarray:
+        self._check_header(key)
+        try:
+            with self.arrays[key].open() as file:
+                array = npy.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            raise ValueError(
+                f"{key} is damaged or holds Python objects, which are never unpickled ({error}). "
+                "Save images as one numeric array, and text labels with .astype(str). "
+                f"{OTHER_FORMATS}"
+            ) from error
+        if array.size == 0:
+            raise ValueError(f"{key} is empty.")
+        return array
+
+    def _check_header(self, key: str) -> None:
+        """Refuse a header that claims too much, since NumPy allocates that before it reads."""
+        with self.arrays[key].open() as file:
+            first_version = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+        size = math.prod(shape) * max(1, dtype.itemsize)
+        self._unpacked += size
+        if self._unpacked > MAX_ARRAY_BYTES:
+            raise ValueError(
+                f"it unpacks to {self._unpacked / 2**30:,.1f} GiB or more; the limit is "
+                f"{MAX_ARRAY_BYTES // 2**30}. Use an image folder, which streams from disk."
+            )
+        if size > self.arrays[key].size and not dtype.hasobject:
+            raise ValueError(f"{key} is truncated: its header claims the shape {shape}.")
+        if len(shape) > 2 and size:
+            check_image_shape(shape[1:], key)
+
+
+def holds_arrays(folder: Path) -> bool:
+    """Return whether it has .npy files of images and labels, and no images of its own."""
+    roles = {_role(path.stem) for path in folder.glob("*.npy")}
+    has_folders = any(
+        entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir()
+    )
+    return "labels" in roles and len(roles) > 1 and not has_folders
+
+
+@contextmanager
+def opened_arrays(path: Path) -> Iterator[ArrayFiles]:
+    """Open an .npz file, a folder of .npy files, or an .npy of images with its labels beside it."""
+    try:
+        with ExitStack() as stack:
+            if path.is_dir() or path.suffix.lower() == ".npy":
+                files = (path if path.is_dir() else path.parent).glob("*.[nN][pP][yY]")
+                arrays = {
+                    file.stem: StoredArray(partial(file.open, "rb"), file.stat().st_size)
+                    for file in sorted(files)
+                }
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                arrays = {
+                    entry.filename.removesuffix(".npy"): StoredArray(
+                        partial(archive.open, entry), entry.file_size
+                    )
+                    for entry in archive.infolist()
+                }
+            names = list(arrays)
+            if path.suffix.lower() == ".npy" and path.is_file():
+                yield ArrayFiles(arrays, {None: (path.stem, _labels_for(path.stem, names))})
+            else:
+                yield ArrayFiles(arrays, _pairs(names))
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"Cannot use {path}: it is truncated or damaged ({error}).") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot use {path}: {error}") from error
+
+
+def _role(name: str) -> str | None:
+    words = set(words_of(name))
+    return "labels" if words & _LABEL_WORDS else "images" if words & _IMAGE_WORDS else None
+
+
+def _pairs(names: list[str]) -> dict[str | None, Pair]:
+    images: dict[str | None, list[str]] = {}
+    for name in filter(lambda name: _role(name) == "images", names):
+        images.setdefault(split_kind(name), []).append(name)
+    if not images:
+        raise ValueError(
+            f"it has {', '.join(names[:12])}. Name the arrays {_EXAMPLES}. {OTHER_FORMATS}"
+        )
+    marks = [name for name in names if _role(name) is None and names_a_split(name)]
+    if marks and list(images) == [None]:
+        raise ValueError(
+            f"{marks[0]} seems to mark the splits. Save them as x_train, y_train, x_test and "
+            "y_test, or leave that array out."
+        )
+    if len(images) > 1:
+        images.pop(None, None)  # Whatever they are, they belong to no split.
+    labelled = {split_kind(name) for name in names if _role(name) == "labels"}
+    if len(labelled & images.keys()) > 1:  # A further split may be without labels.
+        images = {kind: found for kind, found in images.items() if kind in labelled}
+    chosen = {kind: _plainest(found) for kind, found in images.items()}
+    return {kind: (name, _labels_for(name, names)) for kind, name in chosen.items()}
+
+
+def _plainest(names: list[str]) -> str:
+    """Choose the plainest of these names, such as `x_test` over `x_test_adv`."""
+    first, *others = sorted(names, key=lambda name: len(words_of(name)))
+    if others and len(words_of(first)) == len(words_of(others[0])):
+        raise ValueError(f"it has both {first} and {others[0]}. Keep only the one that you mean.")
+    return first
+
+
+def _labels_for(images: str, names: list[str]) -> str:
+    if _role(images) == "labels":
+        raise ValueError("it holds labels. Name the file of images beside it.")
+    labels = [name for name in names if _role(name) == "labels"]
+    own = set(words_of(images)) - _IMAGE_WORDS
+    found = [name for name in labels if set(words_of(name)) - _LABEL_WORDS == own]
+    found = found or [name for name in labels if split_kind(name) == split_kind(images)]
+    if not found and sum(_role(name) != "labels" for name in names) == 1:
+        found = [name for name in labels if split_kind(name) is None]
+    if not found:
+        wanted = f"y{images[1:]}" if images[:2].lower() in ("x", "x_") else "labels"
+        raise ValueError(f"it lacks {wanted} for {images}; there are {', '.join(names[:12])}.")
+    return _plainest(found)
+
+
+_CHANNEL_COUNTS = (1, 3)
+_ROUNDING = 1e-5  # Undoing a normalisation leaves pixels a little outside [0, 1].
+
+
+def read_arrays(
+    path: Path, choices: FileFormat, stated: Collection[str] = ()
+) -> tuple[dict[str | None, Split], tuple[str, ...]]:
+    """Return the splits by their kind, and the names of all their classes.
+
+    Validation images serve as the test set if there is no other. The `stated` names are classes
+    even if they commonly mean that an image has no label.
+    """
+    with opened_arrays(path) as files:
+        found = files.pairs
+        wanted = {None: found.get(None), TRAIN: found.get(TRAIN)}
+        wanted[TEST] = found.get(TEST) or found.get(VALIDATION)
+        pairs = {kind: pair for kind, pair in wanted.items() if pair}
+        if not pairs:
+            raise ValueError("it has no labelled images.")
+        found_labels = {y: _labels(y, files.read(y), stated) for _, y in pairs.values()}
+        names, labels = _classes(found_labels, stated)
+        arrays = {x: _channels_first(x, files.read(x)) for x, _ in pairs.values()}
+        pixels = _pixels(arrays, choices.bit_depth)
+        _check_counts(list(arrays), pixels, labels)
+    splits = (
+        Split.whole(ImagesInMemory(torch.from_numpy(images)), torch.from_numpy(classes))
+        for images, classes in zip(pixels, labels, strict=True)
+    )
+    return dict(zip(pairs, splits, strict=True)), names
+
+
+def _check_counts(
+    keys: list[str], pixels: Sequence[np.ndarray], labels: Sequence[np.ndarray]
+) -> None:
+    for key, images, classes in zip(keys, pixels, labels, strict=True):
+        if len(images) != len(classes):
+            raise ValueError(f"{key} has {len(images)} images for {len(classes)} labels.")
+
+
+def _channels_first(key: str, images: np.ndarray) -> np.ndarray:
+    if images.dtype.kind not in "buif":
+        raise ValueError(f"{key} must hold numbers; it holds {images.dtype}.")
+    if images.ndim == 3:
+        return images[:, None]
+    if images.ndim != 4:
+        raise ValueError(f"{key} has shape {images.shape}; reshape it to N×H×W or N×H×W×C.")
+    first, last = images.shape[1] in _CHANNEL_COUNTS, images.shape[3] in _CHANNEL_COUNTS
+    if first == last:
+        raise ValueError(
+            f"cannot tell where the channels are in {key}, of shape {images.shape}. Exactly one "
+            "of the second and the last axis must have length 1 or 3, so leave out any extra band."
+        )
+    return images if first else images.transpose(0, 3, 1, 2)
+
+
+def _pixels(images: dict[str, np.ndarray], bits: int | None) -> list[np.ndarray]:
+    keys, arrays = list(images), list(images.values())
+    first, last = arrays[0].shape[1:], arrays[-1].shape[1:]
+    if first != last:
+        raise ValueError(f"{keys[0]} has {first} images and {keys[-1]} {last}.")
+    whites = [_white(key, array, bits) for key, array in images.items()]
+    if whites[0] != whites[-1]:
+        raise ValueError(f"{keys[0]} runs from 0 to {whites[0]}, but {keys[-1]} to {whites[-1]}.")
+    return [_scaled(array, whites[0]) for array in arrays]
+
+
+def _white(key: str, images: np.ndarray, bits: int | None) -> int:
+    """Return the value that stands for full intensity."""
+    low, high = float(images.min()), float(images.max())
+    if not np.isfinite([low, high]).all():
+        raise ValueError(f"{key} has NaN or infinite pixels.")
+    if bits is not None and images.dtype != np.uint8 and high > 1 + _ROUNDING:
+        if low < 0 or high >= 2**bits:
+            raise ValueError(f"{key} runs from {low:g} to {high:g}, outside --bit-depth {bits}.")
+        return 2**bits - 1
+    if low >= -_ROUNDING:
+        if high <= 1 + _ROUNDING:
+            return 1
+        # A wider type that uses under a quarter of a range is probably on some other scale.
+        if images.dtype == np.uint8 or 255 / 4 < high <= 255:
+            return 255
+        if (images.dtype.kind, images.itemsize) == ("u", 2):
+            brightest = images.max(axis=(1, 2, 3)) / 65535
+            check_full_depth(brightest.tolist(), f"images in {key}")
+            return 65535
+    raise ValueError(
+        f"the pixels of {key} run from {low:g} to {high:g}, which is not clearly 0–1 or 0–255. "
+        "Pass --bit-depth, or scale them to 0–1 without normalising."
+    )
+
+
+def _scaled(images: np.ndarray, white: int) -> np.ndarray:
+    """Scale to [0, 1], or to bytes where they once were, so that every format reads the same."""
+    if images.dtype == np.uint8 and white == 255:
+        return np.ascontiguousarray(images)
+    rounding = np.finfo(np.float16 if images.dtype == np.float16 else np.float32).eps
+    levels = images.astype(np.float32, order="C")
+    levels *= 255 / white
+    if all(np.abs(image - image.round()).max() <= 255 * float(rounding) for image in levels):
+        return levels.round(out=levels).astype(np.uint8)
+    return (levels / 255).clip(0, 1)
+
+
+def _labels(key: str, labels: np.ndarray, stated: Collection[str]) -> np.ndarray:
+    if labels.ndim == 2 and 1 in labels.shape:
+        labels = labels.ravel()
+    elif labels.ndim == 2:
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
+            raise ValueError(f"{key} is a matrix, but its rows are not one-hot.")
+        labels = labels.argmax(axis=1)
+    if labels.ndim != 1:
+        raise ValueError(f"{key} has shape {labels.shape}; it needs one label for each image.")
+    if labels.dtype.kind in "SU":
+        text = np.char.decode(labels) if labels.dtype.kind == "S" else labels
+        names = [plain_label(name.strip()) for name in text.tolist()]
+        if not all(map(is_number, names)):
+            return _names(key, names, stated)
+        labels = np.array(names).astype(np.int64)
+    if not (np.isfinite(labels) & (labels % 1 == 0)).all():
+        raise ValueError(f"{key} has labels that are missing or not whole numbers.")
+    numbers = [str(int(label)) for label in np.unique(labels)]
+    if (name := missing_label(numbers, stated)) is not None:
+        raise ValueError(f"{key} has the label {name}. Remove unlabelled images. {IF_A_CLASS}")
+    return labels.astype(np.int64)
+
+
+def _names(key: str, names: list[str], stated: Collection[str]) -> np.ndarray:
+    if (name := missing_label(dict.fromkeys(names), stated)) is not None:
+        raise ValueError(
+            f"{key} has {name!r} at position {names.index(name)}, which commonly means that there "
+            f"is no label. Remove unlabelled images. {IF_A_CLASS}"
+        )
+    return np.array(names)
+
+
+def _classes(
+    labels: dict[str, np.ndarray], stated: Collection[str]
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    if len({part.dtype.kind for part in labels.values()}) > 1:
+        raise ValueError(f"of {' and '.join(labels)}, one holds names and the other numbers.")
+    classes = np.unique(np.concatenate(list(labels.values())))
+    check_classes(len(classes), "it")
+    check_spellings(map(str, classes), "it", stated)
+    return tuple(map(str, classes)), [np.searchsorted(classes, part) for part in labels.values()]

@@ -1,0 +1,464 @@
+"""Labelled images behind one interface, and the subsets that are drawn from them."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from gccs_plugin._support.preprocessing import Resizing, Size
+
+from ..measures import WarningRecord
+from ..options.sections import FileFormat, Regime
+from ..rendering.progress import track
+from .duplicates import as_sketches, first_near_duplicates, sketch
+
+TRAIN, TEST, VALIDATION, UNLABELLED = "train", "test", "validation", "unlabelled"
+_WORDS = {
+    TRAIN: "train|training|trn|trainval",
+    TEST: "test|testing|tst",
+    VALIDATION: "val|valid|validation|dev|eval|evaluation|holdout|heldout",
+    UNLABELLED: "pred|predict|predictions?|inference|unlabell?ed|unknown|submission",
+}
+_SPLIT_WORDS = "(data|k|cv|strat)?(split|fold|partition|subset|usage)(s|id)?"
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_kind(name: str) -> str | None:
+    """Return the split that a name such as `seg_test`, `ValidationSet` or `train2017` means."""
+    kinds = [
+        kind
+        for kind, pattern in _WORDS.items()
+        if any(re.fullmatch(f"({pattern})(set|data|images|imgs)?", word) for word in words_of(name))
+    ]
+    return kinds[0] if len(kinds) == 1 else None
+
+
+def names_a_split(name: str) -> bool:
+    """Return whether a column or an array of this name says which split each image is in."""
+    letters = "".join(words_of(name))
+    kinds = "|".join(_WORDS[kind] for kind in (TRAIN, TEST, VALIDATION))
+    flag = f"(is|in)?({kinds})+(set|data|images?|imgs?|mask|flag|idx|index|indices|ids)?"
+    if re.fullmatch(f"set|cv|{flag}", letters):
+        return True
+    return any(re.fullmatch(_SPLIT_WORDS, word) for word in words_of(name))
+
+
+def is_fold(name: str) -> bool:
+    return re.fullmatch(r"(?i)(cv)?[ _-]?(fold|split|shard|batch)[ _-]?\d+", name) is not None
+
+
+def is_number(name: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,18}", name) is not None
+
+
+def comparable_labels(class_names: Iterable[str], other_names: Iterable[str]) -> bool:
+    """Return whether two data sets label their images in the same way.
+
+    A subset of numbers is no evidence of that, since any scheme of labels starts with 0 and 1.
+    """
+    fewer, more = sorted((set(class_names), set(other_names)), key=len)
+    return fewer == more or (fewer <= more and not all(map(is_number, fewer)))
+
+
+_STATISTICS_SAMPLE = 2000  # More images would hardly change a channel's mean.
+_LEAST_STD = 1e-3  # A constant channel must not be divided by zero.
+_NARROW_RANGE = 0.25  # Images that span no more of [0, 1] draw a warning.
+_USUAL_BATCH = 128
+DIGEST_BYTES = 8
+
+Shape = tuple[int, int, int]
+
+
+class Facts(NamedTuple):
+    """Describes one image as it is stored, before any resizing."""
+
+    digest: bytes
+    low: float
+    high: float
+    coloured: bool = False
+    transparent: bool = False
+    lossless_size: Size | None = None  # None if a codec such as JPEG has changed its pixels.
+    unrounded: bytes = b""  # A digest of all its bits, if it has more than the 8 of `digest`.
+
+
+def image_digest(pixels: np.ndarray) -> bytes:
+    """Return a one-way digest of an image's bytes, or of its floats in [0, 1] at 16 bits.
+
+    Checkpoints store the digests of H×W×3 bytes, so the formula is part of their format.
+    """
+    if pixels.dtype != np.uint8:
+        pixels = (pixels * 65535).round().astype(np.uint16)
+    return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:DIGEST_BYTES]
+
+
+def lossless_facts(pixels: np.ndarray, values: np.ndarray) -> Facts:
+    """Describe an image from an array or a tensor, given as H×W×3 bytes and as its own values."""
+    return Facts(
+        image_digest(pixels),
+        int(pixels.min()) / 255,
+        int(pixels.max()) / 255,
+        lossless_size=(pixels.shape[0], pixels.shape[1]),
+        unrounded=b"" if values.dtype == np.uint8 else image_digest(values),
+    )
+
+
+def as_floats(pixels: Tensor) -> Tensor:
+    """Scale bytes to [0, 1], keeping their layout. Floats are returned as they are."""
+    if pixels.dtype != torch.uint8:
+        return pixels
+    if not pixels.is_cpu:
+        return pixels.float().div_(255)
+    # NumPy asks for huge pages and torch does not, which makes a large batch four times as slow.
+    return torch.from_numpy(np.empty_like(pixels.numpy(), np.float32)).copy_(pixels).div_(255)
+
+
+def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: Resizing) -> Tensor:
+    """Resize the pictures into one batch. A colour pipeline also serves a network for grey ones."""
+
+    def scaled(picture: Image.Image) -> Tensor:
+        return torch.tensor(np.atleast_3d(np.asarray(resizing.scaled(picture)))).permute(2, 0, 1)
+
+    images = [(resizing.function or scaled)(picture)[:channels] for picture in pictures]
+    if other := next((image.shape for image in images if image.shape[1:] != resizing.size), None):
+        raise ValueError(
+            f"The model's own resizing keeps each image's proportions, and so gives shapes such as "
+            f"{tuple(other[1:])} and {resizing.size}. An audit needs one: pass --image-size."
+        )
+    return torch.stack(images)
+
+
+class Images(Protocol):
+    """A store of images, such as arrays or files, which are addressed by their positions."""
+
+    def read(self, positions: Tensor) -> Tensor:
+        """Return N×C×H×W images, as bytes or as float32 in [0, 1]."""
+
+    def digest(self) -> str:
+        """Return a text that changes when any image does."""
+
+    def facts(self, positions: Tensor) -> list[Facts]: ...
+
+    def sketches(self, positions: Tensor) -> list[bytes]: ...
+
+    def stored_pixels(self, position: int, /) -> np.ndarray:
+        """Return one image as H×W×3 bytes, before any resizing."""
+
+    def sizes(self, positions: Tensor) -> Counter[Size]:
+        """Count the sizes at which these images are stored."""
+
+    def channels(self, positions: Tensor) -> int:
+        """Return how many channels they are stored with. Files have one if all are grey."""
+
+
+class ImagesInMemory:
+    """Images in one N×C×H×W tensor, of bytes or of float32 in [0, 1]."""
+
+    def __init__(self, pixels: Tensor) -> None:
+        self.pixels = pixels.contiguous()
+        self._facts: dict[int, Facts] = {}
+        self._sketches: dict[int, bytes] = {}
+
+    def read(self, positions: Tensor) -> Tensor:
+        return self.pixels.index_select(0, positions)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.pixels.numpy().data).hexdigest()
+
+    def facts(self, positions: Tensor) -> list[Facts]:
+        for position in positions.tolist():
+            if position not in self._facts:
+                values = self.pixels.numpy()[position].transpose(1, 2, 0)
+                self._facts[position] = lossless_facts(self.stored_pixels(position), values)
+        return [self._facts[position] for position in positions.tolist()]
+
+    def sketches(self, positions: Tensor) -> list[bytes]:
+        missing = [position for position in positions.tolist() if position not in self._sketches]
+        for position in track(missing, "Sketching images"):
+            self._sketches[position] = sketch(self.stored_pixels(position))
+        return [self._sketches[position] for position in positions.tolist()]
+
+    def stored_pixels(self, position: int) -> np.ndarray:
+        return np.broadcast_to(self.in_bytes(position), (*self.pixels.shape[2:], 3))
+
+    def sizes(self, positions: Tensor) -> Counter[Size]:
+        return Counter({(self.pixels.shape[2], self.pixels.shape[3]): len(positions)})
+
+    def channels(self, positions: Tensor) -> int:
+        return self.pixels.shape[1]
+
+    def in_bytes(self, position: int) -> np.ndarray:
+        """Return one image as H×W×C bytes, as an image file would hold it."""
+        image = self.pixels.numpy()[position].transpose(1, 2, 0)
+        return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
+
+
+class ResizedArrays(ImagesInMemory):
+    """Images in memory that are resized for a model as they are read."""
+
+    def __init__(self, source: ImagesInMemory, bands: int, resizing: Resizing) -> None:
+        super().__init__(source.pixels)
+        self._facts, self._sketches = source._facts, source._sketches
+        self.bands, self.resizing = bands, resizing
+
+    def read(self, positions: Tensor) -> Tensor:
+        return resized_together(map(self._picture, positions.tolist()), self.bands, self.resizing)
+
+    def digest(self) -> str:
+        return f"{super().digest()} at {self.bands, *self.resizing.size}"
+
+    def _picture(self, position: int) -> Image.Image:
+        pixels = self.in_bytes(position)
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return picture.convert("L" if self.bands == 1 else "RGB")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some of the images of a store, with their labels. A row is an index into this split."""
+
+    images: Images
+    positions: Tensor
+    labels: Tensor
+    is_built_in: bool = False  # Then only equal images are duplicates, so its splits are fixed.
+
+    @classmethod
+    def whole(cls, images: Images, labels: Tensor, *, is_built_in: bool = False) -> "Split":
+        return cls(images, torch.arange(len(labels)), labels.long(), is_built_in)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Split":
+        return Split(self.images, self.positions[rows], self.labels[rows], self.is_built_in)
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        pixels = self.images.read(self.positions).to(memory_format=torch.contiguous_format)
+        return as_floats(pixels.contiguous()), self.labels
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of each image that `tensors` gives."""
+        _, channels, height, width = self[:1].tensors()[0].shape
+        return channels, height, width
+
+    def sizes(self) -> Counter[Size]:
+        return self.images.sizes(self.positions)
+
+    def stored_shape(self) -> Shape:
+        """Return the commonest shape of the images, before any resizing."""
+        return self.images.channels(self.positions), *self.sizes().most_common(1)[0][0]
+
+    def facts(self) -> list[Facts]:
+        return self.images.facts(self.positions)
+
+    def sketches(self) -> list[bytes]:
+        return self.images.sketches(self.positions)
+
+    def has_duplicate_in(self, other: "Split") -> Tensor:
+        """Return whether each image has a duplicate in `other`, whose labels mean the same."""
+        return first_duplicates(other, self)[len(other) :] < len(other)
+
+    def renumbered(self, old_names: Sequence[str], new_names: Sequence[str]) -> "Split":
+        places = {name: index for index, name in enumerate(new_names)}
+        moved = torch.tensor([places[name] for name in old_names])
+        return replace(self, labels=moved[self.labels])
+
+    def batches(self, size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        size = size or _USUAL_BATCH
+        for start in range(0, len(self), size):
+            yield self[start : start + size].tensors()
+
+    def sample(self, count: int | None, seed: int = 0) -> "Split":
+        """Draw a fixed random sample, of which every smaller sample is a part."""
+        return self[self._shuffled(seed)[:count]]
+
+    def hold_out(
+        self, share: float, fold: int = 0, *, copies_together: bool = True
+    ) -> tuple["Split", "Split"]:
+        """Return the rest, and a fixed share of each class. The rest keeps an image of each class.
+
+        Each fold holds the next images, so folds are disjoint until they have used a class up.
+        """
+        originals = first_duplicates(self) if copies_together else torch.arange(len(self))
+        order = self._shuffled()
+        order = order[originals[order] == order]
+        by_class = order[self.labels[order].argsort(stable=True)]
+        held = torch.zeros(len(self), dtype=torch.bool)
+        for rows in by_class.split(self.labels[order].bincount().tolist()):
+            size = min(max(round(share * len(rows)), 1), len(rows) - 1)
+            held[rows.roll(-fold * size)[:size]] = True
+        if not held.any():
+            raise ValueError("Cannot hold out any image: each class has only one, or copies of it.")
+        return self[~held[originals]], self[held[originals]]
+
+    def _shuffled(self, seed: int = 0) -> Tensor:
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+
+
+def first_duplicates(*splits: Split) -> Tensor:
+    """Return, for each row of the splits in turn, the first row with its picture and its label."""
+    facts = [image for split in splits for image in split.facts()]
+    labels = torch.cat([split.labels for split in splits]).numpy()
+    # An image of 8 bits can only be compared with a deeper one at 8 bits.
+    is_deep = all(image.unrounded for image in facts)
+    digests = [image.unrounded if is_deep else image.digest for image in facts]
+    first: dict[tuple[bytes, int], int] = {}
+    keys = zip(digests, labels.tolist(), strict=True)
+    first_equal = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], np.int64)
+
+    sizes = {image.lossless_size for image in facts}
+    if all(split.is_built_in for split in splits) or (len(sizes) <= 1 and None not in sizes):
+        return torch.from_numpy(first_equal)
+    rows, places = np.unique(first_equal, return_inverse=True)
+    sources = [
+        (split.images, position) for split in splits for position in split.positions.tolist()
+    ]
+
+    def read_pixels(place: int) -> np.ndarray:
+        images, position = sources[rows[place]]
+        return images.stored_pixels(position)
+
+    first_near = first_near_duplicates(
+        as_sketches(chain.from_iterable(split.sketches() for split in splits))[rows],
+        labels[rows],
+        [digests[row] for row in rows],
+        [facts[row].lossless_size for row in rows],
+        read_pixels,
+    )
+    return torch.from_numpy(rows[first_near][places])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The splits of one data set, and what is known about it. An audit's `train` may be empty."""
+
+    name: str
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+    warnings: tuple[WarningRecord, ...] = ()
+    validation: Split | None = None
+    notes: tuple[str, ...] = ()  # What was done to the user's files.
+    choices: FileFormat = field(default_factory=FileFormat)
+    path: Path | None = None  # None for a built-in one, and for a function's.
+    # The kinds of split that the user's files have. With none, they are one pool of images.
+    stated_splits: frozenset[str] = frozenset({TRAIN, TEST})
+    pool: Split | None = None  # The test images, before duplicates among them were left out.
+    has_stated_training: bool = False  # Then `test` lacks the images of --trained-on.
+
+    def is_built_in(self, *names: str) -> bool:
+        """Return whether it is one of these built-in sets, and not a folder of the same name."""
+        return self.path is None and self.name in names
+
+    @property
+    def splits(self) -> list[Split]:
+        """All of its images, in the splits that have any."""
+        return list(filter(None, (self.train, self.pool or self.test, self.validation)))
+
+    def names_of(self, images: Split) -> list[str]:
+        """Return the name of each image's class."""
+        return [self.class_names[label] for label in images.labels.tolist()]
+
+    @property
+    def usual_eps(self) -> float:
+        return 0.1 if self.is_built_in("digits", "mnist") else 8 / 255
+
+    @cached_property
+    def shape(self) -> Shape:
+        return self.train.shape
+
+    @cached_property
+    def statistics(self) -> tuple[list[float], list[float]]:
+        """Each channel's mean and standard deviation, from a sample of the training images."""
+        sample = self.train.sample(_STATISTICS_SAMPLE)
+        moments = torch.zeros(2, self.shape[0], dtype=torch.float64)
+        for x, _ in sample.batches(100):
+            powers = torch.stack([x.double(), x.double().square()])
+            moments += powers.mean(dim=(3, 4)).sum(dim=1) / len(sample)
+        std = (moments[1] - moments[0].square()).clamp_min(_LEAST_STD**2).sqrt()
+        return moments[0].round(decimals=4).tolist(), std.round(decimals=4).tolist()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.shape, self.class_names]).encode())
+        for split in filter(None, (self.train, self.test, self.validation)):
+            digest.update(split.images.digest().encode())
+            digest.update(torch.stack([split.positions, split.labels]).numpy().data)
+        return digest.hexdigest()[:16]
+
+
+def narrow_range(images: Split, split: str) -> Iterator[WarningRecord]:
+    """Warn if the images use so little of the range 0 to 1 that they were probably misscaled."""
+    facts = images.facts()
+    low, high = min(image.low for image in facts), max(image.high for image in facts)
+    if high - low <= _NARROW_RANGE:
+        yield WarningRecord(
+            "narrow range",
+            f"the {split} images use only {low:.3g} to {high:.3g} of the range 0 to 1, so they "
+            "are nearly blank and eps is large beside them. Were they divided by 255 twice? "
+            "Rescale them.",
+        )
+
+
+def draw_training_images(pool: Split, regime: Regime, classes: int, seed: int) -> Split:
+    seed = seed if regime.resample else 0
+    if regime.imbalance > 1:
+        pool = _long_tail(pool.sample(None, seed), regime.train_images, classes, regime.imbalance)
+    elif regime.train_images is not None:
+        pool = pool.sample(regime.train_images, seed)
+    return _mislabelled(pool, regime.wrong_labels, classes, seed) if regime.wrong_labels else pool
+
+
+def _long_tail(pool: Split, count: int | None, classes: int, ratio: float) -> Split:
+    """Draw classes whose sizes fall geometrically in their order, as in Cui et al. (2019)."""
+    shares = ratio ** -torch.linspace(0, 1, classes, dtype=torch.float64)
+    shares /= shares.sum()
+    most = float((pool.labels.bincount(minlength=classes) / shares).min())
+    sizes = (shares * min(most, count or most)).round().long()
+    if not sizes.all():
+        raise ValueError(
+            f"--imbalance {ratio:g} leaves a class with no image. Lower it, or train on more."
+        )
+    rows = [(pool.labels == label).nonzero()[:size, 0] for label, size in enumerate(sizes)]
+    return pool[torch.cat(rows)]
+
+
+def _mislabelled(images: Split, share: float, classes: int, seed: int) -> Split:
+    """Give a share of the images a wrong label, drawn evenly from the other classes."""
+    generator = torch.Generator().manual_seed(seed + 1)  # Not the stream that sampled them.
+    rows = torch.randperm(len(images), generator=generator)[: round(share * len(images))]
+    shifts = torch.randint(1, classes, rows.shape, generator=generator)
+    return replace(images, labels=images.labels.index_add(0, rows, shifts) % classes)
+
+
+def attacked_sample(images: Split, count: int | None, sample: str) -> Split:
+    """Choose the images to attack. A smaller sample is always the start of a larger one."""
+    return images[:count] if sample == "first" else images.sample(count)
+
+
+def sample_warnings(images: Split, count: int, sample: str) -> list[WarningRecord]:
+    labels = images.labels
+    if sample != "first" or count >= len(labels):
+        return []
+    classes = len(labels.unique())
+    if classes == 1 or len(labels.unique_consecutive()) > classes:
+        return []
+    detail = (
+        f"the test images are sorted by class, so the first {count:,} have "
+        f"{len(labels[:count].unique())} of the {classes} classes. Use --sample random."
+    )
+    return [WarningRecord("sorted sample", detail)]

@@ -1,0 +1,154 @@
+"""What goes with a figure: its interval, its budget and its warnings."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Self
+
+import numpy as np
+import scipy  # It loads scipy.stats, which takes half a second, only when that is first used.
+from numpy.typing import ArrayLike
+from pydantic_core import core_schema
+
+from gccs_plugin.adversarial.norms import NORMS, Norm
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One accuracy minus another, as fractions, with a 95% interval and a two-sided p-value."""
+
+    difference: float
+    interval: Interval
+    p_value: float
+
+
+def in_points(change: Comparison) -> str:
+    low, high = (100 * end for end in change.interval)
+    return f"{100 * change.difference:+.1f} ({_signed(low)} to {_signed(high)})"
+
+
+def _signed(end: float) -> str:
+    """An interval's end is never rounded to zero, since verdicts rest on its side."""
+    return f"{end:+.1g}" if 0 < abs(end) < 0.05 else f"{end:+.1f}"
+
+
+def class_weights(labels: ArrayLike) -> np.ndarray:
+    """A weight for each image, with a mean of 1, under which every class counts the same."""
+    _, classes, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
+    return len(classes) / (len(counts) * counts[classes])
+
+
+def accuracy_interval(outcomes: ArrayLike, weights: np.ndarray | None = None) -> Interval:
+    """`outcomes` has a 0 or 1 for each image, in one row for each seed.
+
+    Wilson's interval covers the choice of images; the seeds' spread widens it. Weighted images
+    count as fewer: Kish's effective number.
+    """
+    table = np.atleast_2d(np.asarray(outcomes, dtype=float))
+    images = table.shape[1]
+    if weights is not None:
+        table, images = table * weights, round(images / float(np.square(weights).mean()))
+    mean = float(table.mean())
+    low, high = _wilson_interval(round(mean * images), images)
+    spread = _seed_half_width(table)
+    below, above = np.hypot(mean - low, spread), np.hypot(high - mean, spread)
+    return max(0.0, float(mean - below)), min(1.0, float(mean + above))
+
+
+def _wilson_interval(right: int, images: int) -> Interval:
+    accuracy, prior = right / images, NormalDist().inv_cdf(0.975) ** 2 / images
+    centre = (accuracy + prior / 2) / (1 + prior)
+    reach = math.sqrt(prior * accuracy * (1 - accuracy) + prior**2 / 4) / (1 + prior)
+    return centre - reach if right > 0 else 0.0, centre + reach if right < images else 1.0
+
+
+def paired_difference(first: ArrayLike, second: ArrayLike, confidence: float = 0.95) -> Comparison:
+    """Compare two sets of outcomes on the same images and seeds, laid out as above."""
+    quantile = (1 + confidence) / 2
+    gaps = np.atleast_2d(np.asarray(first, dtype=float) - np.asarray(second, dtype=float))
+    difference = float(gaps.mean())
+    # Agresti and Min's half an image in each cell, which keeps the width above zero.
+    by_image, size = gaps.mean(axis=0), gaps.shape[1] + 2
+    centre = by_image.sum() / size
+    variance = ((np.square(by_image).sum() + 1) / size - centre**2) / size
+    over_images = scipy.stats.norm.ppf(quantile) * variance**0.5
+    half_width = float(np.hypot(over_images, _seed_half_width(gaps, quantile)))
+    interval = max(-1.0, float(centre - half_width)), min(1.0, float(centre + half_width))
+    if len(gaps) == 1:  # McNemar's exact test.
+        wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
+        p_value = scipy.stats.binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+    else:
+        p_value = 2 * scipy.stats.norm.sf(abs(centre) / half_width * scipy.stats.norm.ppf(quantile))
+    return Comparison(difference, interval, float(p_value))
+
+
+def _seed_half_width(table: np.ndarray, quantile: float = 0.975) -> float:
+    if len(table) == 1:
+        return 0.0
+    return float(scipy.stats.t.ppf(quantile, len(table) - 1) * scipy.stats.sem(table.mean(axis=1)))
+
+
+LEVELS = 255  # Small budgets are quoted in the levels of a byte.
+
+
+def eps_text(eps: float) -> str:
+    """Write a budget as a person would have typed it: 0.2, 2/255 or 0.5/255."""
+    if _is_short(eps * LEVELS) and not _is_short(eps):
+        return f"{eps * LEVELS:g}/{LEVELS}"
+    return f"{eps:g}"
+
+
+def budget_text(norm: str, eps: float) -> str:
+    """Write a budget with its norm, such as "L∞ 2/255"."""
+    return f"{NORMS[norm].symbol} {eps_text(eps)}"
+
+
+def _is_short(number: float) -> bool:
+    # A budget may have been through a float32 tensor.
+    return math.isclose(number, float(f"{number:.4g}"), rel_tol=1e-7)
+
+
+def check_budgets(given: Sequence[float] | None, norm: Norm, flag: str = "--eps") -> None:
+    if given is None and not norm.has_usual_eps:
+        raise ValueError(f"--norm {norm.name} needs --eps, such as {norm.example_eps:g}.")
+    for eps in given or []:
+        if eps >= norm.largest_eps:
+            raise ValueError(
+                f"{flag} {eps:g} covers the whole [0, 1] range of a pixel. "
+                f"Did you mean {eps:g}/255?"
+            )
+        norm.checked(eps)
+
+
+class WarningRecord(str):
+    """Holds a warning. It is also the text "kind: detail", as it is printed and stored."""
+
+    kind: str
+    detail: str
+
+    def __new__(cls, kind: str, detail: str) -> Self:
+        record = super().__new__(cls, f"{kind}: {detail}")
+        record.kind, record.detail = kind, detail
+        return record
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.kind, self.detail
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        kind, _, detail = text.partition(": ")
+        return cls(kind, detail)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_after_validator_function(cls.from_text, core_schema.str_schema())
+
+
+def first_of_each_kind(warnings: Iterable[WarningRecord]) -> list[WarningRecord]:
+    by_kind: dict[str, WarningRecord] = {}
+    for warning in warnings:
+        by_kind.setdefault(warning.kind, warning)
+    return list(by_kind.values())

@@ -1,0 +1,1 @@
+"""One typed schema for the flags, config files, Python arguments and stored settings."""

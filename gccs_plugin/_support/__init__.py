@@ -1,0 +1,1 @@
+"""What the method needs around it: preprocessing, checks, files and care with torch."""

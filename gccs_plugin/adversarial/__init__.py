@@ -1,0 +1,1 @@
+"""Adversarial training: `robust_loss`, its methods, and the attack behind them."""

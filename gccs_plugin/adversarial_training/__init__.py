@@ -1,1 +1,0 @@
-"""The parts of adversarial training that `robust_loss`, the table and hardening share."""

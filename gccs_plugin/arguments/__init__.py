@@ -1,1 +1,0 @@
-"""Checking what callers pass, and looking up choices by name."""

@@ -1,1 +1,0 @@
-"""How pixels reach a network."""

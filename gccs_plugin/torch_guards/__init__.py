@@ -1,1 +1,0 @@
-"""Running someone else's model exactly, on any device, without changing it."""
