@@ -79,7 +79,7 @@ class NormalizedNetwork(nn.Module):
         return {_PREFIX + name for name in exempt}
 
     @torch.jit.ignore
-    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
+    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:  # noqa: FBT001, FBT002
         """Return a function from a parameter's name to its layer, for timm's layer decay."""
         from timm.models import group_parameters
         from timm.optim import auto_group_layers

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from typing_extensions import override
 
 from ._support.checks import check_number, describe
 from ._support.networks import in_mode, logits_in, placement, warn_if_pixels_ignored
@@ -197,6 +198,7 @@ class GCCSClassifier(NormalizedNetwork):
         """Give `torch.jit.script` the same function without the parts that it cannot compile."""
         return NormalizedNetwork(self.normalize, self.backbone)
 
+    @override
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
         if self._calibration is not None:

@@ -31,13 +31,13 @@ def test_training_loop(figures):
 @pytest.mark.slow
 def test_robust_training(figures):
     printed = figures("robust_training.py")
-    assert printed["clean"] > 90
+    assert printed["clean accuracy"] > 90
     assert printed["robust accuracy"] > 70
 
 
 def test_few_images(figures):
     printed = figures("few_images.py")
-    assert printed["clean"] > 85
+    assert printed["clean accuracy"] > 85
     assert printed["robust accuracy"] > 55
 
 
@@ -54,7 +54,7 @@ def test_torchattacks_attack(figures):
 @pytest.mark.slow
 def test_fine_tune_timm(figures, quick_audit):
     printed = figures("fine_tune_timm.py", "--model=test_resnet", "--no-pretrained", "--epochs=6")
-    assert printed["clean"] > max(60, printed["robust accuracy"])
+    assert printed["clean accuracy"] > max(60, printed["robust accuracy"])
 
 
 @pytest.mark.slow

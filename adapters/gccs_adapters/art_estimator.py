@@ -11,6 +11,7 @@ import torch
 from art.attacks.evasion import ProjectedGradientDescentPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
+from typing_extensions import override
 
 from gccs_plugin import GCCSClassifier
 from gccs_plugin._support.networks import placement
@@ -65,6 +66,7 @@ class Estimator(PyTorchClassifier):
     def is_rnn(self, _found: bool) -> None:
         pass
 
+    @override
     def loss_gradient(self, x: Any, y: Any, training_mode: bool = False, **options: Any) -> Any:
         with self._attack_loss():
             return super().loss_gradient(x, y, training_mode, **options)

@@ -15,7 +15,7 @@ _CUT = "autograd does not lead from its outputs to the images"
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula")
 
 
-def gradient_of(values: Tensor, points: Tensor, keeps_graph: bool = False) -> Tensor:
+def gradient_of(values: Tensor, points: Tensor, *, keeps_graph: bool = False) -> Tensor:
     """Return the gradient of the sum of `values`, or zeros if they do not depend on `points`."""
     if not values.requires_grad:
         return torch.zeros_like(points)

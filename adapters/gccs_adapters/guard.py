@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from gccs_plugin._support.checks import describe
 from gccs_plugin._support.devices import (
@@ -56,10 +57,12 @@ class Guarded(nn.Module):
                 torch.empty(0, device=placement(model)[0]), requires_grad=False
             )
 
+    @override
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         return self
 
+    @override
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Attacks call this, but fill no weight's gradient; those there are the caller's."""
 
@@ -108,7 +111,7 @@ class Guarded(nn.Module):
                 through = self._through_graph if self.is_graph else self._through_layers
                 # Under `kept_frozen`, autocast is on only where the audit has turned it on.
                 precision = nullcontext() if self.fixed_dtype else _without_autocast(x.device)
-                with precision, without_cudnn(self.is_recurrent):
+                with precision, without_cudnn(wanted=self.is_recurrent):
                     output = call_exactly(through, x)
         z = logits_in(output, self.model)
         if z.requires_grad and self.fixed_dtype is None:

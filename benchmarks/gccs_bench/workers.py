@@ -222,7 +222,7 @@ def _pause() -> None:
     time.sleep(_POLL)
 
 
-def chosen_kernels(repeat_exactly: bool) -> AbstractContextManager[None]:
+def chosen_kernels(*, repeat_exactly: bool) -> AbstractContextManager[None]:
     return deterministic() if repeat_exactly else nullcontext()
 
 

@@ -64,7 +64,7 @@ def measure(
     images, precision = Split.whole(ImagesInMemory(x), y), fastest_precision(device)
     schedule = Schedule(epochs=2, batch_size=batch_size, optimizer="sgd", precision=precision)
 
-    def ours(name: str, graphs: bool, model: nn.Module, after_epoch: AfterEpoch) -> None:
+    def ours(name: str, model: nn.Module, after_epoch: AfterEpoch, *, graphs: bool) -> None:
         context = Context(_EPS, attack_steps=steps, attacks_in_eval_mode=False)
         loss, replica = Defense.parse(name).loss(context), Replica(cuda_graphs=graphs)
         train(model, loss, images, schedule, 0, replica=replica, after_epoch=after_epoch)
@@ -83,7 +83,7 @@ def measure(
     record: Record = {"precision": precision, "plain_milliseconds": round(plain, 2)}
     for graphs in (False, True) if device.type == "cuda" else (False,):
         usual, gccs = (
-            milliseconds(partial(ours, one, graphs)) for one in ("pgd-at", "gccs+pgd-at")
+            milliseconds(partial(ours, name, graphs=graphs)) for name in ("pgd-at", "gccs+pgd-at")
         )
         how = "with_graphs" if graphs else "without_graphs"
         record[how] = {"times_faster": round(plain / usual, 2), "gccs": round(gccs / usual, 3)}

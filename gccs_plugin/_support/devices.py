@@ -121,7 +121,7 @@ def is_recurrent(model: nn.Module) -> bool:
 
 
 @contextmanager
-def without_cudnn(wanted: bool) -> Iterator[None]:
+def without_cudnn(*, wanted: bool) -> Iterator[None]:
     """Switch cuDNN off if `wanted`.
 
     Its recurrent layers have no backward pass in eval mode, and never a second derivative.

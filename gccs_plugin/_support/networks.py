@@ -25,35 +25,35 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     # A frozen TorchScript module has no mode.
     modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     if any(mode != training for _, mode in modes):
-        _set_mode(module, training)
+        _set_mode(module, training=training)
     try:
         yield
     finally:
         # This goes through train(), parents first, since some layers clear their caches there.
         for part, mode in modes:
             if part.training != mode:
-                _set_mode(part, mode)
+                _set_mode(part, training=mode)
 
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     trainable = [weight for weight in module.parameters() if weight.requires_grad]
     for weight in trainable:
-        weight.requires_grad_(False)
+        weight.requires_grad = False
     try:
         yield
     finally:
         for weight in trainable:
-            weight.requires_grad_(True)
+            weight.requires_grad = True
 
 
-def _set_mode(module: nn.Module, training: bool) -> None:
+def _set_mode(module: nn.Module, *, training: bool) -> None:
     try:
         module.train(training)
     except NotImplementedError:  # A graph from torch.export has one fixed mode.
         module.training = training
         for child in module.children():
-            _set_mode(child, training)
+            _set_mode(child, training=training)
 
 
 def first_convolution(module: nn.Module) -> nn.Conv2d | None:

@@ -49,7 +49,7 @@ class Normalize(nn.Module):
     std: Tensor
     order: Tensor | None
 
-    def __init__(self, mean: Numbers | Tensor, std: Numbers | Tensor, bgr: bool = False) -> None:
+    def __init__(self, mean: Numbers | Tensor, std: Numbers | Tensor, *, bgr: bool = False) -> None:
         super().__init__()
         for name, values in (("mean", mean), ("std", std)):
             column = torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1)
@@ -60,7 +60,7 @@ class Normalize(nn.Module):
     def stored_in(cls, state: Mapping[str, Tensor], prefix: str) -> "Normalize | None":
         if f"{prefix}mean" not in state or f"{prefix}std" not in state:
             return None
-        return cls(state[f"{prefix}mean"], state[f"{prefix}std"], f"{prefix}order" in state)
+        return cls(state[f"{prefix}mean"], state[f"{prefix}std"], bgr=f"{prefix}order" in state)
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = (self._reordered(self._checked(x)) - self.mean).div_(self.std)
@@ -139,7 +139,7 @@ class Preprocessing:
 
     def normalize(self) -> Normalize:
         mean, std = self.statistics or ((0.0,), (1.0,))
-        return Normalize(mean, std, self.bgr)
+        return Normalize(mean, std, bgr=self.bgr)
 
     def layer(self) -> nn.Module:
         return self.normalize() if self.changes_pixels else nn.Identity()

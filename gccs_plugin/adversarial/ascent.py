@@ -68,7 +68,7 @@ def training_examples(
         torch.inference_mode(mode=False),
         torch.enable_grad(),  # A validation loop asks for the loss under no_grad.
         in_mode(model, training=False) if in_eval_mode else nullcontext(),
-        without_cudnn(is_recurrent(model)),
+        without_cudnn(wanted=is_recurrent(model)),
     ):
         points, trend = ball.project(ball.centre + noise).detach(), None
         for size in steps:

@@ -324,7 +324,7 @@ class AuditReport(Report):
         if lowest == highest:
             return lines
         weakest = [item for item in ranked[:_WEAKEST_PRINTED] if item[1] < highest]
-        text = ", ".join(f"{name} at {accuracy:.1%}" for name, accuracy in weakest)
+        text = ", ".join(f"{name} ({accuracy:.1%})" for name, accuracy in weakest)
         if (tied := sum(accuracy == lowest for _, accuracy in ranked)) > _WEAKEST_PRINTED:
             text = f"{tied:,} of the {len(ranked):,} are at {lowest:.1%}"
         return [*lines, text_line("weakest classes", text)]

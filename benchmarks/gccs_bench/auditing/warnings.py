@@ -41,7 +41,7 @@ _DARK = 0.25
 
 
 def model_warnings(
-    model: ModelUnderAttack, diagnosis: Diagnosis, has_surrogate: bool, advice: str
+    model: ModelUnderAttack, diagnosis: Diagnosis, advice: str, *, has_surrogate: bool
 ) -> Iterator[WarningRecord]:
     """Yield the warnings about how the model works, which the first images are enough to show."""
     if model.gradient_failure:
@@ -248,7 +248,9 @@ class Examination:
 
     def glance_at(self, model: ModelUnderAttack) -> None:
         """Collect the warnings that need no probe."""
-        self.warnings = list(model_warnings(model, Diagnosis(), self.has_surrogate, self.remedy))
+        self.warnings = list(
+            model_warnings(model, Diagnosis(), self.remedy, has_surrogate=self.has_surrogate)
+        )
 
     def probed(self, model: ModelUnderAttack, budget: float) -> Diagnosis:
         """Return the diagnosis at this budget. The first call probes the model for all of them."""
@@ -256,7 +258,9 @@ class Examination:
             with seeded(self.seed, model.device):
                 found = model.batch.retry(lambda: diagnose(model, self.norm, self.budgets))
                 self.warnings = [
-                    *model_warnings(model, found[self.budgets[0]], self.has_surrogate, self.remedy),
+                    *model_warnings(
+                        model, found[self.budgets[0]], self.remedy, has_surrogate=self.has_surrogate
+                    ),
                     *self._unbounded_warnings(model),
                 ]
             self.diagnoses = found

@@ -50,7 +50,7 @@ def run(options: AuditCommand, command_line: str) -> str:
     _check_options(options)
     baseline = Baseline.read(options)
     with (
-        chosen_kernels(options.deterministic),
+        chosen_kernels(repeat_exactly=options.deterministic),
         batch_limit(options.batch_size),
         joined_workers(options.timeout) as workers,
         _storage(options, workers) as (output, work),
@@ -120,7 +120,9 @@ def _storage(
         if workers.size > 1:  # The others wait while the main process runs a model by itself.
             stack.enter_context(register_module_forward_pre_hook(tick))
         if options.out:
-            place = output_folder(options.out, "audit", RECORDS, options.overwrite, workers)
+            place = output_folder(
+                options.out, "audit", RECORDS, overwrite=options.overwrite, workers=workers
+            )
             output = stack.enter_context(place)
             yield output, output.work
             return

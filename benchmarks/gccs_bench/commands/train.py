@@ -40,7 +40,7 @@ def run(options: TrainCommand, command_line: str) -> str:
     if options.out.is_dir():
         raise ValueError(f"--out must name a file; {options.out} is a folder.")
     with (
-        chosen_kernels(options.deterministic),
+        chosen_kernels(repeat_exactly=options.deterministic),
         batch_limit(options.batch_limit),
         training_workers(options.timeout, options.device) as workers,
         output_folder(
@@ -83,6 +83,7 @@ def _train(
                     output.work.clear()  # Going on from it would only diverge again.
                     if not (output.path / out.name).exists():
                         _claimed(output, out.name).replace(history_files(out.name, history))
+                        output.unfinished.unlink(missing_ok=True)  # It delivered no model.
                 raise ValueError(
                     f"The loss or a weight of {stage.name} was not finite in epoch "
                     f"{outcome.epoch}, so no model was saved. Lower --learning-rate or the "

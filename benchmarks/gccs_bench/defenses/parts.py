@@ -469,5 +469,5 @@ def _mean_squared_gradient(total: Tensor, x: Tensor) -> Tensor:
 @contextmanager
 def twice_differentiable(model: nn.Module) -> Iterator[None]:
     """Avoid the kernels that lack a second derivative, such as fused attention."""
-    with sdpa_kernel(SDPBackend.MATH), without_cudnn(is_recurrent(model)), uncompiled():
+    with sdpa_kernel(SDPBackend.MATH), without_cudnn(wanted=is_recurrent(model)), uncompiled():
         yield

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.guard import Guarded, preprocessed, seeded
@@ -110,6 +111,7 @@ class Logits(nn.Module):
             False: _are_probabilities(in_eval),
         }
 
+    @override
     def train(self, mode: bool = True) -> Self:
         try:
             super().train(mode)

@@ -117,12 +117,17 @@ def run_hardening(
     options = given.options
     _check_options(options)
     with (
-        chosen_kernels(options.deterministic),
+        chosen_kernels(repeat_exactly=options.deterministic),
         batch_limit(options.batch_limit),
         # Attacks keep changing the batch size and the mode, and each change would compile again.
         nullcontext() if options.compile else uncompiled(),
         output_folder(
-            out, "hardening", _RECORDS, options.overwrite, workers, command=options
+            out,
+            "hardening",
+            _RECORDS,
+            overwrite=options.overwrite,
+            workers=workers,
+            command=options,
         ) as output,
     ):
         if workers.is_main:

@@ -124,7 +124,7 @@ def _explained(error: ValidationError, from_file: Collection[str], path: Path | 
 _FIRST_HEADINGS = ("rows", "audit", "hardening", "report", "defense and output", "data", "training")
 
 
-def add_flags(parser: argparse.ArgumentParser, schema: type[Command], show_all: bool) -> None:
+def add_flags(parser: argparse.ArgumentParser, schema: type[Command], *, show_all: bool) -> None:
     """Add a command's flags. The parser then returns only the text of those that were given."""
     groups = {heading: parser.add_argument_group(heading) for heading in _FIRST_HEADINGS}
 

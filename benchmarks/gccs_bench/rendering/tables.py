@@ -107,7 +107,9 @@ def terminal_width() -> int:
     return max(_NARROWEST, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST))
 
 
-def wrapped(text: str, indent: str = "", split_words: bool = True, width: int | None = None) -> str:
+def wrapped(
+    text: str, indent: str = "", *, split_words: bool = True, width: int | None = None
+) -> str:
     """Wrap a text. Without `split_words`, a long path stays whole so that it can be copied."""
     return textwrap.fill(
         one_line(text),
@@ -166,7 +168,7 @@ class PaperTable:
     names: list[str]
     columns: list[PaperColumn]
 
-    def plain(self, with_spreads: bool = False) -> TextTable:
+    def plain(self, *, with_spreads: bool = False) -> TextTable:
         def text(cell: Cell) -> str:
             return f"{cell.text} ± {cell.spread}" if with_spreads and cell.spread else cell.text
 

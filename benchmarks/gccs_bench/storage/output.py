@@ -132,6 +132,7 @@ class OutputFolder:
         self,
         files: Mapping[str, Content],
         old: Iterable[str] = (),
+        *,
         keeps_earlier: bool = False,
         staying: Iterable[str] = (),
     ) -> Path | None:
@@ -220,10 +221,10 @@ def output_folder(
     path: Path,
     job: str,
     records: Collection[RecordFormat[Any]] = (),
+    *,
     overwrite: bool = False,
     workers: Workers | None = None,
     is_one_file: bool = False,
-    *,
     command: object = None,
 ) -> Iterator[OutputFolder]:
     """Lease the folder for one command, and remove that command's work if the block finishes.

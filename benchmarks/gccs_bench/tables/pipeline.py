@@ -68,10 +68,15 @@ def _opened(
     """Take the output folder, and refuse whatever would fail later or cost the user a file."""
     # A folder that is named is taken before the data is read, which can take long.
     planned = cache(partial(TablePlan.of, experiment, workers))
-    with chosen_kernels(experiment.deterministic), batch_limit(experiment.batch_limit):
+    with (
+        chosen_kernels(repeat_exactly=experiment.deterministic),
+        batch_limit(experiment.batch_limit),
+    ):
         path, records = experiment.out or default_folder(planned()), [RESULTS_RECORD]
         with (
-            output_folder(path, "table", records, experiment.overwrite, workers) as output,
+            output_folder(
+                path, "table", records, overwrite=experiment.overwrite, workers=workers
+            ) as output,
             (plan := planned()).code,
         ):
             if plan.defenses and workers.is_main:

@@ -73,7 +73,7 @@ def test_train_load_and_audit(digits, defense, capsys):
 
     audit = ["audit", "m", "--attack-images", "50", "--eps", "0.02,0.2", "--dataset"]
     assert main([*audit, "named.npz"]) == 0
-    small, large = map(float, re.findall(r"worst case +([\d.]+)%", capsys.readouterr().out))
+    small, large = map(float, re.findall(r"robust accuracy +([\d.]+)%", capsys.readouterr().out))
     assert small > 60 > large
     save_named_digits(digits, "abcdefghiz", "other.npz")
     assert main([*audit, "other.npz"]) == 2
@@ -93,7 +93,9 @@ def test_factories(tmp_path, capsys):
     assert main(["audit", "m", *audit]) == 2
     assert main(["audit", "m", "--model", "own_network:build", *audit]) == 0
     assert main(["audit", "own_network:build", *audit]) == 0
-    trained, untrained = map(float, re.findall(r"clean +([\d.]+)%", capsys.readouterr().out))
+    trained, untrained = map(
+        float, re.findall(r"clean accuracy +([\d.]+)%", capsys.readouterr().out)
+    )
     assert trained > 80 > untrained
 
 

@@ -141,7 +141,7 @@ def test_an_own_attack_lowers_the_worst_case_where_the_audit_is_blind():
     rows = ["--model=trapdoor:Net", "--defenses=cross-entropy", "--tuning=never", "--eps=0.001"]
     assert main([*QUICK, *rows, attack, "--config=run.toml", "--device=cpu"]) == 0
     (run,) = results_in("out")["runs"]
-    assert run["by_attack"]["square"] > 0.7
+    assert run["by_attack"]["restarts"] > 0.7  # That is the quick audit's last stage.
     assert run["outcomes"]["worst_case"]["correct"] == run["outcomes"]["key:run"]["correct"] == 0
 
 

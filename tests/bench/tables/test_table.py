@@ -201,7 +201,7 @@ def test_every_row_is_a_checkpoint_to_take_away(unbroken, digits, capsys):
         )
     audit = ["audit", str(unbroken / run["checkpoint"]), "--dataset=digits", "--attack-images=40"]
     assert main([*audit, "--effort=quick"]) == 0
-    assert f"robust accuracy  {run['by_attack']['square']:.1%}" in capsys.readouterr().out
+    assert f"robust accuracy  {run['by_attack']['restarts']:.1%}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "torchvision/shufflenet_v2_x0_5"])
@@ -261,7 +261,7 @@ def test_a_checkpoint_is_whatever_the_audit_takes(in_tmp, digits, mask):
     )
     (in_tmp / "wider.py").write_text(source)
     flags = ["--defenses=none", "--checkpoint=wider:load", "--attacks=pgd", "--attack-images=50"]
-    assert table("out", *flags, *mask) == 0
+    assert main(["table", "--curve-images=0", "--effort=quick", "--out=out", *flags, *mask]) == 0
     found = outcomes("out")["wider:load", 0]["clean"]["correct"]
     assert found == round(450 * accuracy(linear.trained(), *digits.test.tensors()))
 

@@ -254,7 +254,7 @@ def _taken(
     record = out / RESULTS_RECORD.file
     if record.exists() and [record.resolve()] != [path.resolve() for path in paths]:
         raise ValueError(f"{out} holds another table's report. Name another folder with --out.")
-    return output_folder(out, "report", [RESULTS_RECORD], overwrite)
+    return output_folder(out, "report", [RESULTS_RECORD], overwrite=overwrite)
 
 
 def _write(output: OutputFolder, files: dict[str, bytes]) -> None:
