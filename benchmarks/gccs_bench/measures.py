@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any, Self
 
 import numpy as np
@@ -59,9 +58,11 @@ def accuracy_interval(outcomes: ArrayLike, weights: np.ndarray | None = None) ->
 
 
 def _wilson_interval(right: int, images: int) -> Interval:
-    accuracy, prior = right / images, NormalDist().inv_cdf(0.975) ** 2 / images
-    centre = (accuracy + prior / 2) / (1 + prior)
-    reach = math.sqrt(prior * accuracy * (1 - accuracy) + prior**2 / 4) / (1 + prior)
+    """Return Wilson's interval in Newcombe's form, which spares the import of scipy.stats."""
+    accuracy, z = right / images, float(scipy.special.ndtri(0.975))
+    denominator = 2 * (images + z**2)
+    centre = (2 * images * accuracy + z**2) / denominator
+    reach = z / denominator * math.sqrt(4 * images * accuracy * (1 - accuracy) + z**2)
     return centre - reach if right > 0 else 0.0, centre + reach if right < images else 1.0
 
 

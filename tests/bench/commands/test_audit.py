@@ -149,7 +149,7 @@ def flawed_data(flaw):
     if flaw == "washed out":
         save_images("data/test", 0.5 + X / 10, Y)
     elif flaw == "copied":
-        Image.open("data/test/3/0003.png").convert("RGB").save("data/train/5/copy.bmp")
+        Image.open("data/test/3/0003.png").convert("RGB").save("data/train/3/copy.bmp")
     elif flaw == "zipped":
         shutil.make_archive("data/test/9", "zip", "data/test/9")
         shutil.rmtree("data/test/9")

@@ -106,7 +106,8 @@ def test_an_adapter(sets, options):
         if "lora_B" in name:
             nn.init.normal_(weight, std=0.01)
     given.save_pretrained("given")
-    assert main(["harden", "given", *SHORT]) == 0
+    # An adapter has few weights, so it needs a higher learning rate to gain robustness this soon.
+    assert main(["harden", "given", *SHORT, "--learning-rate=0.01"]) == 0
     model = peft.PeftModel.from_pretrained(CLASSIFIERS.from_pretrained("base"), "hard/model")
     assert_is_reported(model, sets[1])
     written = safetensors.torch.load_file("hard/weights.safetensors")
