@@ -123,7 +123,7 @@ def main() -> None:
         has_peers = case.name not in _WITHOUT_GRADIENTS and not isinstance(case, PublishedResNet)
         if "distances" in options.parts and has_peers:
             distances.once(key, measure_distances, case, known_distances(case, options.untimed))
-    print_tables(options.records, efforts)
+    print_tables(options.records, efforts, beside(options.records, "further-runs"))
     print_distances(distances)
 
 

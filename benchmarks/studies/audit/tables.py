@@ -23,11 +23,13 @@ def best_peer(case: Record) -> tuple[str, Record]:
     return min(peers.items(), key=lambda named: (named[1]["standing"], named[1]["passes"]))
 
 
-def print_tables(records: Records, efforts: Records) -> None:
+def print_tables(records: Records, efforts: Records, further_runs: Records) -> None:
+    """Print the study. Of `further_runs`, only the images that they broke count."""
     everything = sorted(records.read(), key=lambda case: case["half"])
     for case in everything:
         for more in efforts.read(model=case["model"], norm=case["norm"]):
             case |= more
+        case["further runs"] = further_runs.read(model=case["model"], norm=case["norm"])
     totals = []
     for title, norms in _GROUPS.items():
         if cases := [case for case in everything if case["norm"] in norms]:
@@ -61,7 +63,9 @@ def _row(case: Record) -> Record:
 
 
 def _left_by_all(case: Record) -> int:
-    efforts = [case[name] for name in ("quick", AUDIT, "thorough") if name in case]
+    records = [case, *case["further runs"]]
+    names = ("quick", AUDIT, "thorough")
+    efforts = [record[name] for record in records for name in names if name in record]
     fallen = {image for run in (*efforts, *case["peers"].values()) for image in run["fallen"]}
     return case["images"] - len(fallen)
 
