@@ -60,7 +60,7 @@ def measure(options: argparse.Namespace, processes: int, images: Path) -> Record
 
 def main() -> None:
     parser = study_parser(__doc__, "audit-processes")
-    parser.add_argument("--weights", type=Path, required=True, help="of the published ResNet-20")
+    parser.add_argument("--weights", type=Path, help="the file of the published ResNet-20")
     parser.add_argument("--dataset", default="cifar10", help="or an .npz file of CIFAR-10")
     parser.add_argument("--images", type=int, default=3000)
     parser.add_argument("--processes", type=int, default=2)
@@ -68,12 +68,15 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     key = {name: getattr(options, name) for name in ("images", "effort", "device")}
-    with tempfile.TemporaryDirectory() as folder:
-        write_images(options.dataset, options.images, images := Path(folder, "images.npz"))
-        runs = [
-            options.records.once(key | {"processes": count}, measure, options, count, images)
-            for count in (1, options.processes)
-        ]
+    counts = (1, options.processes)
+    if missing := [count for count in counts if not options.records.read(**key, processes=count)]:
+        if options.weights is None:
+            parser.error("The records lack this measurement, so it needs --weights.")
+        with tempfile.TemporaryDirectory() as folder:
+            write_images(options.dataset, options.images, images := Path(folder, "images.npz"))
+            for count in missing:
+                options.records.once(key | {"processes": count}, measure, options, count, images)
+    runs = [options.records.read(**key, processes=count)[0] for count in counts]
     alone = runs[0]
     print_table(
         {
