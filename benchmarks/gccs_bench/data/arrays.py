@@ -41,14 +41,18 @@ Pair = tuple[str, str]  # The names of some images and of their labels.
 
 @dataclass(frozen=True)
 class StoredArray:
+    """Holds a function that opens one .npy file, and that file's size in bytes."""
+
     open: Callable[[], IO[Any]]
     size: int
 
 
 @dataclass
 class ArrayFiles:
+    """Reads named arrays without unpickling, up to a limit on their total size."""
+
     arrays: dict[str, StoredArray]
-    pairs: dict[str | None, Pair]  # By the kind of split, or None.
+    pairs: dict[str | None, Pair]  # The key is the kind of split, or None for no split.
     _unpacked: int = 0
 
     def read(self, key: str) -> np.ndarray:
@@ -86,7 +90,7 @@ class ArrayFiles:
 
 
 def holds_arrays(folder: Path) -> bool:
-    """Return whether it has .npy files of images and labels, and no images of its own."""
+    """Return whether a folder has .npy files of images and labels, and no subfolders."""
     roles = {_role(path.stem) for path in folder.glob("*.npy")}
     has_folders = any(
         entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir()
@@ -125,11 +129,13 @@ def opened_arrays(path: Path) -> Iterator[ArrayFiles]:
 
 
 def _role(name: str) -> str | None:
+    """Return "images" or "labels" if an array's name says which it holds, and otherwise None."""
     words = set(words_of(name))
     return "labels" if words & _LABEL_WORDS else "images" if words & _IMAGE_WORDS else None
 
 
 def _pairs(names: list[str]) -> dict[str | None, Pair]:
+    """Return the names of the array of images and the array of labels for each split."""
     images: dict[str | None, list[str]] = {}
     for name in filter(lambda name: _role(name) == "images", names):
         images.setdefault(split_kind(name), []).append(name)
@@ -161,6 +167,7 @@ def _plainest(names: list[str]) -> str:
 
 
 def _labels_for(images: str, names: list[str]) -> str:
+    """Return the name of the array of labels that belongs to the array named `images`."""
     if _role(images) == "labels":
         raise ValueError("it holds labels. Name the file of images beside it.")
     labels = [name for name in names if _role(name) == "labels"]
@@ -231,6 +238,7 @@ def _channels_first(key: str, images: np.ndarray) -> np.ndarray:
 
 
 def _pixels(images: dict[str, np.ndarray], bits: int | None) -> list[np.ndarray]:
+    """Scale all the arrays of images, which must share one shape and one range."""
     keys, arrays = list(images), list(images.values())
     first, last = arrays[0].shape[1:], arrays[-1].shape[1:]
     if first != last:
@@ -267,7 +275,10 @@ def _white(key: str, images: np.ndarray, bits: int | None) -> int:
 
 
 def _scaled(images: np.ndarray, white: int) -> np.ndarray:
-    """Scale to [0, 1], or to bytes where they once were, so that every format reads the same."""
+    """Return bytes if the pixels lie on 8-bit levels, and otherwise floats in [0, 1].
+
+    The same images then read the same in every file format.
+    """
     if images.dtype == np.uint8 and white == 255:
         return np.ascontiguousarray(images)
     rounding = np.finfo(np.float16 if images.dtype == np.float16 else np.float32).eps
@@ -279,6 +290,7 @@ def _scaled(images: np.ndarray, white: int) -> np.ndarray:
 
 
 def _labels(key: str, labels: np.ndarray, stated: Collection[str]) -> np.ndarray:
+    """Return one integer or name for each image, from a vector or a one-hot matrix."""
     if labels.ndim == 2 and 1 in labels.shape:
         labels = labels.ravel()
     elif labels.ndim == 2:
@@ -313,6 +325,7 @@ def _names(key: str, names: list[str], stated: Collection[str]) -> np.ndarray:
 def _classes(
     labels: dict[str, np.ndarray], stated: Collection[str]
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """Return the sorted class names, and each array of labels as indices into them."""
     if len({part.dtype.kind for part in labels.values()}) > 1:
         raise ValueError(f"of {' and '.join(labels)}, one holds names and the other numbers.")
     classes = np.unique(np.concatenate(list(labels.values())))

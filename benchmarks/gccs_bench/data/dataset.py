@@ -34,6 +34,7 @@ _SPLIT_WORDS = "(data|k|cv|strat)?(split|fold|partition|subset|usage)(s|id)?"
 
 
 def words_of(name: str) -> list[str]:
+    """Split a name in snake case or camel case into its lower-case words."""
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
@@ -58,6 +59,7 @@ def names_a_split(name: str) -> bool:
 
 
 def is_fold(name: str) -> bool:
+    """Return whether a name such as `fold_3` or `shard2` means a numbered part of the data."""
     return re.fullmatch(r"(?i)(cv)?[ _-]?(fold|split|shard|batch)[ _-]?\d+", name) is not None
 
 
@@ -80,7 +82,7 @@ _NARROW_RANGE = 0.25  # Images that span no more of [0, 1] draw a warning.
 _USUAL_BATCH = 128
 DIGEST_BYTES = 8
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, int, int]  # Channels, height and width.
 
 
 class Facts(NamedTuple):
@@ -237,6 +239,7 @@ class Split:
 
     @classmethod
     def whole(cls, images: Images, labels: Tensor, *, is_built_in: bool = False) -> "Split":
+        """Return a split that holds every image of the store."""
         return cls(images, torch.arange(len(labels)), labels.long(), is_built_in)
 
     def __len__(self) -> int:
@@ -246,6 +249,7 @@ class Split:
         return Split(self.images, self.positions[rows], self.labels[rows], self.is_built_in)
 
     def tensors(self) -> tuple[Tensor, Tensor]:
+        """Return the images as N×C×H×W floats in [0, 1], and their labels."""
         pixels = self.images.read(self.positions).to(memory_format=torch.contiguous_format)
         return as_floats(pixels.contiguous()), self.labels
 
@@ -273,6 +277,7 @@ class Split:
         return first_duplicates(other, self)[len(other) :] < len(other)
 
     def renumbered(self, old_names: Sequence[str], new_names: Sequence[str]) -> "Split":
+        """Return the split with labels that index `new_names` in place of `old_names`."""
         places = {name: index for index, name in enumerate(new_names)}
         moved = torch.tensor([places[name] for name in old_names])
         return replace(self, labels=moved[self.labels])
@@ -289,9 +294,11 @@ class Split:
     def hold_out(
         self, share: float, fold: int = 0, *, copies_together: bool = True
     ) -> tuple["Split", "Split"]:
-        """Return the rest, and a fixed share of each class. The rest keeps an image of each class.
+        """Hold out a fraction of each class, and return the remaining and the held-out images.
 
-        Each fold holds the next images, so folds are disjoint until they have used a class up.
+        At least one image of each class remains. Each `fold` holds out the next images of a fixed
+        order, so folds are disjoint until they have used a class up. With `copies_together`,
+        duplicates stay on the same side.
         """
         originals = first_duplicates(self) if copies_together else torch.arange(len(self))
         order = self._shuffled()
@@ -310,7 +317,10 @@ class Split:
 
 
 def first_duplicates(*splits: Split) -> Tensor:
-    """Return, for each row of the splits in turn, the first row with its picture and its label."""
+    """Return, for each image, the index of the first one with the same picture and label.
+
+    The indices run through all the splits in turn.
+    """
     facts = [image for split in splits for image in split.facts()]
     labels = torch.cat([split.labels for split in splits]).numpy()
     # An image of 8 bits can only be compared with a deeper one at 8 bits.
@@ -375,6 +385,7 @@ class Dataset:
 
     @property
     def usual_eps(self) -> float:
+        """The default L∞ budget, which is 0.1 for digits and MNIST and otherwise 8/255."""
         return 0.1 if self.is_built_in("digits", "mnist") else 8 / 255
 
     @cached_property
@@ -394,6 +405,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the images, their labels and their splits."""
         digest = hashlib.sha256(json.dumps([self.shape, self.class_names]).encode())
         for split in filter(None, (self.train, self.test, self.validation)):
             digest.update(split.images.digest().encode())
@@ -415,6 +427,7 @@ def narrow_range(images: Split, split: str) -> Iterator[WarningRecord]:
 
 
 def draw_training_images(pool: Split, regime: Regime, classes: int, seed: int) -> Split:
+    """Draw a run's training images, with the regime's size, imbalance and label noise."""
     seed = seed if regime.resample else 0
     if regime.imbalance > 1:
         pool = _long_tail(pool.sample(None, seed), regime.train_images, classes, regime.imbalance)
@@ -438,8 +451,8 @@ def _long_tail(pool: Split, count: int | None, classes: int, ratio: float) -> Sp
 
 
 def _mislabelled(images: Split, share: float, classes: int, seed: int) -> Split:
-    """Give a share of the images a wrong label, drawn evenly from the other classes."""
-    generator = torch.Generator().manual_seed(seed + 1)  # Not the stream that sampled them.
+    """Give a fraction of the images a wrong label, drawn evenly from the other classes."""
+    generator = torch.Generator().manual_seed(seed + 1)  # `seed` itself sampled the images.
     rows = torch.randperm(len(images), generator=generator)[: round(share * len(images))]
     shifts = torch.randint(1, classes, rows.shape, generator=generator)
     return replace(images, labels=images.labels.index_add(0, rows, shifts) % classes)
@@ -451,6 +464,7 @@ def attacked_sample(images: Split, count: int | None, sample: str) -> Split:
 
 
 def sample_warnings(images: Split, count: int, sample: str) -> list[WarningRecord]:
+    """Warn if `--sample first` takes the start of a test set that is sorted by class."""
     labels = images.labels
     if sample != "first" or count >= len(labels):
         return []

@@ -1,9 +1,11 @@
 """Finding duplicates: images that have the same pixels, or that were resized or saved again.
 
-A sketch holds an 8×8 thumbnail, so it must never be written into a model's file.
-
 Images with different labels are never duplicates, and lossless images of one size are duplicates
-only if their pixels are equal. For all other pairs, sketches propose and the pixels decide.
+only if their pixels are equal. Among all other pairs, sketches find the candidates, and a
+comparison of their pixels decides.
+
+A sketch is an image's perceptual hash (pHash) with an 8×8 thumbnail. The thumbnail shows the image,
+so a sketch must never be written into a model's file.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,9 +24,12 @@ from ..rendering.progress import track
 # Sketch files store these, so the layout and `sketch` are part of their format.
 SKETCH = np.dtype([("phash", "u1", 8), ("luma", "u1", 64), ("chroma", "u1", 8), ("side", "u1")])
 LEAST_SIDE = 8  # A smaller image has too few pixels to tell a copy from a neighbour.
+# Each image is compared with this many others. More would find larger sets of copies, more slowly.
 MOST_NEIGHBOURS = 16
 
-_CANDIDATE_BITS, _SAME_BITS = 16, 8  # How many of the hash's 64 bits may differ.
+# This many of the hash's 64 bits may differ in a candidate, and in a match by sketches alone.
+# Higher limits find more heavily edited copies, and confuse more distinct images.
+_CANDIDATE_BITS, _SAME_BITS = 16, 8
 _QUERY_BATCH = 256
 # Each row is one of the lowest frequencies of a discrete cosine transform. The second matrix has
 # rows of unit length, so that it keeps distances.
@@ -50,6 +55,7 @@ def sketch(pixels: np.ndarray) -> bytes:
 
 
 def as_sketches(each: Iterable[bytes]) -> np.ndarray:
+    """Join the bytes of several sketches into one array of the type `SKETCH`."""
     return np.frombuffer(b"".join(each), SKETCH)
 
 
@@ -105,7 +111,10 @@ def _points(sketches: np.ndarray) -> Tensor:
 
 
 def look_alike(these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    """Compare sketches row by row. This decides where one image's pixels are not at hand."""
+    """Return whether each pair of sketches shows one picture, judged by the sketches alone.
+
+    It is used where the pixels of one of the two images are not available.
+    """
     difference = these["luma"].astype(np.float32) - those["luma"]
     contrast = np.minimum(these["luma"].std(axis=1), those["luma"].std(axis=1))
     is_faint = 1 + 4 * np.sqrt(np.square(difference).mean(axis=1)) < contrast
@@ -113,6 +122,10 @@ def look_alike(these: np.ndarray, those: np.ndarray) -> np.ndarray:
 
 
 def _within(these: np.ndarray, those: np.ndarray, slack: float, bits: int) -> np.ndarray:
+    """Return whether each pair's thumbnails and hashes are close.
+
+    `slack` scales the tolerance on the thumbnails, and `bits` of the hashes may differ.
+    """
     sides = these["side"], those["side"]
     tolerance = slack * _tolerance(np.minimum(*sides), is_resized=np.not_equal(*sides))
     luma, chroma = (

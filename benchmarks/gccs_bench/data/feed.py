@@ -22,7 +22,7 @@ from .image_files import ImageFiles
 
 MOST_RESIDENT_BYTES = 2 * 2**30  # Images up to this total stay on an accelerator.
 _LEAST_FOR_DECODERS, _MOST_DECODERS = 1000, 8  # Fewer images do not repay starting a process.
-_UPLOAD_BATCH, _EVALUATION_BATCH = 256, 250
+_UPLOAD_BATCH, _EVALUATION_BATCH = 256, 250  # Larger batches are faster, and need more memory.
 
 
 class _Batches(Dataset[Tensor]):
@@ -40,7 +40,7 @@ class Feed:
     """Reads a split's batches. Use it in a `with` block, whose end frees all that it holds."""
 
     def __init__(self, split: Split, device: torch.device, decoders: int | None = None) -> None:
-        """`decoders` is the number of processes that read images. With None, the feed chooses."""
+        """Set up a feed that reads images in `decoders` processes. With None, it chooses."""
         self.split, self.device, self.decoders = split, device, decoders
         self._resident: Tensor | None = None  # N×H×W×C, as channels-last training reads it.
         self._plan: list[tuple[list[int], int]] = []
@@ -74,6 +74,7 @@ class Feed:
             yield pixels, sent(self.split.labels[rows], self.device)
 
     def _uploaded(self) -> Tensor | None:
+        """Copy all the images to the device and return them, or None if they do not fit."""
         first = _Batches(self.split)[[0], 0].permute(0, 2, 3, 1)
         if len(self.split) * first.nbytes > MOST_RESIDENT_BYTES:
             return None
@@ -124,7 +125,7 @@ class Feed:
 
 
 def _forks() -> bool:
-    """Return whether decoders are forked. Any other start imports torch again, for seconds."""
+    """Return whether decoders are forked. A spawned one takes seconds to import torch again."""
     return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
 
 
@@ -166,5 +167,6 @@ def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
 
 
 def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
+    """Return whether each image is classified correctly. Non-finite outputs count as wrong."""
     z = outputs(model, split, decoders)
     return (z.argmax(dim=1) == split.labels) & z.isfinite().all(dim=1)

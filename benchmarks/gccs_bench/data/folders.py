@@ -63,7 +63,10 @@ def way_to_read(folder: Path) -> str:
 
 
 def _is_numpy(path: Path) -> bool:
-    """A file that is cut short counts as NumPy's, so that its reader can say so."""
+    """Return whether a file is in one of NumPy's formats.
+
+    A truncated file counts too, so that its reader can report the damage.
+    """
     if start := {".npz": b"PK", ".npy": b"\x93NUMPY"}.get(path.suffix.lower()):
         with path.open("rb") as file:
             return file.read(len(start)) == start
@@ -82,6 +85,8 @@ _WAYS_OUT = (
 
 
 class ListedFiles(NamedTuple):
+    """Holds the image files of each split and class, with notes and warnings for the user."""
+
     splits: Splits  # This is one pool under None, or a training split, a test split or both.
     class_names: tuple[str, ...]
     notes: list[str]
@@ -251,6 +256,7 @@ def _split_folders(root: Path) -> dict[str, Path] | None:
 
 
 def _list_classes(folder: Path, stated: StatedLabels, warnings: list[WarningRecord]) -> Listing:
+    """List the images of each class folder, and append any warning to `warnings`."""
     listing: Listing = {}
     walk = Walk(folder)
     for entry in subfolders(folder):

@@ -38,7 +38,7 @@ from .duplicates import sketch
 from .unseen import MOST_COMPARED
 
 _ROUNDING = 1e-3  # Resizing floats can leave values just outside [0, 1].
-_PROBES = 64
+_PROBES = 64  # Items are read again this often to detect random transforms. More would be slower.
 
 
 @contextmanager
@@ -50,26 +50,29 @@ def in_draw(draw: int) -> Iterator[None]:
 
 
 def _seed(*numbers: int) -> None:
-    python, numpy, ours = np.random.SeedSequence(numbers).generate_state(3).tolist()
-    random.seed(python)
-    np.random.seed(numpy)
-    torch.default_generator.manual_seed(ours)
+    python_seed, numpy_seed, torch_seed = np.random.SeedSequence(numbers).generate_state(3).tolist()
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+    torch.default_generator.manual_seed(torch_seed)
 
 
 @dataclass(frozen=True)
 class TorchImages:
-    """The images of a torch data set. Each depends only on its index and the random draw."""
+    """Reads the images of a torch data set.
+
+    Each image depends only on its index and on `draw`, which seeds the random transforms.
+    """
 
     items: Any
     name: str  # Such as my_module:my_data()["test"].
-    shape: Shape = (3, 1, 1)  # Of what `read` gives.
-    content: str = ""
+    shape: Shape = (3, 1, 1)  # `read` returns images of this shape.
+    content: str = ""  # A digest of all the images.
     is_random: bool = False
     _facts: list[Facts] = field(default_factory=list)
     _sketches: list[bytes] = field(default_factory=list)
 
     def read(self, positions: Tensor, draw: int = 0) -> Tensor:
-        """Read these items. Training takes a new draw for each epoch, and all else sees draw 0."""
+        """Read these items. Training passes a new `draw` each epoch, and all else passes 0."""
         with in_draw(draw):
             images = [self._item(index, draw)[0] for index in positions.tolist()]
         for index, image in zip(positions.tolist(), images, strict=True):
@@ -242,12 +245,14 @@ def read_for_audit(reference: str, choices: FileFormat) -> Dataset:
 
 
 def read_for_training(reference: str, choices: FileFormat) -> Dataset:
+    """Call the user's function, and read its training, test and any validation images."""
     return from_torch_sets(_call(reference, [TRAIN, TEST]), choices, reference)
 
 
 def from_torch_sets(
     sets: dict[str, Any], choices: FileFormat, reference: str = _IN_MEMORY
 ) -> Dataset:
+    """Build a data set from torch data sets, whose images must all have one shape."""
     data = _as_dataset(reference, sets, choices)
     for kind, split in ((TEST, data.test), (VALIDATION, data.validation)):
         if split and split.shape != data.shape:
@@ -264,6 +269,7 @@ def read_training_images(reference: str, choices: FileFormat) -> Dataset:
 
 
 def _call(reference: str, needed: Collection[str]) -> dict[str, Any]:
+    """Call the user's function, and return its data sets, which must include the `needed` ones."""
     with in_draw(0):  # So that a random_split is the same in every run and process.
         function = import_object(reference)
     try:

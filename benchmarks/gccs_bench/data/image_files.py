@@ -39,6 +39,8 @@ _TOO_LARGE = Image.DecompressionBombError, Image.DecompressionBombWarning  # If 
 
 
 class Header(NamedTuple):
+    """Holds what an image file says about itself, before its pixels are decoded."""
+
     size: Size  # The height and width after any EXIF rotation.
     deep: bool  # Whether it has more than 8 bits a value.
     colour: bool
@@ -47,7 +49,9 @@ class Header(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    image: Image.Image  # Upright and opaque. Deep grey is in mode F, from 0 to 1.
+    """Holds a decoded image, and whether it had transparent pixels or lossy compression."""
+
+    image: Image.Image  # It is upright and opaque. 16-bit grey is in mode F, from 0 to 1.
     transparent: bool
     lossy: bool
 
@@ -69,6 +73,7 @@ def read_header(path: Path) -> Header:
 
 
 def decode(path: Path, choices: FileFormat) -> Decoded:
+    """Decode an image file, apply its EXIF rotation and remove any alpha band."""
     bits = choices.bit_depth or FULL_DEPTH
     with _opened(path) as image:
         if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # Phones add a preview.
@@ -179,17 +184,19 @@ T = TypeVar("T")
 
 MOST_CACHED_BYTES = 2 * 2**30  # This holds 14,000 colour images of 224 pixels a side.
 MAX_SIDE = 512  # Larger images need --image-size, or a network that asks for them.
-_DEPTH_SAMPLE = 200
+_DEPTH_SAMPLE = 200  # This many 16-bit files are decoded to check their depth. More are slower.
 _MOST_THREADS = 8  # More would only wait for the interpreter lock.
 
 
 @dataclass(frozen=True)
 class ImageFiles:
+    """Reads image files, which it decodes and resizes on demand and may keep in memory."""
+
     paths: list[Path]
     choices: FileFormat = field(default_factory=FileFormat)
     bands: int = 3  # With `resizing`, it gives the shape in which images are read.
     resizing: Resizing = field(default_factory=lambda: Resizing((1, 1)))
-    content: str = ""
+    content: str = ""  # A digest of all the images, which `inspected` sets.
     deep: bool = False  # Then pixels are read as floats, which lose none of the bits.
     _headers: dict[int, Header] = field(default_factory=dict)
     _facts: dict[int, Facts] = field(default_factory=dict)
@@ -198,7 +205,7 @@ class ImageFiles:
     _cache: dict[object, dict[int, np.ndarray]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out all that has been read, which a spawned process would get a copy of."""
+        """Pickle it without its caches, so that a spawned process does not get a copy of them."""
         return {name: {} if name.startswith("_") else value for name, value in vars(self).items()}
 
     def read(self, positions: Tensor) -> Tensor:
@@ -339,7 +346,7 @@ class ImageFiles:
             image_digest(pixels),
             low=int(pixels.min()) / 255,
             high=int(pixels.max()) / 255,
-            # The middle row nearly always shows it, at a small part of the cost.
+            # The middle row nearly always shows any colour, and is much faster to check.
             coloured=_has_colour(pixels[len(pixels) // 2]) or _has_colour(pixels),
             transparent=transparent,
             lossless_size=None if lossy else (image.height, image.width),
@@ -407,6 +414,7 @@ def check_full_depth(brightest: list[float], what: str) -> None:
 
 
 def check_size(asked: Size | None, mode: ResizeMode | None, found: Counter[Size]) -> None:
+    """Refuse mixed sizes under `--resize none`, and very large images without `--image-size`."""
     if mode == "none" and len(sizes := list(dict.fromkeys(filter(None, [asked, *found])))) > 1:
         raise ValueError(
             "--resize none needs images of one size, but {}×{} and {}×{} differ. Pass --resize "
@@ -420,6 +428,7 @@ def check_size(asked: Size | None, mode: ResizeMode | None, found: Counter[Size]
 
 
 def resizing_note(resizing: Resizing, found: Counter[Size]) -> str:
+    """Return a phrase that says how images of the `found` sizes are resized."""
     if resizing.function is None and set(found) == {resizing.size}:
         return "not resized"
     return f"by {resizing.description} (--resize {resizing.mode})"

@@ -1,9 +1,9 @@
 """Recording a model's training images, so that no audit takes them for unseen ones.
 
-It holds a thumbnail of each image. People pass on a model's file, and often its whole folder, so
-this file lies beside the command's output and never inside it.
-
-The model's own file holds one-way digests alone. Its sketches are in a separate file.
+The model's own file holds only one-way digests, which find exact copies. Sketches find resized or
+recompressed copies too, but each holds a thumbnail of its image. People pass on a model's file, and
+often its whole folder, so the sketches are in a separate file that lies beside the command's output
+and never inside it.
 """
 
 import base64
@@ -38,7 +38,7 @@ from .duplicates import SKETCH, as_sketches, candidates, look_alike
 from .functions import TorchImages, names_function
 from .image_files import ImageFiles
 
-MOST_AMBIGUOUS = 0.03  # Past this share, sketches cannot tell this kind of image apart.
+MOST_AMBIGUOUS = 0.03  # Past this fraction, sketches cannot tell this kind of image apart.
 _MOST_EMBEDDED = 500_000  # No release wrote more, and a small file must not unpack to a huge one.
 
 
@@ -77,8 +77,8 @@ def write_sketches(
 ) -> None:
     """Write sketches of these splits of `data`, and `earlier` ones, beside a file or a folder.
 
-    Built-in data needs none, since `--trained-on` finds its copies by its name. A failure costs
-    only a note: the model is whole without this file, and an audit then says what it assumed.
+    Built-in data needs none, since `--trained-on` finds its copies by its name. A failure to write
+    is only logged: the model works without this file, and an audit then says what it assumed.
     """
     own = [split for split in splits if len(split) and not split.is_built_in]
     images = [*(image for image in earlier if image.digest), *_unambiguous(own, data)]
@@ -122,7 +122,10 @@ def sketch_array(images: Iterable[Sketched]) -> np.ndarray:
 
 
 def _unambiguous(splits: Sequence[Split], data: Dataset) -> list[Sketched]:
-    """Leave out each sketch that fits another picture here, since it would fit unseen ones too."""
+    """Return the sketches of these splits, without any that match two different pictures.
+
+    Such a sketch would match unseen images too. If too many do, none is returned.
+    """
     images = [
         Sketched(_text(sketch), _text(facts.digest), label, facts.lossless_size)
         for split in splits
@@ -154,7 +157,7 @@ _TRANSFORMS = "transforms"
 
 @dataclass(frozen=True)
 class ImageRecord:
-    """The images that a model has seen.
+    """Records the images that a model has seen.
 
     Attributes:
         digests: One for each image's pixels.
@@ -193,7 +196,7 @@ class ImageRecord:
         )
 
     def stored(self) -> dict[str, str]:
-        """Return the keys for a model's file. No picture can be seen from them."""
+        """Return the keys for a model's file. No image can be recovered from them."""
         keys = {"images": base64.b64encode(b"".join(sorted(self.digests))).decode()}
         return keys | {"prepared": " ".join(sorted(self.prepared))} if self.prepared else keys
 
@@ -207,13 +210,13 @@ class ImageRecord:
 
     @cached_property
     def sketches(self) -> list[Sketched]:
-        """The sketches at hand. One from a file counts only if the record has its digest."""
+        """The available sketches. One from a file counts only if the record has its digest."""
         beside = (image for path in self.model_files for image in read_sketches(path))
         return [*self.embedded, *{image for image in beside if image.digest_bytes in self.digests}]
 
     def has_seen(self, images: Split, data: Dataset) -> Tensor:
         """Return whether each of these test or validation images of `data` is a recorded one."""
-        if images.is_built_in:  # Its test set stays whole, but for exact copies.
+        if images.is_built_in:  # Only exact copies are left out of a built-in test set.
             return has_digest_in(images, self.digests)
         # The recorded file may be one that was left out as a duplicate of another test image.
         pool = data.pool if data.pool and images is data.test else images
@@ -235,7 +238,10 @@ class ImageRecord:
         return self.needs_proof(data) and not self._is_all_in(data)
 
     def needs_proof(self, data: Dataset) -> bool:
-        """Return whether only finding every recorded image in `data` shows the rest to be new."""
+        """Return whether `data` counts as unseen only once every recorded image is found in it.
+
+        That is so if it has no stated test split, and the recorded images may be altered ones.
+        """
         name = data.path.resolve().stem if data.path else ""
         is_stated = TEST in data.stated_splits or split_kind(name) in (TEST, VALIDATION)
         return not is_stated and self._may_be_altered(data)
@@ -260,7 +266,7 @@ class ImageRecord:
         """Return the rows of `images` that look like a recorded image which `data` lacks."""
         if not self.sketches:
             return []
-        # Where a recorded image is at hand, its pixels judge better than its sketch.
+        # If `data` has the recorded image itself, its pixels are compared and not its sketch.
         equal = (split[has_digest_in(split, self.digests)] for split in data.splits)
         at_hand = {sketch for split in equal for sketch in split.sketches()}
         absent = [image for image in self.sketches if image.sketch_bytes not in at_hand]
@@ -288,7 +294,7 @@ def has_digest_in(images: Split, digests: frozenset[bytes]) -> Tensor:
 
 
 def unrecognisable(model: str, data: Dataset) -> str:
-    """Return the sentence that says why a record is blind to `data`."""
+    """Return the sentence that says why a model's training images cannot be found in `data`."""
     return (
         f"{model} was trained on transformed images or arrays, which cannot all be matched with "
         f"the images of {data.name}, so nothing says which of those it has seen."
@@ -296,6 +302,7 @@ def unrecognisable(model: str, data: Dataset) -> str:
 
 
 def _preparation(split: Split) -> str | None:
+    """Return a split's entry for `ImageRecord.prepared`, or None for files and built-in data."""
     if split.is_built_in or isinstance(split.images, ImageFiles) or not len(split):
         return None
     return _TRANSFORMS if isinstance(split.images, TorchImages) else _sizes(split).pop()

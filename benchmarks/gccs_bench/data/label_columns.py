@@ -22,6 +22,8 @@ _ENCODINGS = ["utf-8", "windows-1252"]
 
 
 class TableLine(NamedTuple):
+    """Holds one row of a table, with its line number in the file."""
+
     line: int
     cells: list[str]
 
@@ -30,6 +32,8 @@ class TableLine(NamedTuple):
 
 
 class TableColumn(NamedTuple):
+    """Holds one column of a table, with the set of its distinct values."""
+
     name: str
     cells: Sequence[str]
     values: frozenset[str]
@@ -101,6 +105,8 @@ _ZEROS = {"0", "0.0", "0,0", "False", "FALSE", "false", ""}
 
 
 class Labels(NamedTuple):
+    """Holds each row's label, and the names of the columns that it was read from."""
+
     origin: str  # This says where they are, in the words of a note.
     columns: list[str]
     cells: Sequence[str]

@@ -39,6 +39,8 @@ from .names import (
     subfolders,
 )
 
+# Images are sought this many folders below a table, and in this many folders at each depth. Higher
+# limits would accept more layouts, and take longer in a large tree.
 _SEARCH_DEPTH = 2
 _MOST_PLACES = 25_000
 
@@ -68,6 +70,7 @@ class Locator:
         return {file for place in self.places_with(name) for file in self._matches(place, name)}
 
     def find(self, place: Path, name: str) -> Path | None:
+        """Return the image file that `name` means in the folder `place`, or None."""
         found = self._matches(place, name)
         if len(found) > 1:
             raise ValueError(f"{name!r} could be {found[0]} or {found[1]}. Give the whole name.")
@@ -130,7 +133,7 @@ def _loose(name: str) -> str:
 Listing = dict[str, list[Path]]  # This holds each class's files.
 Splits = dict[str | None, Listing]  # The key is the kind of split, or None for no split.
 
-_TRIED_ROWS = 20
+_TRIED_ROWS = 20  # The first rows show which column names files. Each one costs a search on disk.
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,8 @@ class StatedLabels:
 
 @dataclass(frozen=True)
 class LabelFile:
+    """Holds the image files that one table labels, by split and class."""
+
     path: Path
     splits: Splits
     note: str
@@ -151,6 +156,7 @@ class LabelFile:
 
 
 def label_files_in(folder: Path) -> list[Path]:
+    """Return a folder's tables, except those that are named like predictions."""
     tables = (
         file for file in entries(folder) if file.suffix.lower() in SUFFIXES and file.is_file()
     )
@@ -181,6 +187,7 @@ def has_labelled_metadata(folder: Path) -> bool:
 
 
 def read_label_file(path: Path, stated: StatedLabels) -> LabelFile:
+    """Read a table that the user named, and raise if it lacks file names or labels."""
     table = ImageTable.of(path, stated.column)
     if table is None or (labelled := table.labelled(stated)) is None:
         lack = "column that names image files in or under its folder" if table is None else "labels"
@@ -262,6 +269,7 @@ class ImageTable:
         return LabelFile(self.path, splits, f"{note}.", labels.order, others)
 
     def split_columns(self, label_column: str | None = None) -> list[TableColumn]:
+        """Return the columns that say which split each image is in."""
         one_hot = None if label_column else one_hot_labels(self.columns)
         taken = set(one_hot.columns) if one_hot else {label_column}
         return [
@@ -290,6 +298,7 @@ class ImageTable:
     def labels_and_splits(
         self, label_column: str | None
     ) -> tuple[Labels | None, list[TableColumn]]:
+        """Return the labels, or None if there are none, and the columns of splits."""
         marks = self.split_columns(label_column)
         taken = {column.name for column in marks}
         if label_column is not None and self.columns:
@@ -417,6 +426,7 @@ def _may_label_images(path: Path) -> bool:
 
 
 def _check_agreement(table: ImageTable, root: Path, labels: Mapping[Path, str]) -> None:
+    """Raise if a table gives an image another label or split than its folders do."""
     files, named_split = table.files(), split_kind(table.path.stem)
     if named_split in (TEST, VALIDATION) and labels.keys().isdisjoint(files):
         return  # It lists an unused validation split, or a competition's unlabelled images.

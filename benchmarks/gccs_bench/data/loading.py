@@ -57,6 +57,7 @@ _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
 def built_in(name: str, data_dir: Path) -> Dataset:
+    """Load a built-in data set, and download it to `data_dir` if necessary."""
     return _digits() if name == "digits" else _through_torchvision(name, data_dir.expanduser())
 
 
@@ -100,7 +101,7 @@ def _through_torchvision(name: str, data_dir: Path) -> Dataset:
     return Dataset(name, splits[0], splits[1], tuple(getattr(source, "classes", "0123456789")))
 
 
-# Training gives all images one size. In the other two, the model that is opened decides that.
+# Training gives all images one size. In hardening and audits, the user's model decides the size.
 Purpose = Literal["training", "hardening", "audit"]
 
 
@@ -284,6 +285,7 @@ def _counted_and_checked(data: Dataset) -> Dataset:
 
 
 def _check_apart(validation: Split, what: str, data: Dataset) -> None:
+    """Raise if the validation images overlap the training or the test images."""
     for name, other in (("test", data.test), ("training", data.train)):
         if count := shared_images(validation.has_duplicate_in(other)):
             raise ValueError(
@@ -361,7 +363,10 @@ def _validation_set(path: Path, data: Dataset) -> Dataset:
 
 
 def without_trained_on(data: Dataset, source: str | None, data_dir: Path) -> Dataset:
-    """Return the data without the test images that show a picture of `source`."""
+    """Return the data without the test images that duplicate an image of `source`.
+
+    `source` is the value of `--trained-on`.
+    """
     if source is None:
         return data
     stated = TrainedOn.read(source, data, data_dir)
@@ -381,13 +386,17 @@ def without_trained_on(data: Dataset, source: str | None, data_dir: Path) -> Dat
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """Answers as an `ImageRecord` does, but from the training images' own pixels."""
+    """Finds the images of `--trained-on` in a data set.
+
+    It answers the same questions as an `ImageRecord`, but from the images' own pixels.
+    """
 
     images: Split
     class_names: Sequence[str]
 
     @classmethod
     def read(cls, source: str, data: Dataset, data_dir: Path) -> "TrainedOn":
+        """Read the training images that `source` names. A folder of them needs no labels."""
         path = Path(source).expanduser()
         if source in BUILT_IN:
             given = built_in(source, data_dir)
@@ -407,8 +416,8 @@ class TrainedOn:
 
     def has_seen(self, images: Split, data: Dataset) -> Tensor:
         """Return whether each of these images of `data` is one of the training images."""
-        theirs, ours = self._labelled_alike(images, data)
-        return _is_among(theirs, ours)
+        queried, training = self._labelled_alike(images, data)
+        return _is_among(queried, training)
 
     def is_blind_to(self, data: Dataset) -> bool:
         """Return whether training images could pass as unseen test images of `data`."""
@@ -416,8 +425,8 @@ class TrainedOn:
             return False
         is_found = torch.zeros(len(self.images), dtype=torch.bool)
         for split in data.splits:
-            theirs, ours = self._labelled_alike(split, data)
-            is_found |= _is_among(ours, theirs)
+            queried, training = self._labelled_alike(split, data)
+            is_found |= _is_among(training, queried)
         return not is_found.all()
 
     def _labelled_alike(self, images: Split, data: Dataset) -> tuple[Split, Split]:
@@ -429,7 +438,10 @@ class TrainedOn:
 
 
 def _is_among(images: Split, others: Split) -> Tensor:
-    """A model has seen an image's very pixels, whatever label it had for them."""
+    """Return whether each image has a duplicate among `others`.
+
+    An exact copy counts whatever its label, since the model has seen those pixels.
+    """
     return has_digest_in(images, digests_of([others])) | images.has_duplicate_in(others)
 
 

@@ -1,4 +1,4 @@
-"""Telling images and classes by their names."""
+"""Recognising image files by their names, and checking and ordering the names of classes."""
 
 import re
 import unicodedata
@@ -83,6 +83,7 @@ class Walk:
         self.top, self.count, self.seen = top, 0, {top.resolve(): top}
 
     def images(self, folder: Path, depth: int = 1) -> list[Path]:
+        """Return the image files in a folder and in all the folders below it."""
         if (first := self.seen.setdefault(folder.resolve(), folder)) != folder:
             raise ValueError(f"{folder} is a link that loops, or repeats {first}.")
         if depth > MAX_DEPTH or len(self.seen) > MAX_FOLDERS:
@@ -113,7 +114,10 @@ def _may_hold_an_image(path: Path) -> bool:
 
 @cache
 def _picture_suffixes() -> set[str]:
-    """Pillow also registers formats that it can only write, or only recognise."""
+    """Return the suffixes of the image formats that Pillow can decode.
+
+    Pillow also registers formats that it can only write, or only recognise.
+    """
     return {
         suffix
         for suffix, name in Image.registered_extensions().items()
@@ -174,6 +178,7 @@ def several_labels(labels: Collection[str], stated: Collection[str] = ()) -> str
 
 
 def check_spellings(names: Iterable[str], source: object, stated: Collection[str] = ()) -> None:
+    """Refuse two class names that differ only in case or spacing, unless both are `stated`."""
     first: dict[str, str] = {}
     for name in names:
         other = first.setdefault(spelling(name), name)

@@ -56,7 +56,7 @@ def _without_repeats(data: Dataset) -> Dataset:
 
 
 def shared_images(is_shared: Tensor) -> int:
-    """Count the shared images, or return zero if they are as few as public data sets have."""
+    """Count the shared images, or return zero if the overlap is as small as in public data."""
     count = int(is_shared.sum())
     return count if count > _OVERLAP_SHARE * len(is_shared) else 0
 

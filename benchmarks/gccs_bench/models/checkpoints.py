@@ -1,4 +1,4 @@
-"""What this project's checkpoints and hardened weights record about a model's training."""
+"""Writing and restoring this project's checkpoints, and the record in hardened weights."""
 
 import json
 import re
@@ -37,7 +37,7 @@ from .networks import PixelTransform, Transform, TransformedNetwork, build_netwo
 
 
 class PlainClassifier(nn.Module):
-    """A network and its normalisation, with no claim to GCCS's targets."""
+    """Applies a normalisation and then a network, whose outputs are ordinary logits."""
 
     def __init__(self, normalize: nn.Module, backbone: nn.Module) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ class Origin:
     classes: int | None = None
     trained_on: ImageRecord | None = None
     file_format: FileFormat = field(default_factory=FileFormat)
-    probed_size: tuple[int, int] | None = None  # Of the images that a wrapped model last saw.
+    probed_size: tuple[int, int] | None = None  # The last image size that a wrapped model saw.
 
 
 def origin_of(path: Path, config: dict[str, Any]) -> Origin:

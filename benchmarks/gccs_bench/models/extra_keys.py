@@ -42,6 +42,7 @@ def is_for_training(key: str, tensor: Tensor) -> bool:
 
 
 def is_layer(key: str, tensor: Tensor) -> bool:
+    """Return whether this is the weight of a linear or a convolutional layer."""
     return key.rpartition(".")[2] == "weight" and tensor.ndim > 1
 
 
@@ -56,8 +57,8 @@ def is_unread(key: str, tensor: Tensor, network: nn.Module) -> bool:
     if tensor.is_meta or tensor.is_quantized:
         return False
     if (computed := _buffer(network, key)) is not None:  # Older releases saved such tables.
-        ours, theirs = computed.flatten().float(), tensor.flatten().float()
-        return ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-2, 1e-4)
+        built, stored = computed.flatten().float(), tensor.flatten().float()
+        return built.shape == stored.shape and torch.allclose(built, stored, 1e-2, 1e-4)
     is_outside = key.partition(".")[0] not in dict(network.named_children())
     if is_outside and is_for_training(key, tensor):
         return True

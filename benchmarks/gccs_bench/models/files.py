@@ -86,6 +86,7 @@ class ModelFiles:
 
 
 def describes_model(folder: Path) -> bool:
+    """Return whether a folder has the config of timm, transformers or PEFT."""
     return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
@@ -197,6 +198,8 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """Holds the user's flags that say how to open a model and how to prepare its input."""
+
     network: str | None = None
     statistics: tuple[Numbers, Numbers] | None = None
     classes: list[str] | None = None

@@ -38,7 +38,12 @@ _RENAMED = {
 
 @dataclass(frozen=True)
 class WeightSet:
-    """Holds one network's weights under the network's own names, and in `keys` the file's names."""
+    """Holds one copy of a network's weights from a file, under the network's own names.
+
+    `place` names the dict in the file that holds them, and `keys` gives each one's name there. The
+    dict's other tensors are in `auxiliary` if they belong to an auxiliary head, in `unread` if no
+    prediction depends on them, and otherwise in `extra`.
+    """
 
     place: str
     weights: Weights = field(default_factory=dict)
@@ -49,7 +54,7 @@ class WeightSet:
 
 
 def bare(key: str) -> str:
-    """Return a key without the names of any wrappers, and under torchvision's present naming."""
+    """Return a key without the names of any wrappers, and under torchvision's current naming."""
     key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
     for old, new in _RENAMED.items():
         key = re.sub(old, new, key)
@@ -69,8 +74,8 @@ def weight_sets(file: WeightsFile, network: nn.Module) -> dict[str, WeightSet]:
         for key, tensor in file.weights[place].items():
             name = bare(key)
             if name.startswith(prefix) and name.removeprefix(prefix) in own:
-                ours = own[name.removeprefix(prefix)]
-                found.weights[ours], found.keys[ours] = tensor, key
+                own_key = own[name.removeprefix(prefix)]
+                found.weights[own_key], found.keys[own_key] = tensor, key
             elif AUXILIARY.match(name):
                 found.auxiliary[name.removeprefix(prefix)] = tensor
             elif name.endswith(SETTINGS_KEYS) or any(
@@ -86,6 +91,7 @@ def weight_sets(file: WeightsFile, network: nn.Module) -> dict[str, WeightSet]:
 
 
 def _places(stored: dict[str, Weights], own: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield each dict and key prefix that matches over 60% as many keys as the best one does."""
     matches: Counter[tuple[str, str]] = Counter()
     for place, weights in stored.items():
         for parts in (bare(key).split(".") for key in weights):
@@ -95,11 +101,12 @@ def _places(stored: dict[str, Weights], own: dict[str, str]) -> Iterator[tuple[s
             )
     most = max(matches.values(), default=0)
     yield from (where for where, count in matches.items() if count > 0.6 * most)
-    if not matches:  # The largest dict is the one to find fault with.
+    if not matches:  # The error message will then describe the largest dict.
         yield max(stored, key=lambda place: len(stored[place])), ""
 
 
 def chosen_set(sets: dict[str, WeightSet], key: str | None) -> str:
+    """Return the name of the set to load: `key`, or else the first that is no weight average."""
     if key is not None:
         check_choice("--weights-key", key, list(sets))
     return key or min(sets, key=lambda name: _AVERAGE.search(name) is not None)
@@ -137,6 +144,7 @@ def check_is_only_choice(file: WeightsFile, sets: dict[str, WeightSet], chosen: 
 
 
 def set_notes(file: WeightsFile, sets: dict[str, WeightSet], chosen: str) -> list[str]:
+    """Return notes on the sets of weights and the keys that were not loaded."""
     others = ", ".join(name for name in sets if name != chosen)
     note = f"Weights: {chosen} in {file.path.name}. It also holds {others}; --weights-key chooses."
     return [*([note] if others else []), *passed_over(sets[chosen].unread)]
@@ -278,12 +286,12 @@ def _wanted(network: nn.Module, weights: Weights, channels: int, classes: int) -
     """Return the number of channels that the file's stem takes, and of classes in its head."""
     wanted_channels, wanted_classes = channels, classes
     for key, built in network.state_dict().items():
-        ours, theirs = built.shape, weights.get(key, built).shape
-        if ours != theirs and len(ours) == len(theirs):
-            if ours[0] == classes and ours[1:] == theirs[1:]:
-                wanted_classes = theirs[0]
-            elif len(ours) == 4 and ours[1] == channels and theirs[1] in (1, 3):
-                wanted_channels = theirs[1]
+        shape, stored = built.shape, weights.get(key, built).shape
+        if shape != stored and len(shape) == len(stored):
+            if shape[0] == classes and shape[1:] == stored[1:]:
+                wanted_classes = stored[0]
+            elif len(shape) == 4 and shape[1] == channels and stored[1] in (1, 3):
+                wanted_channels = stored[1]
     return wanted_channels, wanted_classes
 
 

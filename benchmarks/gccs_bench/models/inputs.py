@@ -24,7 +24,7 @@ from .files import ModelOptions, ModelSource
 from .published import IMAGENET_CLASSES, imagenet_names
 from .stored import ClassNames
 
-_USUAL_SIDES = (32, 64, 128, 224)
+_USUAL_SIDES = (32, 64, 128, 224)  # Models are often trained at these sizes, so they are tried.
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Reading:
     choices: FileFormat
 
     def of(self, images: Split, name: str) -> Split:
+        """Return the images in this format. `name` is the data set's, for error messages."""
         if isinstance(files := images.images, ImageFiles):
             images = replace(images, images=files.with_choices(self.choices))
         return read_as(images, self.channels, self.resizing, name)
@@ -173,7 +174,7 @@ class Matching(StrEnum):
 
 @dataclass(frozen=True)
 class ClassMapping:
-    """Holds the output of each class.
+    """Maps each class of the data to an output of the model.
 
     If `is_masked`, the model keeps only these outputs, in the order of the classes.
     """
@@ -215,6 +216,7 @@ class ClassMapping:
         )
 
     def pairs(self) -> str:
+        """Return a text that lists the first classes, each with its output."""
         pairs = [
             f"{name} → {output}" for name, output in zip(self.classes, self.indices, strict=True)
         ]

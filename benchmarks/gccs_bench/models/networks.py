@@ -73,6 +73,8 @@ class PreActResNet(nn.Module):
 
 
 class ShakeShake(nn.Module):
+    """Implements the 26-layer Shake-Shake ResNet of Gastaldi (2017), for small images."""
+
     def __init__(self, shape: tuple[int, int, int], num_classes: int, width: int) -> None:
         super().__init__()
         layers: list[nn.Module] = [_convolution(shape[0], 16), nn.BatchNorm2d(16)]
@@ -100,7 +102,7 @@ class _ShakeBlock(nn.Module):
 
 
 def shake(left: Tensor, right: Tensor) -> Tensor:
-    """Mix each image by one random weight, and its gradient by another."""
+    """Mix two branches by a random weight for each image, and their gradients by another."""
     forward, backward = torch.rand(2, len(left), 1, 1, 1, device=left.device).to(left.dtype)
     gap = left - right
     # A custom backward pass would keep the regularisers from differentiating twice.
@@ -108,6 +110,8 @@ def shake(left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Widen(nn.Module):
+    """Implements Shake-Shake's shortcut for a block that changes the number of channels."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.plain, self.shifted = (
@@ -133,7 +137,7 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 
 
 class SmallNetwork(nn.Module):
-    """Has three convolutions and two linear layers, and is sized for a CPU."""
+    """Classifies with three convolutions and two linear layers, and is sized for a CPU."""
 
     def __init__(self, shape: Shape, num_classes: int) -> None:
         super().__init__()
@@ -175,7 +179,8 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "shake-shake-112": partial(ShakeShake, width=112),
 }
 
-# Under every other shared name, the keys differ or the outputs are equal. A test compares them.
+# timm and torchvision both have these networks, with the same keys but different outputs. Under
+# every other name that they share, the keys differ or the outputs are equal. A test checks this.
 _ALIKE_BUT_DIFFERENT = {"inception_v3": "only torchvision's rescales its input (transform_input)"}
 
 
@@ -199,9 +204,9 @@ def build_network(
     name = name.removeprefix("timm/")
     if timm.is_model(name):
         return timm_network(name, shape, num_classes, {"pretrained": pretrained})
-    stock = models.list_models(models)
-    if name.removeprefix("torchvision/") not in stock:
-        choices = [*BUILT_IN, *timm.list_models(), *stock]
+    in_torchvision = models.list_models(models)
+    if name.removeprefix("torchvision/") not in in_torchvision:
+        choices = [*BUILT_IN, *timm.list_models(), *in_torchvision]
         raise ValueError(f"Unknown model {name!r}. {suggest(name, choices)}")
     if pretrained:
         raise ValueError(f"--pretrained needs a timm model; {name} is torchvision's.")
@@ -239,6 +244,7 @@ def networks_named(name: str) -> list[str]:
 
 
 def timm_network(name: str, shape: Shape, num_classes: int, arguments: dict[str, Any]) -> nn.Module:
+    """Build a timm network for this image shape. `arguments` go to `timm.create_model`."""
     import timm
 
     options: dict[str, Any] = {"num_classes": num_classes, "in_chans": shape[0]}
@@ -314,7 +320,7 @@ class PixelTransform(nn.Module):
 class TransformedNetwork(nn.Sequential):
     """Applies the transform to the pixels, then the normalisation, and then the network.
 
-    Its weights have keys that the bare network lacks, so no reader can take it for that.
+    Its weights have keys that the bare network lacks, so they cannot be loaded into it.
     """
 
     def __init__(self, transform: PixelTransform, normalize: nn.Module, network: nn.Module) -> None:
@@ -322,4 +328,5 @@ class TransformedNetwork(nn.Sequential):
 
 
 def without_transform(network: nn.Module) -> nn.Module:
+    """Return the network inside a `TransformedNetwork`, or any other network as it is."""
     return network.get_submodule("network") if isinstance(network, TransformedNetwork) else network

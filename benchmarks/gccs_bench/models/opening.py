@@ -27,7 +27,7 @@ from .inputs import ClassMapping, Reading, colour_steps, fitting_reading, match_
 from .networks import Transform
 from .sources import load_source, names_factory, source_in_memory
 
-_COMPARED = 200  # Two ways to read the images are compared on this many.
+_COMPARED = 200  # Two preprocessings are compared on this many images. More would be slower.
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,10 @@ class OpenedModel:
         return [source.weights_sha256, code, pixels, self.mapping.indices, self.mapping.is_masked]
 
     def unseen(self) -> tuple[Split, list[str], list[WarningRecord]]:
-        """Return the test images that it is not known to have been trained on, with any remarks."""
+        """Return the test images that the model is not known to have seen.
+
+        Notes and warnings about that choice are returned with them.
+        """
         data, name = self.data, self.source.name
         if (record := self.source.seen) is not None:
             record.check_recognises(data, name)
@@ -211,6 +214,7 @@ def _fitted(
     *,
     is_alone: bool = True,
 ) -> OpenedModel:
+    """Choose the model's preprocessing and image format, and match its outputs to the classes."""
     source.network.to(device)
     takes_flags = is_alone or source.origin is None
     if not takes_flags:

@@ -65,6 +65,7 @@ def pretrained(classifiers: Any, name: str, **options: Any) -> tuple[nn.Module, 
 
 
 def read_hugging_face(name: str) -> tuple[nn.Module, list[str]]:
+    """Load a classifier with transformers, and return it with notes on any ignored keys."""
     classifiers = library("transformers", name).AutoModelForImageClassification
     with failing_as(f"There is no checkpoint file at {name}, nor a model that transformers reads"):
         model, loading = pretrained(classifiers, name)
@@ -112,6 +113,7 @@ def published_by_torchvision(name: str, sha256: str) -> Preprocessing | None:
 
 
 def usual_in_torchvision(name: str, network: nn.Module) -> Preprocessing | None:
+    """Return the preprocessing of torchvision's published weights for this network, if any."""
     weights = _torchvision_weights(name)
     return torchvision_preprocessing(for_own_size(weights, network)) if weights else None
 
@@ -124,6 +126,7 @@ def _torchvision_weights(name: str) -> list[Any]:
 
 
 def own_class_names(model: nn.Module) -> ClassNames | None:
+    """Return the class names that a model carries as an attribute or in its library's config."""
     names = getattr(model, "class_names", None)
     if not names and (labelled := _timm_labels(getattr(model, "pretrained_cfg", None) or {})):
         return labelled
@@ -231,7 +234,10 @@ class PeftAdapter:
             network.pretrained_cfg = network.pretrained_cfg | {"label_names": None}
 
     def on(self, base: nn.Module) -> Any:
-        """Return PEFT's model in float32, since 16 bits would round much of the adapter away."""
+        """Apply the adapter to `base`, and return PEFT's model.
+
+        It is in float32, since 16 bits would round much of the adapter away.
+        """
         config, new_keys = copy.deepcopy(self._config), _current_keys(base, self._stored)
         config.inference_mode = True
         advice = "If it was trained on another model, give that one with --model."
@@ -258,6 +264,7 @@ class PeftAdapter:
 
 
 def _refuse_unshared(keys: Iterable[str]) -> None:
+    """Raise if there are keys that only the adapter's file or only the adapted model has."""
     # With bias="all", some releases of PEFT save the bias of a saved module a second time.
     if faults := sorted(key for key in keys if ".modules_to_save." not in key):
         raise ValueError(f"only one of them has {some(faults)}")
@@ -321,6 +328,7 @@ def _quiet(logging: Any) -> Iterator[None]:
 
 
 def is_adapter(name: str) -> bool:
+    """Return whether a folder or a hub repository holds a PEFT adapter."""
     return file_in(name, ADAPTER_CONFIG) is not None
 
 

@@ -250,9 +250,9 @@ def _looks_published(model: nn.Module) -> bool:
 
 
 def _own_unless_stated(network: nn.Module, options: ModelOptions) -> Preprocessing | None:
-    """Return the library's preprocessing.
+    """Return the preprocessing that the network's library provides.
 
-    It may be unreadable if the user has given a mean and std.
+    If that cannot be read, it is an error only when the user has given no mean and std.
     """
     try:
         return own_preprocessing(network)

@@ -33,6 +33,7 @@ def statistics_in(values: Mapping[str, object]) -> dict[tuple[str, str], tuple[N
 
 
 def stored_preprocessing(found: list[tuple[Numbers, Numbers]], path: Path) -> Preprocessing | None:
+    """Return the normalisation for the stored means and stds, which must all agree."""
     if not found:
         return None
     if len(set(found)) > 1:
@@ -52,11 +53,13 @@ def composed(
 
 
 def stored_class_names(settings: Collection[Mapping[str, object]]) -> Iterator[ClassNames]:
+    """Yield each list of class names in a file's settings, in the order of the outputs."""
     for value in (section[key] for key in CLASS_KEYS for section in settings if key in section):
         if isinstance(value, Mapping):
             is_by_name = all(isinstance(index, int) for index in value.values())
             by_index = {
-                str(v if is_by_name else k): k if is_by_name else v for k, v in value.items()
+                str(entry if is_by_name else key): key if is_by_name else entry
+                for key, entry in value.items()
             }
             value = [by_index.get(str(index)) for index in range(len(by_index))]
         if isinstance(value, list | tuple) and all(isinstance(name, str | int) for name in value):

@@ -25,6 +25,7 @@ _SUFFIXES = (".safetensors", ".pth", ".tar", ".bin")
 
 
 def is_timm_folder(folder: Path) -> bool:
+    """Return whether a folder's config.json is timm's, and not that of transformers."""
     config = folder_config(folder)
     return "architecture" in config and "model_type" not in config
 
@@ -92,14 +93,14 @@ def _check_pooling(folder: Path, network: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class TimmRun:
-    """Holds a run's command-line arguments, which give its network and its preprocessing."""
+    """Holds the arguments of timm's train.py, which give a run's network and preprocessing."""
 
     file: WeightsFile
     args: dict[str, Any]
 
     @classmethod
     def stored_in(cls, file: WeightsFile) -> "TimmRun | None":
-        """Return None for a file that timm's CheckpointSaver did not write."""
+        """Return the recorded run, or None if timm's CheckpointSaver did not write the file."""
         name, args = file.settings.get("", {}).get("arch"), file.settings.get("args", {})
         model = args.get("model")
         is_timms = isinstance(name, str) and isinstance(model, str) and model == name
@@ -129,6 +130,7 @@ class TimmRun:
             return given | dict(self.args.get("model_kwargs") or {})
 
     def build(self, name: str, shape: Shape, classes: int) -> nn.Module:
+        """Build the run's network with its recorded arguments."""
         import timm
 
         # The parameters of create_model itself would read other files, or download them.

@@ -32,7 +32,7 @@ def relative_name(name: str, folder: Path) -> str:
     if not (path := Path(name).expanduser()).is_absolute():
         return name
     path = path.resolve()
-    # The root is left out, since a path from there is as telling as the absolute one.
+    # The root is left out, since a path from there reveals as much as the absolute one.
     shared = (parent for parent in folder.resolve().parents[:-1] if parent in path.parents)
     # Without its dot, a path such as models/base could be taken for a name on a hub.
     return f"./{path.relative_to(next(shared, path.parent)).as_posix()}"
@@ -121,7 +121,7 @@ class WeightsFile:
         metadata: The text that a safetensors file has in its header.
         is_safetensors: Whether it is a safetensors file, and not one of `torch.save`.
         weights: Every dict of tensors in `content`, by the keys that lead to it.
-        settings: The other dicts, likewise.
+        settings: Every dict that holds other values, by the keys that lead to it.
     """
 
     path: Path
@@ -134,6 +134,7 @@ class WeightsFile:
 
 
 def read_weights(path: Path) -> WeightsFile:
+    """Read a safetensors or `torch.save` file, and find each dict of weights or settings in it."""
     with path.open("rb") as file:
         # A safetensors file starts with eight bytes for its header's length, and then the header.
         is_safetensors = file.read(9)[8:] == b"{"
@@ -147,7 +148,9 @@ def read_weights(path: Path) -> WeightsFile:
     settings = {}
     for name, mapping in _dicts(content, "", _MOST_NESTING, set()):
         items = {key: value for key, value in mapping.items() if isinstance(key, str)}
-        if tensors := OrderedDict((k, v) for k, v in items.items() if isinstance(v, Tensor)):
+        if tensors := OrderedDict(
+            (key, value) for key, value in items.items() if isinstance(value, Tensor)
+        ):
             # torch.save keeps the names of the modules, even of those that have no weights.
             tensors._metadata = getattr(mapping, "_metadata", None)  # type: ignore[attr-defined]
             weights[name] = tensors
@@ -206,6 +209,7 @@ def _read_safetensors(path: Path, data: bytes) -> tuple[Weights, dict[str, str]]
 
 
 def _unpickled(path: Path, file: IO[bytes]) -> object:
+    """Load a `torch.save` file with `weights_only`, and placeholders for common classes."""
     stand_ins: list[Any] = [
         (type("_Skipped", (_Skipped,), {"stands_for": name}), name) for name in _SKIPPED
     ]

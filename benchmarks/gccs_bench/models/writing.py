@@ -92,10 +92,10 @@ def _write_as_given(
 
 @torch.no_grad()
 def _write_file(given: Path, network: nn.Module, path: Path) -> None:
-    """Copy the given file with new weights in each copy of the network, since loaders choose
-    differently.
+    """Copy the given file, with the new weights in place of every copy of the old ones.
 
-    The network is left rounded to the file's types, so that all that is written agrees.
+    A file may hold several copies, such as an average, and loaders differ in which they choose. The
+    network is left rounded to the file's types, so that all that is written agrees.
     """
     file, state = read_weights(given), network.state_dict()
     changes: dict[str, dict[str, Tensor]] = {}
@@ -133,6 +133,7 @@ def _record(
     trained_on: ImageRecord,
     chosen_on: ImageRecord,
 ) -> Hardened:
+    """Return the record that lets the hardened model be opened as the given one was."""
     source, steps, resizing = opened.source, opened.steps, opened.reading.resizing
     inner = inner_preprocessing(source.network)
     stated = opened.options.network or (source.hardened.network if source.hardened else None)

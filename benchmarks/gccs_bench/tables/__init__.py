@@ -1,1 +1,1 @@
-"""A table of defenses. `pipeline.py` tunes, trains, attacks and reports."""
+"""Making a table of defenses. `pipeline.py` tunes, trains, attacks and reports."""

@@ -24,7 +24,10 @@ ATTACKS.add(AutoAttack)
 
 
 class OwnAttack(Attack):
-    """A user's `module:function` from (model, x, y, eps) to images. Options are its keywords."""
+    """Runs a user's `module:function` from (model, x, y, eps) to adversarial images.
+
+    Its options are passed as keyword arguments.
+    """
 
     def __init__(self, reference: str, options: Mapping[str, Any]) -> None:
         self.name = self.title = reference
@@ -38,7 +41,7 @@ class OwnAttack(Attack):
             ) from error
 
     def run(self, model: Guarded, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        scratch = copy.deepcopy(model.model)  # It may train or change what it is given.
+        scratch = copy.deepcopy(model.model)  # The user's function may train or change the model.
         with failures_named(self.name):
             return self.function(scratch, x, y, threat.eps, **self.options)
 

@@ -42,6 +42,7 @@ from .records import (
     Samples,
 )
 
+# These size the report's histograms and sample images. Larger values enlarge results.json.
 _BINS, _CLASSES_DRAWN, _SAMPLES, _SAMPLE_SIDE = 40, 10, 8, 48
 
 
@@ -90,6 +91,7 @@ def _gaussian_fits(groups: dict[int, Tensor], simplex: Simplex) -> list[list[flo
 
 
 def samples(model: nn.Module, x: Tensor, adversarial: Tensor, y: Tensor) -> Samples:
+    """Return the first few clean and adversarial images, with the model's predictions."""
     shown = Split.whole(ImagesInMemory(adversarial), y)[:_SAMPLES]
     predictions = outputs(model, shown).argmax(dim=1)
     return Samples(_strip(x), _strip(adversarial), shown.labels.tolist(), predictions.tolist())
@@ -167,6 +169,7 @@ class Evaluation:
         )
 
     def discard_examples(self) -> None:
+        """Delete the adversarial examples that were stored so that the run could resume."""
         for attack, eps in product(self.counted, self.settings.eps):
             self.work.under("examples", attack.name, eps).discard()
 
@@ -183,6 +186,7 @@ class Evaluation:
         return self._right(self.x[: len(adversarial)]) & self._right(adversarial)
 
     def _examples(self, attack: Attack, threat: Threat) -> Tensor:
+        """Return an attack's adversarial examples, from the work store if it has them."""
         work = self.work.under("examples", attack.name, threat.eps)
         if (stored := work.tensors()) is None:
             stored = {"images": self._perturbed(attack, threat, len(self.x))}
@@ -213,6 +217,7 @@ class Evaluation:
         return plan.run(self.model, Chunks(self.x[rows], self.y[rows])).reports
 
     def _audit(self) -> WorstCases:
+        """Measure the robust accuracy at each eps, over the table's attacks and the audit's."""
         norm = self.plan.threat.norm
         outcomes: dict[float, dict[str, Outcomes]] = {eps: {} for eps in self.settings.eps}
         examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in self.settings.eps}
@@ -222,8 +227,8 @@ class Evaluation:
         reports = self._audited(list(examples), norm, slice(None), examples=examples)
         by_eps = []
         for report in reports:
-            left = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
-            by_eps.append(Attacked(report.eps, left, report.by_attack, report.warnings))
+            combined = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
+            by_eps.append(Attacked(report.eps, combined, report.by_attack, report.warnings))
         at_first_eps = len(by_eps[0].warnings)
         for attack in self.plan.attacks:
             if attack.has_own_budget:
@@ -246,6 +251,7 @@ class Evaluation:
         return replace(found, outcomes=outcomes, warnings=first_of_each_kind(found.warnings + more))
 
     def _curves(self, audited: WorstCases) -> Curves:
+        """Return the accuracy at each budget under each attack, and the robust accuracy."""
         threat, count = self.plan.threat, self.settings.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
         if self.settings.curve_eps:
@@ -281,17 +287,18 @@ class Evaluation:
         higher one need an attack.
         """
         count, norm = self.settings.curve_images, self.plan.threat.norm
-        left = {eps: outcomes[WORST_CASE].as_mask()[:count] for eps, outcomes in known.items()}
-        left |= {0.0: self._right(self.x[:count]), math.inf: torch.zeros(count, dtype=torch.bool)}
-        for low, high in pairwise(sorted(left)):
-            between, is_open = [eps for eps in budgets if low < eps < high], left[low] & ~left[high]
-            left |= {eps: left[low].clone() for eps in between}
+        robust = {eps: outcomes[WORST_CASE].as_mask()[:count] for eps, outcomes in known.items()}
+        robust |= {0.0: self._right(self.x[:count]), math.inf: torch.zeros(count, dtype=torch.bool)}
+        for low, high in pairwise(sorted(robust)):
+            between = [eps for eps in budgets if low < eps < high]
+            is_open = robust[low] & ~robust[high]
+            robust |= {eps: robust[low].clone() for eps in between}
             if between and is_open.any():
                 for report in self._audited(
                     between, norm, is_open.nonzero()[:, 0], **self.side_audit
                 ):
-                    left[report.eps][is_open] = report.survived
-        return torch.stack([left[eps] for eps in budgets])
+                    robust[report.eps][is_open] = report.survived
+        return torch.stack([robust[eps] for eps in budgets])
 
     def _curve_of_own_budget(self, attack: Attack) -> list[tuple[float, float]]:
         threat, values = self.plan.threat_for(attack), self.x[0].numel()

@@ -34,16 +34,17 @@ class TableFolder:
             self.old = _files_of(RESULTS_RECORD.read(output.path / RESULTS_RECORD.file).runs)
 
     def claim(self, jobs: Sequence[Job], results: Results) -> None:
-        """Refuse, before any work, whatever would cost the user a file."""
+        """Raise before any work if the table would overwrite or delete a file of the user's."""
         new = [name for job in jobs if job.stored is None for name in job.file_names]
         self.output.claim([RESULTS_RECORD.file, *REPORT_FILES, *curve_files(results), *new])
         staying = _files_of(job.stored for job in jobs if job.stored)
         self._spare_given({*new, *self.old} - set(staying))
 
     def begin(self, *, replaces: bool, has_pending: bool) -> None:
-        """Choose how to write. `replaces` says whether any stored figure gives way to a new one.
+        """Choose whether to write run by run, or only once the whole table is finished.
 
-        A new table grows run by run. Any other is replaced only when the new one is whole.
+        Only a new table is written run by run. `replaces` says whether any stored figure will be
+        replaced, and `has_pending` whether `--tune-only` has left runs to repeat.
         """
         output = self.output
         names = [*REPORT_FILES, RESULTS_RECORD.file] if output.overwrite else REPORT_FILES
@@ -84,6 +85,7 @@ class TableFolder:
         return kept
 
     def _spare_given(self, doomed: Iterable[str]) -> None:
+        """Raise if one of the files to be deleted is a model that the user gave."""
         for path in (self.output.path / name for name in doomed):
             if path.resolve() in self.given:
                 raise ValueError(f"This command would delete {path}. Copy it elsewhere first.")

@@ -53,7 +53,7 @@ class TableReport:
 
 
 def run_table(experiment: Experiment, command: str, workers: Workers) -> TableReport:
-    """Make a table, taking from its folder whatever still holds. `command` is only recorded."""
+    """Make a table, and reuse the valid results in its folder. `command` is only recorded."""
     with _opened(experiment, command, workers) as (reuse, folder):
         tuning = _tune(reuse)
         stages = _train(reuse, folder, tuning)
@@ -65,8 +65,8 @@ def run_table(experiment: Experiment, command: str, workers: Workers) -> TableRe
 def _opened(
     experiment: Experiment, command: str, workers: Workers
 ) -> Iterator[tuple[Reuse, TableFolder]]:
-    """Take the output folder, and refuse whatever would fail later or cost the user a file."""
-    # A folder that is named is taken before the data is read, which can take long.
+    """Lock the output folder, and raise if the table would fail later or delete a user's file."""
+    # Reading the data can take long, so the plan is made only after an --out folder is locked.
     planned = cache(partial(TablePlan.of, experiment, workers))
     with (
         chosen_kernels(repeat_exactly=experiment.deterministic),

@@ -1,4 +1,4 @@
-"""A table made concrete: its data, defenses and attacks, all checked before any work."""
+"""Building a table's data, defenses and attacks from its options, and checking them first."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -62,6 +62,7 @@ class GivenRow:
 
     @classmethod
     def of(cls, target: str, options: ModelOptions, trainer: Trainer) -> "GivenRow":
+        """Open a user's model, and refuse it if it was trained on the table's test images."""
         data = trainer.data
         opened = open_model(target, options, data, trainer.device, is_alone=False)
         origin, mapping, model = opened.source.origin, opened.mapping, opened.model
@@ -104,6 +105,7 @@ class GivenRow:
         return self.own_title or (Path(self.name).stem if is_file else self.name)
 
     def prepared(self, images: Split) -> Split:
+        """Return the images at the size and with the channels that this model takes."""
         return self.audited.opened.reading.of(images, self.audited.opened.data.name)
 
     def run(self, seed: int) -> Run:
@@ -153,10 +155,12 @@ class GivenRow:
 
 
 def row_name(target: str) -> str:
+    """Return the name of a user's model in the table: its file's name, or else `target`."""
     return Path(target).name if Path(target).expanduser().exists() else target
 
 
 def given_rows(experiment: Experiment, prober: Prober) -> list[GivenRow]:
+    """Open each model of `--checkpoint` as a row of the table."""
     options = ModelOptions.of(experiment)
     rows = []
     for target in dict.fromkeys(experiment.checkpoint):
@@ -188,7 +192,7 @@ class TablePlan:
     trainer: Trainer
     attacks: tuple[Attack, ...]
     defenses: list[Defense]
-    baseline: Defense  # Fine-tuned rows start from this one.
+    baseline: Defense  # Fine-tuned defenses start from this one.
     given: list[GivenRow]
     gain_over: str
     code: UserCode
@@ -197,6 +201,7 @@ class TablePlan:
 
     @classmethod
     def of(cls, experiment: Experiment, workers: Workers) -> "TablePlan":
+        """Build the plan: read the data, and resolve each defense, attack and given model."""
         experiment = experiment.with_preset()
         written = _expanded(experiment.defenses)
         baseline, *rows = configured_rows([BASELINE, *written], experiment)
@@ -253,6 +258,7 @@ class TablePlan:
         return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
 
     def threat_for(self, attack: Attack) -> Threat:
+        """Return an attack's threat model, which is the table's unless it has its own budget."""
         return attack.threat(self.threat, math.prod(self.trainer.data.shape))
 
     @property
@@ -263,16 +269,17 @@ class TablePlan:
 
     @cached_property
     def protocol(self) -> Protocol:
+        """The record of all that the table's figures depend on."""
         trainer, data = self.trainer, self.trainer.data
         images, held_out = len(trainer.splits()[0]), len(data.validation or ()) or None
-        stock = {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks}
+        attacks = {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks}
         for name, source in self.attack_sources.items():
-            stock[name]["source"] = source
+            attacks[name]["source"] = source
         return Protocol(
             data.name,
             DataRecord(data.fingerprint, data.shape, data.class_names, images, held_out),
             self.settings,
-            stock,
+            attacks,
             self.model_source,
             self.settings.effort,
             trainer.start_weights,
@@ -318,6 +325,7 @@ class TablePlan:
                 perturb(attack, model, x, y, self.threat_for(attack))
 
     def empty_results(self, command: str) -> Results:
+        """Return the table's results as they are before any tuning or run."""
         data, settings = self.trainer.data, self.settings
         sampling = sample_warnings(data.test, settings.attack_images, settings.sample)
         return Results(
@@ -358,6 +366,7 @@ def _check_curve_budgets(budgets: tuple[float, ...], norm: Norm, trainer: Traine
 
 
 def _settings(experiment: Experiment, trainer: Trainer) -> Settings:
+    """Fill in the defaults that depend on the data, and cap each count of images."""
     if experiment.tuning == "never":
         experiment = experiment.but(**vars(TuningPlan(tuning="never")))
     elif trainer.data.validation is None:
@@ -407,7 +416,7 @@ def flags_without_effect(stored: Results) -> set[str]:
 
 
 def _stand_ins(stored: Results) -> list[Defense]:
-    """Return the folder's trained rows as far as their names tell, which imports no user's code."""
+    """Rebuild the folder's trained defenses from their names, without importing a user's code."""
     names = {*stored.tuning, *stored.pending, *(run.row for run in stored.runs if not run.is_given)}
     return [Defense(tuple(built_in_parts(name)), name.endswith(FINE_TUNED)) for name in names]
 
@@ -455,6 +464,7 @@ def _needs_of_measuring(plan: TablePlan, rows: Sequence[Defense]) -> Iterator[Ne
 
 
 def _check_grid(row: Defense, experiment: Experiment) -> None:
+    """Refuse a user's grid of values that tuning would never try."""
     moot = f"The grid of {row.name} would have no effect, since"
     if row.open_setting is None:
         raise ValueError(f"{moot} the row has no setting left to tune.")

@@ -1,4 +1,7 @@
-"""Identifying a user's loss, transform, network or attack: by its code, and on a fixed batch."""
+"""Fingerprinting a user's loss, transform, network or attack.
+
+A fingerprint covers the code, and what that code computes on a fixed batch.
+"""
 
 import json
 import math
@@ -23,7 +26,7 @@ from ..workers import Workers
 
 T = TypeVar("T")
 
-_IMAGES = 4
+_IMAGES = 4  # A model's outputs on this many images enter its fingerprint.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Prober:
         return self.model([name], build, data.train)
 
     def attack(self, reference: str, options: object) -> str:
+        """Return the fingerprint of a user's attack with these options."""
         return self._agreed(self.code.fingerprint([reference], options=options))
 
     def identified(self, row: Defense, baseline: Defense | None = None) -> Defense:

@@ -38,11 +38,13 @@ Curves = dict[str, list[tuple[float, float]]]
 
 @dataclass(frozen=True)
 class DataRecord:
+    """Identifies a table's data set, and records its shape, classes and size."""
+
     fingerprint: str
     shape: tuple[int, int, int]
     class_names: tuple[str, ...]
     train_images: int
-    validation_images: int | None = None  # It is set if they are no training images.
+    validation_images: int | None = None  # It is set if they are apart from the training set.
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,12 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """Holds the values that tuning selects for one defense.
+
+    `setting` is the defense's own hyperparameter, such as the weight of its regulariser.
+    `eps_factor` scales the eps at which it trains.
+    """
+
     setting: float | None
     weight_decay: float
     learning_rate: float
@@ -117,7 +125,7 @@ class Hyperparameters:
 
     @property
     def optimizer(self) -> tuple[float, float]:
-        """The learning rate and the weight decay, which mean the same for every row."""
+        """The learning rate and the weight decay, which mean the same for every defense."""
         return self.learning_rate, self.weight_decay
 
 
@@ -129,7 +137,7 @@ class Trial:
     and `worst_case` counts both attacks.
     """
 
-    setting: int | float | None  # None where the row has none to tune.
+    setting: int | float | None  # None if the defense has no hyperparameter of its own to tune.
     weight_decay: float
     learning_rate: float
     clean: float
@@ -157,7 +165,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tuning:
-    """A row's trials, and the hyperparameters of the one selected. `pick` is its setting."""
+    """Holds a defense's trials and the selected hyperparameters. `pick` is the `setting`."""
 
     pick: int | float | None
     weight_decay: float
@@ -214,9 +222,12 @@ class GaussianFit:
 
 @dataclass(frozen=True)
 class OutputSummary:
+    """Summarises a model's outputs on the clean test images."""
+
     separability: float | None
     range: tuple[float, float]
-    histograms: dict[str, dict[str, list[int]]]  # Of the "own" and the "rival" output, by class.
+    # For each class, "own" counts the true class's output, and "rival" the largest other output.
+    histograms: dict[str, dict[str, list[int]]]
     gaussian: GaussianFit | None = None
 
 
@@ -285,6 +296,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Results:
+    """Holds all that results.json stores about a table."""
+
     protocol: Protocol
     commands: list[str]
     columns: list[Column]
@@ -324,7 +337,7 @@ def stored_checkpoint(run: Run) -> str | None:
 
 
 CODE_KEYS = ("the network's code", "the network's first weights")
-_ROUNDING = 1e-4  # A loss's value may differ by this share between machines.
+_ROUNDING = 1e-4  # A loss's value may differ by this fraction between machines.
 
 
 def training_key(protocol: Protocol) -> dict[str, Any]:

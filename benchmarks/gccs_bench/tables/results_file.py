@@ -1,4 +1,4 @@
-"""results.json, and the one converter from what earlier releases stored."""
+"""Defining the format of results.json, and converting what earlier releases stored."""
 
 from dataclasses import asdict
 
@@ -78,6 +78,7 @@ def _settings(protocol: Json) -> Json:
 
 
 def _with_notes(old: Json, *, is_tuned: bool) -> Json:
+    """Add notes to an old run that say why its figures may not compare with new ones."""
     run: Json = {"protocol_version": 2, "audit_version": 1} | old
     notes = []
     if not run.get("collapsed"):

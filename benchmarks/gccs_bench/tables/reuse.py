@@ -1,4 +1,4 @@
-"""Deciding which of a folder's stored results still hold, stage by stage."""
+"""Deciding which of a folder's stored results are still valid, stage by stage."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -64,6 +64,7 @@ def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
 
 
 def stored_network(stored: Results, row: str) -> RowNetwork:
+    """Return the model and the transform that a stored row's options name."""
     return RowNetwork.of(stored.row_options.get(row, {}))
 
 
@@ -84,7 +85,7 @@ class Reuse:
     Attributes:
         results: The table that this command begins with. It has no runs yet.
         rows: Every row that can be trained: this command's, and the folder's built-in ones.
-        tuning: The stored searches that are still true.
+        tuning: The stored hyperparameter searches that are still valid.
     """
 
     def __init__(self, plan: TablePlan, fresh: Results, output: OutputFolder) -> None:
@@ -92,7 +93,7 @@ class Reuse:
         self.stored = stored = stored_results(output, experiment) or fresh
         refuse_moot_options(plan, stored)
         self.is_earlier = stored.version != __version__
-        # Each says why the stored figures of a stage do not hold.
+        # For each stage, collect the changes that make its stored results invalid.
         changes = changes_in(training_key, stored.protocol, fresh.protocol)
         unused = flags_without_effect(stored)
         self.retraining = {key: why for key, why in changes.items() if key not in unused}
@@ -155,7 +156,7 @@ class Reuse:
         return jobs
 
     def replaces_results(self, jobs: Iterable[Job]) -> bool:
-        """Tell whether any stored figure gives way to a new one."""
+        """Tell whether any stored figure will be replaced by a new one."""
         finished = sum(job.is_finished for job in jobs)
         return finished < len(self.stored.runs) or self.tuning.keys() != self.stored.tuning.keys()
 
@@ -216,7 +217,7 @@ class Reuse:
         user gave can clash.
         """
         experiment, clashes = self.plan.experiment, dict(self.retraining)
-        for key in CODE_KEYS:  # Edited code is measured again, and is no other table.
+        for key in CODE_KEYS:  # After an edit to the code, the same table is measured again.
             clashes.pop(key, None)
         retuning = {} if experiment.retune else self.retuning
         if self.is_earlier:
@@ -282,7 +283,7 @@ class Reuse:
         return edited & {*stored.tuning, *(run.row for run in stored.runs)}
 
     def _true_tuning(self) -> dict[str, Tuning]:
-        """Return the stored searches that still hold."""
+        """Return the stored hyperparameter searches that are still valid."""
         stored, experiment = self.stored, self.plan.experiment
         if experiment.reaudit:
             return stored.tuning
@@ -336,7 +337,8 @@ class Reuse:
             protocol=protocol,
             commands=commands,
             row_options=stored.row_options | options,
-            loss_values=stored.loss_values | {k: v for k, v in losses.items() if v is not None},
+            loss_values=stored.loss_values
+            | {name: loss for name, loss in losses.items() if loss is not None},
         )
 
     def _is_trained(self, run: Run, tuning: Mapping[str, Tuning]) -> bool:
@@ -352,6 +354,7 @@ class Reuse:
         )
 
     def _is_attacked(self, run: Run) -> bool:
+        """Tell whether a run's stored figures under attack are still valid."""
         experiment = self.plan.experiment
         if experiment.reaudit or self.reattacking:
             return False
@@ -371,8 +374,8 @@ def _selected(names: list[str], tuning: Mapping[str, Tuning]) -> list[Hyperparam
 def reuse_text(seeds: Mapping[str, list[int]]) -> list[str]:
     """Return a sentence that names the reused rows, if there are any."""
     rows = [
-        f"{name} (seed{'s' if own[1:] else ''} {', '.join(map(str, own))})"
-        for name, own in seeds.items()
+        f"{name} (seed{'s' if reused[1:] else ''} {', '.join(map(str, reused))})"
+        for name, reused in seeds.items()
     ]
     return [f"Reused from the folder, and not measured again: {', '.join(rows)}."] if rows else []
 

@@ -44,8 +44,8 @@ class Job:
     name: str
     seed: int
     row: Defense | GivenRow | None  # It is None if only the checkpoint is at hand.
-    stored: Run | None = None  # The folder's run, if its model still holds.
-    is_finished: bool = False  # Whether its attacks hold too.
+    stored: Run | None = None  # The folder's run, if its model is still valid.
+    is_finished: bool = False  # Whether its figures under attack are still valid too.
 
     @property
     def file_names(self) -> list[str]:
@@ -127,7 +127,8 @@ class RunStages:
             if (other.name, other.seed) == (BASELINE, job.seed) and other.stored:
                 paths = {name: self.output.path / name for name in other.file_names[:2]}
                 if all(
-                    path.is_file() and not self.output.is_foreign(n) for n, path in paths.items()
+                    path.is_file() and not self.output.is_foreign(name)
+                    for name, path in paths.items()
                 ):
                     return other
         return Job(BASELINE, job.seed, self.baseline)
@@ -176,7 +177,9 @@ class RunStages:
         """Return a trained row's record and files, from the folder or from the work store."""
         if job.stored is not None:
             paths = {name: self.output.path / name for name in job.file_names}
-            return job.stored, {k: path.read_bytes() for k, path in paths.items() if path.is_file()}
+            return job.stored, {
+                name: path.read_bytes() for name, path in paths.items() if path.is_file()
+            }
         work = self._training_work(job)
         run, tensors = work.record(Run), work.tensors()
         if run is None or tensors is None:
@@ -209,6 +212,7 @@ class RunStages:
         note(f"{job.name}, seed {job.seed}: {run.collapsed or _scores(run)}")
 
     def _opened(self, job: Job) -> tuple[Run, nn.Module, Split, Simplex | None]:
+        """Return a job's record, its model, its test images and its GCCS simplex, if any."""
         trainer, test, row = self.plan.trainer, self.plan.test_split, job.row
         if job.stored and job.stored.is_given and row is None:
             checkpoint = self.output.path / str(stored_checkpoint(job.stored))
@@ -236,10 +240,10 @@ def _with_earlier_breaks(now: Run, before: Run) -> Run:
     """Count an image as misclassified if an earlier audit of this model found it to be."""
 
     def lowest(outcomes: dict[str, Outcomes], earlier: dict[str, Outcomes]) -> dict[str, Outcomes]:
-        ours, theirs = outcomes.get(WORST_CASE), earlier.get(WORST_CASE)
-        if ours is None or theirs is None or ours.images != theirs.images:
+        new, old = outcomes.get(WORST_CASE), earlier.get(WORST_CASE)
+        if new is None or old is None or new.images != old.images:
             return outcomes
-        return outcomes | {WORST_CASE: Outcomes.of(ours.as_mask() & theirs.as_mask())}
+        return outcomes | {WORST_CASE: Outcomes.of(new.as_mask() & old.as_mask())}
 
     by_eps = {attacked.eps: attacked.outcomes for attacked in before.at_other_eps}
     others = [
@@ -250,5 +254,5 @@ def _with_earlier_breaks(now: Run, before: Run) -> Run:
 
 
 def _scores(run: Run) -> str:
-    clean, worst = (run.outcomes[column].accuracy for column in (CLEAN, WORST_CASE))
-    return f"clean {clean:.1%}, robust {worst:.1%}"
+    clean, robust = (run.outcomes[column].accuracy for column in (CLEAN, WORST_CASE))
+    return f"clean {clean:.1%}, robust {robust:.1%}"

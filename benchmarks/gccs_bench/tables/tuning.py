@@ -1,6 +1,7 @@
 """Choosing each defense's hyperparameters on validation images. docs/table.md has the method.
 
-Each is the results.json of a `--tune-only` run. `studies/store_picks.py` renews them.
+The folder `shipped` holds finished searches, which a table with the same settings reuses. Each is
+the results.json of a `--tune-only` run, and `studies/store_picks.py` renews them.
 """
 
 import math
@@ -31,22 +32,25 @@ from ..workers import Task
 from .records import Hyperparameters, Protocol, Trial, Tuning, same_loss, training_key, tuning_key
 from .results_file import RESULTS_RECORD
 
-SHARED = "shared"
+SHARED = "shared"  # In this stage, defenses try one another's learning rate and weight decay.
 # A stage with nothing else to vary tries these factors on the learning rate, in this order.
 _RATE_FACTORS = (*RATE_SETTING.grid, 0.25, 1.5, 8, 0.75, 3, 6)
 # These scale the learning rate and the weight decay. The likeliest to add robustness come first.
 _NEIGHBOURS = ((2, 1), (1, 2), (0.5, 2), (2, 0.5), (0.5, 1), (1, 0.5))
+# These scale only the learning rate, once all the neighbours above have been tried.
 _FAR_NEIGHBOURS = tuple((factor, 1) for factor in (1.4, 0.7, 2.8, 0.35, 1.2, 0.85, 1.7, 0.6))
-_SMALL_GAP = 0.05  # Rows whose robust accuracies are this close are about equally relevant.
+_SMALL_GAP = 0.05  # Defenses whose robust accuracies are this close are about equally relevant.
 
 
 def with_hyperparameters(row: Defense, values: Hyperparameters) -> Defense:
+    """Return the defense with these hyperparameters."""
     row = replace(row, weight_decay=values.weight_decay, learning_rate=values.learning_rate)
     row = row if values.eps_factor is None else row.at_eps(values.eps_factor)
     return row if values.setting is None else row.with_setting(values.setting)
 
 
 def as_tuned(row: Defense, tuning: Mapping[str, Tuning]) -> Defense:
+    """Return the defense with its selected hyperparameters, or unchanged if it was not tuned."""
     if row.name not in tuning:
         return row
     return with_hyperparameters(row, tuning[row.name].hyperparameters)
@@ -60,7 +64,7 @@ def shared_rounds(plan: TuningPlan) -> int:
 
 
 def needs_tuning(row: Defense) -> bool:
-    """Tell whether a row leaves its setting or its weight decay open."""
+    """Tell whether a defense leaves its own hyperparameter or its weight decay to be tuned."""
     return bool(row.open_setting or row.grid) or not _has_own_decay(row)
 
 
@@ -69,7 +73,7 @@ def _has_own_decay(row: Defense) -> bool:
 
 
 class RowSearch:
-    """One row's trials: each stage varies one thing, from the best trial so far."""
+    """Plans one defense's trials. Each stage varies one value, from the best trial so far."""
 
     def __init__(self, row: Defense, trainer: Trainer, plan: TuningPlan) -> None:
         self.name, self.plan, self.schedule = row.name, plan, trainer.schedule(row)
@@ -77,7 +81,8 @@ class RowSearch:
         eps = row.open_eps if "eps" in plan.tune else None
         # The eps stage takes over PGD-AT's setting, which leaves the objective's open.
         self.row = row if eps is None else row.at_eps(eps)
-        # A row's own grid is for the last thing tuned: the setting, else the eps, else the rate.
+        # A user's grid applies to the defense's own hyperparameter if that is open, and otherwise
+        # to the training eps or, failing that, to the learning rate.
         last = "setting" if self.row.open_setting else "rate" if eps is None else "eps"
         setting = self.row.open_setting
         self.grids = {"rate": RATE_SETTING.grid, "eps": EPS_SETTING.grid if eps else ()}
@@ -109,10 +114,10 @@ class RowSearch:
         self.tried = list(dict.fromkeys([*self.tried, *new]))
 
     def add_shared(self, selected: Mapping[str, Trial], *, is_late: bool) -> None:
-        """Add one trial at the learning rate and weight decay that another row has `selected`.
+        """Add a trial at the learning rate and weight decay that another defense `selected`.
 
-        Once it has tried them all, a row explores around its own. In the late rounds all rows
-        explore the same places, so that none ends where the others have never been.
+        Once it has tried them all, a defense explores around its own. In the late rounds all
+        defenses explore the same values, so that none selects values that the others never tried.
         """
         in_order = [selected[name].hyperparameters for name in sorted(selected)]
         centres = [*in_order, self.best] if is_late else [self.best]
@@ -126,9 +131,9 @@ class RowSearch:
         self.tried = list(dict.fromkeys([*known, next(untried, self.best)]))
 
     def _by_relevance(self, selected: Mapping[str, Trial]) -> list[tuple[float, float]]:
-        """Rank the other rows' learning rates and weight decays for this row to try.
+        """Rank the other defenses' learning rates and weight decays for this one to try.
 
-        First come those that many rows selected, and those of rows with a similar robust accuracy.
+        Values rank higher if many defenses selected them, or ones with a similar robust accuracy.
         """
         own = (selected[self.name].worst_case or 0) if self.name in selected else 0
         relevance: dict[tuple[float, float], float] = {}
@@ -141,6 +146,10 @@ class RowSearch:
     def _around(
         self, centres: list[Hyperparameters], steps: Iterable[tuple[float, float]]
     ) -> Iterator[tuple[float, float]]:
+        """Yield each centre's learning rate and weight decay, scaled by each step.
+
+        A scaled weight decay must stay within the range of `--decay-factors`.
+        """
         decays = [self.schedule.weight_decay * factor for factor in self.plan.decay_factors]
         for on_rate, on_decay in steps:
             for rate, decay in (centre.optimizer for centre in centres):
@@ -148,7 +157,7 @@ class RowSearch:
                     yield rate * on_rate, decay * on_decay
 
     def _at(self, rate: float, decay: float) -> Hyperparameters:
-        """Return the best trial with these two values, unless the user fixed one for this row."""
+        """Return the best trial with these two values, unless the user fixed one of them."""
         decay = self.best.weight_decay if _has_own_decay(self.row) else decay
         return replace(self.best, learning_rate=self.row.learning_rate or rate, weight_decay=decay)
 
@@ -156,8 +165,9 @@ class RowSearch:
         return self.row.learning_rate or self.schedule.learning_rate * factor
 
 
-# The floor lies this far below the least accurate row's best clean accuracy. Without a floor, a
-# weight decay so strong that the network forgets whole classes can win.
+# The floor is the minimum clean accuracy of a selected trial. It lies this far below the best clean
+# accuracy of the least accurate defense. Without a floor, a weight decay so strong that the network
+# forgets whole classes can win.
 CLEAN_TOLERANCE = 0.05
 # Above the floor, robust accuracy decides. This weight on clean accuracy keeps noise in the robust
 # accuracy from costing much of it.
@@ -165,9 +175,9 @@ CLEAN_WEIGHT = 0.25
 
 
 def clean_floor(rows: Iterable[Sequence[Trial]]) -> float:
-    """Return the minimum clean accuracy of a selected trial, which every row can reach.
+    """Return the minimum clean accuracy of a selected trial, which every defense can reach.
 
-    A row whose every trial collapsed is left out.
+    A defense whose every trial collapsed is left out.
     """
     sound = ([trial.clean for trial in trials if not trial.collapsed] for trials in rows)
     best = min((max(accuracies) for accuracies in sound if accuracies), default=0)
@@ -177,11 +187,11 @@ def clean_floor(rows: Iterable[Sequence[Trial]]) -> float:
 def select(
     rows: Mapping[str, Sequence[Trial]], floor: float, settled: Iterable[Trial] = ()
 ) -> dict[str, Trial]:
-    """Return each row's best trial. `settled` has the selected trials of the other rows.
+    """Return each defense's best trial. `settled` has the selected trials of the other defenses.
 
-    The floor can fall between two rows at the same learning rate and weight decay, and so open a
-    gap that says nothing about the defenses. A row may therefore go a little below the floor at the
-    values that a more robust row selected.
+    The minimum clean accuracy, `floor`, must not favour one defense. At the same learning rate and
+    weight decay, one may be just above it and another just below. A defense may therefore go a
+    little below it at the values that a more robust defense selected.
     """
     first = {name: _best_above(floor, trials) for name, trials in rows.items()}
     everyone = [*first.values(), *settled]
@@ -200,6 +210,10 @@ def _best_above(floor: float, trials: Sequence[Trial]) -> Trial:
 def _following(
     own: Trial, trials: Sequence[Trial], selected: Iterable[Trial], floor: float
 ) -> list[Trial]:
+    """Return the trials at a more robust defense's learning rate and weight decay.
+
+    Their clean accuracy may be up to `CLEAN_TOLERANCE` below the floor.
+    """
     leaders = (leader for leader in selected if (leader.worst_case or 0) > (own.worst_case or 0))
     theirs = {
         replace(
@@ -223,7 +237,7 @@ SHIPPED_FOLDER = Path(__file__).with_name("shipped")
 def shipped_searches(
     protocol: Protocol, rows: Sequence[Defense], baseline: Defense
 ) -> list[dict[str, Tuning]]:
-    """Return these rows' part of each shipped search with this table's settings.
+    """Return these defenses' part of each shipped search with this table's settings.
 
     The smallest search comes first.
     """
@@ -258,6 +272,7 @@ def usual_repeats(plan: TuningPlan, images: int) -> int:
 
 
 def validation_share(plan: TuningPlan, images: int) -> float:
+    """Return the fraction of the training images that each repeat of a trial holds out."""
     wanted = max(plan.validation_images / (images * plan.trial_repeats), VALIDATION_SHARE)
     return min(wanted, 1 / max(_MOST_FOLDS, plan.trial_repeats))
 
@@ -269,7 +284,7 @@ class Attempt:
     row: Defense
     hyperparameters: Hyperparameters
     repeat: int
-    start: "Attempt | None" = None  # A fine-tuned row starts from this one of the baseline.
+    start: "Attempt | None" = None  # The baseline's attempt that a fine-tuned one starts from.
 
     @property
     def defense(self) -> Defense:
@@ -282,6 +297,8 @@ class Attempt:
 
 
 class TrialRunner:
+    """Trains and scores trials, and stores each result so that a search can resume."""
+
     def __init__(self, trainer: Trainer, protocol: Protocol, work: Work) -> None:
         self.trainer, self.protocol, self.settings = trainer, protocol, protocol.settings
         self.work = work.under(
@@ -294,6 +311,7 @@ class TrialRunner:
         ]
 
     def scored(self, attempt: Attempt) -> Trial:
+        """Return an attempt's accuracies, from the work store if it has been measured."""
         work = self.work.under(attempt.key)
         trial = work.once(Trial, lambda: self._measure(attempt))
         work.under("epochs").discard()
@@ -306,7 +324,7 @@ class TrialRunner:
     def trained(self, attempt: Attempt) -> tuple[GCCSClassifier, bool]:
         """Return a trial's model, and whether it diverged.
 
-        The baseline's weights are stored, since the fine-tuned rows start from them.
+        The baseline's weights are stored, since the fine-tuned defenses start from them.
         """
         work, seed = self.work.under(attempt.key), _SEED + attempt.repeat
         kept = work.under("weights")
@@ -334,8 +352,9 @@ class TrialRunner:
         A weight decay acts differently over fewer steps, and no rescaling makes up for that.
         """
         schedule = self.trainer.schedule(row)
-        real, ours = map(schedule.steps_per_epoch, (self.protocol.data.train_images, images))
-        return max(1, round(schedule.epochs * real * self.settings.trial_length)) / ours
+        run_steps = schedule.steps_per_epoch(self.protocol.data.train_images)
+        trial_steps = schedule.steps_per_epoch(images)
+        return max(1, round(schedule.epochs * run_steps * self.settings.trial_length)) / trial_steps
 
     def _measure(self, attempt: Attempt) -> Trial:
         (model, diverged), settings = self.trained(attempt), self.settings
@@ -350,9 +369,9 @@ class TrialRunner:
         elif not settings.tune_for_clean:
             with model.register_forward_pre_hook(tick):
                 survived, warnings = self._attacked(model, *images.tensors())
-            worst = accuracy(survived, labels, balanced=settings.balanced)
-            trial = replace(trial, worst_case=round(worst, 4), warnings=warnings)
-            verdict += f", robust {worst:.1%}"
+            robust = accuracy(survived, labels, balanced=settings.balanced)
+            trial = replace(trial, worst_case=round(robust, 4), warnings=warnings)
+            verdict += f", robust {robust:.1%}"
         if settings.trial_repeats > 1:
             verdict += f" (split {attempt.repeat + 1})"
         note(f"Tuning {attempt.row.name}, {self.trainer.settings_text(attempt.defense)}: {verdict}")
@@ -368,20 +387,20 @@ class TrialRunner:
         survived = report.survived.clone()
         if report.warnings and survived.any():
             harder = efforts[min(efforts.index(effort) + 1, len(efforts) - 1)]
-            left = report.survived
+            robust = report.survived
             again = audit_as_it_is(
-                model, x[left], y[left], eps=eps, norm=norm, effort=harder, seed=1
+                model, x[robust], y[robust], eps=eps, norm=norm, effort=harder, seed=1
             )
-            survived[left] = again.survived
+            survived[robust] = again.survived
         return survived, report.warnings
 
 
-# Trials that need not run again, by their row's name and their hyperparameters.
+# Trials that need not run again, by their defense's name and their hyperparameters.
 Known = dict[tuple[str, Hyperparameters], Trial]
 
 
 class Tuner:
-    """Tunes a set of rows together. The order in which they joined a folder changes nothing."""
+    """Tunes defenses together. The order in which they were added to a folder has no effect."""
 
     def __init__(
         self,
@@ -391,7 +410,7 @@ class Tuner:
         work: Work,
         forks: Callable[[int], int],
     ) -> None:
-        """Set up a search in which the fine-tuned rows start from `baseline`.
+        """Set up a search in which the fine-tuned defenses start from `baseline`.
 
         `forks` gives the number of processes for a number of runs.
         """
@@ -405,7 +424,7 @@ class Tuner:
     def tune(
         self, rows: Sequence[Defense], stored: Mapping[str, Tuning], *, may_be_shipped: bool
     ) -> dict[str, Tuning]:
-        """Return each row's search. Fine-tuned rows come second, after their baseline."""
+        """Return each defense's search. Fine-tuned ones are tuned after their baseline."""
         shipped = (
             shipped_searches(self.runner.protocol, rows, self.baseline) if may_be_shipped else []
         )
@@ -416,6 +435,7 @@ class Tuner:
         return tuning | self._search([row for row in rows if row.fine_tuned], tuning)
 
     def _search(self, rows: list[Defense], settled: Mapping[str, Tuning]) -> dict[str, Tuning]:
+        """Run every stage for these defenses. `settled` has the searches that are finished."""
         if not rows:
             return {}
         searches = {row: RowSearch(row, self.runner.trainer, self.runner.settings) for row in rows}
@@ -449,6 +469,7 @@ class Tuner:
             yield from ((stage, number >= rounds / 2) for number in range(rounds))
 
     def _known(self, settled: Mapping[str, Tuning], *, fine_tuned: bool) -> Known:
+        """Return the trials of earlier searches that need not run again."""
         known: Known = {}
         for search in self.earlier:
             if not fine_tuned or self._start(search) == self._start(settled):
