@@ -222,8 +222,9 @@ class Reuse:
         retuning = {} if experiment.retune else self.retuning
         if self.is_earlier:
             stated = {"dataset", *map(flag_name, experiment.model_fields_set)}
-            if experiment.reaudit:  # Nothing is trained, so the images must be the same.
-                stated |= {"data"}
+            # A new audit adds to the stored one, so its images and its budget must be the same.
+            if experiment.reaudit:
+                stated |= {"data", "eps", "norm"}
             clashes = {key: why for key, why in clashes.items() if key in stated}
             retuning = {key: why for key, why in retuning.items() if key in stated}
         if not (clashes or retuning):
