@@ -142,7 +142,7 @@ def audit_as_it_is(
     seed: int = 0,
     advice: Advice | None = None,
 ) -> AuditReport:
-    """Audit a model that we trained or have checked already, without the check of the input."""
+    """Audit a model that was trained or checked here already, without checking its input."""
     plan = Audit([eps], norm, seed=seed, effort=effort, advice=advice or Advice())
     return plan.run(model, Chunks(x, y)).reports[0]
 
@@ -300,7 +300,7 @@ def as_art_attack(
 
 
 def _indices(y: np.ndarray, cut: float) -> np.ndarray:
-    """Return class indices. A single column that holds none means class 1 above `cut`."""
+    """Return class indices from scores or labels. A single score means class 1 above `cut`."""
     if y.ndim == 2 and y.shape[1] > 1:
         return y.argmax(axis=1)
     return y.ravel() if cut and (y == y.round()).all() else (y.ravel() > cut).astype(np.int64)

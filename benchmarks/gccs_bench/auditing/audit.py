@@ -58,9 +58,9 @@ class Audit:
     effort: str = DEFAULT_EFFORT
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
     targets: Targets | None = None
-    finds_distances: bool = False  # It is switched off for a random model.
+    finds_distances: bool = False  # `run` switches it off for a random model.
     work: Work | None = None  # Its key must cover the model and the model's code.
-    tries_stock_pgd: bool = True  # Its only use is a warning.
+    tries_stock_pgd: bool = True  # The libraries' usual PGD is run only for a warning.
     advice: Advice = field(default_factory=Advice)
 
     def __post_init__(self) -> None:
@@ -154,7 +154,7 @@ class Audit:
     def _started(
         self, model: nn.Module, smooth_model: nn.Module | None, images: float
     ) -> Iterator[None]:
-        """Guard the models, and show the progress through so many images."""
+        """Guard the models for the block, and show a progress bar for this number of images."""
         scales, has_surrogate = self.budgets or [_UNKNOWN_SCALE], smooth_model is not None
         self.examination = Examination(self.measure, scales, self.seed, has_surrogate, self.advice)
         self.previous_batch_size: int | None = None
@@ -180,7 +180,7 @@ class Audit:
             self.previous_batch_size = audited.batch_size
 
     def _look_over(self, audited: ModelUnderAttack) -> Tensor | None:
-        """Refuse what cannot be audited. For a random model, return how often it is right."""
+        """Refuse what cannot be audited. For a random model, return each expected accuracy."""
         if self.previous_batch_size is None:  # The first chunk is enough for these checks.
             self.measure.checked(max(self.budgets, default=0), audited.x[0].numel())
             if self.surrogate is not None:
@@ -224,7 +224,7 @@ class Audit:
     def _work_for(self, aimed: ModelUnderAttack, start: int) -> Work | None:
         """Return the chunk's place in the work store, which depends on its clean outputs too.
 
-        They stand for whatever else the model reads, such as a config file.
+        The outputs reveal a change in anything else that the model reads, such as a config file.
         """
         if self.work is None:
             return None

@@ -47,7 +47,7 @@ _OUTDONE_SHARE = 0.1
 _LEAST_SEARCHED = 20
 # An image with no gradient and no bypass depends on it alone, and gets this many times the queries.
 _BLIND_FACTOR = 4
-# After a bypass, it goes on where less than this share of the clean margin is left.
+# After a bypass, the search goes on where less than this share of the clean margin is left.
 _NEAR_MISS = 0.08
 # Each path first gets one run of ordinary PGD, with a constant step size of a quarter of eps.
 _ON_EACH_PATH = StepSchedule(20, first_step=0, last_step=0.25)
@@ -57,7 +57,7 @@ _SHARES_OF_WORK = {MARGIN: 0.07, TARGETED: 0.4, RESTARTS: 0.18, LONG: 0.3, GRADI
 
 @dataclass
 class ChunkAttack:
-    """All the attacks on one chunk of images, at each budget and for smallest perturbations.
+    """Runs all the attacks on one chunk of images, at each budget and for smallest perturbations.
 
     Attributes:
         audited: The model with its true labels, on which its gradient is checked.
@@ -169,7 +169,7 @@ class ChunkAttack:
 
 @dataclass
 class Cascade:
-    """The attacks of one effort at one budget.
+    """Runs the attacks of one effort at one budget.
 
     The nearest relative is AutoAttack (Croce and Hein 2020), which runs four attacks of fixed
     lengths in turn. Here short runs come first, and their results decide what is worth more.
@@ -317,7 +317,7 @@ class Cascade:
         return queries.masked_fill_(search.without_gradient, blind_queries)
 
     def _search_near_misses(self) -> None:
-        """Search on from the near misses, whose last rounding steps a bypass cannot see."""
+        """Search on from the points that nearly succeed, since a bypass ignores rounding."""
         search = self.search
         while len(rows := search.rows()):
             rows = rows[search.margin[rows] > _NEAR_MISS * search.model.margin[rows]]

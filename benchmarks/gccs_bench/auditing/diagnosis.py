@@ -17,14 +17,15 @@ from .attacks.paths import Path, other_paths
 
 # Each step size is tried on this many images and directions, at two passes for each pair.
 _IMAGES, _DIRECTIONS = 12, 4
-# Few votes have this many members, so a dimension of images is not mistaken for one of members.
+# Paths are sought on this many images. Few ensembles have seven members, so the batch dimension is
+# not mistaken for the members' dimension.
 _IMAGES_FOR_PATHS = 7
 # A right gradient agrees at one of these: the shorter steps cross fewer kinks, and the longer
 # ones drown less in rounding.
 _SHORT_STEPS = (1e-3, 1e-4, 1e-5)
 # Over longer steps than this, any deep network is rough.
 _LONGEST_STEP = 4 / 255
-# Rounding is taken to move a logit by this many units in the last place.
+# Floating-point rounding is taken to move a logit by this many units in the last place.
 _ROUNDING_STEPS = 4
 # A bypass has explained an error if it leaves less than this share of it.
 _MENDED = 0.75
@@ -32,7 +33,7 @@ _MENDED = 0.75
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What is wrong with a model's gradient, and the ways around it.
+    """Describes what is wrong with a model's gradient, and the ways around it.
 
     Errors are relative: 0 where the gradient predicts the outputs' change, and 1 where it is zero.
 
@@ -49,6 +50,8 @@ class Diagnosis:
     bypassed: nn.Module | None = None
     paths: Sequence[Path] = ()
 
+    # These are the limits on `error` and `roughness`. Lower ones would catch milder gradient
+    # masking, but would also give sound models warnings and extra attacks.
     WRONG, ROUGH = 0.15, 1.5
 
     @property
@@ -99,6 +102,8 @@ def diagnose(
 
 
 class _Probe:
+    """Compares the model's gradient with finite differences near a few of its images."""
+
     def __init__(self, model: ModelUnderAttack, x: Tensor) -> None:
         self.model, self.seed = model, int(torch.randint(2**31, ()))
         self.labels = sent(model.y[: len(x)], x.device)

@@ -22,7 +22,7 @@ _BUDGETS = 9
 
 @dataclass
 class DistanceSearch:
-    """Short runs on every image, and then ever longer rounds on those that have not converged."""
+    """Gives every image short runs, and then ever longer rounds until its distance converges."""
 
     nearest: NearestExamples
     diagnosis: Diagnosis
@@ -35,7 +35,7 @@ class DistanceSearch:
         """Run one effort's stages. An effort that builds on another must be run after it."""
         nearest, model = self.nearest, self.nearest.model
         stages.resume(nearest, self.own)
-        if effort.builds_on:  # It gives every image its longer rounds, and knows their scales.
+        if effort.builds_on:  # A higher effort gives its longer rounds to every image.
             self.own.has_converged.fill_(value=False)
         if not model.gradient_failure:
             first = [] if effort.builds_on else [_SCALE]

@@ -17,8 +17,10 @@ from gccs_plugin.adversarial.norms import Norm
 from ..measures import LEVELS, eps_text
 from ..rendering.pages import encoded, styled
 
+# The printed curve has at most this many steps, which cover this share of the distances. Its bar
+# for 100% has this many characters.
 _MOST_STEPS, _COVERED, _BAR_WIDTH = 12, 0.95, 50
-_MOST_LEVELS = 24  # Small budgets in L∞ are quoted in levels of a byte.
+_MOST_LEVELS = 24  # An L∞ budget of up to 24/255 is written as such a fraction.
 _MOST_TICKS = 6  # More would collide on a phone.
 
 
@@ -39,6 +41,7 @@ class Axis:
 
     @classmethod
     def up_to(cls, end: float, norm: Norm, most_steps: int, *, in_levels: bool) -> "Axis":
+        """Return an axis from zero to at least `end`, in at most `most_steps` round steps."""
         scale = LEVELS if in_levels else 1
         least = max(end * scale / most_steps, 1 if norm.is_whole else 0)
         power = 10.0 ** math.floor(math.log10(least))
@@ -57,7 +60,7 @@ def _is_in_levels(eps: float, norm: Norm) -> bool:
 def curve_text(
     axis: Axis, robust_at: Callable[[float], float], measure: str
 ) -> Iterator[tuple[str, str]]:
-    """Yield the two columns of a header, and then of a bar for each budget until none is left."""
+    """Yield a text chart as rows of two columns: a header, then a bar for each budget."""
     yield axis.symbol, measure
     for eps in axis.budgets:
         accuracy = robust_at(eps)
@@ -96,7 +99,8 @@ def curve_png(
     return encoded(figure, "png", dpi=220)
 
 
-ABSTAINED = -1  # In a report's predictions.
+ABSTAINED = -1  # A report has this prediction where the model abstains.
+# The page keeps this many examples of a class, at up to this many pixels. More make a larger file.
 _PER_CLASS, _LARGEST_SIDE = 4, 112
 _MANY_CLASSES = 100  # Beyond this each keeps one image, since the page shows few of the classes.
 
@@ -139,8 +143,8 @@ class ExamplePair:
     attacked: bytes
     label: str
     taken_for: str
-    change: bytes = b""  # The perturbation, scaled so that its extremes are black and white.
-    largest_change: float = 0  # In levels of a byte.
+    change: bytes = b""  # This is the perturbation, scaled so that its peak is black or white.
+    largest_change: float = 0  # It is on a scale from 0 to 255.
 
     @classmethod
     def small(cls, image: ShownImage, label: int, names: Mapping[int, str]) -> "ExamplePair":
@@ -153,7 +157,7 @@ class ExamplePair:
 
     @classmethod
     def leading(cls, images: ShownImages, names: Mapping[int, str]) -> "ExamplePair | None":
-        """Return the one pair that has every pixel as the model saw it."""
+        """Return the pair that opens the page, which is the only one kept at full size."""
         for label, (image, *_) in images.items():
             if image.is_exact:
                 change = image.adversarial - image.clean

@@ -41,7 +41,7 @@ from .input_check import (
 from .reports import AuditReport, Provenance, preprocessing_record
 from .saving import Findings
 
-_MOST_NAMED = 100
+_MOST_NAMED = 100  # With more outputs than this, the advice for --classes asks for a file.
 _LEAST_CHECKED = 120  # A wrong input hardly shows on the few images of a quick audit.
 
 
@@ -87,8 +87,10 @@ class AuditedModel:
         return cls(opened, checked, images, sources_of(sample, data), notes, [*warnings, *flaws])
 
     def with_checked_input(self, batch_size: int | None = None) -> "AuditedModel":
-        """Raise if the model is more accurate on another input, unless the user has stated this
-        one.
+        """Check the model's preprocessing, and return a copy that has any warning about it.
+
+        Raise a `ValueError` if the model is more accurate with other preprocessing, unless the user
+        has stated the present one.
         """
         opened, sample = self.opened, self.checked.sample(MOST_CHECKED)
         source, now = opened.source, replace(opened.steps, resizing=opened.reading.resizing)
@@ -120,6 +122,7 @@ class AuditedModel:
         return replace(self, warnings=[*self.warnings, *found])
 
     def findings(self, plan: Audit, surrogate: nn.Module | None = None) -> Findings:
+        """Run the audit, and add the class names, the provenance and the data's warnings."""
         chunks = Chunks(self.images.batches(plan.batch_size), None, count=len(self.images))
         found = plan.run(self.opened.model, chunks, surrogate).with_fields(
             class_names=self.opened.class_names, provenance=self._provenance(plan)
@@ -132,6 +135,7 @@ class AuditedModel:
         return Findings(reports, distances)
 
     def label_of(self, name: str) -> int:
+        """Return the label of the class with this name, or raise and suggest the nearest name."""
         labels = {known: index for index, known in self.opened.class_names.items()}
         if name not in labels:
             (nearest,) = get_close_matches(name, labels, n=1, cutoff=0)
@@ -257,8 +261,8 @@ def _classes_flag(mapping: ClassMapping) -> str:
     return f"--classes {shlex.quote(','.join(listed))}"
 
 
-# The audit's examples stop just across the boundary, and those hardly transfer. Momentum helps
-# too (Dong et al. 2018).
+# The audit's examples stop just across the decision boundary, where they hardly transfer. So this
+# run pushes them further, with momentum, which also helps transfer (Dong et al. 2018).
 _PUSH = StepSchedule(20, first_step=0.5, momentum=0.8)
 
 Batches = Iterable[tuple[Tensor, Tensor]]

@@ -14,7 +14,8 @@ from gccs_plugin._support.preprocessing import Statistics
 
 from .attacks.model import ModelUnderAttack
 
-# The cascade shares its effort among the images of a chunk, so a chunk should not be small.
+# A chunk has at most these bytes and images. Larger chunks take more memory, but let the attacks
+# allocate their iterations across more images.
 CHUNK_BYTES, CHUNK_IMAGES = 128 * 2**20, 1000
 _LEAST_SHARED = 8  # A process that would get fewer images than this gets none.
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x")
@@ -22,7 +23,7 @@ _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
 def chunk_size(images: int, values: int, processes: int = 1) -> int:
-    """Return the size that cuts images of so many `values` into equal shares for the processes."""
+    """Return a chunk size that gives each process an equal share. An image has `values` values."""
     needed = math.ceil(images / _largest_chunk(values))
     shared = processes * math.ceil(needed / processes)
     return math.ceil(images / max(needed, min(shared, images // _LEAST_SHARED)))
@@ -38,7 +39,10 @@ class Chunks:
     def __init__(
         self, x: Any, y: Any, undone: Statistics | None = None, count: int | None = None
     ) -> None:
-        """`undone` is the normalisation that the images already have, and `count` their number."""
+        """Take images with their labels, or an iterable of batches.
+
+        `undone` is the normalisation that the images already have, and `count` is their number.
+        """
         self.undone, self.looks_raw, self.count = undone, True, count
         self.pair, self.batches = None, x
         if isinstance(x, Tensor | np.ndarray):
@@ -150,6 +154,7 @@ class Targets:
         return checked_labels(classes, count, chunk.num_classes, "targets")
 
     def for_all(self, count: int) -> Tensor:
+        """Return a target for each of `count` images, or raise if their numbers differ."""
         if not self.classes.ndim:
             return self.classes.repeat(count)
         if len(self.classes) != count:

@@ -42,7 +42,7 @@ SIZE, RESIZING, NORMALISATION = "size", "resizing", "normalisation"
 CHANNEL_ORDER, CLASS_ORDER = "channel order", "class order"
 EVERYTHING = frozenset({SIZE, RESIZING, NORMALISATION, CHANNEL_ORDER, CLASS_ORDER})
 
-MOST_CHECKED = 500
+MOST_CHECKED = 500  # More images would show a smaller gain, but each alternative would cost more.
 _LEAST_GAIN = 0.02  # A smaller gain in accuracy, or a gain of one image, is taken for noise.
 _NEAR_CHANCE = 0.1  # The lowest tenth of the range from chance to 100% counts as guessing.
 _SIGNIFICANCE = 0.005  # This one-sided level is low because there are several alternatives.
@@ -84,10 +84,12 @@ class Alternative:
         return int(self.correct.sum()) <= by_luck + _NEAR_CHANCE * (1 - chance) * len(self.wanted)
 
     def beats(self, other: "Alternative") -> bool:
+        """Return whether this input is more accurate, has a lower loss and is above chance."""
         gain = int(self.correct.sum() - other.correct.sum())
         return gain >= other.least_gain and self.loss < other.loss and not self.is_near_chance
 
     def surely_beats(self, other: "Alternative") -> bool:
+        """Return whether this input is significantly more accurate, in a paired test."""
         gain = paired_difference(self.correct, other.correct)
         return gain.difference > 0 and gain.p_value / 2 <= _SIGNIFICANCE
 
@@ -157,7 +159,7 @@ class InputCheck:
 
 
 class _Search:
-    """Searches greedily: it changes the colours or the resizing, and goes on from each winner."""
+    """Searches greedily for a better input, changing the colours or the resizing at each step."""
 
     def __init__(self, check: InputCheck, model: ModelUnderAttack) -> None:
         self.check, self.model = check, model
@@ -235,7 +237,7 @@ class _Search:
         return [steps for steps, changed in changes if changed and fixed.isdisjoint(changed)]
 
     def _unless_behind(self, steps: Preprocessing, best: Alternative) -> Tensor | None:
-        """Return the outputs under `steps`, or None as soon as they are out of the running."""
+        """Return the outputs under `steps`, or None as soon as they can no longer beat `best`."""
         scores, errors = torch.empty_like(best.scores), int((~best.correct).sum())
         may_miss = errors - best.least_gain
         # The misclassified images come first, since they decide how much there is to gain. If they
@@ -323,7 +325,7 @@ class _Search:
 
 
 def _recoloured(images: Tensor, now: Preprocessing, other: Preprocessing) -> Tensor:
-    """Return the images that `now` turns into what `other` makes of `images`."""
+    """Return images that give, after the steps `now`, what `images` give after `other`."""
     undo, normalize = now.normalize().undo, other.normalize()
     # Both steps are affine, so a black and a white pixel give their composition.
     pixels = torch.arange(2.0).view(2, 1, 1, 1).expand(2, images.shape[1], 1, 1)
@@ -348,7 +350,7 @@ def text_orders(labels: int) -> list[Tensor]:
     return [as_text, as_text.argsort()] if labels > 10 else []
 
 
-_MOST_SHOWN = 100
+_MOST_SHOWN = 100  # The advice for `classes=` lists at most this many outputs.
 
 
 @dataclass(frozen=True)
@@ -375,10 +377,12 @@ class StatedInput:
         return replace(Preprocessing.given(self.normalize), bgr=self.channel_order == "bgr")
 
     def prepared(self, model: nn.Module) -> nn.Module:
+        """Return the model with the stated preprocessing and choice of outputs."""
         model = preprocessed(model, self.preprocessing)
         return model if self.classes is None else SelectedOutputs(model, self.classes)
 
     def check(self, model: nn.Module, audited: ModelUnderAttack) -> InputCheck:
+        """Return the check of this input, whose advice names the arguments of `audit`."""
         values = {
             NORMALISATION: self.normalize,
             CHANNEL_ORDER: self.channel_order,
@@ -415,7 +419,8 @@ class StatedInput:
 def _normalize_argument(steps: Preprocessing) -> str:
     if steps.statistics is None:
         return "normalize=False"
-    return "normalize=([{}], [{}])".format(*(numbers_text(one, ", ") for one in steps.statistics))
+    mean, std = (numbers_text(values, ", ") for values in steps.statistics)
+    return f"normalize=([{mean}], [{std}])"
 
 
 def _outputs(classes: Iterable[int]) -> list[int]:

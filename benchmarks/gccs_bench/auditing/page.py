@@ -36,7 +36,7 @@ class Outcome:
 
     report: Report
     eps: float
-    budget: str  # The budget as it is written.
+    budget: str  # This is the budget as the page writes it.
     right: Tensor
     safe_after: Tensor
 
@@ -46,7 +46,7 @@ class Outcome:
 
     @classmethod
     def at_typical_distance(cls, report: DistanceReport) -> "Outcome":
-        """Take the budget at which half of the attacks succeed, or else all that ever do."""
+        """Return the outcome where half of the attacks succeed, or else all that ever do."""
         exposed = report.distances[(report.distances > 0) & ~_is_exempt(report)].sort().values
         nearer_half = exposed[: math.ceil(len(exposed) / 2)]
         eps = max(nearer_half[nearer_half.isfinite()].tolist(), default=0.0)
@@ -97,7 +97,7 @@ def _is_exempt(report: Report) -> Tensor:
     return report.labels == (-1 if report.targets is None else report.targets)
 
 
-_NEARLY_ALL, _FEW = 0.9, 0.1  # These are attack success rates.
+_NEARLY_ALL, _FEW = 0.9, 0.1  # The page's advice changes at these attack success rates.
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class Conclusion:
     """Holds what the template macro `conclusion` shows."""
 
     headline: str
-    figures: dict[str, str]  # Large numbers, by their captions.
-    answers: dict[str, str]  # By their questions.
+    figures: dict[str, str]  # These are shown in large type. The keys are their captions.
+    answers: dict[str, str]  # The keys are the questions.
     twins: ExamplePair | None
 
 

@@ -39,19 +39,19 @@ class Provenance:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     effort: str | None = None
     seed: int | None = None
-    network: str | None = None  # For a file of weights.
+    network: str | None = None  # This names the architecture, if the model is a file of weights.
     dataset: str | None = None
-    outputs: list[int] | None = None  # The model's output for each label, if the rest are masked.
+    outputs: list[int] | None = None  # Each label has one of these outputs. The rest are masked.
     notes: list[str] = field(default_factory=list)
     sources: list[str] | list[int] = field(default_factory=list)
-    assumption: str | None = None  # That the images are unseen, where nothing could check it.
+    assumption: str | None = None  # It says that the images are taken to be unseen, unchecked.
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditRecord(Provenance):
     """Holds the contents of audit.json, with each report as its `to_dict` gives it."""
 
-    version: str  # Of the release that wrote it.
+    version: str  # This is the release that wrote the file.
     reports: list[Json]
     distances: Json | None = None
 

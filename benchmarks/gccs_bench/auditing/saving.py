@@ -59,7 +59,7 @@ def earlier_audit(output: OutputFolder) -> list[str]:
 
 
 def replace_audit(output: OutputFolder, files: Mapping[str, Content]) -> Path | None:
-    """Write the files in place of the folder's audit, and return where that is kept, if it is.
+    """Replace the folder's audit with these files, and return where the old one is kept, if so.
 
     With `overwrite` the earlier audit is deleted, unless the folder has no receipt for one of its
     files that no new file replaces.
@@ -75,7 +75,7 @@ _COLUMNS = ("file", "label", "prediction", "fell", "fell_to", "distance")
 def image_table(
     reports: Sequence[AuditReport], distances: DistanceReport | None, sources: Sequence[object]
 ) -> bytes | None:
-    """Return the table, or None for a loaded audit that recorded no predictions.
+    """Return the contents of images.csv, or None for a loaded audit that has no predictions.
 
     The columns `fell_to` and `distance` describe an image's nearest example in any report.
     """
@@ -89,28 +89,28 @@ def image_table(
     if not (sizes and first.predictions):
         return None
     smallest, nearest = torch.stack(sizes).min(dim=0)
-    fell_to = torch.stack(attacked).gather(0, nearest[None])[0]
-    fell = smallest.isfinite()
+    attacked_class = torch.stack(attacked).gather(0, nearest[None])[0]
+    succeeded = smallest.isfinite()
     if reports:  # An image then counts only if an attack succeeded within a budget.
-        fell = ~torch.stack([report.survived for report in reports]).all(dim=0)
+        succeeded = ~torch.stack([report.survived for report in reports]).all(dim=0)
 
     def name(index: int) -> str:
         return csv_text(first.class_names.get(index, str(index)))
 
     rows: list[Sequence[object]] = [_COLUMNS]
-    columns = first.labels, first.predictions[0], fell, fell_to, smallest
-    for source, label, predicted, has_fallen, other, distance in zip(
-        sources or range(len(fell)), *(column.tolist() for column in columns), strict=True
+    columns = first.labels, first.predictions[0], succeeded, attacked_class, smallest
+    for source, label, predicted, has_succeeded, other, distance in zip(
+        sources or range(len(succeeded)), *(column.tolist() for column in columns), strict=True
     ):
         clean = [csv_text(str(source)), name(label), name(predicted)]
         size = f"{distance:.7g}" if math.isfinite(distance) else ""
-        rows.append([*clean, has_fallen, name(other) if has_fallen else "", size])
+        rows.append([*clean, has_succeeded, name(other) if has_succeeded else "", size])
     return csv_file(rows)
 
 
 R = TypeVar("R", bound=Report)
 
-_NEAREST = "nearest"  # The key of the examples at the smallest distances.
+_NEAREST = "nearest"  # The examples at the smallest distances are stored under this key.
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _LARGE_STATE, _SECONDS_BETWEEN_SAVES = 16 * 2**20, 20
 
 @dataclass
 class Stages:
-    """The record of which stages are finished, and of the state that they left.
+    """Records which stages are finished, and the state that they left.
 
     Each stage has a seed of its own, so a resumed audit draws what an unbroken one would.
 
@@ -46,6 +46,7 @@ class Stages:
         self.saved_at = time.monotonic()
 
     def under(self, key: object, weight: float = 1) -> "Stages":
+        """Return new stages that save under `key`, and get `weight` times this one's progress."""
         return replace(self, amount=weight * self.amount, work=self.work and self.work.under(key))
 
     def resume(self, *holders: Any) -> None:

@@ -1,4 +1,4 @@
-"""Adding up what an audit finds, and the warnings that follow from it."""
+"""Adding up the results of an audit's chunks, without keeping all their images in memory."""
 
 import hashlib
 import tempfile
@@ -93,7 +93,7 @@ class CleanTally:
 class AttackCounts:
     """Counts images by how the attacks fared on them, for `by_attack` and for the warnings."""
 
-    warnings: list[WarningRecord]  # Those that the examination of the gradients gave.
+    warnings: list[WarningRecord]  # These come from the examination of the gradients.
     left_after: dict[str, float] = field(default_factory=dict)
     broken_by: dict[str, int] = field(default_factory=dict)
     attacked: int = 0
@@ -120,14 +120,14 @@ class AttackResult:
     adversarial: Tensor
     survived: Tensor
     predictions: Tensor
-    sizes: Tensor  # The norms of the perturbations.
+    sizes: Tensor  # These are the norms of the perturbations.
     chances: Tensor  # It is empty unless the model is random.
 
     @classmethod
     def at_budget(
         cls, search: Search, chances: Tensor | None, warnings: list[WarningRecord], spared: int
     ) -> "AttackResult":
-        """`spared` counts the broken images on which plain PGD failed."""
+        """Return a search's result. `spared` counts the images on which only plain PGD failed."""
         sizes = torch.zeros(len(search.adversarial))
         for rows in search.model.batches():
             change = search.model.on_device(search.adversarial, rows) - search.model.images(rows)

@@ -16,27 +16,27 @@ from .attacks.search import Search
 from .diagnosis import Diagnosis, diagnose
 from .tally import AttackResult, CleanTally
 
+# Each of these thresholds trades missed faults against false alarms on sound models.
+
+# Gradients count as dead if they are zero or not finite on more than this share of the images.
 _DEAD_SHARE = 0.02
-
-
+# Beyond this lead of the top logit, a float32 softmax rounds to 1. The warning needs such a lead on
+# more than this share of the images.
 _SATURATED_GAP, _SATURATED_SHARE = 17, 0.5
-
-
+# A model counts as constant if it predicts one class for this share of the images.
 _CONSTANT_SHARE = 0.95
-
-
-_STOCK_GAP = 0.2  # Sound models reach 0.14, because untargeted PGD picks the wrong competing class.
-
-
+# The libraries' PGD misleads if it leaves this much more accuracy than the audit. Sound models
+# reach 0.14, because untargeted PGD picks the wrong competing class.
+_STOCK_GAP = 0.2
+# Gradients count as masked if other attacks succeed on more than this share of the images after the
+# gradient attacks. Rough gradients draw no warning unless more than this share is still robust.
 _LATE_GAP = 0.02
-
-
+# A gap between two attacks must also cover this many images, since fewer could be luck.
 _LEAST_IMAGES = 3
-
-
-_NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8  # The share is of the way from guessing to perfect.
-
-
+# An accuracy is near chance within this share of the way from guessing to 100%. It takes this many
+# images to tell.
+_NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8
+# The images are probably scaled wrongly if no pixel is brighter than this.
 _DARK = 0.25
 
 
@@ -49,7 +49,7 @@ def model_warnings(
         if has_surrogate:
             ran += "the surrogate's gradients and "
         if diagnosis.bypassed:
-            ran += "gradients that bypass the cut and "
+            ran += "gradients that bypass the non-differentiable steps and "
         yield WarningRecord(
             "no gradient",
             f"the model cannot be differentiated ({model.gradient_failure}), so "
@@ -142,7 +142,7 @@ def clean_warnings(
 
 
 def spared_by_stock_pgd(search: Search) -> int:
-    """Count the broken images on which plain PGD fails, or return 0 if too few could matter."""
+    """Count the images on which the audit succeeds and plain PGD fails, or 0 if too few matter."""
     broken = (search.attacked & ~search.still_robust).nonzero().squeeze(1)
     least = _STOCK_GAP * len(search.still_robust)
     matters = len(broken) >= _LEAST_IMAGES and len(broken) > least
@@ -180,8 +180,8 @@ def attack_warnings(result: AttackResult, advice: str) -> Iterator[WarningRecord
         yield WarningRecord(
             "several paths",
             "the model chooses a path by its input, and attacks on the paths that it had not taken "
-            f"broke {elsewhere / total:.1%} of the images. Attacks that follow its own gradient "
-            "alone overstate its robustness.",
+            f"succeeded on {elsewhere / total:.1%} of the images. Attacks that follow its own "
+            "gradient alone overstate its robustness.",
         )
     if MARGIN not in tally.left_after:  # No gradient attack ran.
         return
@@ -189,7 +189,7 @@ def attack_warnings(result: AttackResult, advice: str) -> Iterator[WarningRecord
     if missed >= _LEAST_IMAGES and missed / total > _LATE_GAP:
         yield WarningRecord(
             "black box wins",
-            f"attacks that avoid the model's own gradient broke "
+            f"attacks that avoid the model's own gradient succeeded on "
             f"{missed / total:.1%} of the images (threshold {_LATE_GAP:.0%}) after "
             f"{', '.join(WHITE_BOX)} had "
             "failed. The gradients are masked, and the true figure may be lower still: design an "
@@ -219,7 +219,7 @@ class Advice:
 # A table takes no surrogate, but its user has the model's code.
 TABLE_ADVICE = Advice(
     "If a step has no gradient, give it one, as in x + (step(x.detach()) - x).detach(). An attack "
-    "of your own can join the worst case, as --attacks module:function.",
+    "of your own can count towards the robust accuracy, as --attacks module:function.",
     "more --epochs; a --checkpoint may need --mean and --std, or --classes",
 )
 
@@ -233,7 +233,7 @@ _UNBOUNDED_RUNS = [StepSchedule(20, first_step) for first_step in (0.25, 1.0, 0.
 
 @dataclass
 class Examination:
-    """The diagnosis of a model's gradient at each budget, and the warnings that follow from it."""
+    """Diagnoses a model's gradient at each budget, and holds the warnings that follow."""
 
     norm: Norm
     budgets: list[float]
@@ -267,6 +267,7 @@ class Examination:
         return self.diagnoses[budget]
 
     def so_far(self, budget: float) -> Diagnosis:
+        """Return the diagnosis at this budget, or one with no fault if nothing was probed yet."""
         return self.diagnoses.get(budget, Diagnosis())
 
     def _unbounded_warnings(self, model: ModelUnderAttack) -> Iterator[WarningRecord]:

@@ -13,18 +13,20 @@ from ..measures import LEVELS, WarningRecord, first_of_each_kind
 class Doubt(Enum):
     """Says what a warning calls into question. The gravest comes first."""
 
-    SETUP = auto()  # Every figure.
-    ATTACKS = auto()  # The robust accuracy, which may be too high.
+    SETUP = auto()  # Every figure may be wrong.
+    ATTACKS = auto()  # The robust accuracy may be too high.
     UNKNOWN = auto()
     NOTHING = auto()
 
 
 @dataclass(frozen=True)
 class PlainWarning:
+    """Explains one or more of the audit's warnings in everyday words."""
+
     doubt: Doubt
     title: str
     meaning: str
-    records: tuple[WarningRecord, ...] = ()  # As the audit gave them.
+    records: tuple[WarningRecord, ...] = ()  # These are the audit's own warnings behind it.
 
 
 _BY_KINDS = {
@@ -113,7 +115,7 @@ def plain_warnings(warnings: Iterable[WarningRecord]) -> list[PlainWarning]:
     return sorted(found.values(), key=lambda plain: plain.doubt.value)
 
 
-# What noise is called and how it looks, up to each size in levels of a byte: rules of thumb.
+# These rules of thumb name and describe noise of up to each size, on a scale from 0 to 255.
 _NOISE = {
     4.5: ("an almost invisible change", "all but invisible"),
     10.5: ("a faint change", "at most a faint grain, which is easy to miss"),
@@ -121,7 +123,7 @@ _NOISE = {
     LEVELS / 2: ("an obvious change", "obvious noise"),
     math.inf: ("a drastic change", "enough to wipe the picture out"),
 }
-_FEW, _MANY = 0.02, 0.25  # Shares of an image's pixels.
+_FEW, _MANY = 0.02, 0.25  # The words for an L0 change switch at these shares of the pixels.
 
 
 def change_in_words(norm: str, eps: float) -> str | None:

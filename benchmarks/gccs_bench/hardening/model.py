@@ -1,4 +1,4 @@
-"""The trainable copy of a user's model."""
+"""The trainable copy of a user's model, with its logits, its last layer and its dropped classes."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -83,9 +83,11 @@ def _reaches_outputs(model: nn.Module, name: str, probe: Tensor) -> bool:
         return not torch.allclose(model(probe), given, atol=1e-5)
 
 
-_SUM_TOLERANCE = 1e-3
-_DROPPED_BIAS = -1e4  # This still fits in float16.
-_LEAST_GAP = 50  # The logarithm of a float32 probability ends at about −87, so no more shows.
+_SUM_TOLERANCE = 1e-3  # Outputs whose sum is this near to 1 are taken for probabilities.
+_DROPPED_BIAS = -1e4  # This bias switches a class off, and still fits in float16.
+# A dropped class must trail the top logit by this much. The limit cannot be far higher, since the
+# logarithm of a float32 probability ends at about −87.
+_LEAST_GAP = 50
 
 
 class Logits(nn.Module):
@@ -94,7 +96,7 @@ class Logits(nn.Module):
     kept: Tensor | None
 
     def __init__(self, model: nn.Module, probe: Tensor, *, keeps_statistics: bool) -> None:
-        """With `keeps_statistics`, batch norm stays in eval mode. `probe` may move it otherwise."""
+        """Wrap `model`. With `keeps_statistics`, its batch norm always stays in eval mode."""
         super().__init__()
         self.model, self.keeps_statistics = model, keeps_statistics
         self.register_buffer("kept", None, persistent=False)
@@ -190,11 +192,11 @@ def _probed(model: nn.Module, probe: Tensor) -> Tensor:
         return model(probe)
 
 
-_PROBES = 8
+_PROBES = 8  # Trial passes, such as the search for the last layer, use this many training images.
 
 
 class TrainableCopy:
-    """A float32 copy of the user's model, prepared for training.
+    """Holds a float32 copy of the user's model, prepared for training.
 
     Attributes:
         model: The copy, which maps images in [0, 1] to the logits of the kept classes.
@@ -232,7 +234,7 @@ class TrainableCopy:
         adapter = adapter_weights(network)
         self.is_adapter = bool(adapter)
         weights = _unfrozen(network, adapter)
-        # A probe in train mode moves batch norm's statistics. An adapter cannot deliver those.
+        # A probe in train mode moves batch norm's statistics. An adapter's export omits those.
         given = {name: buffer.clone() for name, buffer in network.named_buffers()}
         model = preprocessed(network, self.opened.steps)
         self.model = Logits(model, self.probe, keeps_statistics=self.is_adapter)
@@ -289,6 +291,7 @@ class TrainableCopy:
         return [self.opened.identity, self.splits.kept, digest.hexdigest()]
 
     def weights(self) -> dict[str, Tensor]:
+        """Return a snapshot of the copy's weights and buffers, on the CPU."""
         layout = torch.contiguous_format
         return {
             name: value.to("cpu", copy=True, memory_format=layout)
@@ -298,6 +301,7 @@ class TrainableCopy:
 
     @torch.no_grad()
     def restore(self, weights: dict[str, Tensor]) -> None:
+        """Load these weights into the copy, and leave it in eval mode."""
         load(self.model, weights)
         if self._dropped:  # Weight decay wears their bias down.
             self._dropped.switch_off()

@@ -46,12 +46,13 @@ from .report import HARDENING_RECORD, HardeningReport, hardening_page
 from .search import FineTuning, InterpolationSearch
 from .sources import FromFlags, FromMemory, split_images
 
-_TOLERANCE = 0.02  # This share of the largest output allows for a file with 16-bit weights.
+# An export's outputs may differ by this share of the largest. Less would refuse 16-bit weights.
+_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
 class Export:
-    """The files of a model by their names in the output folder, and the model opened from them."""
+    """Holds a model's files by their names in the output folder, and the model opened from them."""
 
     files: dict[str, Content]
     opened: OpenedModel
@@ -91,7 +92,7 @@ def check_export(trainable: TrainableCopy, export: Export) -> None:
         not y.equal(exported_y)
         or (expected - found).abs().max() > _TOLERANCE * expected.abs().max()
     ):
-        raise ValueError("after a trial step, the written model has other outputs than it")
+        raise ValueError("after a trial step, its outputs differ from those of the written model")
 
 
 PAGE, _HISTORY_TABLE, _HISTORY_FIGURE = "report.html", "history.csv", "history.png"
@@ -188,7 +189,7 @@ def _check_options(options: HardenOptions) -> None:
 
 
 def _claim(output: OutputFolder, inputs: list[str]) -> None:
-    """Refuse, before any work, whatever would cost the user a file."""
+    """Refuse, before any work, an output folder in which a file of the user's would be replaced."""
     places = [(output.path / name).resolve() for name in (*_FILES, MODEL_FOLDER, _BEFORE, _AFTER)]
     for name in inputs:
         path = Path(name).expanduser().resolve()

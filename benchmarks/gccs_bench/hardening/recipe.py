@@ -28,8 +28,11 @@ from ..training.trainer import configured_rows, row_schedule, usual_precision
 from .model import TrainableCopy
 from .sources import copied
 
-_LAST_STEP = 1.25  # This is in units of eps, as in the single step of Wong et al. (2020).
-_MOST_EXCESS_PER_VALUE = 2.5 / 255  # A large budget is already as much as the images can bear.
+# The adversary's last step is this many times eps, like the single step of Wong et al. (2020).
+_LAST_STEP = 1.25
+# That step exceeds the budget by at most this much for each value, since a large budget is already
+# as much as the images can bear.
+_MOST_EXCESS_PER_VALUE = 2.5 / 255
 
 
 def overreaching_examples(model: nn.Module, ball: Ball, y: Tensor, steps: int) -> Tensor:
@@ -86,7 +89,10 @@ class FeatureDistillation:
         return (trained - original).square().mean() / original.square().mean().clamp_min(1e-12)
 
 
+# Training sees about this many images in all, within these limits on the epochs. So its time is
+# similar for most small data sets, and grows with a large one.
 _IMAGES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 22_500, 10, 100
+# More steps make a stronger adversary, but each costs a forward and a backward pass.
 ATTACK_STEPS = 2
 # Warps are used if the model keeps this much of its lead over guessing on so many warped images.
 _KEPT_UNDER_WARPS, _WARPED_IMAGES = 0.6, 200
@@ -94,11 +100,11 @@ _KEPT_UNDER_WARPS, _WARPED_IMAGES = 0.6, 200
 
 @dataclass(frozen=True)
 class Ingredients:
-    """What the recipe adds to plain PGD-AT. No option sets these, but a study leaves each out.
+    """Holds what the recipe adds to plain PGD-AT. No option sets these, but an ablation does.
 
     Attributes:
-        rate_factor: The learning rate over that of plain fine-tuning. Robust features lie far from
-            the ones that the model has.
+        rate_factor: The learning rate, as a multiple of plain fine-tuning's. It is higher because
+            robust features lie far from the ones that the model has.
         feature_weight: The weight of the feature distillation in the loss.
         overreaches: Whether the adversary's last step may exceed the budget.
         ramp: The share of the run over which eps rises from zero.
@@ -114,7 +120,7 @@ class Ingredients:
 
 @dataclass
 class Recipe:
-    """A schedule and a loss. A `defense` of the table replaces the recipe's own loss."""
+    """Holds a training schedule and a loss. A table's `defense` replaces the recipe's own loss."""
 
     name: str
     schedule: Schedule
@@ -164,8 +170,8 @@ class Recipe:
         self, distillation: FeatureDistillation | None, model: nn.Module, x: Tensor, y: Tensor
     ) -> Tensor:
         parts = self.ingredients
-        risen = min(1, self._done / parts.ramp) if parts.ramp else 1
-        ball = Ball(x, self.norm.scaled(self.eps, risen), self.norm)
+        eps_factor = min(1, self._done / parts.ramp) if parts.ramp else 1
+        ball = Ball(x, self.norm.scaled(self.eps, eps_factor), self.norm)
         adversary = partial(pgd_examples, steps=self.attack_steps, in_eval_mode=False)
         if parts.overreaches:
             adversary = partial(overreaching_examples, steps=self.attack_steps)
@@ -223,6 +229,7 @@ def _with_defense(recipe: Recipe, name: str, options: HardenOptions) -> Recipe:
 
 
 def hardening_epochs(images: int) -> int:
+    """Return the default number of epochs for a training set of this size."""
     return min(max(round(_IMAGES_SEEN / images), _LEAST_EPOCHS), _MOST_EPOCHS)
 
 

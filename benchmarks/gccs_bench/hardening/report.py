@@ -30,7 +30,7 @@ from .search import ENOUGH_IMAGES, ROUNDING, Candidate, Selection
 
 @dataclass(frozen=True)
 class Change:
-    """One accuracy before and after, on the same images."""
+    """Holds one accuracy before and after hardening, on the same images."""
 
     images: int
     before: float
@@ -49,13 +49,15 @@ class Change:
         change = paired_difference(new, old)
         # The exact test counts every image alike, so this one is read off the interval.
         low, high = change.interval
-        errors = scipy.stats.norm.ppf(0.975) * abs(high + low) / (high - low)
-        change = replace(change, p_value=float(2 * scipy.stats.norm.sf(errors)))
+        z_score = scipy.stats.norm.ppf(0.975) * abs(high + low) / (high - low)
+        change = replace(change, p_value=float(2 * scipy.stats.norm.sf(z_score)))
         return cls(len(before), float(np.mean(old)), float(np.mean(new)), change)
 
 
 @dataclass(frozen=True)
 class ClassChange:
+    """Holds the changes in one class's clean accuracy and robust accuracy (`worst_case`)."""
+
     name: str
     clean: Change
     worst_case: Change | None  # This is None if none of its images was attacked.
@@ -63,6 +65,8 @@ class ClassChange:
 
 @dataclass(frozen=True)
 class HardeningRecord:
+    """Holds the contents of hardening.json."""
+
     version: str  # This is the release that wrote the file.
     model: str
     norm: str
@@ -306,6 +310,7 @@ _CLASSES_SHOWN = 10
 
 
 def hardening_page(report: HardeningReport, figure: bytes) -> bytes:
+    """Return the contents of report.html. `figure` is the training history as a PNG file."""
     audits = [report.after, report.before] if report.after else [report.before]
     return page(
         "hardening",

@@ -28,6 +28,8 @@ from ..training.step import Replica
 from .model import TrainableCopy
 from .recipe import Recipe
 
+# Batch norm's statistics are measured on this many images, in batches of this size. More images
+# would give less noise, but every interpolation pays for them.
 _STATISTICS_IMAGES, _STATISTICS_BATCH = 1000, 64
 _SCRIPTED_BATCHES = 64  # At the usual momentum, these leave a thousandth of the old statistics.
 
@@ -70,7 +72,7 @@ def _measure_statistics(
     model.eval()
 
 
-ROUNDING = 1e-9
+ROUNDING = 1e-9  # Accuracies that differ by less than this count as equal.
 # With this many validation images, the limit on clean accuracy applies to the scores as measured.
 ENOUGH_IMAGES = 1000
 # With fewer, a model that may be within the limit is chosen over one that was measured within it,
@@ -83,7 +85,7 @@ _CONFIDENCE = 0.9
 
 @dataclass(frozen=True)
 class Candidate:
-    """The validation scores of one model. The fields are the keys in hardening.json.
+    """Holds the validation scores of one model. The fields are the keys in hardening.json.
 
     Attributes:
         recipe: The name of the recipe that made the hardened weights.
@@ -132,7 +134,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Selection:
-    """The candidates so far, and the best of them. The fields are the keys in hardening.json.
+    """Holds the candidates so far, and the best one. The fields are the keys in hardening.json.
 
     Attributes:
         images: The number of validation images.
@@ -183,6 +185,7 @@ class Selection:
         return self.images < ENOUGH_IMAGES and least <= self.limit < most
 
     def is_allowed(self, candidate: Candidate) -> bool:
+        """Say whether the candidate is within the limit, or may be for all that the images show."""
         return self.keeps_limit(candidate) or self.is_uncertain(candidate)
 
     def merit(self, candidate: Candidate) -> float:
@@ -219,8 +222,10 @@ class Selection:
         return round((nearest.share + chosen.share) / 2, 4)
 
 
+# These weights of the hardened model are tried in turn. Each costs a round of validation.
 COEFFICIENTS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.35, 0.2)
 _BISECTIONS = 2  # A whole step between two coefficients can cost several points of robustness.
+# PGD scores each candidate on this many validation images. More would rank them better, but slowly.
 _ATTACKED_IMAGES = 200
 
 
@@ -269,7 +274,7 @@ class FineTuning:
         return outcome
 
     def load(self, coefficient: float) -> None:
-        """Give the copy the interpolation with this coefficient."""
+        """Load the weight interpolation with this coefficient into the trainable copy."""
         interpolate(self.trainable, self._hardened_weights, coefficient)
 
     @cached_property

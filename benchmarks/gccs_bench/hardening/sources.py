@@ -23,7 +23,7 @@ from ..options.commands import HardenCommand, HardenOptions
 
 @dataclass(frozen=True)
 class FromFlags:
-    """The model and the data that a command names."""
+    """Opens the model and the data that a command names."""
 
     options: HardenCommand
 
@@ -62,7 +62,7 @@ class FromFlags:
 
 @dataclass(frozen=True)
 class FromMemory:
-    """The model and the data sets of a Python call. Only copies of the model are ever run."""
+    """Opens the model and the data sets of a Python call. Only copies of the model are ever run."""
 
     options: HardenOptions
     model: nn.Module
@@ -77,6 +77,7 @@ class FromMemory:
         return open_in_memory(copied(self.model), _stated(self.options), data, device)
 
     def reopen(self, folder: Path, given: OpenedModel, device: torch.device) -> OpenedModel:
+        """Open a fresh copy of the caller's model, with the weights exported to `folder`."""
         model = copied(self.model)
         load(without_normalisation(model), safetensors.torch.load((folder / WEIGHTS).read_bytes()))
         return open_in_memory(model, given.options, given.data, device)
@@ -109,23 +110,33 @@ def load(network: nn.Module, weights: dict[str, Tensor]) -> None:
         load_weights(network, network.state_dict() | weights)
 
 
+# Without a validation set, this share of the test images is taken for one, up to this many. More
+# would make the choice surer, but the report less precise.
 _VALIDATION_SHARE, _MOST_VALIDATION = 0.5, 2000
-_NAMED = 5
+_NAMED = 5  # A message names at most this many classes.
 
 
 @dataclass(frozen=True)
 class HardeningSplits:
-    """Hardening's splits. The model is not known to have seen a validation or test image."""
+    """Holds hardening's splits. The model is not known to have seen a validation or test image.
+
+    Attributes:
+        unseen: The test images before any split, on which the input is checked.
+        stated: The test images that --trained-on ruled out, as later audits must too.
+        kept: The outputs whose classes have training images.
+        description: A sentence that says where the validation images come from.
+    """
 
     data: Dataset
     validation: Split
-    unseen: Split  # The test images before any split, on which the input is checked.
-    stated: Split  # The test images that --trained-on ruled out, as later audits must too.
-    kept: list[int]  # The outputs whose classes have training images.
-    description: str  # It says where the validation images come from.
+    unseen: Split
+    stated: Split
+    kept: list[int]
+    description: str
 
 
 def split_images(opened: OpenedModel, options: HardenOptions) -> HardeningSplits:
+    """Return the training, validation and test images, or raise if a class would lack some."""
     data = opened.data
     if data.validation or options.validation_set:
         data = with_validation(data, options, "hardening")

@@ -35,6 +35,8 @@ _LEAST_CORRELATION = 0.7
 
 
 class _Bypassed(nn.Module):
+    """Runs a copy of the network, and notes in `mended` whether any step needed a bypass."""
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = copy.deepcopy(network)  # Its buffers could end up in the graph.
@@ -51,7 +53,7 @@ class _Bypassed(nn.Module):
 
 
 def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
-    """Return the copy, or None if there is nothing to bypass or the model will not run that way."""
+    """Return a differentiable copy, or None if it is not needed or the model fails that way."""
     try:
         copied = _Bypassed(network)
         copied(images.clone().requires_grad_())
@@ -83,6 +85,7 @@ def _soft_step(x: Tensor) -> Tensor:
 
 
 def _soft_form(call: Call) -> Tensor | None:
+    """Return a differentiable surrogate for a rounding, comparison or cast, or else None."""
     x = call.input
     if call.name in _ROUNDINGS:
         return x
@@ -108,6 +111,8 @@ def _is_label_of(logits: Tensor, output: Tensor) -> bool:
 
 
 class _Steps(TorchFunctionMode):
+    """Notes whether a forward pass rounds or compares a tensor that has a gradient."""
+
     found = False
 
     def __torch_function__(
@@ -119,6 +124,8 @@ class _Steps(TorchFunctionMode):
 
 
 class _Reconnected(TorchFunctionMode):
+    """Gives a surrogate gradient to each operation of a forward pass that would have none."""
+
     def __init__(self) -> None:
         super().__init__()
         self.mended = False

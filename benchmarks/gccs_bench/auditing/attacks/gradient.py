@@ -1,10 +1,4 @@
-"""The audit's gradient attacks at a fixed budget, and the gradients that they follow.
-
-Gradient ascent zigzags between the target's rivals. Here a small linear program mixes the points
-so far, and its dual weights for the rivals choose the next corner of the ball. That is Dantzig and
-Wolfe's (1960) column generation, so on a linear model it ends at the optimum. The nearest attack
-is the Frank-Wolfe attack (Chen et al. 2020), which mixes in one corner at a time with fixed steps.
-"""
+"""The audit's gradient attacks at a fixed budget, and the gradients that they follow."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,7 +30,7 @@ _NOISY_MOMENTUM = 0.8
 
 
 class Ascent:
-    """Projected gradient ascent (Madry et al. 2018) with momentum (Dong et al. 2018).
+    """Takes steps of PGD (Madry et al. 2018) with momentum (Dong et al. 2018).
 
     The caller computes each gradient, and may drop images between the steps. Steps follow only
     the gradient's direction, so the scale of the logits has no effect.
@@ -61,7 +55,7 @@ class Ascent:
 
 @dataclass(frozen=True)
 class GradientSource:
-    """The gradient of the margin. It is the model's own, unless a field says otherwise.
+    """Computes the margin's gradient, which is the model's own unless a field says otherwise.
 
     Attributes:
         surrogate: A network whose gradient is followed in place of the model's.
@@ -120,7 +114,7 @@ class GradientSource:
         return ascent.points
 
     def smoothed_for(self, norm: Norm, eps: float, rows: Tensor | None = None) -> "GradientSource":
-        """Return this source with a smoothing for attacks of this size, on `rows` or on any."""
+        """Return a copy whose smoothing suits attacks of this size, measured on a few images."""
         sample = self.model.is_open.nonzero().squeeze(1) if rows is None else rows
         if not len(sample):
             return self
@@ -165,6 +159,7 @@ class GradientSource:
 
 
 def own_source(model: ModelUnderAttack) -> GradientSource:
+    """Return the model's own gradient, averaged over several calls if the model is random."""
     return GradientSource(model, draws=model.draws)
 
 
@@ -249,8 +244,8 @@ def survivors_of_stock_pgd(search: Search, rows: Tensor, least: float) -> int:
         ball, labels = search.ball(pool), model.y[pool]
         ascent = Ascent(ball, ball.random_point())
         for _ in range(_LIBRARY_STEPS):
-            one_batch = partial(_cross_entropy_gradient, model, ascent.points, labels)
-            batches = model.batch.map(one_batch, len(labels))
+            batch_gradient = partial(_cross_entropy_gradient, model, ascent.points, labels)
+            batches = model.batch.map(batch_gradient, len(labels))
             gradient, predictions = map(torch.cat, zip(*batches, strict=True))
             is_correct = predictions.cpu() == labels
             left -= int((~is_correct).sum())
@@ -285,6 +280,7 @@ MIXED_AT_ONCE = 32
 
 
 def mix_best_points(search: Search, source: GradientSource) -> None:
+    """Run `best_mixture` from each robust image's best point, and record the results."""
     for rows in search.rows().split(MIXED_AT_ONCE) if search.still_robust.any() else ():
         start, aim = search.model.on_device(search.adversarial, rows), search.model.aim[rows]
         points = best_mixture(source, search.ball(rows), start, aim)
@@ -292,7 +288,16 @@ def mix_best_points(search: Search, source: GradientSource) -> None:
 
 
 def best_mixture(source: GradientSource, ball: Ball, start: Tensor, aim: Aim) -> Tensor:
-    """Return the best mixtures. An image leaves on success, or once the dual bound rules it out."""
+    """Return the convex combinations of points that do best in a targeted attack.
+
+    Gradient ascent zigzags between the classes that rival the target. Here a small linear program
+    mixes the points so far, and its dual weights for the rivals choose the next corner of the ball.
+    An image is dropped once its attack succeeds, or once the dual bound rules success out.
+
+    This is Dantzig and Wolfe's (1960) column generation, so on a linear model it ends at the
+    optimum. The nearest attack is the Frank-Wolfe attack (Chen et al. 2020), which mixes in one
+    corner at a time with fixed steps.
+    """
     model, places = source.model, torch.arange(len(start))
     if ball.norm.is_whole:  # A mixture of its points lies outside the ball.
         return start

@@ -1,14 +1,8 @@
-"""The audit's attacks that need no gradient.
+"""Attacks that need no gradient, and the measurement of a model whose outputs are random.
 
-Unlike their Square Attack, it works in every norm, can start from the gradients' best point, and
-returns each image's margin. The cascade needs that margin to see whether this search outdoes the
-gradients before any of its attacks has succeeded.
-
-The nearest relative is CornerSearch (Croce and Hein 2019), which ranks single changes in the same
-way and then samples sets of them. Here the budget is small enough to try every set.
-
-The attack is expectation over transformation (Athalye et al. 2018), as in AutoAttack's `rand`
-version. Here each example is also pushed on past the boundary of the mean outputs.
+`square_search` is a random search over square patches, and `enumerate_changes` tries every change
+within a small L0 budget. `chances` and `settle` measure a random model's expected accuracy, and
+choose the examples on which it is lowest.
 """
 
 import math
@@ -30,7 +24,13 @@ _FIRST_AREA, _REFINING_AREA, _LAST_AREA = 0.4, 0.04, 0.004
 
 
 def square_search(search: Search, rows: Tensor, queries: int, *, from_best: bool = False) -> Tensor:
-    """Search from random stripes or from the best points, and return the highest margins."""
+    """Run a random search over square patches, and return each image's highest margin.
+
+    The nearest relative is Square Attack (Andriushchenko et al. 2020). This search works in every
+    norm, and can start from the gradient attacks' best points in place of random stripes. The
+    margins show whether it outdoes the gradient attacks even before any of its own attacks has
+    succeeded.
+    """
     first_area = _REFINING_AREA if from_best else _FIRST_AREA
     reached = torch.full((len(rows),), -torch.inf)
     model = search.model
@@ -81,7 +81,7 @@ _LEAST_BYTES = 100_000
 
 
 def is_affordable(search: Search, most_bytes: float) -> bool:
-    """Return whether the passes for one image have at most these bytes of activations in all."""
+    """Return whether trying every L0 change of one image fits in these bytes of activations."""
     model = search.model
     if not search.norm.is_whole or model.is_random or search.eps > math.log2(1 + most_bytes):
         return False
@@ -91,18 +91,22 @@ def is_affordable(search: Search, most_bytes: float) -> bool:
 
 
 def enumerate_changes(search: Search) -> None:
-    """Try each image's sets of changes, most promising first, until one is misclassified."""
+    """Try each image's sets of L0 changes, most promising first, until one is misclassified.
+
+    The nearest relative is CornerSearch (Croce and Hein 2019), which also ranks single changes and
+    then samples sets of them. Here the budget is small enough to try every set.
+    """
     for row in search.rows().split(1) if search.still_robust.any() else ():
         clean = search.model.x[row].flatten().cpu()
         levels, places = torch.stack([clean != 0, clean != 1]).nonzero().T
         singles = torch.arange(len(places))
-        worth = _tried(search, row, places[:, None], levels[:, None])
+        single_margins = _tried(search, row, places[:, None], levels[:, None])
         for size in range(2, int(search.eps) + 1):
             if not search.still_robust[row]:
                 break
             sets = torch.combinations(singles, size)
             sets = sets[(places[sets].sort().values.diff() > 0).all(dim=1)]
-            sets = sets[worth[sets].sum(dim=1).argsort(descending=True)]
+            sets = sets[single_margins[sets].sum(dim=1).argsort(descending=True)]
             _tried(search, row, places[sets], levels[sets])
 
 
@@ -124,6 +128,7 @@ EXPECTED = "expected"
 # The reported accuracy is measured over this many draws, and each image's example is chosen over
 # fewer. More draws give less noise, at one pass each.
 MEASURING_DRAWS, _CHOOSING_DRAWS = 100, 16
+# This run pushes each example on past the decision boundary of the mean outputs.
 _PUSH = StepSchedule(20, first_step=0.5)
 
 
@@ -150,10 +155,13 @@ def likeliest(chance: Tensor, among: Tensor) -> Tensor:
 
 
 def settle(search: Search, sources: list[GradientSource], images: Tensor, chance: Tensor) -> Tensor:
-    """Return the chances on the best examples, given the `images` that a smaller budget left.
+    """Choose a random model's final examples, and return its expected accuracy on each.
 
-    The cascade leaves an image at the boundary of the mean outputs, where half the draws are still
-    right, and skips those that the mean gets wrong. So every image is pushed on from there.
+    `images` are the examples from the smaller budget, and `chance` is the expected accuracy on each
+    of them. The cascade stops at the decision boundary of the mean outputs, where half the draws
+    are still correct, and skips the images that the mean misclassifies. So every example is pushed
+    on from there, by expectation over transformation (Athalye et al. 2018) as in AutoAttack's
+    `rand` version.
     """
     model = search.model
     candidates = [images, search.adversarial]

@@ -11,7 +11,7 @@ from .model import Aim
 from .schedule import EACH_CLASS, RESTARTS, RadiusRound, Start, StepSchedule
 from .search import NearestExamples, per_image
 
-# The first run learns each image's scale, so its radius may treble in one step.
+# The first run has no estimate of the distance yet, so its radius may treble in one step.
 _SCALE = RadiusRound(StepSchedule(8), 2)
 # A distance is small if it is under this share of the distance from a black image to a white one,
 # which is half a grey level in each pixel. Beyond that, a flat margin can stall two runs alike.
@@ -39,7 +39,7 @@ _MIXING_SHARES, _MOST_MIXINGS = (0.97, 0.994), 6
 
 
 class MinimumNormAttack:
-    """Finds each image's nearest adversarial example with one gradient.
+    """Finds each image's nearest adversarial example, by following one source of gradients.
 
     The nearest relative is the Fast Minimum-Norm attack (Pintor et al. 2021), which also adapts the
     radius of a ball while it climbs the margin. Here each pair of image and wrong class has a ball
@@ -61,11 +61,12 @@ class MinimumNormAttack:
         self.diameter = self.norm.diameter(self.model.x[0].numel())
 
     def rows(self) -> Tensor:
+        """Return the images whose distance could still shrink and has not converged."""
         rows = self.nearest.rows()
         return rows[~self.has_converged[rows]]
 
     def estimate_scale(self) -> None:
-        """Learn each image's scale, with plain gradients towards the highest wrong class."""
+        """Estimate each distance roughly, with plain gradients towards the highest wrong class."""
         for rows in self.model.pools(self.rows()):
             radii, aim = self.nearest.distances[rows], self.model.aim[rows]
             found = self._run(rows, aim, radii, "clean", _SCALE, self.plain_source)
@@ -99,6 +100,7 @@ class MinimumNormAttack:
         nearest.tighten(converged)
 
     def run_round(self, name: str, planned: RadiusRound) -> None:
+        """Run the round called `name` on the images that have not converged."""
         rows, source, known = self.rows(), self._smoothed(), self.estimates.shape[1]
         if name == EACH_CLASS:
             classes = torch.arange(min(planned.classes, known))
@@ -133,7 +135,7 @@ class MinimumNormAttack:
             self._mix()
 
     def _mix(self) -> None:
-        """Try for a little less than each distance, and for less again while that works."""
+        """Try `best_mixture` just inside each distance, and again while the distance shrinks."""
         nearest, model = self.nearest, self.model
         for share in _MIXING_SHARES:
             rows = self.rows()

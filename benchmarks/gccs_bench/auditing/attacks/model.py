@@ -23,7 +23,7 @@ from .schedule import MOST_COMPETITORS
 
 @dataclass(frozen=True)
 class Aim:
-    """The attacker wants any class but the one in `classes`, or that class if it is targeted.
+    """Holds the attacker's goal: any class but `classes`, or that class in a targeted attack.
 
     Attributes:
         competitors: The wrong class that an untargeted run moves towards. Without it, the run
@@ -47,6 +47,7 @@ class Aim:
         return self._with_each(lambda tensor: sent(tensor, device))
 
     def towards(self, competitors: Tensor | None) -> "Aim":
+        """Return the aim with a wrong class for each run. A targeted aim keeps its targets."""
         return self if self.is_targeted else replace(self, competitors=competitors)
 
     def margins(self, z: Tensor) -> Tensor:
@@ -88,12 +89,13 @@ def largest_batch(device: torch.device, bytes_per_image: int) -> int:
 
 
 def free_batch(device: torch.device, bytes_per_image: int) -> int:
+    """Return how many images cost hardly more in one call than a single image does."""
     share = _CPU_FREE_SHARE if device.type == "cpu" else _ACCELERATOR_FREE_SHARE
     return min(round(share * largest_batch(device, bytes_per_image)), usual_batch(device) // 4)
 
 
 def activation_bytes(network: nn.Module, images: Tensor) -> int:
-    """Return the bytes that a backward pass needs kept for each image."""
+    """Return the bytes of activations that one image keeps for the backward pass."""
     kept: dict[int, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:
@@ -112,7 +114,7 @@ Network = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """How a model is called. By default, it is called as its user would call it."""
+    """Holds the layout and precision that speed up a model's calls. The default changes neither."""
 
     channels_last: bool = False
     bf16: bool = False
@@ -172,7 +174,7 @@ _POOLED_BATCHES = 4
 
 
 class ModelUnderAttack:
-    """A model and one chunk of images. Every attack calls the model through `logits`.
+    """Holds a model and one chunk of images. Every attack calls the model through `logits`.
 
     The images stay on the device where the caller has them, and all small tensors are on the CPU.
     If the model is random, its scores are the mean of `draws` calls.
@@ -236,7 +238,7 @@ class ModelUnderAttack:
         return checked(torch.cat(self.batch.map(mean, len(points))))
 
     def predict(self, points: Tensor) -> Tensor:
-        """Return the classes that the user's own call would give, which settle any example."""
+        """Return the classes from a call with no shortcuts, exactly as the user would get them."""
         return self.scores(points, shortcuts=NO_SHORTCUTS).argmax(dim=1)
 
     def take_shortcuts(self) -> None:
@@ -247,6 +249,7 @@ class ModelUnderAttack:
                 self.shortcuts = self.batch.retry(self._fastest_shortcuts)
 
     def aimed_at(self, targets: Tensor) -> "ModelUnderAttack":
+        """Return a copy for a targeted attack, whose margins are those of the targets."""
         aimed = copy.copy(self)
         aimed.aim = aim = Aim(targets, is_targeted=True)
         gaps = [aim[rows].margins(self.scores(self.images(rows))) for rows in self.batches()]
@@ -255,6 +258,7 @@ class ModelUnderAttack:
         return aimed
 
     def with_network(self, network: nn.Module) -> "ModelUnderAttack":
+        """Return the same images and aim with another network in place of this one."""
         other = ModelUnderAttack(Guarded(network), self.x, self.y, self.batch_size)
         other.take_shortcuts()
         return other.aimed_at(self.aim.classes) if self.aim.is_targeted else other
@@ -303,12 +307,14 @@ class ModelUnderAttack:
         return sent(rows_of(images, rows), self.device)
 
     def same_draw(self, seed: int) -> AbstractContextManager[None]:
+        """Return a context in which a random model makes the draws that `seed` fixes."""
         return seeded(seed, self.device) if self.is_random else nullcontext()
 
     def _sample(self) -> Tensor:
         return sent(self.x[: min(2, self.batch_size)], self.device)
 
     def _survey(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the clean predictions, top logits' leads, nearest wrong classes and margins."""
         z = self.scores(self.images(rows))
         top = z.topk(2).values
         return z.argmax(dim=1), top[:, 0] - top[:, 1], *nearest_classes(z, self.y[rows])

@@ -50,7 +50,7 @@ Outcomes = dict[int, Any]
 
 @dataclass(frozen=True)
 class _Comparison:
-    """A comparison with one result for each image. `sign` is 1 if it asks for left > right."""
+    """Describes a comparison with one result for each image. `sign` is 1 for left > right."""
 
     left: Tensor
     right: Tensor | float
@@ -65,13 +65,14 @@ class _Comparison:
         return torch.full_like(result, outcome)
 
     def shortfall(self, outcome: Any) -> Tensor:
+        """Return how far the inputs are from giving this outcome without being forced."""
         lead = self.sign * (self.left - self.right)
         return (-lead if outcome else lead).relu().sum()
 
 
 @dataclass(frozen=True)
 class _Selection:
-    """An argmax, argmin or topk. `sign` is 1 if it takes the highest value."""
+    """Describes an argmax, argmin or topk. `sign` is 1 if it takes the highest value."""
 
     values: Tensor
     dim: int | None
@@ -105,7 +106,7 @@ class _Selection:
 
 @dataclass(frozen=True)
 class _Number:
-    """A value that leaves torch by `item` or `float`, after which no comparison can be seen."""
+    """Describes a value that leaves torch by `item` or `float`, so its comparisons are hidden."""
 
     value: Tensor
     shape, outcome_type = torch.Size(), tuple
@@ -182,7 +183,7 @@ def _forcing(outcomes: Outcomes) -> Iterator[_Choices]:
 
 @dataclass
 class Path:
-    """The model with some of its choices forced.
+    """Runs the model with some of its choices forced.
 
     `is_looped` says whether the model makes its choices for one image after another.
     """
@@ -217,7 +218,7 @@ class Path:
 
 @dataclass(frozen=True)
 class _Members:
-    """The outputs of one member of a vote, or the mean or the median of all members' outputs."""
+    """Returns the outputs of one member of a vote, or the mean or median of all its members."""
 
     network: Network
     classes: int
@@ -249,7 +250,7 @@ def _members(network: Network, x: Tensor, classes: int) -> list[Tensor]:
 
 
 def other_paths(model: ModelUnderAttack, images: Tensor) -> list[Path]:
-    """Return a surrogate for each path that has a gradient, and its own outputs on these images."""
+    """Return a surrogate for each path that has a gradient and distinct outputs on these images."""
     z, made = _tried(model, images, {})
     if z is None or not made:
         return []

@@ -11,7 +11,8 @@ from .model import nearest_classes
 from .schedule import LONG, MARGIN, RESTARTS, TARGETED, Effort, Start, StepSchedule
 from .search import Search
 
-# Until an improvement has been measured, a run is assumed to close this share of a clean margin.
+# The reach is the share of a clean margin that another run may close. A pair of image and wrong
+# class is within reach if it lacks no more than that. The reach starts at this value.
 _FIRST_REACH = 0.2
 # This quantile of a round's improvements counts as large. A higher one restarts more pairs.
 _LARGE_GAIN = 0.9
@@ -46,14 +47,14 @@ _MOST_BF16_STEPS = 30
 
 @dataclass
 class GradientStages:
-    """Ever longer runs of PGD with one gradient, on ever fewer pairs of image and wrong class.
+    """Runs ever longer PGD with one source of gradients, on ever fewer images and wrong classes.
 
-    The nearest relative is Adaptive Auto Attack (Liu et al. 2022), which also moves iterations
-    from hopeless images to promising ones, by discarding a fixed share. Here each round measures
-    how much its runs improved on the shorter ones before them. The next round takes every pair
-    whose remaining margin is under a few times that improvement, which is called the reach. On a
-    nearly linear model the improvements vanish at once. On a flat margin they last, and so do the
-    rounds.
+    The nearest relative is Adaptive Auto Attack (Liu et al. 2022), which also moves iterations from
+    hopeless images to promising ones, by discarding those that are hardest to attack. Here each
+    round measures how much its runs improved on the shorter ones before them. A few times that
+    improvement is called the reach. The next round takes every pair of image and wrong class whose
+    remaining margin is under the reach. On a nearly linear model the improvements vanish at once.
+    On a flat margin they last, and so do the rounds.
 
     Attributes:
         gap_closed: For each image and wrong class, the share of the clean margin that the best run
@@ -79,6 +80,7 @@ class GradientStages:
         return fast.smoothed_for(self.search.norm, self.search.eps)
 
     def run(self, stage: str) -> None:
+        """Run one of the `WHITE_BOX` stages on the images that are still robust."""
         search = self.search
         if stage == MARGIN:
             fast = replace(self.plain_source, allows_bf16=True)
@@ -154,6 +156,7 @@ class GradientStages:
         return successes
 
     def _measured_reach(self, chosen: Tensor, success_rate: float) -> float:
+        """Return the share of a clean margin that the next round can be expected to close."""
         # A pair that has skipped a round gains two rounds' worth, which says nothing of the next.
         is_typical = chosen & self.ran_last
         gains = self.gains[is_typical if is_typical.any() else chosen]
@@ -171,9 +174,9 @@ class GradientStages:
         least = max(_LEAST_STEPS * len(rows) // steps, self.search.model.free_batch // _REPEATS)
         # The pairs that are still improving may be other ones than those with the least margin.
         improving = self.gains + 1e-6 * torch.rand_like(self.gains)
-        for worth, count in ((self.gap_closed, least), (improving, 0)):
-            best = worth[rows].flatten().argsort(descending=True)[: max(count, _LEAST_RUNS)]
-            positions, ranks = torch.unravel_index(best, worth[rows].shape)
+        for priority, count in ((self.gap_closed, least), (improving, 0)):
+            best = priority[rows].flatten().argsort(descending=True)[: max(count, _LEAST_RUNS)]
+            positions, ranks = torch.unravel_index(best, priority[rows].shape)
             chosen[rows[positions], ranks] = True
         return chosen
 

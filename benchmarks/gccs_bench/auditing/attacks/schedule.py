@@ -25,7 +25,7 @@ Start = Literal["clean", "random", "best"]
 
 @dataclass(frozen=True)
 class StepSchedule:
-    """The step sizes and the smoothing of one run. Step sizes are in units of eps.
+    """Holds the step sizes and the smoothing of one run. Step sizes are in units of eps.
 
     Attributes:
         first_step: Steps decay from this size. The default can cross the whole ball.
@@ -52,7 +52,7 @@ class StepSchedule:
 
 @dataclass(frozen=True)
 class RadiusRound:
-    """One round of the search for smallest perturbations.
+    """Describes one round of the search for smallest perturbations.
 
     Attributes:
         first_change: The largest relative change of a radius in the first step. It decays to zero.
@@ -64,6 +64,7 @@ class RadiusRound:
     classes: int = 1
 
     def changes(self) -> Iterator[float]:
+        """Yield the largest relative change of a radius that each step allows."""
         steps = self.schedule.steps
         return (self.first_change * (1 - step / steps) ** 2 for step in range(steps))
 
@@ -83,7 +84,7 @@ def _distance_rounds(
 
 @dataclass(frozen=True)
 class Effort:
-    """How hard the audit tries. Larger numbers find more adversarial examples, and take longer.
+    """Sets how hard the audit tries. Larger numbers find more examples, and take longer.
 
     The efforts are nested. `quick` is `standard` stopped early, and `thorough` goes on from the
     end of `standard`. So more effort is never weaker on any image, and less never costs more.

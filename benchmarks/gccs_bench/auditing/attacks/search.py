@@ -1,4 +1,4 @@
-"""The state of a search: the best adversarial example so far for each image."""
+"""The state of the attacks: each image's best example within a budget, or its nearest one."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -28,7 +28,7 @@ def copy_rows(images: Tensor, rows: Tensor, points: Tensor) -> None:
 
 
 class Search:
-    """The best that the attacks have found for each image, within one budget.
+    """Holds the best point that the attacks have found for each image, within one budget.
 
     Examples from the search at a `smaller` budget count here too, and their images are skipped.
 
@@ -72,6 +72,7 @@ class Search:
         return self.still_robust | self.model.is_exempt
 
     def rows(self) -> Tensor:
+        """Return the indices of the images that are still robust."""
         return self.still_robust.nonzero().squeeze(1)
 
     def ball(self, rows: Tensor) -> Ball:
@@ -132,7 +133,7 @@ class Search:
         self.left_after[reported_as or stage] = int(self.survived.sum())
 
 
-# The error is measured on this many images, at two passes each.
+# TF32's rounding error is measured on this many images, at two passes each.
 _IMAGES = 16
 # The bound is this multiple of the median error. A larger one makes the distances slightly longer.
 _SAFETY = 3
@@ -143,7 +144,7 @@ _DROPPED_BITS = 13
 
 
 def tf32_error(model: ModelUnderAttack) -> float:
-    """Return a bound on nearly all changes in a margin, as a share of the outputs' size."""
+    """Estimate how far TF32 rounding can move a margin, as a share of the outputs' size."""
     images = model.images(torch.arange(min(_IMAGES, len(model.x))))
     with _InTF32() as mode:
         rounded = model.scores(images)
@@ -155,6 +156,8 @@ def tf32_error(model: ModelUnderAttack) -> float:
 
 
 class _InTF32(TorchFunctionMode):
+    """Rounds the inputs and weights of convolutions to TF32, as a GPU may."""
+
     has_rounded = False
 
     def __torch_function__(
@@ -179,6 +182,8 @@ _BISECTIONS = 10
 
 
 class NearestExamples:
+    """Holds the nearest adversarial example found so far for each image, and its distance."""
+
     SAVED = ("points", "distances", "predictions")
 
     def __init__(self, model: ModelUnderAttack, norm: Norm) -> None:
@@ -200,6 +205,7 @@ class NearestExamples:
         return self.model.on_device(self.points, rows)
 
     def least_margins(self, z: Tensor) -> Tensor:
+        """Return the margin that each example needs, so that rounding cannot undo it."""
         return self.clearance * z.abs().amax(dim=1)
 
     def record(

@@ -29,6 +29,8 @@ def plain_name(written: str) -> str:
 
 
 class Call:
+    """Holds one intercepted call of a torch function, so that it can be inspected or rerun."""
+
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
         self.function, self.args, self.kwargs = function, args, kwargs
         self._written = getattr(function, "__name__", "").partition(".")[0]  # As in relu.default.
@@ -77,12 +79,13 @@ _LEAST_EXPONENT = -30
 
 @dataclass(frozen=True)
 class Smoothing:
-    """How far an attack moves the inputs of each activation, in the order of the calls."""
+    """Holds how far an attack moves the inputs of each activation, in the order of the calls."""
 
     distances: Sequence[float] = ()
 
     @classmethod
     def between(cls, network: Network, clean: Tensor, attacked: Tensor) -> "Smoothing":
+        """Measure how far each activation's inputs move from `clean` to `attacked`."""
         before, after = _inputs(network, clean), _inputs(network, attacked)
         distances = [_distance(*pair) for pair in zip(before, after, strict=False)]
         return cls(torch.stack(distances).tolist() if distances else ())
@@ -132,6 +135,8 @@ class _Activations(TorchFunctionMode):
 
 
 class _Recorded(_Activations):
+    """Records the input of each activation."""
+
     def __init__(self) -> None:
         super().__init__()
         self.inputs: list[Tensor] = []
@@ -142,6 +147,8 @@ class _Recorded(_Activations):
 
 
 class _Smoothed(_Activations):
+    """Replaces each activation's gradient with one that is smoothed over the next of `widths`."""
+
     def __init__(self, widths: list[float]) -> None:
         super().__init__()
         self.widths, self.in_forward = iter(widths), True
