@@ -132,8 +132,9 @@ _CALLS_BETWEEN_READINGS = 50
 class PixelRangeCheck:
     """Warns once when a batch lies far outside [0, 1].
 
-    Reading a verdict from an accelerator makes the host wait. So every batch is judged there, but
-    the host asks only at the first call and then at intervals, and the warning may come late.
+    Reading a result from an accelerator makes the host wait. So every batch is checked on the
+    device, but the host reads only at the first call and then at intervals. The warning may
+    therefore come late.
     """
 
     def __init__(self) -> None:

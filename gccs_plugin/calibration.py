@@ -24,7 +24,7 @@ _LINEAR_BELOW = -30  # Below this, log(softplus(u)) equals u to 13 digits.
 
 @dataclass(frozen=True)
 class Calibration:
-    """Holds what was fitted on held-out images, after Platt scaling (1999).
+    """Holds a calibration that was fitted on held-out images, as in Platt scaling (1999).
 
     It differs in its link function, which is a power of a softplus. The fields are plain numbers,
     so that they follow no device or dtype and fit in a checkpoint's config.
@@ -55,6 +55,7 @@ class Calibration:
         return _logits(head, z, z.new_tensor(self.link)).softmax(dim=1)
 
     def ood_scores(self, head: VoronoiHead, z: Tensor) -> Tensor:
+        """Return each output's distance to its nearest centre, divided by that class's radius."""
         distances, nearest = head.distances(z).min(dim=1)
         return distances / z.new_tensor(self.radii)[nearest]
 

@@ -133,7 +133,7 @@ def _layer_tensors(model: GCCSClassifier, *, keep_vars: bool = False) -> dict[st
 
 
 def _check_sizes(tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
-    """Refuse a config whose few digits would ask for all the memory that there is."""
+    """Refuse a config whose sizes would make loading exhaust the memory."""
     if config["input_shape"] is not None:
         check_image_shape(config["input_shape"], "It")
     if surgery := config["surgery"]:
@@ -204,7 +204,10 @@ def _restore(
 def outputs_differ(
     model: GCCSClassifier, tensors: dict[str, Tensor], config: dict[str, Any]
 ) -> bool:
-    """Return whether the outputs differ from the saved model's. A random model stored none."""
+    """Return whether the outputs on the probe images differ from the saved model's.
+
+    A checkpoint without such outputs, as of a randomised model, gives False.
+    """
     if config["input_shape"] is None:
         return False
     output = _repeatable_probe(model, tuple(config["input_shape"]))

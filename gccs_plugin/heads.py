@@ -138,6 +138,8 @@ def _hugging_face_layers(model: nn.Module) -> list[Layer] | None:
 
 
 class _ShallowTracer(fx.Tracer):
+    """Traces a module's own `forward`, and treats each submodule as one operation."""
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
 

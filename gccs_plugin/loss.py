@@ -16,7 +16,7 @@ class ClassGroups:
     """Groups a batch's samples by class, into at most min(N, D) slots."""
 
     def __init__(self, classes: Tensor, counted: Tensor, num_classes: int) -> None:
-        """`counted` is 1 for a sample that takes part and 0 for an ignored one."""
+        """Group the samples. `counted` is 1 for one that takes part, and 0 for an ignored one."""
         size = len(classes)
         if num_classes <= size:
             self.slots = classes

@@ -94,13 +94,13 @@ def _features(model: nn.Module, layers: Sequence[Layer], x: Tensor) -> tuple[Ten
     pooled = {layer: torch.zeros(len(x), layer.weight[0].numel()) for layer in layers}
     rebuilt, bias_gain = torch.zeros(z.shape), 0.0
     for (layer, given, _), gradient in zip(calls, gradients, strict=True):
-        places, shares = (part.cpu().float() for part in _by_place(layer, given, gradient))
-        features = (shares[..., None] * places).sum(dim=1)
+        inputs, coefficients = (part.cpu().float() for part in _by_place(layer, given, gradient))
+        features = (coefficients[..., None] * inputs).sum(dim=1)
         pooled[layer] += features
         rebuilt += features @ layer.weight.detach().cpu().float().flatten(1).T
         if layer.bias is not None:
-            bias_gain += float(shares[0].sum())
-            rebuilt += shares[0].sum() * layer.bias.detach().cpu()
+            bias_gain += float(coefficients[0].sum())
+            rebuilt += coefficients[0].sum() * layer.bias.detach().cpu()
     z = z.detach().cpu().float()
     if not z.isfinite().all():
         raise ValueError("Cannot solve the head: some of the model's outputs are NaN or infinite.")

@@ -29,6 +29,8 @@ class TrainingLoss(nn.CrossEntropyLoss):
 
 
 class AnyDevicePGD(ProjectedGradientDescentPyTorch):
+    """Runs ART's PGD, with a projection that also works on devices without float64."""
+
     @staticmethod
     def _projection(values: Tensor, *arguments: Any, **options: Any) -> Tensor:
         """Project on the CPU unless this is CUDA, since ART uses float64 and MPS lacks it."""
@@ -38,6 +40,8 @@ class AnyDevicePGD(ProjectedGradientDescentPyTorch):
 
 
 class Estimator(PyTorchClassifier):
+    """Adapts ART's classifier so that it keeps the model's device, mode and gradients."""
+
     _loss: nn.Module
     _model: nn.Module
 
@@ -59,7 +63,7 @@ class Estimator(PyTorchClassifier):
 
     @property
     def is_rnn(self) -> bool:
-        """Deny being recurrent, or ART would attack in train mode for cuDNN's sake."""
+        """Return False, since ART would attack a recurrent model in train mode for cuDNN's sake."""
         return False
 
     @is_rnn.setter

@@ -75,6 +75,8 @@ class AttackError(RuntimeError):
 
 @dataclass(frozen=True)
 class Threat:
+    """Holds a threat model: a norm, and the budget `eps` in that norm."""
+
     norm: Norm
     eps: float
 
@@ -86,6 +88,7 @@ class Threat:
         return self.norm.size(adversarial - x) <= self.norm.with_rounding(self.eps, x[0].numel())
 
     def check(self, adversarial: Tensor, x: Tensor, source: str) -> None:
+        """Raise AttackError unless the examples are shaped like `x`, in [0, 1] and in budget."""
         if adversarial.shape != x.shape:
             raise AttackError(f"{source} returned {describe(adversarial)} for {describe(x)}.")
         if not ((adversarial >= 0) & (adversarial <= 1)).all():

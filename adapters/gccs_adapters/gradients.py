@@ -34,7 +34,7 @@ def gradient_failure(model: nn.Module, images: Tensor) -> str | None:
 def _lack_of_gradient(model: nn.Module, points: Tensor) -> str | None:
     try:
         total = model(points)[:, -1].sum()
-    except RuntimeError as error:  # It takes only images that carry no gradient.
+    except RuntimeError as error:  # The model runs only on images that do not require a gradient.
         if is_out_of_memory(error):
             raise
         return _first_line(error)
@@ -43,9 +43,8 @@ def _lack_of_gradient(model: nn.Module, points: Tensor) -> str | None:
     try:
         (gradient,) = torch.autograd.grad(total, points, allow_unused=True)
     except RuntimeError as error:
-        lacks_kernel = "not implemented for" in str(
-            error
-        )  # Then only this dtype or device lacks it.
+        # These words mean that the derivative exists, but not for this dtype or device.
+        lacks_kernel = "not implemented for" in str(error)
         is_undefined = isinstance(error, NotImplementedError) and not lacks_kernel
         if not (is_undefined or _NO_DERIVATIVE.search(str(error))):
             raise

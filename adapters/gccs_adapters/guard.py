@@ -1,4 +1,4 @@
-"""Keeps the caller's model and random state out of a toolkit's reach."""
+"""Wrappers and contexts that keep an attack from changing the caller's model or random state."""
 
 import copy
 import random
@@ -45,9 +45,9 @@ class Guarded(nn.Module):
         self.is_graph = any(isinstance(part, _GRAPHS) for part in model.modules())
         self.is_recurrent = is_recurrent(model)
         self.training = False
-        # The type that the model takes, while it is `kept_frozen`.
+        # This is the model's input dtype while `kept_frozen` is active, and None otherwise.
         self.fixed_dtype: torch.dtype | None = None
-        # Found at the first call that returns one number for each image.
+        # These two are set by the first call that returns one number for each image.
         self._scale: Scale | None = None
         self.label_output: LabelOutput | None = None
         self._masks_classes = False
@@ -64,7 +64,7 @@ class Guarded(nn.Module):
 
     @override
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Attacks call this, but fill no weight's gradient; those there are the caller's."""
+        """Do nothing. Attacks call this, but any gradients on the weights are the caller's."""
 
     def forward(self, x: Tensor) -> Tensor:
         z = self._outputs(x, training=self.training)
@@ -95,10 +95,10 @@ class Guarded(nn.Module):
 
     def _outputs(self, x: Tensor, *, training: bool) -> Tensor:
         dtype = self.fixed_dtype or placement(self.model)[1]
-        # Copied, since a model may normalise in place.
-        if self.fixed_dtype and x.ndim == 4 and x.stride(1) == 1:  # Channels last, on purpose.
+        # The images are copied, since a model may normalise in place.
+        if self.fixed_dtype and x.ndim == 4 and x.stride(1) == 1:  # Keep a channels-last layout.
             x = x.to(dtype, copy=True)
-        else:  # Flattened, since toolkits call .view on the gradient of a channels-last model too.
+        else:  # Flattening makes the gradient contiguous, which toolkits need for .view.
             x = x.reshape(-1).to(dtype, copy=True).view(x.shape)
         if training and self.model.training:
             # It stays as the caller set it up, frozen batch norm included.
@@ -179,13 +179,16 @@ class Guarded(nn.Module):
 
 
 def abstains(model: nn.Module) -> bool:
-    """Tell whether a guarded model that has been called gives its last column to abstentions."""
+    """Return whether a guarded model's last output column stands for abstention.
+
+    This is known only after the model has been called.
+    """
     outputs = (part.label_output for part in model.modules() if isinstance(part, Guarded))
     return any(output and output.abstains for output in outputs)
 
 
 def _is_masked(z: Tensor) -> Tensor:
-    """Mark the logits of -inf, and those such as -1e9 that stand for it and so overflow here."""
+    """Mark the masked logits: -inf, and values such as -1e9 that overflow when scaled here."""
     # A comparison would look to the audit like a threshold in the model.
     return (z * 1e30).isneginf()
 
@@ -230,6 +233,7 @@ class SelectedOutputs(nn.Module):
 
 
 def as_module(model: object) -> nn.Module:
+    """Return the model as a module that autograd can use, which is a copy only if it must be."""
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     if not isinstance(model, nn.Module):

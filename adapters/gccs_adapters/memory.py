@@ -30,7 +30,7 @@ def batch_limit(images: int | None) -> Iterator[None]:
 
 
 class BatchSize:
-    """The most images that a model gets at once. It is halved whenever memory runs out."""
+    """Holds the most images that a model gets at once, and halves that if memory runs out."""
 
     def __init__(self, most: int) -> None:
         self.size = min(most, _limit.get() or most)

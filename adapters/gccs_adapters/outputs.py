@@ -1,6 +1,7 @@
 """Finds out what a model means when it returns one number for each image.
 
-Both probes are dispatch modes, to which modules, functions and TorchScript all look alike.
+The number may be a binary classifier's score or a label. Both cases are probed with dispatch
+modes, which see the operations of modules, functions and TorchScript alike.
 """
 
 import math
@@ -94,7 +95,7 @@ class LabelOutput:
 
     @classmethod
     def of(cls, run: Run, x: Tensor) -> "LabelOutput | None":
-        """Look for the scores from which the model chose its labels, and return None without."""
+        """Find the scores from which the model chose its labels, or else return None."""
         with (
             torch.no_grad(),
             torch.jit.optimized_execution(should_optimize=False),

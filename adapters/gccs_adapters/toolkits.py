@@ -1,4 +1,4 @@
-"""The two adapters. A toolkit is imported only when it is asked for."""
+"""The adapters for ART and torchattacks. A toolkit is imported only when it is asked for."""
 
 import importlib
 from collections.abc import Sequence
@@ -54,6 +54,7 @@ def to_art(
 
 
 def generate_with_art(method: Any, x: Tensor, y: Tensor, num_classes: int) -> Tensor:
+    """Run an ART attack on tensors, by way of the arrays and one-hot labels that it takes."""
     one_hot = nn.functional.one_hot(y, num_classes).float()
     return torch.from_numpy(method.generate(x.cpu().numpy(), one_hot.cpu().numpy()))
 

@@ -1,4 +1,4 @@
-"""The `gccs` command. It imports torch only once the options are known to be sound."""
+"""The `gccs` command. It imports torch only after the options have been checked."""
 
 import argparse
 import ctypes
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
-    """Call `main` in a process that does nothing else, and so may be tuned for it."""
+    """Call `main` as the entry point, with memory management tuned for the whole process."""
     # Importing torch makes millions of lasting objects. Searching them for garbage, then and at
     # the exit, takes a second.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

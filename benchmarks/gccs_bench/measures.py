@@ -1,4 +1,4 @@
-"""What goes with a figure: its interval, its budget and its warnings."""
+"""Confidence intervals, paired comparisons, budgets and warnings for the reported accuracies."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,10 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Comparison:
-    """One accuracy minus another, as fractions, with a 95% interval and a two-sided p-value."""
+    """Holds a difference of two accuracies, as a fraction, with its 95% interval and p-value.
+
+    The p-value is two-sided.
+    """
 
     difference: float
     interval: Interval
@@ -25,26 +28,28 @@ class Comparison:
 
 
 def in_points(change: Comparison) -> str:
+    """Write a difference and its interval in percentage points."""
     low, high = (100 * end for end in change.interval)
     return f"{100 * change.difference:+.1f} ({_signed(low)} to {_signed(high)})"
 
 
 def _signed(end: float) -> str:
-    """An interval's end is never rounded to zero, since verdicts rest on its side."""
+    """Write an interval's end without rounding it to zero, since verdicts rest on its sign."""
     return f"{end:+.1g}" if 0 < abs(end) < 0.05 else f"{end:+.1f}"
 
 
 def class_weights(labels: ArrayLike) -> np.ndarray:
-    """A weight for each image, with a mean of 1, under which every class counts the same."""
+    """Return a weight for each image, with a mean of 1, under which all classes count the same."""
     _, classes, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
     return len(classes) / (len(counts) * counts[classes])
 
 
 def accuracy_interval(outcomes: ArrayLike, weights: np.ndarray | None = None) -> Interval:
-    """`outcomes` has a 0 or 1 for each image, in one row for each seed.
+    """Return a 95% confidence interval for an accuracy.
 
-    Wilson's interval covers the choice of images; the seeds' spread widens it. Weighted images
-    count as fewer: Kish's effective number.
+    `outcomes` has a 0 or 1 for each image, in one row for each seed. Wilson's interval covers the
+    choice of images, and the spread over the seeds widens it. With `weights`, the number of images
+    is Kish's effective sample size.
     """
     table = np.atleast_2d(np.asarray(outcomes, dtype=float))
     images = table.shape[1]
@@ -63,22 +68,26 @@ def _wilson_interval(right: int, images: int) -> Interval:
     denominator = 2 * (images + z**2)
     centre = (2 * images * accuracy + z**2) / denominator
     reach = z / denominator * math.sqrt(4 * images * accuracy * (1 - accuracy) + z**2)
-    return centre - reach if right > 0 else 0.0, centre + reach if right < images else 1.0
+    return centre - half_width if right > 0 else 0.0, centre + half_width if right < images else 1.0
 
 
 def paired_difference(first: ArrayLike, second: ArrayLike, confidence: float = 0.95) -> Comparison:
-    """Compare two sets of outcomes on the same images and seeds, laid out as above."""
+    """Return the accuracy of `first` minus that of `second`, on the same images and seeds.
+
+    Each has a 0 or 1 for each image, in one row for each seed.
+    """
     quantile = (1 + confidence) / 2
     gaps = np.atleast_2d(np.asarray(first, dtype=float) - np.asarray(second, dtype=float))
     difference = float(gaps.mean())
-    # Agresti and Min's half an image in each cell, which keeps the width above zero.
+    # As in Agresti and Min (2005), each cell of the 2×2 table gets half an image more, which keeps
+    # the interval's width above zero.
     by_image, size = gaps.mean(axis=0), gaps.shape[1] + 2
     centre = by_image.sum() / size
     variance = ((np.square(by_image).sum() + 1) / size - centre**2) / size
     over_images = scipy.stats.norm.ppf(quantile) * variance**0.5
     half_width = float(np.hypot(over_images, _seed_half_width(gaps, quantile)))
     interval = max(-1.0, float(centre - half_width)), min(1.0, float(centre + half_width))
-    if len(gaps) == 1:  # McNemar's exact test.
+    if len(gaps) == 1:  # With one seed, this is McNemar's exact test.
         wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
         p_value = scipy.stats.binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
     else:
@@ -113,6 +122,7 @@ def _is_short(number: float) -> bool:
 
 
 def check_budgets(given: Sequence[float] | None, norm: Norm, flag: str = "--eps") -> None:
+    """Refuse budgets that are invalid in this norm, or absent where it has no default."""
     if given is None and not norm.has_usual_eps:
         raise ValueError(f"--norm {norm.name} needs --eps, such as {norm.example_eps:g}.")
     for eps in given or []:

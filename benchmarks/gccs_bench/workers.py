@@ -65,6 +65,8 @@ def run_forked(tasks: Sequence[Callable[[], T]], processes: int) -> Generator[T,
 
 
 def _start(watched: int, kept_open: int) -> None:
+    """Set up a forked process, which exits when its parent's end of the pipe closes."""
+
     def leave_with_the_parent() -> None:
         os.read(watched, 1)
         os._exit(0)
@@ -94,7 +96,7 @@ _CACHED_ABSENCE = 90  # By default, an NFS client believes for up to 60 s that a
 class Workers:
     """Coordinates this process with the others of its command. By default there are none.
 
-    Its waits have no time limit, since the watch ends this process if another one stops.
+    Its waits have no time limit, since a `Watch` thread ends this process if another one stops.
     """
 
     rank: int = 0
@@ -143,6 +145,7 @@ class Workers:
         return [self.fetch(name) or b"" for name in named]
 
     def barrier(self) -> None:
+        """Wait until every process has called this."""
         if self.store is not None:
             self._barriers += 1
             arrived = self.store.add(key := f"barrier/{self._barriers}", 1)
@@ -151,6 +154,7 @@ class Workers:
                 arrived = self.store.add(key, 0)
 
     def publish(self, name: str, content: bytes) -> None:
+        """Put bytes in the shared store, where any process can `fetch` them by name."""
         if self.store is not None:
             starts = range(0, len(content), _CHUNK_BYTES)
             for number, start in enumerate(starts):
@@ -158,12 +162,14 @@ class Workers:
             self.store.set(f"news/{name}", str(len(starts)))
 
     def fetch(self, name: str) -> bytes | None:
+        """Return the bytes that were published under this name, or None if there are none."""
         if self.store is None or not self.store.check([f"news/{name}"]):
             return None
         chunks = range(int(self.store.get(f"news/{name}")))
         return b"".join(self.store.get(f"news/{name}/{number}") for number in chunks)
 
     def withdraw(self, name: str) -> None:
+        """Delete what was published under this name."""
         if self.store is not None and self.store.delete_key(f"news/{name}"):
             number = 0
             while self.store.delete_key(f"news/{name}/{number}"):
@@ -211,10 +217,10 @@ class Workers:
             store=dist.PrefixStore("group", self.store),
             rank=self.rank,
             world_size=self.size,
-            timeout=timedelta(seconds=2 * self.timeout),  # The watch speaks first.
+            timeout=timedelta(seconds=2 * self.timeout),  # `Watch` times out first, and says why.
         )
         yield
-        dist.destroy_process_group()  # Not after a failure, when it could wait for the others.
+        dist.destroy_process_group()  # A failure skips this, since it could hang then.
 
 
 def _pause() -> None:
@@ -256,14 +262,14 @@ def device_identity(device: torch.device) -> str:
 
 ADVICE = "Finished work is kept: run the same command to go on."
 LOST_CONTACT = "contact with another process or host was lost"
-_BEAT = 0.5
+_BEAT = 0.5  # Each process sends a heartbeat at this interval, in seconds.
 LINGER = 3 * _BEAT  # The store may die with this process, and the others must read it first.
-_LONGEST_SILENCE = 120
+_LONGEST_SILENCE = 120  # A process counts as dead after this many seconds without a heartbeat.
 _FAILED = "failed"
 
 
 class Watch(threading.Thread):
-    """Watches the next process in a thread. The first process to see a fault tells them all."""
+    """Watches the heartbeat of the next rank in a thread, and reports a fault to all processes."""
 
     def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float) -> None:
         super().__init__(daemon=True)
@@ -271,7 +277,7 @@ class Watch(threading.Thread):
         self.silence = min(timeout, _LONGEST_SILENCE)
         self._stopped, self._beats = threading.Event(), count()
         self._seen: dict[str, tuple[bytes, float]] = {}
-        self._pulse()  # At once, or a process that dies early would seem not to have started.
+        self._pulse()  # Without this, a process that dies early would seem not to have started.
 
     def stop(self) -> None:
         self._stopped.set()
@@ -405,6 +411,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
+    """Allow only deterministic kernels inside the block, and name an operation that has none."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its start.
     was_on = torch.are_deterministic_algorithms_enabled()
     warned_only = torch.is_deterministic_algorithms_warn_only_enabled()

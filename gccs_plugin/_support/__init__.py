@@ -1,1 +1,1 @@
-"""What the method needs around it: preprocessing, checks, files and care with torch."""
+"""Support for the method: preprocessing, checks, files, devices and network inspection."""

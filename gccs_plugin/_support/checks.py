@@ -71,6 +71,8 @@ Class = TypeVar("Class", bound=type)
 
 
 class Registry(Generic[T]):
+    """Holds the classes of one kind, such as norms or defenses, by their names."""
+
     def __init__(self, kind: str, *required: str) -> None:
         """Start a registry whose classes need a `name` and the `required` attributes."""
         self.kind, self._required = kind, ("name", *required)

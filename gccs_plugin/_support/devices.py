@@ -20,15 +20,15 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
-    """Return `tensor[rows]` without a wait, for a mask or indices on the host."""
+    """Return `tensor[rows]` for a mask or indices on the host, without synchronising."""
     indices = rows.nonzero().squeeze(1) if rows.dtype == torch.bool else rows
     return tensor.index_select(0, sent(indices, tensor.device))
 
 
 def assert_later(valid: Tensor, message: str) -> None:
-    """Fail once the device gets to this check.
+    """Assert on the device, without making the host wait for the result.
 
-    Some devices cannot, so the caller must also make its result NaN.
+    Some devices have no such assert, so the caller must also make its result NaN.
     """
     if valid.device.type not in ("mps", "meta"):
         torch._assert_async(valid.all(), message)
@@ -135,6 +135,7 @@ def without_cudnn(*, wanted: bool) -> Iterator[None]:
 
 
 def uncompiled() -> AbstractContextManager[object]:
+    """Return a context in which compiled models run eagerly."""
     # Asking for the stance would import the compiler, which takes seconds.
     in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if in_use else nullcontext()

@@ -49,6 +49,7 @@ def plain_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the config of a checkpoint that this package wrote."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
     try:
@@ -74,7 +75,7 @@ def parsed_checkpoint(content: bytes) -> tuple[dict[str, Tensor], dict[str, Any]
 
 
 def read_config(path: Path) -> dict[str, Any] | None:
-    """None for a file that this package did not write."""
+    """Return a checkpoint's config, or None if this package did not write the file."""
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
@@ -106,7 +107,7 @@ def _parse_config(path: Path | str, metadata: dict[str, str]) -> dict[str, Any]:
 
 MAX_CLASSES = 100_000
 MAX_IMAGE_VALUES = 3 * 2048 * 2048
-# A stock network is built with heads that a checkpoint may have dropped.
+# A library's network may have this many extra weights, in heads that a checkpoint has dropped.
 _SPARE_WEIGHTS = 30_000_000
 
 

@@ -1,7 +1,8 @@
 """Getting input gradients from models that were built in unusual ways.
 
-Where a model has one, the block is run again as ordinary operations, and those outputs are used in
-its place. That happens in the calling thread only, and torch itself is left as it is.
+`torch.autograd.grad` fails on a reentrant activation checkpoint. Where a model has one, the block
+is run again as ordinary operations, and those outputs are used in its place. That happens in the
+calling thread only, and torch itself is left as it is.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,6 +36,7 @@ def call_without_checkpoints(model: Callable[..., Any], x: Tensor) -> Any:
 
 
 def has_reentrant_checkpoint(output: Any) -> bool:
+    """Return whether the autograd graph of `output` has a reentrant activation checkpoint."""
     waiting = [tensor.grad_fn for tensor in _tensors_in(getattr(output, "logits", output))]
     seen = set()
     while waiting:
@@ -56,6 +58,8 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 class _Inlined(TorchFunctionMode):
+    """Replaces each output of a reentrant checkpoint with one that ordinary operations compute."""
+
     def __init__(self) -> None:
         super().__init__()
         self.plain_outputs: dict[Any, Sequence[Tensor]] = {}

@@ -37,6 +37,7 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
+    """Turn off `requires_grad` for the module's parameters inside the block."""
     trainable = [weight for weight in module.parameters() if weight.requires_grad]
     for weight in trainable:
         weight.requires_grad = False
@@ -131,7 +132,7 @@ def _likeliest(candidates: list[Tensor], model: nn.Module) -> Tensor | None:
     return next((part for part in (first, narrowest) if [part.shape[1]] == widths[-1:]), None)
 
 
-_NEAR_BOUND = 0.7
+_NEAR_BOUND = 0.7  # A fresh layer's largest weight exceeds this fraction of the initial bound.
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -189,6 +190,7 @@ def likely_shape(backbone: nn.Module) -> tuple[int, int, int]:
 
 
 def warn_if_pixels_ignored(backbone: nn.Module, size: Sequence[int]) -> None:
+    """Warn if the patch size does not divide the image size, so that some pixels are unused."""
     stem = first_convolution(backbone)
     if stem is None or stem.kernel_size != stem.stride or stem.padding not in ((0, 0), "valid"):
         return

@@ -1,6 +1,7 @@
 """Finding out what preprocessing a timm, torchvision or Hugging Face network comes with.
 
-A config does not tell: a processor may also reverse the channels, shift or scale twice.
+The steps are measured on probe images. Reading a config is not enough, since a processor may also
+reverse the channels, shift the values or scale them twice.
 """
 
 from collections import Counter
@@ -27,11 +28,11 @@ from .networks import (
 )
 from .preprocessing import Normalize, Preprocessing, ResizeMode, Resizing
 
-Pipeline = Callable[[Image.Image], Tensor]  # To a network's input, C×H×W.
+Pipeline = Callable[[Image.Image], Tensor]  # It returns a network's input, of shape C×H×W.
 
 _SIDE = 64
-_TOLERANCE = 1e-3  # On the scale of [0, 1] pixels: a quarter of one level.
-# Dull, so that a step which stretches the contrast shows.
+_TOLERANCE = 1e-3  # This is a quarter of 1/255, on the scale of [0, 1] pixels.
+# A probe image has these four colours. They are dull, so that a contrast stretch shows.
 _QUARTERS = np.array([[[70, 100, 150], [160, 90, 60]], [[110, 170, 80], [130, 120, 190]]], np.uint8)
 
 
@@ -89,7 +90,7 @@ def _colour_steps(pipeline: Pipeline, channels: int) -> Preprocessing:
     for bgr, ordered in ((False, matrix), (True, matrix.flip(1))):
         scales = ordered.diagonal()
         if (scales > 0).all() and (ordered - scales.diag()).abs().max() < _TOLERANCE * scales.min():
-            # Rounded, to shed float32's noise.
+            # Rounding removes float32's noise.
             mean = tuple(round(value, 6) + 0.0 for value in (-black / scales).tolist())
             std = tuple(float(f"{value:.6g}") for value in (1 / scales).tolist())
             is_identity = set(mean) == {0} and set(std) == {1}
@@ -245,6 +246,7 @@ def _layer_shapes(network: nn.Module) -> Counter[torch.Size]:
 
 @cache
 def _stock(name: str) -> Counter[torch.Size]:
+    """Count the shapes of the parameters of torchvision's network of this name."""
     from torchvision import models
 
     with torch.random.fork_rng(devices=[]), _WithoutWeights():

@@ -84,7 +84,7 @@ class Normalize(nn.Module):
 
 
 Size = tuple[int, int]
-Resize = Callable[[Image.Image], Tensor]  # To C×H×W pixels in [0, 1].
+Resize = Callable[[Image.Image], Tensor]  # It returns C×H×W pixels in [0, 1].
 ResizeMode = Literal["crop", "squash", "none"]
 
 _MEANINGS = {
@@ -119,9 +119,9 @@ class Resizing:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """An image is resized, its channels are reversed if `bgr`, and then it is normalised."""
+    """Describes the steps before a network: resizing, BGR order if `bgr`, and normalisation."""
 
-    statistics: tuple[Numbers, Numbers] | None = None  # In the network's order of channels.
+    statistics: tuple[Numbers, Numbers] | None = None  # Mean and std, in the network's order.
     bgr: bool = False
     source: str = field(default="", compare=False)  # Where the statistics came from.
     resizing: Resizing | None = field(default=None, compare=False)

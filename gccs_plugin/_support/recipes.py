@@ -1,4 +1,4 @@
-"""Recipes: a registry name and a few arguments that rebuild a stock backbone."""
+"""Recipes: a name and a few arguments that rebuild a timm or torchvision backbone."""
 
 from collections.abc import Iterator
 from itertools import product

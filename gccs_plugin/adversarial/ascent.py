@@ -1,4 +1,4 @@
-"""Projected gradient ascent and the margin that it climbs, for the audit and for training."""
+"""Projected gradient ascent and the margin loss, for the audit and for training."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,10 @@ _FP16_SCALE = 16  # At this size, the outputs' gradient has room in fp16 to grow
 
 
 def running_mean(gradient: Tensor, trend: Tensor | None, momentum: float) -> Tensor:
-    """Update a moving average in which each gradient counts the same, whatever its size."""
+    """Update a moving average in which each gradient counts the same, whatever its size.
+
+    Its nearest relative is the momentum of MI-FGSM (Dong et al. 2018).
+    """
     gradient = gradient.nan_to_num(0, 0, 0)
     scale = gradient.abs().mean(dim=tuple(range(1, gradient.ndim)), keepdim=True)
     gradient.div_(scale.clamp_min_(1e-37))
@@ -35,7 +38,10 @@ def training_examples(
     *,
     in_eval_mode: bool = True,
 ) -> Tensor:
-    """Raise a score of the model's outputs by PGD, from the images plus random `noise`."""
+    """Return images that raise `score` of the model's outputs, by PGD (Madry et al.
+
+    2018). The search starts from the clean images plus `noise`, which is random by default.
+    """
     if has_inference_tensors(model):
         raise ValueError(
             "The model was built under torch.inference_mode(), so it cannot be trained. Build it "

@@ -32,8 +32,9 @@ class _Bound(nn.Module, Generic[T]):
 def with_perturbed_weights(model: nn.Module, work: Callable[[nn.Module], T], size: float) -> T:
     """Return `work(model)`, with each weight matrix moved up the loss by `size` of its norm.
 
-    `work` returns the loss, or a tuple that ends in it. The weights themselves never change, and
-    they get the gradient of the moved ones.
+    This is adversarial weight perturbation (Wu, Xia and Wang 2020), with one ascent step. `work`
+    returns the loss, or a tuple that ends in it. The weights themselves never change, and they get
+    the gradient of the moved ones.
     """
     if not size:
         return work(model)
@@ -72,7 +73,7 @@ _IGNORED = -100
 
 
 class Forward(NamedTuple):
-    """A training pass: the outputs, the criterion's value, and the loss with any added terms."""
+    """Holds a training pass's outputs, the criterion's value, and the loss with added terms."""
 
     z: Tensor
     fit: Tensor
@@ -84,6 +85,8 @@ Adversary = Callable[[nn.Module, Ball, Tensor], Tensor]  # It returns images in 
 
 
 def plain_step(criterion: Criterion) -> Step:
+    """Return a training step that applies `criterion` to the model's logits, with no attack."""
+
     def step(model: nn.Module, x: Tensor, y: Tensor) -> Forward:
         z = _logits(model, x)
         fit = criterion(z, y)
@@ -95,7 +98,10 @@ def plain_step(criterion: Criterion) -> Step:
 def pgd_at(
     model: nn.Module, ball: Ball, y: Tensor, step: Step, adversary: Adversary, awp: float = 0
 ) -> Forward:
-    """Run the training pass on the adversary's images, in place of the clean ones."""
+    """Run the training pass on adversarial examples, in place of the clean images.
+
+    This is adversarial training as in Madry et al. (2018).
+    """
     attacked = adversary(model, ball, y)
     return with_perturbed_weights(model, lambda model: step(model, attacked, y), awp)
 
@@ -111,7 +117,10 @@ def trades(
     awp: float = 0,
     is_summed: bool = False,
 ) -> Forward:
-    """Run the clean pass, and add the KL divergence under attack, reduced as the loss is."""
+    """Run the clean pass, and add the KL divergence under attack (TRADES, Zhang et al. 2019).
+
+    The divergence is reduced over the batch as the loss is.
+    """
     x = ball.centre
     attacked = _trades_examples(model, Ball(x.detach(), ball.eps, ball.norm), steps)
 
@@ -119,10 +128,10 @@ def trades(
         z, fit, loss = step(model, x, y)
         # A second call of this wrapper would overwrite buffers that the first one's gradient needs.
         inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        each = _divergence(z, _logits(inner, attacked))
+        kl = _divergence(z, _logits(inner, attacked))
         if loss.ndim:
-            return Forward(z, fit, loss + beta * each.view(-1, *[1] * (loss.ndim - 1)))
-        return Forward(z, fit, loss + beta * (each.sum() if is_summed else each.mean()))
+            return Forward(z, fit, loss + beta * kl.view(-1, *[1] * (loss.ndim - 1)))
+        return Forward(z, fit, loss + beta * (kl.sum() if is_summed else kl.mean()))
 
     return with_perturbed_weights(model, both, awp)
 

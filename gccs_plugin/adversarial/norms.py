@@ -44,7 +44,7 @@ class Norm(ABC):
         return values ** (1 / self.order)
 
     def spread_evenly(self, eps: float, values: int) -> float:
-        """Return what each value moves by, if the ball's largest L2 change is spread over all."""
+        """Return the change in each value if the ball's largest L2 change is spread evenly."""
         return eps / self.diameter(values)
 
     def with_rounding(self, eps: float, values: int) -> float:
@@ -59,6 +59,7 @@ class Norm(ABC):
         return f"{self.symbol} eps"
 
     def on_axis(self, eps: float, values: int) -> float:
+        """Return where a budget lies on the axis of a plot."""
         return eps
 
     @abstractmethod
@@ -98,6 +99,7 @@ class Norm(ABC):
         return (ball.centre + offset * (ball.eps / self._divisor(offset))).clamp_(0, 1)
 
     def scaled(self, eps: float, factor: float) -> float:
+        """Return a budget times a factor, as a valid budget in this norm."""
         return eps * factor
 
     def checked(self, eps: object, values: int | None = None) -> float:
@@ -152,11 +154,14 @@ class Ball:
 NORMS: Registry[Norm] = Registry("norm", "symbol", "order")
 
 
+# More rounds would bring the L2 projection nearer to the exact one, but slow every step.
 _PROJECTION_ROUNDS = 3
 
 
 @NORMS.add
 class Linf(Norm):
+    """Measures the largest change of any value."""
+
     name, symbol, order = "linf", "L∞", math.inf
     largest_eps, has_usual_eps = 1.0, True
 
@@ -185,6 +190,8 @@ class Linf(Norm):
 
 @NORMS.add
 class L2(Norm):
+    """Measures the Euclidean length of a perturbation."""
+
     name, symbol, order = "l2", "L2", 2
 
     def project(self, ball: Ball, points: Tensor) -> Tensor:
@@ -213,7 +220,7 @@ class L2(Norm):
         return eps * direction / self._divisor(direction)
 
 
-_BISECTIONS = 30
+_BISECTIONS = 30  # The L1 projection finds its threshold in this many steps of bisection.
 # A move of the gradient-free search redraws this share of the perturbation.
 _REDRAWN_SHARE = 0.2
 
@@ -262,6 +269,8 @@ class Sparse(Norm):
 
 @NORMS.add
 class L1(Sparse):
+    """Measures the sum of the absolute changes."""
+
     name, symbol, order = "l1", "L1", 1
     example_eps, momentum = 10, 0.5
 

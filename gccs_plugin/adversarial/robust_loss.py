@@ -16,13 +16,14 @@ from .ascent import Steps, competing_outputs, training_examples
 from .methods import Criterion, pgd_at, pgd_examples, plain_step, trades
 from .norms import NORMS, Ball, Linf
 
+# This weighs the squared distance from the true class's output to its target.
 _OWN_AXIS_WEIGHT = 2.0
 # These are the scales of the boundary term and of the soft maximum, at the default target mean.
 _WALL_WIDTH, _SOFTNESS = 1.0, 0.5
 
 
 class WallRecipe:
-    """Holds the attack and the loss of `method="walls"`.
+    """Holds the attack and the loss of `method="walls"`, with terms for the decision boundaries.
 
     Its nearest relative is MMA training (Ding et al. 2020), which also penalises the margin under
     attack. Here the budget is fixed, and the penalty is bounded. A soft label counts each of its
@@ -79,8 +80,9 @@ class WallRecipe:
         return softness * others.scatter(1, top[:, None], without_top) - z
 
 
-# The default attack's two sequences of step sizes, in units of eps. On MNIST at 0.3, the long steps
-# alone left less robust accuracy than ten steps with batch norm, and the short ones without it.
+# The default attack mixes these two sequences of step sizes, in units of eps. On MNIST at 0.3,
+# each alone gave less robust accuracy than ten steps: the long one in a network with batch norm,
+# and the short one in a network without it.
 _LONG_STEPS, _SHORT_STEPS = (1.25, 0.75, 0.5), (0.5, 0.5, 0.5)
 _USUAL_STEPS = 7  # Madry et al. take as many on CIFAR-10.
 _USUAL_WALL_WEIGHT = 8.0

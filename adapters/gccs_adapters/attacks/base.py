@@ -1,4 +1,4 @@
-"""What an attack is, and the one way to run it."""
+"""The base class of attacks, and `perturb`, which runs one and checks its result."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,20 +18,24 @@ from ..gradients import gradient_failure
 from ..guard import Guarded, under_attack
 from ..memory import BatchSize, batch_limit, is_out_of_memory
 
+# A curve's budgets are these multiples of eps. Each nonzero one costs a run of the attack.
 _CURVE_FACTORS = (0, 0.25, 0.5, 1, 1.5, 2)
 
 
 class Attack(ABC):
-    """A subclass needs `name`, `title` and `run`. If it is a dataclass, its fields are options."""
+    """Describes an attack that the table and `attack` can run.
+
+    A subclass needs `name`, `title` and `run`. If it is a dataclass, its fields are its options.
+    """
 
     name: str
     title: str
-    norms: tuple[str, ...] | None = None  # Those that it can keep to; None for any.
-    targeted = False  # Then `run` gets targets in place of the labels.
+    norms: tuple[str, ...] | None = None  # The norms that it supports. None means all.
+    targeted = False  # If so, `run` gets targets in place of the labels.
     needs_gradient = False
-    has_own_budget = False  # Then it takes a smaller sample, and robust accuracy leaves it out.
+    has_own_budget = False  # If so, it gets fewer images, and robust accuracy leaves it out.
     has_curve = True
-    makes_own_batches = False  # Then `run` gets all the images at once.
+    makes_own_batches = False  # If so, `run` gets all the images at once.
     needs_rehearsal = True  # A table tries it on two images before it trains anything.
     flags: ClassVar[tuple[str, ...]] = ()  # The options that also have a flag on the command line.
 
@@ -49,7 +53,7 @@ class Attack(ABC):
         return asked
 
     def check(self, num_classes: int) -> None:  # noqa: B027
-        """Refuse now what would fail after training."""
+        """Raise an error before any training if the attack could not run after it."""
 
     def settings(self, threat: Threat) -> dict[str, Any]:
         """Return every setting that the result depends on, as JSON values."""
@@ -57,7 +61,7 @@ class Attack(ABC):
 
     @property
     def label(self) -> str:
-        """The title, with its origin where two attacks share one."""
+        """Return the title, with the library's name where two attacks share a title."""
         return self.title
 
     def describe(self, threat: Threat) -> str:
@@ -71,11 +75,12 @@ class Attack(ABC):
         return ()
 
     def groups(self, labels: Tensor) -> list[Tensor]:
-        """Return the rows of each set of images that may share a batch."""
+        """Return the indices of each group of images that may share a batch."""
         return [torch.arange(len(labels))]
 
     @staticmethod
     def curve_budgets(threat: Threat, values: int) -> list[float]:
+        """Return the budgets at which the curve of accuracy against eps is measured."""
         largest = threat.norm.diameter(values)
         budgets = (threat.norm.scaled(threat.eps, factor) for factor in _CURVE_FACTORS)
         return sorted({float(min(largest, eps)) for eps in budgets})

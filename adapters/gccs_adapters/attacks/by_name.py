@@ -27,13 +27,13 @@ class Traits:
     """Holds the facts about an attack that its class's signature does not give."""
 
     norms: tuple[str, ...]
-    # It looks for the smallest change, whatever the budget. One that is too large is a miss.
+    # A minimum-norm attack ignores the budget, so a larger perturbation counts as a failed attack.
     minimises: bool = False
     needs_probabilities: bool = False
     # Whether its labels are targets. None leaves that to its `targeted` option.
     takes_targets: bool | None = None
     least_classes: int = 2
-    refusal: str = "does not keep to a budget in a norm"  # Where there are no `norms`.
+    refusal: str = "does not keep to a budget in a norm"  # The error says this if `norms` is empty.
 
 
 _ANY, _NO_NORM = Traits(("linf", "l2")), Traits(())
@@ -48,6 +48,8 @@ _DLR_NAMES = ("dlr", "difference_logits_ratio")
 
 
 class ToolkitAttack(Attack):
+    """Runs a library's attack class, with the arguments that its signature asks for."""
+
     toolkit: ClassVar[str]
     exceptions: ClassVar[dict[str, Traits]]
 
@@ -142,6 +144,8 @@ class ToolkitAttack(Attack):
 
 
 class ARTAttack(ToolkitAttack):
+    """Runs any class of `art.attacks.evasion` that attacks an image classifier."""
+
     toolkit = "art"
     exceptions: ClassVar = {
         **dict.fromkeys(("CarliniL0Method", "PixelAttack"), _SMALLEST_L0),
@@ -186,6 +190,8 @@ class ARTAttack(ToolkitAttack):
 
 
 class TorchattacksAttack(ToolkitAttack):
+    """Runs any attack class of torchattacks."""
+
     toolkit = "torchattacks"
     exceptions: ClassVar = {
         **dict.fromkeys(("OnePixel", "Pixle", "SparseFool"), _SMALLEST_L0),

@@ -20,7 +20,8 @@ from ..toolkits import generate_with_art, import_torchattacks, to_art
 from .base import Attack, perturb
 
 TOOLKITS = {"art": "ART", "torchattacks": "torchattacks"}
-# Its pair search holds several values × values matrices: 4.6 GB at this size.
+# torchattacks' JSMA holds several matrices with an entry for each pair of an image's values.
+# They take 4.6 GB at this size.
 MAX_TORCHATTACKS_JSMA_VALUES = 3 * 64 * 64
 
 _TORCHATTACKS_PGD = {Linf.name: "PGD", L2.name: "PGDL2"}
@@ -82,6 +83,8 @@ class StockAttack(Attack):
 
 @dataclass(frozen=True, kw_only=True)
 class PGD(StockAttack):
+    """Runs the library's projected gradient descent (Madry et al. 2018) on cross-entropy."""
+
     name, title = "pgd", "PGD"
     flags: ClassVar[tuple[str, ...]] = ("toolkit", "steps")
 
@@ -100,7 +103,7 @@ class PGD(StockAttack):
         return (*_TORCHATTACKS_PGD, L1.name) if self.in_art else tuple(_TORCHATTACKS_PGD)
 
     def usual_step(self) -> float:
-        """The step size, as a share of eps."""
+        """Return the default step size, as a fraction of eps."""
         return min(max(2.5 / self.steps, 0.25), 1)
 
     def step(self, threat: Threat) -> float:
@@ -143,7 +146,10 @@ class PGD(StockAttack):
 
 @dataclass(frozen=True, kw_only=True)
 class TGSM(PGD):
-    """Runs iterative targeted FGSM, which is targeted PGD without a random start."""
+    """Runs iterative targeted FGSM (Kurakin et al.
+
+    2017), which is targeted PGD with no random start.
+    """
 
     name, title = "tgsm", "TGSM"
     targeted = True
@@ -156,13 +162,18 @@ class TGSM(PGD):
         return 1 / self.steps
 
     def from_torchattacks(self, model: Guarded, x: Tensor, threat: Threat) -> Any:
-        if isinstance(threat.norm, Linf):  # It has a class of its own for that norm alone.
+        if isinstance(threat.norm, Linf):  # torchattacks' BIM supports only this norm.
             return import_torchattacks().BIM(model, threat.eps, self.step(threat), self.steps)
         return super().from_torchattacks(model, x, threat)
 
 
 @dataclass(frozen=True, kw_only=True)
 class JSMA(StockAttack):
+    """Runs the library's Jacobian-based saliency map attack (Papernot et al.
+
+    2016), an L0 attack.
+    """
+
     name, title = "jsma", "JSMA"
     targeted = has_own_budget = True
     flags = ("toolkit", "pixel_budget")
@@ -223,8 +234,8 @@ class AutoAttack(Attack):
 
     name, title = "autoattack", "AutoAttack"
     norms = ("linf", "l2", "l1")
-    has_curve = False  # It would take longer than the rest of the table.
-    makes_own_batches = True  # It fills them with the images that are still classified correctly.
+    has_curve = False  # A curve would take longer than the rest of the table.
+    makes_own_batches = True  # It batches only the images that are still classified correctly.
     needs_rehearsal = False
     _LEAST_CLASSES = 10
 

@@ -1,4 +1,4 @@
-"""Runs `gccs audit`."""
+"""The command `gccs audit`, which audits one model or several and writes the results."""
 
 import os
 from collections.abc import Iterator
@@ -134,7 +134,7 @@ def _storage(
 
 
 def _claim(output: OutputFolder, models: list[AuditedModel], baseline: Baseline | None) -> None:
-    """Refuse, before any attack, a folder in which the result would cost the user a file."""
+    """Refuse, before any attack, an output folder in which a user's file would be overwritten."""
     old, new = earlier_audit(output), audit_names()
     if len(models) > 1:
         new = [name for folder in folder_names(models) for name in audit_names(folder)]
@@ -162,7 +162,7 @@ def _budgets(options: AuditCommand, data: Dataset, baseline: Baseline | None) ->
 def _plan(
     options: AuditCommand, audited: AuditedModel, baseline: Baseline | None, work: Work | None
 ) -> tuple[Audit, nn.Module | None]:
-    """Make every check that is left, and return the model's audit with its surrogate."""
+    """Make the remaining checks, and return the model's planned audit and its surrogate model."""
     opened = audited.opened
     budgets = _budgets(options, opened.data, baseline)
     target = None if options.target_class is None else audited.label_of(options.target_class)
@@ -210,6 +210,7 @@ def _findings(
 def _survivors_of_autoattack(
     audited: AuditedModel, plan: Audit, eps: float, workers: Workers
 ) -> torch.Tensor:
+    """Return which images are still classified correctly after AutoAttack."""
     model, images, size = audited.opened.model, audited.images, plan.chunk_size
     assert size is not None
 

@@ -27,6 +27,7 @@ _LONGEST_NAME = 60
 
 
 def folder_names(models: list[AuditedModel]) -> list[str]:
+    """Return a numbered subfolder's name for each model's audit."""
     names = (
         re.sub(r"[^\w.-]+", "-", model.opened.source.name)[-_LONGEST_NAME:] for model in models
     )
@@ -117,6 +118,7 @@ class Baseline:
 
     @classmethod
     def read(cls, options: AuditCommand) -> "Baseline | None":
+        """Read the audit that --baseline names, or return None if that flag was not given."""
         if (path := options.baseline) is None:
             return None
         if len(options.target) > 1:
@@ -239,5 +241,6 @@ def reasons_to_fail(
 
 
 def _survivors(report: AuditReport) -> Tensor:
+    """Return which images withstood the audit, and AutoAttack too if that was run."""
     theirs = report.survived_autoattack
     return report.survived if theirs is None else report.survived & theirs

@@ -8,11 +8,12 @@ from .ending import Failure
 
 
 def run(options: HardenCommand, command_line: str) -> str:
+    """Harden the model and return the summary to print, or raise Failure if hardening failed."""
     with training_workers(options.timeout, options.device) as workers:
         report = run_hardening(FromFlags(options), options.out, workers)
     if report is None:
         return ""
-    # The failure is raised only here, since inside the block the others would take it for a crash.
+    # A failure that was raised inside the block would look like a crash to the other processes.
     if report.failure:
         advice = "Try a smaller --eps or more images."
         if not report.selection.candidates:

@@ -1,4 +1,4 @@
-"""`gccs report`."""
+"""The command `gccs report`, which redraws or joins the reports of finished tables."""
 
 from ..options.commands import ReportCommand
 from ..options.parsing import check_own_options

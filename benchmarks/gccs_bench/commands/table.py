@@ -1,4 +1,4 @@
-"""`gccs table`."""
+"""The command `gccs table`, which trains and attacks defenses and prints their table."""
 
 from ..options.commands import Experiment
 from ..tables.pipeline import run_table

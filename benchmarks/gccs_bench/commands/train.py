@@ -106,7 +106,10 @@ def _train(
 
 
 def _claimed(output: OutputFolder, model: str) -> OutputFolder:
-    """Return the folder, ready to write, unless that would replace more than a stray history."""
+    """Return the folder, ready to write, or refuse if a model or a user's file is in the way.
+
+    A training history without its model may be replaced.
+    """
     table, figure = history_names(model)
     for name in [model] if is_history(output.path / table) else [model, table, figure]:
         output.refuse_existing(name)

@@ -1,4 +1,4 @@
-"""Defense names, such as `gccs+jacobian=0.1:fine-tuned`, and the losses that they stand for."""
+"""Defenses, their names such as `gccs+jacobian=0.1:fine-tuned`, and users' own losses."""
 
 import inspect
 import json
@@ -48,7 +48,7 @@ NETWORK_OPTIONS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class RowNetwork:
-    """The names of a row's own network and transform. Without a `model`, it has the table's."""
+    """Names a defense's own network and transform. Without a `model`, it uses the table's."""
 
     model: str | None = None
     head: str | None = None
@@ -62,7 +62,7 @@ class RowNetwork:
 
     @property
     def user_code(self) -> list[str]:
-        """The `module:name` references that building it would import."""
+        """Return the `module:name` references that building the network would import."""
         names = [self.model] if ":" in str(self.model) else []
         return [name for name in (*names, self.transform) if name is not None]
 
@@ -71,16 +71,16 @@ class RowNetwork:
         return [*map(source_digest, self.user_code), self.start_weights]
 
 
-_OFFERED = ("eps", "norm")  # A function that names these gets the table's values.
+_OFFERED = ("eps", "norm")  # A user's loss with these parameters gets the table's values.
 
 
 @dataclass(frozen=True, kw_only=True)
 class OwnLoss(WholeLoss):
-    """A function from (model, x, y) to a loss. Its options are its keywords."""
+    """Wraps a user's function from (model, x, y) to a loss, whose keywords are its options."""
 
     reference: str
     keywords: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    tuned: str | None = None  # The keyword that is its setting.
+    tuned: str | None = None  # The keyword whose value is tuned.
     grid: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
@@ -129,17 +129,16 @@ class OwnLoss(WholeLoss):
 
     @property
     def value(self) -> float:
-        """The value of the tuned keyword. Until it is tuned, that is the function's own default."""
+        """Return the value of the tuned keyword. Before tuning, that is the function's default."""
         if self.given is None and self._default is not None:
             return self._default
         value = super().value
-        return next(
-            (choice for choice in self.grid if choice == value), value
-        )  # A count stays an int.
+        # Taking the grid's own entry keeps an int from becoming a float.
+        return next((choice for choice in self.grid if choice == value), value)
 
     @property
     def source(self) -> str | None:
-        """The digest of its source files, with the names of the table's arguments that it takes."""
+        """Return a digest of the function's source files, joined to the names in `offered`."""
         digest = source_digest(self.reference)
         return digest and "-".join([digest, *self.offered])
 
@@ -157,14 +156,14 @@ class OwnLoss(WholeLoss):
 
     @property
     def _parameters(self) -> dict[str, inspect.Parameter]:
-        """The named parameters that follow the model, the images and the labels."""
+        """Return the named parameters that follow the model, the images and the labels."""
         others = list(self._signature.parameters.values())[3:]
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
         return {parameter.name: parameter for parameter in others if parameter.kind in kinds}
 
     @property
     def offered(self) -> list[str]:
-        """Those of `eps` and `norm` that the function names, and therefore gets."""
+        """Return those of `eps` and `norm` that are among the function's parameters."""
         return [name for name in _OFFERED if name in self._parameters]
 
     @property
@@ -174,7 +173,7 @@ class OwnLoss(WholeLoss):
 
     @property
     def _start(self) -> float:
-        """The value of the grid from which tuning starts."""
+        """Return the value in the grid from which tuning starts."""
         return next(
             (choice for choice in self.grid if choice == self._default), sorted(self.grid)[1]
         )
@@ -190,7 +189,7 @@ SLIDES = tuple(
 )
 ALL = (*SLIDES, "mmc", "pgd-at", "trades")
 
-# A row with no setting of its own tunes this factor on the table's learning rate.
+# A defense with no setting of its own tunes this factor on the table's learning rate.
 RATE_SETTING = Setting("rate ×", (0.5, 1, 2, 4), 1, allow_zero=False)
 _ROW_OPTIONS = {
     "weight_decay": NonNegativeFloat,
@@ -204,11 +203,11 @@ _OWN_LOSS_OPTIONS = _ROW_OPTIONS | {"setting": str, "grid": list[int | float]}
 
 @dataclass(frozen=True)
 class Defense:
-    """A loss made of parts, with the options and the network that it is trained with."""
+    """Holds the parts of a training loss, with the options and the network that it trains."""
 
     parts: tuple[Part, ...]
     fine_tuned: bool = False
-    # The next three replace what the table has.
+    # If they are set, the next three override the values that all defenses share.
     weight_decay: float | None = None
     learning_rate: float | None = None
     grid: list[float] | None = field(default=None, hash=False)
@@ -216,12 +215,13 @@ class Defense:
     own_title: str | None = field(default=None, compare=False)
     # These are the user's options as they are recorded, without the title.
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    # A table fills these two in for a row that has a user's code.
+    # A table fills these two in for a defense that has a user's code.
     fingerprint: str | None = None
     own_loss_value: float | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Defense":
+        """Build a defense from its name, such as `gccs+jacobian=0.1:fine-tuned`."""
         parts = tuple(map(_parse_part, text.strip().removesuffix(FINE_TUNED).split("+")))
         objectives = [part.name for part in parts if isinstance(part, Objective)]
         if len({part.name for part in parts}) < len(parts) or len(objectives) > 1:
@@ -299,7 +299,7 @@ class Defense:
             raise ValueError(f"The {moot[0]} of {self.name} would have no effect in {command}.")
 
     def started_from(self, baseline: "Defense") -> "Defense":
-        """Give a fine-tuned row the baseline's network, and its transform unless it has its own."""
+        """Give a fine-tuned defense the baseline's network, and by default its transform too."""
         if not self.fine_tuned:
             return self
         transform = self.options.get("transform", baseline.network.transform)
@@ -321,25 +321,25 @@ class Defense:
 
     @cached_property
     def source(self) -> str | None:
-        """The digests of the user's source files behind the row, then `+` and its fingerprint."""
+        """Return the digests of the user's source files, followed by `+` and the fingerprint."""
         losses = (part.source for part in self.parts if isinstance(part, OwnLoss))
         files = "-".join(filter(None, [*losses, *self.network.digests]))
         return f"{files}+{self.fingerprint}" if self.fingerprint else files or None
 
     @property
     def user_code(self) -> list[str]:
-        """The `module:name` of the row's own loss, network and transform."""
+        """Return the `module:name` of the defense's own loss, network and transform."""
         losses = (part.reference for part in self.parts if isinstance(part, OwnLoss))
         return [*losses, *self.network.user_code]
 
     @property
     def keywords(self) -> Mapping[str, Any]:
-        """The keywords of a user's loss. Unlike the recorded `options`, they keep whole paths."""
+        """Return the keywords of a user's loss. Unlike `options`, they keep whole paths."""
         return self.parts[0].keywords if isinstance(self.parts[0], OwnLoss) else {}
 
     @cached_property
     def loss_value(self) -> float | None:
-        """The value of the loss on a fixed batch, by which a change to it is noticed."""
+        """Return the loss on a fixed batch, which reveals a later change to the loss."""
         if self.has_own_loss:
             return self.own_loss_value
         with seeded(0), torch.enable_grad():
@@ -352,7 +352,7 @@ class Defense:
 
     @property
     def identity(self) -> list[object]:
-        """All that sets its training apart from another row's, for the key of a stored piece."""
+        """Return all that is particular to this defense's training, to key its stored work."""
         value = None if self.loss_value is None else f"{self.loss_value:.5g}"
         options = {**self.options, **self.keywords}
         return [self.name, options, self.source, value, self.learning_rate, self.weight_decay]
@@ -363,7 +363,7 @@ class Defense:
 
     @property
     def uses_threat(self) -> bool:
-        """Whether its loss depends on the eps or the norm."""
+        """Return whether the loss depends on eps or on the norm."""
         return any(part.is_adversarial or getattr(part, "offered", None) for part in self.parts)
 
     @property
@@ -376,7 +376,10 @@ class Defense:
 
     @property
     def open_part(self) -> Part | None:
-        """The part to tune: the last one without a setting. The others take their defaults."""
+        """Return the part to tune, which is the last one whose setting was not given.
+
+        The other parts take their defaults.
+        """
         tunable = (p for p in reversed(self.parts) if p.setting and p.setting.grid)
         return next((part for part in tunable if part.given is None), None)
 
@@ -394,6 +397,7 @@ class Defense:
 
     @property
     def open_eps(self) -> float | None:
+        """Return the default factor on the training eps, if one is left to tune."""
         return next((part.open_eps for part in self.parts if part.open_eps), None)
 
     def at_eps(self, factor: float) -> "Defense":
@@ -409,6 +413,7 @@ class Defense:
         return Simplex(num_classes, target_mean=mean, target_std=target_std(mean))
 
     def loss(self, context: Context) -> Loss:
+        """Combine the parts into one function from (model, x, y) to the training loss."""
         for part in self.parts:
             if isinstance(part, WeightPerturbation):
                 context = replace(context, weight_perturbation=part.value)
@@ -431,7 +436,7 @@ class Defense:
 
 
 def built_in_parts(row: str) -> list[Part]:
-    """Return the built-in parts in a stored row's name. Unlike parsing, this imports nothing."""
+    """Return the built-in parts in a stored defense's name, without importing anything."""
     names = (text.partition("=")[0] for text in row.removesuffix(FINE_TUNED).split("+"))
     return [PARTS[name]() for name in names if name in PARTS]
 

@@ -1,4 +1,4 @@
-"""Fingerprints of a user's code as it is loaded, which tell a table when a stored row is stale.
+"""Fingerprints of a user's code as it is loaded, which show when a stored result is stale.
 
 A source file is not enough. A notebook has none, a module can be older than its file, and code
 depends on values that it has read from elsewhere.
@@ -43,7 +43,7 @@ _before_training: dict[str, str] = {}
 
 
 class UserCode(AbstractContextManager["UserCode"]):
-    """The user's `module:name` objects as they were when a command began.
+    """Records the state of the user's `module:name` objects at the start of a command.
 
     The command runs inside a `with` block on it.
     """
@@ -79,7 +79,7 @@ class UserCode(AbstractContextManager["UserCode"]):
         return self.fingerprint(list(self.objects))
 
     def __exit__(self, *_: object) -> None:
-        """Note what this command did to the objects, so that the next takes it for no edit."""
+        """Record how this command changed the objects, so that the next does not see an edit."""
         for name, value in self.objects.items():
             start, end = self.snapshots[name].digest, Snapshot(value).digest
             if end != start:
@@ -87,11 +87,11 @@ class UserCode(AbstractContextManager["UserCode"]):
 
 
 class Snapshot:
-    """A digest of an object and all that it refers to, which is the same in every process.
+    """Computes a digest of an object and all that it refers to, the same in every process.
 
     It covers the bytecode, defaults, closures and globals of the user's functions, the members of
     their classes, and the state of instances. A library's function or class counts by its name.
-    A string in capitals brings the environment variable of that name with it.
+    For a string in capitals, the environment variable of that name counts too.
 
     Attributes:
         unreadable: The type of a value whose state cannot be read, if there is one.
@@ -215,7 +215,7 @@ class Snapshot:
 
 def _existing(folders: Iterable[Path], names: Iterable[str]) -> Iterator[Path]:
     for folder, name in product(folders, names):
-        with suppress(OSError, ValueError, RuntimeError):  # Most strings are no paths.
+        with suppress(OSError, ValueError, RuntimeError):  # Most strings are not paths.
             if os.access(path := folder / Path(name).expanduser(), os.R_OK):
                 yield path.resolve()
 
@@ -262,6 +262,7 @@ def _state(value: Any) -> Iterable[object]:
 
 
 def _never_again(references: list[str], reason: str) -> str:
+    """Say why no result can be reused, and return a random digest that matches none."""
     note(f"{' or '.join(references)} {reason}. An edit could go unseen, so no result is reused.")
     return uuid.uuid4().hex[:16]
 

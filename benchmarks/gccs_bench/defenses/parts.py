@@ -29,25 +29,25 @@ from gccs_plugin.adversarial.methods import (
 from gccs_plugin.adversarial.norms import Ball, Linf, Norm
 from gccs_plugin.simplex import DEFAULT_MEAN, DEFAULT_STD
 
-GRID_SIZE = 4  # Every grid has this size, so that every row gets as many trials.
+GRID_SIZE = 4  # Every grid has this size, so that every defense gets as many trials.
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Context:
-    """The settings that every row's loss shares."""
+    """Holds the settings that the losses of all defenses share."""
 
     eps: float
     norm: Norm = field(default_factory=Linf)
     attack_steps: int = 7
     gccs_cross_entropy: float = 0.0
-    class_counts: Tensor | None = None  # These count the training images.
+    class_counts: Tensor | None = None  # The number of training images in each class.
     # If processes share each batch, this gives the loop's factor on this process's mean loss.
     part_weight: Callable[[], float] | None = None
     gccs_target: str = "auto"
     attacks_in_eval_mode: bool = True
-    weight_perturbation: float = 0.0  # A row's `awp` part sets this.
+    weight_perturbation: float = 0.0  # A defense's `awp` part sets this.
 
     def of_whole_batch(self, pooled: Tensor) -> Tensor:
         """Undo the factor `part_weight`, for a loss that covers every process's images."""
@@ -56,9 +56,9 @@ class Context:
 
 @dataclass(frozen=True)
 class Setting:
-    """The one number of a part that is tuned, and that `name=value` fixes.
+    """Describes a part's one tuned hyperparameter, which `name=value` fixes.
 
-    With an empty grid it is not tuned, and the row spends those trials on its learning rate.
+    With an empty grid it is not tuned, and the defense spends those trials on its learning rate.
     """
 
     label: str
@@ -66,7 +66,7 @@ class Setting:
     default: float
     allow_zero: bool = True
     most: float = math.inf
-    scales_eps: bool = False  # It is a factor on the training eps, which has a stage of its own.
+    scales_eps: bool = False  # A factor on the training eps is tuned in a stage of its own.
 
     def __post_init__(self) -> None:
         if self.grid and (len(set(self.grid)) != GRID_SIZE or self.default not in self.grid):
@@ -84,7 +84,10 @@ EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1, scales_eps=True)
 
 @dataclass(frozen=True)
 class Part:
-    """One part of a defense. Subclass one of the kinds below; a dataclass's fields are options."""
+    """Describes one part of a defense, such as an objective, a penalty or an adversary.
+
+    Subclass Objective, Penalty, Wrapper or WholeLoss. A dataclass's fields are its options.
+    """
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -104,23 +107,23 @@ class Part:
 
     @property
     def value(self) -> float:
-        """The value of its setting: the one that was given, or else the default."""
+        """Return the value of the part's setting: the one that was given, or else the default."""
         assert self.setting is not None, f"{self.name} has no setting."
         return self.setting.default if self.given is None else self.given
 
     @property
     def target_mean(self) -> float | None:
-        """The mean of GCCS's targets, if the part trains towards them."""
+        """Return the mean of GCCS's targets, if the part trains towards them."""
         return None
 
     @property
     def decay_factor(self) -> float | None:
-        """The factor on the weight decay, if the part fixes one."""
+        """Return the factor on the weight decay, if the part fixes one."""
         return None
 
     @property
     def open_eps(self) -> float | None:
-        """The default factor on the training eps, if it is an adversary that was given none."""
+        """Return the default factor on the training eps, for an adversary that was given none."""
         is_eps = self.setting and self.setting.scales_eps
         return self.value if is_eps and self.given is None else None
 
@@ -135,7 +138,7 @@ class Part:
 
 
 class Objective(Part, ABC):
-    """A loss on the outputs. A defense has one: by default, cross-entropy."""
+    """Computes a loss on the outputs. A defense has one objective, by default cross-entropy."""
 
     @abstractmethod
     def criterion(self, context: Context) -> Criterion:
@@ -143,14 +146,14 @@ class Objective(Part, ABC):
 
 
 class Wrapper(Part, ABC):
-    """A part that goes around the objective. Those registered later go further out."""
+    """Wraps the objective's training step. A wrapper that is registered later goes further out."""
 
     @abstractmethod
     def around(self, inner: Step, context: Context) -> Step: ...
 
 
 class Penalty(Wrapper):
-    """A term that may differentiate with respect to the images. Its setting is its weight."""
+    """Adds a term that may use gradients with respect to the images, weighted by its setting."""
 
     def __init_subclass__(cls) -> None:
         if cls.setting is None:
@@ -171,7 +174,7 @@ class Penalty(Wrapper):
 
 
 class WholeLoss(Part, ABC):
-    """A loss with its own objective and adversary, to which nothing can be added."""
+    """Computes a loss with its own objective and adversary, to which only `awp` can be added."""
 
     @abstractmethod
     def loss(self, context: Context) -> Loss: ...
@@ -187,6 +190,8 @@ def target_std(mean: float) -> float:
 
 @PARTS.add
 class CrossEntropy(Objective):
+    """Trains with plain cross-entropy. Its setting is a factor on the weight decay."""
+
     name, title = "cross-entropy", "Cross-entropy"
     setting = Setting("decay ×", grid=(), default=1)
 
@@ -200,6 +205,8 @@ class CrossEntropy(Objective):
 
 @PARTS.add
 class LabelSmoothing(Objective):
+    """Trains with cross-entropy on smoothed labels (Szegedy et al. 2016)."""
+
     name, title = "label-smoothing", "Label smoothing"
     setting = Setting("smoothing", (0.03, 0.1, 0.3, 0.6), 0.1, most=0.99)
 
@@ -235,6 +242,8 @@ class GeneralisedCrossEntropy(Objective):
 @PARTS.add
 @dataclass(frozen=True)
 class GCCS(Objective):
+    """Trains with `GCCSLoss` (Ali et al. 2020). Its setting is the mean of the targets."""
+
     name, title = "gccs", "GCCS"
     setting = Setting("mean", (7, 30, 100, 300), DEFAULT_MEAN, allow_zero=False)
     keeps_head = False
@@ -266,7 +275,11 @@ class GCCS(Objective):
 @PARTS.add
 @dataclass(frozen=True)
 class RobustGCCS(WholeLoss):
-    """Trains GCCS with `robust_loss` and its defaults. A `wall_weight` adds the wall terms."""
+    """Trains GCCS with `robust_loss` and its defaults, a form of PGD adversarial training.
+
+    Its nearest relative is Madry et al. (2018). A `wall_weight` adds the terms for the decision
+    boundaries.
+    """
 
     name, title = "gccs-robust", "GCCS, robust"
     setting = EPS_SETTING
@@ -371,6 +384,8 @@ class _Adversarial(Wrapper):
 @PARTS.add
 @dataclass(frozen=True)
 class TRADES(_Adversarial):
+    """Adds the KL divergence between clean and adversarial predictions (Zhang et al. 2019)."""
+
     name, title = "trades", "TRADES"
     setting = Setting("β", (1, 3, 6, 12), 6)
 
@@ -401,6 +416,8 @@ class TRADES(_Adversarial):
 
 @PARTS.add
 class PGDTraining(_Adversarial):
+    """Trains on PGD's adversarial examples in place of the clean images (Madry et al. 2018)."""
+
     name, title = "pgd-at", "PGD-AT"
     setting = EPS_SETTING
 
@@ -433,7 +450,7 @@ class NoisyFGSM(Wrapper):
 
 @PARTS.add
 class WeightPerturbation(Wrapper):
-    """Marks a row for adversarial weight perturbation (Wu, Xia and Wang 2020).
+    """Marks a defense for adversarial weight perturbation (Wu, Xia and Wang 2020).
 
     That acts between an attack and its loss, so the adversary's part applies it.
     """

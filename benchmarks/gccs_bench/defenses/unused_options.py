@@ -16,7 +16,7 @@ _ROWS = ("defenses", "defense")
 
 @dataclass(frozen=True)
 class Need:
-    """A condition without which some options have no effect.
+    """Describes a condition without which some options have no effect.
 
     Attributes:
         lack: What is missing if it is not met, in words that follow "since".
@@ -45,6 +45,7 @@ def refuse_unmet_needs(options: Command, needs: Iterable[Need]) -> None:
 
 
 def needs_of_data(data: Dataset, *, reads_other_files: bool) -> Iterator[Need]:
+    """Yield the conditions under which the options that describe the data have an effect."""
     is_built_in = data.is_built_in(data.name)
     yield Need(
         ["data_dir"],
@@ -61,7 +62,10 @@ def needs_of_data(data: Dataset, *, reads_other_files: bool) -> Iterator[Need]:
 
 
 def needs_of_rows(setup: Training, rows: Sequence[Defense]) -> Iterator[Need]:
-    """Yield the needs of the options of training. `rows` are all the defenses that are trained."""
+    """Yield the conditions under which the training options have an effect.
+
+    `rows` are all the defenses that are trained.
+    """
     parts = [part for row in rows for part in row.parts]
     yield Need(
         ["fine_tune_epochs"], any(row.fine_tuned for row in rows), "no defense is fine-tuned"

@@ -69,7 +69,7 @@ class Rows(Section):
 
 
 class Attacks(Section):
-    """The options that choose the attacks. A table records each attack's resulting settings."""
+    """Holds the options that choose the attacks. A table records their resulting settings."""
 
     heading = "attacks"
 
@@ -88,7 +88,8 @@ class Attacks(Section):
     ] = "art"
     steps: Annotated[Repeats, Flag("steps of the pgd attack", "N")] = 20
     pixel_budget: Annotated[
-        Number | None, Flag("the share of values that JSMA changes (default: 0.05)", "SHARE")
+        Number | None,
+        Flag("the fraction of an image's values that JSMA may change (default: 0.05)", "SHARE"),
     ] = None
 
 
@@ -115,7 +116,7 @@ class TableOutput(Section):
 
 
 class TrainingCommand(Command, Processes, Device, Validation, Training, Data):
-    """The options that `gccs table` and `gccs train` share."""
+    """Holds the options that `gccs table` and `gccs train` share."""
 
     heading = "hardware"
 
@@ -160,11 +161,12 @@ class TrainCommand(TrainingCommand):
 
     heading = "defense and output"
 
-    defense: Annotated[str, Flag("such as gccs, gccs-robust or trades=6", "NAME", common=True)] = (
-        "gccs"
-    )
+    defense: Annotated[
+        str,
+        Flag("the defense to train, such as gccs, gccs-robust or trades=6", "NAME", common=True),
+    ] = "gccs"
     seed: Annotated[
-        Seed, Flag("the seed of the first weights and of the images' order", "N", common=True)
+        Seed, Flag("the seed of the initial weights and of the images' order", "N", common=True)
     ] = 0
     out: Annotated[Location, Flag("the checkpoint file (required)", "FILE", common=True)]
     overwrite: Annotated[Switch, Flag("replace --out if it exists", common=True)] = False
@@ -200,11 +202,13 @@ class ReportCommand(Command):
     out: Annotated[
         Location | None,
         Flag(
-            "where the files go (default: the folder, if there is one alone)", "FOLDER", common=True
+            "where the files go (default: the table's folder, if only one is given)",
+            "FOLDER",
+            common=True,
         ),
     ] = None
     overwrite: Annotated[
-        Switch, Flag("replace files of the report's names, whoever wrote them", common=True)
+        Switch, Flag("replace the report's files, even those that gccs did not write", common=True)
     ] = False
 
 
@@ -218,7 +222,11 @@ class ModelAndData(GivenWeights, Data):
     dataset: Annotated[NameOrPath, Flag(f"{DATA_SETS} (required)", "DATA", common=True)]
     trained_on: Annotated[
         NameOrPath | None,
-        Flag("its training images, which are left out of the test images", "FOLDER", common=True),
+        Flag(
+            "the model's training images, which are left out of the test images",
+            "FOLDER",
+            common=True,
+        ),
     ] = None
 
 
@@ -237,6 +245,8 @@ class AuditOutput(Section):
 
 
 class Gate(Section):
+    """Holds the thresholds at which `gccs audit` exits with 1, for use in CI."""
+
     heading = "as a gate"
 
     baseline: Annotated[
@@ -292,7 +302,7 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
     effort: Effort = "standard"
     surrogate: Annotated[
         NameOrPath | None,
-        Flag("a checkpoint or module:factory whose gradients are followed too", "MODEL"),
+        Flag("a checkpoint or module:factory whose gradients the attacks also use", "MODEL"),
     ] = None
     attacks: Annotated[Literal["autoattack"] | None, Flag("also run reference AutoAttack")] = None
     attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
@@ -309,7 +319,7 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
 
 
 class HardenOptions(ModelAndData, Command, Processes, Device, Validation, Schedule):
-    """The options of hardening, which the command and `gccs_bench.harden` share."""
+    """Holds the options that `gccs harden` and `gccs_bench.harden` share."""
 
     heading = "hardening"
 
@@ -345,10 +355,10 @@ class HardenOptions(ModelAndData, Command, Processes, Device, Validation, Schedu
         str | None, Flag("train with this loss in place of the recipe's, such as trades=6", "NAME")
     ] = None
     train_images: Annotated[
-        Annotated[int, whole(2)] | None, Flag("use a sample of this size", "N")
+        Annotated[int, whole(2)] | None, Flag("train on a random subset of this size", "N")
     ] = None
     train_attack_steps: Annotated[
-        Repeats | None, Flag("of the adversary (default: the recipe's)", "N")
+        Repeats | None, Flag("steps of the attack in training (default: the recipe's)", "N")
     ] = None
     effort: Effort = "standard"
     attack_images: Annotated[Count, Flag("how many test images are attacked", "N")] = 250

@@ -103,6 +103,7 @@ def _as_number(value: Any) -> Any:
 
 
 def check_known(complaint: str, name: str, known: Collection[str]) -> None:
+    """Raise ValueError with `complaint` and the nearest known name, unless `name` is known."""
     if name not in known:
         nearest = get_close_matches(name, known, n=1, cutoff=0)
         advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -130,7 +131,7 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Command], *, show_al
 
     def add(_parser: object, *spellings: str, dest: str, **built: Any) -> None:
         field = schema.model_fields[dest]
-        flag = next((one for one in field.metadata if isinstance(one, Flag)), None)
+        flag = next((entry for entry in field.metadata if isinstance(entry, Flag)), None)
         if flag is None:
             return
         keywords: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
@@ -142,7 +143,7 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Command], *, show_al
         else:
             keywords["action"] = built["action"]
         if flag.argparse.get("action") is argparse.BooleanOptionalAction:  # It adds --no- itself.
-            spellings = tuple(one.replace("--no-", "--") for one in spellings)
+            spellings = tuple(spelling.replace("--no-", "--") for spelling in spellings)
         if (heading := _heading(schema, dest)) not in groups:
             groups[heading] = parser.add_argument_group(heading)
         if dest == schema.positional:
@@ -161,8 +162,8 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Command], *, show_al
 
 def _heading(schema: type[Section], option: str) -> str:
     """Return the heading of the first section that has the option."""
-    sections = (one for one in reversed(schema.__mro__) if issubclass(one, Section))
-    return next(one.heading for one in sections if option in one.model_fields)
+    sections = (base for base in reversed(schema.__mro__) if issubclass(base, Section))
+    return next(section.heading for section in sections if option in section.model_fields)
 
 
 def _choices(annotation: Any) -> tuple[str, ...] | None:

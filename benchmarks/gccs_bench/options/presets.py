@@ -15,6 +15,8 @@ _ROWS = (
 
 @dataclass(frozen=True)
 class Preset:
+    """Holds the options of a recipe, and any accuracies that were published for it."""
+
     options: dict[str, Any]
     accuracies: tuple[float | None, ...] = ()  # The best test accuracy in the slides, in percent.
 
@@ -81,7 +83,8 @@ PRESETS = {
         | {"augmentation": "reflect-flip", "rate_schedule": "steps", "nesterov": False}
         | {"train_attack_steps": 10}
     ),
-    # It has not been run at full size. Choosing the epoch guards against catastrophic overfitting.
+    # This recipe has not been run at full size. Early stopping by robust accuracy guards against
+    # catastrophic overfitting.
     "cifar10-fast": Preset(
         _against("n-fgsm", epochs=30)
         | {"optimizer": "muon", "batch_size": 256, "weight_averaging": 0.1}

@@ -1,8 +1,8 @@
 """The groups of options that the commands share.
 
 Every field here is a flag, a TOML key and an argument of `table()`. It is also stored in
-results.json, and keys every piece in work/. Where a default depends on the data or the device,
-`training/trainer.py` replaces the one given here.
+results.json, and is part of the key of the intermediate results in work/. Where a default depends
+on the data or the device, `training/trainer.py` replaces the one given here.
 """
 
 import math
@@ -56,6 +56,8 @@ Share = Annotated[Number, AfterValidator(_at_most_one)]
 
 
 class Schedule(Section):
+    """Holds the length of training, the optimiser, the augmentation and the precision."""
+
     heading = "training"
 
     epochs: Annotated[
@@ -118,6 +120,8 @@ class Schedule(Section):
 
 
 class Regime(Section):
+    """Holds the options that subsample the training set, unbalance it or add label noise."""
+
     heading = "training and validation images"
 
     train_images: Annotated[
@@ -126,9 +130,9 @@ class Regime(Section):
     imbalance: Annotated[
         Number, Flag("make the classes long-tailed: 50 for a ratio of 50:1", "RATIO")
     ] = 1.0
-    wrong_labels: Annotated[Number, Flag("the share of training labels to make wrong", "SHARE")] = (
-        0.0
-    )
+    wrong_labels: Annotated[
+        Number, Flag("label noise: the fraction of training labels to make wrong", "SHARE")
+    ] = 0.0
     resample: Annotated[
         Switch, Flag("redraw the training subset, the imbalance and the label noise for each seed")
     ] = False
@@ -148,7 +152,7 @@ class Regime(Section):
 
 
 class Training(Regime, Schedule):
-    """The options of training that all rows of a table share."""
+    """Holds the training options that all defenses of a table share."""
 
     heading = "training"
 
@@ -224,7 +228,8 @@ class Training(Regime, Schedule):
         Switch, Flag("keep the epoch with the best robust accuracy on the validation images")
     ] = False
     weight_averaging: Annotated[
-        Share, Flag("end with a moving average of the weights over this share of the run", "SHARE")
+        Share,
+        Flag("end with a moving average of the weights over this fraction of the run", "SHARE"),
     ] = 0.0
     balanced: Annotated[Switch, Flag("select hyperparameters and epochs by balanced accuracy")] = (
         False
@@ -236,6 +241,8 @@ class Training(Regime, Schedule):
 
 
 class TuningPlan(Section):
+    """Holds the options of the hyperparameter search."""
+
     heading = "tuning"
 
     tuning: Annotated[
@@ -252,14 +259,19 @@ class TuningPlan(Section):
         "setting",
         "shared",
     )
-    tune_for_clean: Annotated[Switch, Flag("select by clean accuracy, and attack no trial")] = False
+    tune_for_clean: Annotated[
+        Switch, Flag("select hyperparameters by clean accuracy, with no attacks")
+    ] = False
     # The large factors lie closer together, since there one step adds the most robustness and the
     # next makes training collapse.
     decay_factors: Annotated[
         Numbers, Flag("the factors on --weight-decay that every defense tries", "LIST")
     ] = (1.0, 4.0, 16.0, 64.0, 128.0, 256.0)
     trial_length: Annotated[
-        Share, Flag("a trial's share of the real run's steps; less is quicker and rougher", "SHARE")
+        Share,
+        Flag(
+            "a trial's length as a fraction of the full run; less is quicker and rougher", "SHARE"
+        ),
     ] = 1.0
     trial_repeats: Annotated[
         int,
@@ -295,6 +307,8 @@ class TuningPlan(Section):
 
 
 class Measuring(Section):
+    """Holds the options that say how many test images are attacked, and how hard."""
+
     heading = "attacks"
 
     effort: Effort = "standard"
@@ -315,7 +329,7 @@ class Measuring(Section):
 
 
 class Settings(Measuring, TuningPlan, Training):
-    """The options that must agree for runs to share a table, besides the data and the attacks."""
+    """Holds the options that must agree for runs to share a table, besides data and attacks."""
 
 
 DEFAULT_TIMEOUT = 1800
@@ -326,9 +340,11 @@ DATA_SETS = (
 
 
 class Command(Section):
+    """Holds the options that every command has, and remembers which of them were given."""
+
     heading = "general"
     positional: ClassVar[str | None] = None  # The option that is given without a flag.
-    also_common: ClassVar[tuple[str, ...]] = ()  # Those that this command's --help adds.
+    also_common: ClassVar[tuple[str, ...]] = ()  # Further options that this command's --help shows.
 
     config: Annotated[
         Location | None,
@@ -349,7 +365,7 @@ class Command(Section):
 
     @property
     def batch_limit(self) -> int | None:
-        """The --batch-size that was given, which also caps the batches of scoring and attacks."""
+        """Return the --batch-size if one was given. It also caps scoring and attacks."""
         return vars(self)["batch_size"] if "batch_size" in self.model_fields_set else None
 
     @property
@@ -362,7 +378,7 @@ class Command(Section):
 
 
 class FileFormat(Section):
-    """Holds what a user's image files leave open. A checkpoint records it for later audits."""
+    """Holds how a user's image files are to be read. A checkpoint records it for later audits."""
 
     heading = "data"
 
@@ -378,14 +394,18 @@ class FileFormat(Section):
         Literal["crop", "squash", "none"] | None,
         Flag("scale and cut the centre, scale the whole image, or take the file's pixels"),
     ] = None
-    label_column: Annotated[str | None, Flag("of a CSV, where that is not clear", "NAME")] = None
+    label_column: Annotated[
+        str | None, Flag("the CSV's column of labels, where that is not clear", "NAME")
+    ] = None
 
 
 class Data(FileFormat):
     heading = "data"
 
     dataset: Annotated[NameOrPath, Flag(DATA_SETS, "DATA", common=True)] = "digits"
-    data_dir: Annotated[Location, Flag("torchvision's root", "FOLDER")] = Path("data")
+    data_dir: Annotated[
+        Location, Flag("the folder that holds torchvision's data sets", "FOLDER")
+    ] = Path("data")
     image_size: Annotated[
         Size | None,
         Flag("N or HxW, for a folder (default: its commonest size)", "SIZE", common=True),
@@ -403,10 +423,14 @@ class Validation(Section):
     heading = "training and validation images"
 
     validation_set: Annotated[
-        Location | None, Flag("a folder or .npz (default: some of the training images)", "PATH")
+        Location | None,
+        Flag(
+            "a folder or .npz of validation images (default: some of the training images)", "PATH"
+        ),
     ] = None
     hold_out: Annotated[
-        Count | None, Flag("validate on this many, set aside before any sampling", "N")
+        Count | None,
+        Flag("validate on this many training images, set aside before any sampling", "N"),
     ] = None
 
     @model_validator(mode="after")
@@ -427,7 +451,7 @@ class Device(Section):
             common=True,
         ),
     ] = None
-    deterministic: Annotated[Switch, Flag("only kernels that repeat exactly on a GPU")] = False
+    deterministic: Annotated[Switch, Flag("use only deterministic kernels on a GPU")] = False
 
 
 class Processes(Section):
@@ -444,18 +468,29 @@ class Processes(Section):
 
 
 class GivenWeights(Section):
+    """Holds the options that say how to load and feed a model that was trained elsewhere."""
+
     heading = "a model that was trained elsewhere"
 
     mean: Annotated[
         PerChannel | None,
-        Flag("of its normalisation: one, or one for each channel", "X", argparse={"nargs": "+"}),
+        Flag(
+            "the mean of its normalisation: one number, or one for each channel",
+            "X",
+            argparse={"nargs": "+"},
+        ),
     ] = None
     std: Annotated[
         PerChannel | None,
-        Flag("likewise; both are for pixels in [0, 1]", "X", argparse={"nargs": "+"}),
+        Flag(
+            "the standard deviation that goes with --mean; both are for pixels in [0, 1]",
+            "X",
+            argparse={"nargs": "+"},
+        ),
     ] = None
     channel_order: Annotated[
-        Literal["rgb", "bgr"] | None, Flag("that it takes; --mean and --std follow it")
+        Literal["rgb", "bgr"] | None,
+        Flag("the channel order that the model takes, which --mean and --std follow"),
     ] = None
     mask_other_classes: Annotated[
         Switch, Flag("ignore the outputs for classes that the data lacks")

@@ -35,6 +35,7 @@ def number(value: Any) -> float:
 
 
 def whole(least: int = 0, most: int = MAX_COUNT) -> BeforeValidator:
+    """Return a validator for a whole number within these bounds."""
     return BeforeValidator(partial(_whole, least=least, most=most))
 
 
@@ -78,7 +79,9 @@ def _each(value: Any) -> list[Any]:
 
 def _items(value: Any) -> list[str]:
     """Return the items of a list, or of one text with commas."""
-    items = [part.strip() for one in _each(value) for part in _text(one).split(",") if part.strip()]
+    items = [
+        part.strip() for item in _each(value) for part in _text(item).split(",") if part.strip()
+    ]
     if len(items) > MAX_LISTED:
         raise ValueError(f"the list is past the limit of {MAX_LISTED:,} values")
     return items
@@ -95,14 +98,14 @@ def _numbers(value: Any) -> tuple[float, ...]:
 def _seeds(value: Any) -> tuple[int, ...]:
     is_count = isinstance(value, Integral) or (isinstance(value, str) and "," not in value)
     if not is_count:
-        return tuple(dict.fromkeys(_whole(one, 0, _MAX_SEED) for one in _items(value) or [value]))
+        return tuple(dict.fromkeys(_whole(seed, 0, _MAX_SEED) for seed in _items(value) or [value]))
     if _whole(value, most=MAX_LISTED) == 0:
         raise ValueError("a lone number counts the seeds; for seed 0 write 1 or 0,")
     return tuple(range(int(value)))
 
 
 def _size(value: Any) -> tuple[int, int]:
-    sides = [side for one in _each(value) for side in _text(one).lower().split("x")]
+    sides = [side for item in _each(value) for side in _text(item).lower().split("x")]
     if len(sides) not in (1, 2):
         raise ValueError(f"{value!r} is not a size such as 32 or 32x64")
     size = _whole(sides[0], 1), _whole(sides[-1], 1)
@@ -157,4 +160,5 @@ class Section(BaseModel):
         return cls.model_construct(**{name: getattr(options, name) for name in cls.model_fields})
 
     def but(self, **changes: Any) -> Self:
+        """Return a copy with these options changed, without validating them."""
         return self.model_copy(update=changes)

@@ -20,6 +20,7 @@ _TEMPLATES.filters["png"] = lambda image: (
 
 
 def page(name: str, **values: Any) -> bytes:
+    """Render the template of this name, and return the page in UTF-8."""
     return _TEMPLATES.get_template(f"{name}.html.jinja").render(values).encode()
 
 
@@ -39,6 +40,7 @@ STYLE: dict[Any, Any] = {
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """Apply the reports' matplotlib style inside the block."""
     import matplotlib
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
@@ -47,10 +49,12 @@ def styled() -> Iterator[None]:
 
 
 def encoded(figure: "Figure", kind: str, dpi: int = 100) -> bytes:
+    """Return a figure as the bytes of a file of this kind, such as "png" or "pdf"."""
     file = io.BytesIO()
     with styled():
         undated = {"CreationDate": None} if kind == "pdf" else {}
         figure.savefig(file, format=kind, dpi=dpi, metadata=undated)
-    # Laying it out takes as long as drawing it, so do that once. "none" would still rehearse it.
+    # The layout takes as long as the drawing, so later saves skip it. With the engine "none" in
+    # place of None, they would still draw the figure twice.
     figure.set_layout_engine(None)
     return file.getvalue()

@@ -59,6 +59,7 @@ def ticks() -> int:
 
 
 def ticking(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items and record progress, so that a long loop is not taken for a hang."""
     for item in items:
         tick()
         yield item
@@ -66,6 +67,7 @@ def ticking(items: Iterable[T]) -> Iterator[T]:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """Turn on the progress bars and the notes inside the block."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     progress = Progress(
         console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
@@ -131,7 +133,7 @@ class Meter:
 
     @property
     def text(self) -> str:
-        """The description, with the time left once some work has been timed."""
+        """Return the description, with the time left once some work has been timed."""
         timed, left = self.done - self.skipped, self.total - self.done
         expected_end = self.advanced + (self.advanced - self.began) * left / timed if timed else 0
         if (seconds := round(expected_end - time.monotonic())) <= 0:

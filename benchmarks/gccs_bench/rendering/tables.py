@@ -25,6 +25,8 @@ _NAME_SHARE = 0.4  # A name wraps beyond this share of the terminal's width.
 
 @dataclass(frozen=True)
 class TextTable:
+    """Holds a table of texts, for the terminal, Markdown or an HTML page."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -55,8 +57,8 @@ class TextTable:
         return "\n\n".join([wrapped(self.title), *parts])
 
     def markdown(self) -> str:
-        rule = ["---" if at < self.text_columns else "---:" for at in range(len(self.header))]
-        headings = [", ".join(self._heading(at)) for at in range(len(self.header))]
+        rule = ["---" if index < self.text_columns else "---:" for index in range(len(self.header))]
+        headings = [", ".join(self._heading(index)) for index in range(len(self.header))]
         header, *rows = (list(map(markdown_text, row)) for row in (headings, *self.rows))
         lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
         return "\n".join([f"# {markdown_text(self.title)}", "", *lines])
@@ -66,8 +68,8 @@ class TextTable:
 
     def _widths(self, width: int) -> list[int]:
         natural = [
-            max(map(cell_len, [*self._heading(at), *(one_line(row[at]) for row in self.rows)]))
-            for at in range(len(self.header))
+            max(map(cell_len, [*self._heading(i), *(one_line(row[i]) for row in self.rows)]))
+            for i in range(len(self.header))
         ]
         if sum(natural) + _GAP * (len(natural) - 1) <= width:
             return natural
@@ -75,15 +77,15 @@ class TextTable:
 
     def _drawn(self, columns: list[int], widths: list[int]) -> str:
         table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
-        for at in columns:
+        for column in columns:
             table.add_column(
-                Text("\n".join(self._heading(at))),
-                justify="left" if at < self.text_columns else "right",
-                max_width=widths[at],
+                Text("\n".join(self._heading(column))),
+                justify="left" if column < self.text_columns else "right",
+                max_width=widths[column],
                 overflow="fold",
             )
         for cells in self.rows:
-            table.add_row(*(Text(one_line(cells[at])) for at in columns))
+            table.add_row(*(Text(one_line(cells[column])) for column in columns))
         console = Console(file=io.StringIO(), width=terminal_width(), record=True)
         console.print(table)
         return "\n".join(line.rstrip() for line in console.export_text().splitlines())
@@ -94,9 +96,9 @@ def column_groups(
 ) -> Iterator[list[int]]:
     """Split the columns into groups that fit. Each group begins with the column of names."""
     group = [0]
-    for column in (at for at in range(1, len(widths)) if at not in attached):
+    for column in (index for index in range(1, len(widths)) if index not in attached):
         new = [column, column + 1] if column + 1 in attached else [column]
-        if group[1:] and sum(widths[at] + gap for at in group + new) - gap > width:
+        if group[1:] and sum(widths[index] + gap for index in group + new) - gap > width:
             yield group
             group = [0]
         group += new
@@ -148,6 +150,8 @@ _HEADING_LETTERS = 11  # A longer heading is broken.
 
 @dataclass(frozen=True)
 class Cell:
+    """Holds one number of a table as text, with its spread and whether it is the best."""
+
     text: str
     spread: str = ""  # What follows a ±.
     is_best: bool = False
@@ -155,6 +159,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class PaperColumn:
+    """Holds one column of a `PaperTable`."""
+
     heading: str
     cells: list[Cell]
     above: tuple[str, ...] = ()  # The lines of a heading that it shares with its neighbours.
@@ -164,6 +170,8 @@ class PaperColumn:
 
 @dataclass(frozen=True)
 class PaperTable:
+    """Holds a table with a row for each defense, which can be written as LaTeX or as text."""
+
     title: str
     names: list[str]
     columns: list[PaperColumn]
@@ -176,10 +184,10 @@ class PaperTable:
         return TextTable(
             self.title,
             ["Defense", *(column.heading for column in columns)],
-            [[name, *(text(c.cells[at]) for c in columns)] for at, name in enumerate(self.names)],
+            [[name, *(text(c.cells[row]) for c in columns)] for row, name in enumerate(self.names)],
             stressed=next((column.heading for column in columns if column.is_stressed), None),
             attached=self._attached,
-            above={at: column.above for at, column in enumerate(columns, 1) if column.above},
+            above={index: column.above for index, column in enumerate(columns, 1) if column.above},
         )
 
     def latex(self, label: str, notes: str) -> str:
@@ -191,7 +199,7 @@ class PaperTable:
         widths = [min(longest, _LONGEST_NAME), *map(self._width, self.columns)]
         names = "l" if longest <= _LONGEST_NAME else f"p{{{_LONGEST_NAME}pt}}"
         blocks = (
-            self._tabular(names, [self.columns[at - 1] for at in group[1:]])
+            self._tabular(names, [self.columns[index - 1] for index in group[1:]])
             for group in column_groups(widths, _PAGE, _GAP_POINTS, self._attached)
         )
         kind = "table" if sum(widths) + _GAP_POINTS * len(self.columns) <= _COLUMN else "table*"
@@ -209,7 +217,9 @@ class PaperTable:
 
     @property
     def _attached(self) -> frozenset[int]:
-        return frozenset(at for at, column in enumerate(self.columns, 1) if column.is_attached)
+        return frozenset(
+            index for index, column in enumerate(self.columns, 1) if column.is_attached
+        )
 
     def _width(self, column: PaperColumn) -> int:
         figures = (f"{cell.text} ±{cell.spread}".rstrip(" ±") for cell in column.cells)

@@ -1,4 +1,4 @@
-"""A command's output folder: who may use it, whose each file is, and replacing a result whole."""
+"""A command's output folder: its lock, the ownership of its files, and atomic replacement."""
 
 import hashlib
 import shutil
@@ -26,7 +26,7 @@ _RENEWAL = 0.25
 
 
 class InUseError(ValueError):
-    """Another command holds the lease."""
+    """Raised when another command holds the lease on an output folder."""
 
 
 @contextmanager
@@ -86,12 +86,12 @@ class OutputFolder:
 
     @property
     def staged(self) -> Path:
-        """The folder in which a complete result waits to be moved into place."""
+        """Return the folder in which a complete result waits to be moved into place."""
         return self.path / f"{self.prefix}{_STAGED}"
 
     @property
     def unfinished(self) -> Path:
-        """The file that lists what a command has delivered, until that command has ended."""
+        """Return the file that lists the models written by a command that has not yet ended."""
         return self.path / f"{self.prefix}{_UNFINISHED}"
 
     def is_own(self, name: str) -> bool:
@@ -99,10 +99,11 @@ class OutputFolder:
         return path.is_file() and (self.path / _receipt(name, path)).exists()
 
     def is_foreign(self, name: str) -> bool:
+        """Return whether a file of this name exists and is the user's."""
         return (self.path / name).exists() and not (self.is_own(name) or self._is_inherited(name))
 
     def claim(self, names: Iterable[str]) -> None:
-        """Refuse a folder in which writing these files would cost the user one."""
+        """Raise ValueError if writing these files would overwrite one of the user's."""
         for name in names:
             if (self.path / name).is_dir() or (not self.overwrite and self.is_foreign(name)):
                 raise ValueError(
@@ -173,7 +174,7 @@ class OutputFolder:
         return self.path / earlier if (self.path / earlier).exists() else None
 
     def refuse_changes_since_staging(self) -> None:
-        """Refuse to finish a killed command's replacement if that would cost the user a file."""
+        """Refuse to finish a killed command's replacement if a file has changed since then."""
         removed, new = (_files_in(self.staged / part) for part in (_REMOVED, _NEW))
         for name in [*removed, *new]:
             path, mark = self.path / name, self.staged / _REMOVED / name
@@ -188,7 +189,8 @@ class OutputFolder:
     def finish_replacing(self) -> None:
         """Move a staged result into place.
 
-        A record goes first and comes back last, so that no reader finds it among other files.
+        The JSON record is removed first and written last, so that no reader finds it beside the
+        files of another result.
         """
         shutil.rmtree(self.staged.with_name(f"{self.staged.name}.partial"), ignore_errors=True)
         if not self.staged.exists():

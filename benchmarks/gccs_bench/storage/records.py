@@ -112,6 +112,7 @@ def public_argument(value: object) -> object:
 
 
 def public_command(command: str) -> str:
+    """Return a `gccs` command line with each absolute path cut to its last name."""
     if command.startswith("gccs "):
         with suppress(ValueError):
             return shlex.join(map(_public_word, shlex.split(command)))

@@ -1,4 +1,4 @@
-"""The work store: the finished pieces of an unfinished command, from which it goes on."""
+"""The work store, which keeps the intermediate results from which a command resumes."""
 
 import json
 import re
@@ -35,7 +35,7 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class Work:
-    """Names one piece in the work store. `under` names a piece that depends on more.
+    """Names one intermediate result, called a piece, in the work store.
 
     A piece holds tensors, a record or both. It is named by its key, by this project's own code and
     by the versions of its libraries. A damaged piece counts as absent.
@@ -46,6 +46,7 @@ class Work:
     key: str = ""
 
     def under(self, *key: object) -> "Work":
+        """Return the piece whose key is this one's, extended by all else that it depends on."""
         return replace(self, key=digest([self.key or _program_digest(), key]))
 
     def once(self, kind: type[T], compute: Callable[[], T]) -> T:
@@ -53,7 +54,7 @@ class Work:
         if (stored := self.record(kind)) is not None:
             return stored
         self.write(record=(record := compute()))
-        return from_json(kind, json.loads(to_json(record)))  # A resumed run gets just the same.
+        return from_json(kind, json.loads(to_json(record)))  # A resumed run would read this.
 
     def record(self, kind: type[T]) -> T | None:
         if (stored := self._read()) is None:

@@ -7,7 +7,8 @@ from gccs_plugin._support.devices import sent
 
 from ..data.dataset import as_floats
 
-# The range of each draw of a warp. A side is 2 long, so a shift is up to a tenth of it.
+# Each parameter of a warp is drawn uniformly from its range. An image's side is 2 long in these
+# units, so a shift is up to a tenth of it.
 _RANGES = {
     "view": (0.65, 1.1),
     "log aspect": (-0.15, 0.15),

@@ -40,6 +40,7 @@ class Blueprint:
         )
 
     def built(self, data: Dataset, *, keeps_head: bool) -> GCCSClassifier:
+        """Build the wrapped model for this data, with its normalisation and any transform."""
         network, head = self._network(data), self.head
         steps = self._preprocessing(network, data)
         if self.transform is not None:
@@ -68,7 +69,10 @@ class Blueprint:
         return network if self.pretrained or is_trained(network) else None
 
     def usual_normalization(self, *, has_trained_weights: bool) -> Normalization:
-        """Choose the default. A user's own network may begin with steps that need raw pixels."""
+        """Choose the default normalisation.
+
+        A user's own network may begin with steps that need raw pixels.
+        """
         if self.pretrained:
             return "model"
         return "none" if ":" in self.model and not has_trained_weights else "data"
@@ -109,7 +113,7 @@ class Blueprint:
 
 @torch.no_grad()
 def is_trained(network: nn.Module) -> bool:
-    """Return whether some normalisation layer's scales have moved apart."""
+    """Return whether the network looks trained: a normalisation layer's scales are unequal."""
     named = network.named_parameters()
     scales = (weight for name, weight in named if name.rpartition(".")[2] == "weight")
     known = (weight for weight in scales if not nn.parameter.is_lazy(weight))

@@ -1,4 +1,7 @@
-"""Choosing a schedule that fits the data and the network, by the rules in docs/train.md."""
+"""The default schedule for the data and the network, and the learning rate over a run.
+
+docs/train.md gives the rules.
+"""
 
 import math
 from statistics import median
@@ -13,11 +16,12 @@ from ..data.functions import TorchImages
 from ..options.sections import OPTIMIZERS, Schedule
 from ..workers import has_native_bf16
 
-# A run sees at least so many images, within these numbers of epochs.
+# The default number of epochs shows the network about this many images, within the bounds below.
+# More would fit a small data set better, and take longer.
 _IMAGES_PRETRAINED, _IMAGES_FROM_SCRATCH = 15_000, 40_000
 _LEAST_EPOCHS, _MOST_EPOCHS = 5, 100
 _LEAST_EPOCHS_TO_AUGMENT = 7  # A shorter run underfits already.
-_LEAST_IMAGES_FOR_MUON = 8000  # Its gain is speed, and a run on fewer has epochs to spare.
+_LEAST_IMAGES_FOR_MUON = 8000  # Muon saves epochs, which are cheap with fewer images.
 # Adam moves each weight by about the learning rate, so that must be in proportion to the weights,
 # whose sizes differ tenfold among published networks.
 _RATE_OVER_WEIGHTS = 0.004
@@ -50,6 +54,10 @@ def fitted_batch_size(images: int) -> int:
 
 
 def fine_tuning_rate(network: nn.Module, optimizer: str) -> float:
+    """Return a learning rate for a pretrained network.
+
+    Except for SGD, it is in proportion to the size of the weights.
+    """
     if optimizer == "sgd":
         return _SGD_RATE_PRETRAINED
     matrices = [weight.detach().float() for weight in network.parameters() if weight.ndim > 1]
@@ -61,7 +69,7 @@ def fine_tuning_rate(network: nn.Module, optimizer: str) -> float:
 def safe_augmentation(images: Split) -> Literal["none", "crop", "crop-flip"]:
     """Choose random crops, with flips unless they change an image's class, as for digits.
 
-    That shows when an image's nearest neighbour has its label more often than its mirror's does.
+    Flips count as harmful if nearest-neighbour accuracy is significantly lower on mirrored images.
     """
     if isinstance(images.images, TorchImages) and images.images.is_random:
         return "none"  # The user's own transforms augment them.

@@ -86,11 +86,12 @@ def history_figure(history: History) -> bytes:
     return encoded(figure, "png")
 
 
-_ATTACK_STEPS = 10
-_CONSTANT_SHARE = 0.95
+_ATTACK_STEPS = 10  # More steps would give a tighter score, but the attack runs after every epoch.
+_CONSTANT_SHARE = 0.95  # A model has collapsed if one class gets this fraction of its predictions.
 
 
 def accuracy(right: Tensor, labels: Tensor, *, balanced: bool) -> float:
+    """Return the mean of `right`, in which each class counts the same if `balanced`."""
     weights = torch.from_numpy(class_weights(labels)) if balanced else 1.0
     return float((right.double() * weights).mean())
 
@@ -113,7 +114,10 @@ def collapse(z: Tensor, labels: Tensor, *, diverged: bool) -> str | None:
 
 @dataclass(frozen=True)
 class RobustScore:
-    """Measures accuracy under 10 steps of PGD on the margin, which a softmax cannot saturate."""
+    """Measures accuracy under 10 steps of PGD on the margin loss (Carlini and Wagner 2017).
+
+    Unlike cross-entropy, that loss does not saturate.
+    """
 
     validation: Split
     eps: float

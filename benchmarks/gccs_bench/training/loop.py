@@ -30,7 +30,7 @@ from .step import GraphedUpdate, Replica, Update
 
 @torch.no_grad()
 def fastest_layout(model: nn.Module, x: Tensor) -> torch.memory_format:
-    """Return channels last, unless the network flattens with `view` and so needs them first."""
+    """Return the channels-last layout, unless the network fails on it, as `view` can."""
     layout = torch.channels_last
     scratch = copy.deepcopy(model).to(memory_format=layout).eval()
     try:
@@ -87,8 +87,8 @@ class Average:
     def apply(self, batches: Iterable[Tensor]) -> None:
         """Give the model the averaged weights, and measure batch norm afresh on `batches`.
 
-        Their average would not fit these weights: under a strong decay, variances fall so far that
-        the first steps' outweigh all others.
+        Averaged statistics would not fit these weights. Under strong weight decay the variances
+        fall so far that those of the first steps outweigh all others.
         """
         if self.span:
             for name, value in self._live.items():
@@ -97,6 +97,7 @@ class Average:
 
     @contextmanager
     def applied(self, batches: Iterable[Tensor]) -> Iterator[None]:
+        """Give the model the averaged weights inside the block, and its own back afterwards."""
         state = self.model.state_dict().values() if self.span else ()
         trained = [(value, value.clone()) for value in state]
         self.apply(batches)
@@ -134,7 +135,9 @@ def _counts_batches(layer: nn.Module) -> bool:
     return "num_batches_tracked" in dict(layer.named_buffers(recurse=False))
 
 
-_SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03  # Longer writes, in seconds, get this share of the time.
+# Snapshots that take over this many seconds are spaced out to use this fraction of the run's time.
+# A larger fraction would lose less work in a crash, and slow training more.
+_SLOW_WRITE, _WRITING_SHARE = 0.25, 0.03
 
 
 class State:
@@ -205,11 +208,14 @@ def _laid_out(moment: Tensor, weight: Tensor) -> Tensor:
     return torch.empty_like(weight).copy_(moment) if moment.ndim else moment
 
 
+# Batch norm is measured afresh on this many batches. More would be less noisy, but slower.
 _SAMPLE_BATCHES = 32
 
 
 @dataclass(frozen=True)
 class TrainingOutcome:
+    """Holds how a training run ended, and its history."""
+
     epoch: int  # The epoch whose weights the model now has.
     diverged: bool = False
     history: tuple[EpochRecord, ...] = ()
@@ -292,7 +298,7 @@ class _Run:
     step: Update  # It returns a batch's loss, and how many of its images were classified right.
     feed: Feed
     schedule: Schedule
-    length: float  # In epochs.
+    length: float  # The run lasts this many epochs.
     replica: Replica
     layout: torch.memory_format
     before_step: Callable[[float], object] | None
@@ -314,16 +320,17 @@ class _Run:
         """
         schedule, replica, images = self.schedule, self.replica, len(self.feed.split)
         count = schedule.steps_per_epoch(images)
-        shares = [(epoch + (step + 0.5) / count) / self.length for step in range(count)]
-        shares = [done for done in shares if done < 1]
-        batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(shares)]
+        progress = [(epoch + (step + 0.5) / count) / self.length for step in range(count)]
+        progress = [done for done in progress if done < 1]
+        batches = torch.randperm(images, generator=generator).tensor_split(count)[: len(progress)]
         parts = [rows[replica.part(len(rows))] for rows in batches]
         loaded = self.feed.batches(parts, draw=generator.initial_seed())
         sizes = map(len, batches)
-        # Dropout and attacks draw from the original on a CPU but not on a GPU, so use a copy.
+        # Dropout and attacks draw from `generator` on a CPU but not on a GPU. With a copy, the
+        # augmentation is the same on both.
         augmenting = generator.clone_state()
         losses, right = torch.zeros(2, device=self.feed.device)
-        for step, (size, done, (x, y)) in enumerate(zip(sizes, shares, loaded, strict=True), 1):
+        for step, (size, done, (x, y)) in enumerate(zip(sizes, progress, loaded, strict=True), 1):
             if self.before_step:
                 self.before_step(done)
             x = augment(x, schedule.augmentation, augmenting, size, replica.part(size))

@@ -48,7 +48,7 @@ def set_rate(optimizers: Sequence[Optimizer], rate: float) -> None:
 
 
 class Muon(Optimizer):
-    """Muon (Jordan et al., 2024), with its update scaled to AdamW's size (Liu et al., 2025).
+    """Implements Muon (Jordan et al. 2024), with updates of AdamW's size (Liu et al. 2025).
 
     Its nearest relative is torch.optim.Muon with adjust_lr_fn="match_rms_adamw". This one also
     takes convolutions, flattened to matrices, and uses bf16 only where the device has it natively.

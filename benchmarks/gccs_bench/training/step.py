@@ -28,7 +28,8 @@ class _Step(nn.Module):
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss, and how many of the images that were trained on were classified right.
 
-        A pass whose images need a gradient is an adversary's, unless it is the last: a penalty's.
+        The count comes from the first train-mode pass whose images need no gradient, which rules
+        out an adversary's. A gradient penalty leaves no such pass, and then the last is used.
         """
         passes: list[tuple[bool, Tensor]] = []
 
@@ -62,6 +63,7 @@ class Replica:
     def step(
         self, model: nn.Module, loss: Loss
     ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """Return a function from a batch to its loss and its number of correct predictions."""
         if self.compile:
             torch.compiler.reset()  # Otherwise a table's models share one limit on recompiling.
             model = torch.compile(model)  # type: ignore[assignment]
@@ -88,6 +90,7 @@ class Replica:
         return torch.Generator().manual_seed(shared)
 
     def part(self, batch: int) -> slice:
+        """Return this process's slice of a batch of this size."""
         rank, size = self.workers.rank, self.workers.size
         if not self.is_alone and batch < _LEAST_PART * size:
             raise ValueError(
@@ -110,7 +113,8 @@ def _mixed(*numbers: int) -> int:
 
 Update = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_PLAIN_STEPS = 3  # In these, libraries choose their kernels and optimisers make their state.
+# This many warm-up steps precede a capture, so that kernels are chosen and optimiser state exists.
+_PLAIN_STEPS = 3
 
 
 class _Captured(NamedTuple):
@@ -121,7 +125,10 @@ class _Captured(NamedTuple):
 
 
 class GraphedUpdate:
-    """Keeps one graph for each shape of batch. A call's outputs last only until the next call."""
+    """Replays a training step as a CUDA graph, with one graph for each shape of batch.
+
+    A call's outputs last only until the next call.
+    """
 
     def __init__(self, update: Update, device: torch.device) -> None:
         self.update, self.device = update, device

@@ -43,11 +43,14 @@ from .step import Replica
 VALIDATION_SHARE = 0.1
 _MOST_ATTACKED = 1000  # This many held-out images choose the epoch, as in Rice et al. (2020).
 _OF_THE_NETWORK = ("model", "pretrained", "head", "normalization", "transform")
+# The head is solved on a sample of the images, since more would cost time and memory.
 _SOLVED_IMAGES, _SOLVING_BATCH, _STATISTICS_BATCHES = 5000, 64, 8
 
 
 @dataclass(frozen=True)
 class Trainer:
+    """Trains a model for any defense and seed, with one data set and one set of options."""
+
     data: Dataset
     setup: Training
     device: torch.device
@@ -56,16 +59,17 @@ class Trainer:
 
     @cached_property
     def model_source(self) -> str | None:
-        """A digest of the user's files behind the network."""
+        """Return a digest of the user's source files that define the network, if there are any."""
         return source_digest(self.setup.model) if ":" in self.setup.model else None
 
     @property
     def identity(self) -> list[object]:
-        """All that every defense's training shares, for the key of a stored piece."""
+        """Return all that the training of every defense shares, to key its stored work."""
         setup = self.setup.but(eps=self.setup.eps[:1])
         return [self.data.fingerprint, setup, self.model_source, self.start_weights]
 
     def checkpoint(self, model: GCCSClassifier, defense: Defense, seed: int) -> bytes:
+        """Return the bytes of the model's checkpoint, which records how it was trained."""
         training = {
             "dataset": self.data.name,
             "class_names": self.data.class_names,
@@ -147,10 +151,12 @@ class Trainer:
     def with_validation(
         self, seed: int, fold: int = 0, share: float = VALIDATION_SHARE
     ) -> tuple[Split, Split]:
+        """Return the training images, and validation images that were given or are held out."""
         images, given = self.drawn(seed), self.data.validation
         return images.hold_out(share, fold) if given is None else (images, given)
 
     def drawn(self, seed: int) -> Split:
+        """Return this seed's training images, after any subsampling, imbalance and label noise."""
         return draw_training_images(self.data.train, self.setup, len(self.data.class_names), seed)
 
     def _solve_head(self, model: GCCSClassifier, images: Split) -> None:
@@ -158,7 +164,8 @@ class Trainer:
         sample, batch = images.sample(_SOLVED_IMAGES), BatchSize(_SOLVING_BATCH)
 
         def solve() -> None:
-            count = min(math.ceil(len(sample) / batch.size), len(sample) // 2)  # For batch norm.
+            # Batch norm needs at least two images in each batch.
+            count = min(math.ceil(len(sample) / batch.size), len(sample) // 2)
             batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
             first = batches[:_STATISTICS_BATCHES]
             measure_batch_norm(model, (part.tensors()[0].to(self.device) for part in first))
@@ -170,6 +177,7 @@ class Trainer:
             raise ValueError(f"{error} --no-solved-head trains it from a small start.") from error
 
     def can_solve_head(self) -> bool:
+        """Return whether ridge regression can solve the head, by a trial on two images."""
         with torch.random.fork_rng(devices=[]):
             model = self.untrained(Defense.parse(BASELINE), seed=0)
         try:
@@ -205,6 +213,7 @@ class Trainer:
         return f"Training: {Schedule.of(setup)}. That is {steps:,} steps.{start}{pixels}"
 
     def settings_text(self, defense: Defense) -> str:
+        """Return a defense's hyperparameters as text, relative to the shared ones."""
         shared, own = Schedule.of(self.setup), self.schedule(defense)
         texts = defense.settings_texts
         if own.learning_rate != shared.learning_rate:
@@ -282,7 +291,7 @@ _LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they sav
 # Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
 # in the weights that only ever meet padding.
 _LEAST_SIDE_FOR_DEEP_BF16 = 64
-# These flags override a defense's options. None overrides its network, which is part of it.
+# These flags override a defense's options. No flag overrides a defense's own network.
 _FLAGS_OF_ROWS = {"weight_decay": "weight_decay", "learning_rate": "learning_rate"}
 _FLAGS_OF_PARTS = {"steps": "train_attack_steps"}
 
@@ -304,7 +313,10 @@ def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
 
 
 def build_trainer(options: TrainingCommand) -> Trainer:
-    """Open the data and settle every option. A flag overrides the preset, and that the default."""
+    """Open the data and settle every option.
+
+    Flags override the preset, and the preset overrides the defaults.
+    """
     options = options.with_preset()
     norm = NORMS[options.norm]()
     check_budgets(options.eps if "eps" in options.model_fields_set else None, norm)
@@ -340,6 +352,7 @@ def build_trainer(options: TrainingCommand) -> Trainer:
 
 
 def usual_precision(shape: Sequence[int], device: torch.device, model: str | None) -> str:
+    """Return the faster precision for this device, or fp32 if the images are too small."""
     may_shrink_to_a_pixel = device.type == "cpu" and model not in BUILT_IN
     least = _LEAST_SIDE_FOR_DEEP_BF16 if may_shrink_to_a_pixel else _LEAST_SIDE_FOR_BF16
     return fastest_precision(device) if min(shape[1:]) >= least else "fp32"

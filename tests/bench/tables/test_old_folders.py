@@ -98,8 +98,6 @@ def test_its_rows_are_audited_again_without_training(old, monkeypatch):
 
 @pytest.mark.parametrize("old", ["run-28da763"], indirect=True)
 def test_a_new_audit_is_never_mixed_with_one_at_another_budget(old, capsys):
-    file = old.folder / "results.json"
-    file.write_text(file.read_text().replace('"eps": 0.1', '"eps": 0.2'))
-    flags = [flag for flag in old.command if "eps" not in flag and "0.05" not in flag]
+    flags = [flag for flag in old.command if flag not in ("--eps", "0.05,0.1")]
     assert main([*flags, "--reaudit"]) == 2
     assert "eps" in capsys.readouterr().err
