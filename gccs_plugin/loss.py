@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._support.checks import check_choice, check_class_indices, check_number, describe
-from ._support.devices import assert_later, sent
+from ._support.devices import assert_later, to_device
 from .simplex import DEFAULT_MEAN, DEFAULT_STD, MANY_CLASSES
 
 # Variances are at least this share of the target's, which keeps their logarithms finite.
@@ -220,7 +220,7 @@ class GCCSLoss(nn.CrossEntropyLoss):
         self._check_num_classes(z.shape[1])
         with torch.autocast(z.device.type, enabled=False):
             z = z.to(torch.promote_types(z.dtype, torch.float32))
-            targets = to_probabilities(z, sent(labels, z.device), self.ignore_index)
+            targets = to_probabilities(z, to_device(labels, z.device), self.ignore_index)
             if self.pool_ranks:
                 if self.reduction == "none":
                     raise ValueError("pool_ranks=True needs reduction='mean' or 'sum'.")
@@ -279,7 +279,7 @@ class GCCSLoss(nn.CrossEntropyLoss):
     def _class_weights(self, z: Tensor) -> Tensor:
         if self.weight is None:
             return z.new_ones(z.shape[1])
-        return sent(self.weight.to(z.dtype), z.device)
+        return to_device(self.weight.to(z.dtype), z.device)
 
     def _sample_losses(self, offsets: Tensor, groups: ClassGroups) -> Tensor:
         """Return losses whose mean over a class is its KL divergence plus its kurtosis term.

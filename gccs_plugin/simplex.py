@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ._support.checks import check_count, check_number, describe
-from ._support.devices import sent
+from ._support.devices import to_device
 from .adversarial.ascent import margins
 
 # The mean is 70 times the std, in units that give outputs the size of ordinary logits.
@@ -86,7 +86,7 @@ class VoronoiHead(nn.Module):
         The label is the predicted class by default. For a misclassified output, the result is minus
         the distance to the boundary that it has crossed furthest.
         """
-        own = self.predict(z) if labels is None else sent(labels, z.device).long()
+        own = self.predict(z) if labels is None else to_device(labels, z.device).long()
         return -margins(self(z), own) / math.sqrt(2)
 
     def get_extra_state(self) -> Tensor:

@@ -67,7 +67,7 @@ def _wilson_interval(right: int, images: int) -> Interval:
     accuracy, z = right / images, float(scipy.special.ndtri(0.975))
     denominator = 2 * (images + z**2)
     centre = (2 * images * accuracy + z**2) / denominator
-    reach = z / denominator * math.sqrt(4 * images * accuracy * (1 - accuracy) + z**2)
+    half_width = z / denominator * math.sqrt(4 * images * accuracy * (1 - accuracy) + z**2)
     return centre - half_width if right > 0 else 0.0, centre + half_width if right < images else 1.0
 
 

@@ -13,7 +13,7 @@ from scipy.optimize import minimize_scalar
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.dataset import DataSplits, Split
 from gccs_bench.data.feed import outputs
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.options.sections import Training
@@ -74,7 +74,7 @@ def measures(probabilities: Tensor, scores: dict[str, Tensor], labels: Tensor) -
     return percents | {"nll": round(likelihood.item(), 4)}
 
 
-def measure(run: Record, data: Dataset, foreign: Split, models: Path) -> Record:
+def measure(run: Record, data: DataSplits, foreign: Split, models: Path) -> Record:
     rest, held = data.train.hold_out(VALIDATION_SHARE)
     setup = Training(epochs=EPOCHS[run["dataset"]])
     path = models / "{dataset}-{defense}-{seed}.safetensors".format(**run)

@@ -23,7 +23,7 @@ from torch import nn
 
 import gccs_bench
 import gccs_plugin
-from gccs_bench.data.dataset import Dataset
+from gccs_bench.data.dataset import DataSplits
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.models.networks import build_network
@@ -61,7 +61,7 @@ class Check:
     device: torch.device
     folder: Path
     data_file: Path
-    data: Dataset
+    data: DataSplits
 
     def parts(self) -> dict[str, Callable[[], Record]]:
         size, device = self.size, self.device

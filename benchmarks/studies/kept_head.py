@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gccs_plugin
-from gccs_bench.data.dataset import Dataset
+from gccs_bench.data.dataset import DataSplits
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.models.networks import build_network
@@ -32,7 +32,7 @@ _LOSSES = ("cross-entropy", "own head", "new head")
 _IMAGES, _TEST_IMAGES, _EPOCHS, _SEEDS = 8000, 4000, 3, 3
 
 
-def measure(data: Dataset, key: Record) -> Record:
+def measure(data: DataSplits, key: Record) -> Record:
     """Train one network, and return which test images it classifies correctly."""
     torch.manual_seed(key["seed"])
     network = _NETWORKS[key["network"]]()

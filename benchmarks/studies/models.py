@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gccs_bench
-from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.dataset import DataSplits, Split
 from gccs_bench.defenses.defense import Defense
 from gccs_bench.options.sections import Training
 from gccs_bench.training.trainer import Trainer
@@ -15,7 +15,7 @@ from gccs_plugin._support.files import write_atomically
 
 def trained(
     path: Path,
-    data: Dataset,
+    data: DataSplits,
     setup: Training,
     defense: Defense | str,
     seed: int,

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gccs_bench.data.dataset import Dataset, Facts, ImagesInMemory, Split, first_duplicates
+from gccs_bench.data.dataset import DataSplits, Facts, ImagesInMemory, Split, first_duplicates
 from gccs_bench.data.image_record import ImageRecord, write_sketches
 from gccs_bench.data.loading import load_dataset
 
@@ -81,12 +81,12 @@ def read(name: str, source: str, data_dir: Path) -> tuple[Split, Split]:
 
 def recorded(train: Split, model_file: Path) -> ImageRecord:
     """Return the record of a model that was trained on these images, with its sketch file."""
-    write_sketches(model_file, Dataset("", train, train[:0], _CLASSES), train)
+    write_sketches(model_file, DataSplits("", train, train[:0], _CLASSES), train)
     return ImageRecord(ImageRecord.of(train).digests, model_files=frozenset([model_file]))
 
 
 def count_seen(record: ImageRecord, images: Split) -> int:
-    return int(record.has_seen(images, Dataset("", images[:0], images, _CLASSES)).sum())
+    return int(record.has_seen(images, DataSplits("", images[:0], images, _CLASSES)).sum())
 
 
 def count_merged(train: Split, test: Split, model_file: Path) -> Record:

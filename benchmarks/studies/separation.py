@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import silhouette_score
 from torch import Tensor
 
-from gccs_bench.data.dataset import Dataset
+from gccs_bench.data.dataset import DataSplits
 from gccs_bench.data.feed import outputs
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.defenses.defense import BASELINE, Defense
@@ -53,7 +53,7 @@ def separation(z: Tensor, y: Tensor) -> dict[str, float]:
     }
 
 
-def measure(data: Dataset, key: Record) -> Record:
+def measure(data: DataSplits, key: Record) -> Record:
     device, defense = chosen_device(None), Defense.parse(key["loss"])
     setup = _TRAINING[key["dataset"]].but(precision=fastest_precision(device))
     model = Trainer(data, setup, device).fit(defense, key["seed"])[0]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import gccs_bench
-from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.dataset import DataSplits, Split
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.tables.records import Outcomes
 
@@ -33,7 +33,7 @@ class DataSources:
         parser.add_argument("--data-dir", type=Path, default=Path("data"))
         parser.add_argument("--cifar10", default="cifar10", help="or an .npz file of it")
 
-    def load(self, name: str) -> Dataset:
+    def load(self, name: str) -> DataSplits:
         return _load_once(self.cifar10 if name == "cifar10" else name, self.data_dir)
 
 

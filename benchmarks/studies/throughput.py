@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.dataset import DataSplits, Split
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.models.networks import SmallNetwork
@@ -46,7 +46,7 @@ def plain_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(x), y)
 
 
-def measure(data: Dataset, schedule: Schedule, device: torch.device = CPU) -> Record:
+def measure(data: DataSplits, schedule: Schedule, device: torch.device = CPU) -> Record:
     record: Record = {"precision": schedule.precision}
     for loop in ("plain", "ours"):
         torch.manual_seed(0)

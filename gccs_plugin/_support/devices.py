@@ -11,7 +11,7 @@ from torch import Tensor, nn
 CPU = torch.device("cpu")
 
 
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor to a device, without waiting for it where that is safe.
 
     Only a copy from the host can be used before it has arrived, and on MPS not even that.
@@ -22,7 +22,7 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 def rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
     """Return `tensor[rows]` for a mask or indices on the host, without synchronising."""
     indices = rows.nonzero().squeeze(1) if rows.dtype == torch.bool else rows
-    return tensor.index_select(0, sent(indices, tensor.device))
+    return tensor.index_select(0, to_device(indices, tensor.device))
 
 
 def assert_later(valid: Tensor, message: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support.checks import check_choice, check_count, check_number, describe
-from .._support.devices import assert_later, sent
+from .._support.devices import assert_later, to_device
 from .._support.networks import placement
 from ..loss import GCCSLoss, check_batch, to_probabilities
 from ..simplex import DEFAULT_MEAN
@@ -67,7 +67,7 @@ class WallRecipe:
 
     def _with_targets(self, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         z = z.to(torch.promote_types(z.dtype, torch.float32))
-        return z, to_probabilities(z, sent(y, z.device), self.criterion.ignore_index)
+        return z, to_probabilities(z, to_device(y, z.device), self.criterion.ignore_index)
 
     def _overshoots(self, z: Tensor) -> Tensor:
         """Return, for each class, a soft maximum of the other outputs less its own."""
@@ -139,7 +139,7 @@ def robust_loss(
     in_range = _in_range(x)
     with _outside_inference_mode():
         x, y = (batch.clone() if batch.is_inference() else batch for batch in (x, y))
-        x = sent(x, placement(model)[0]) if x.is_cpu else x
+        x = to_device(x, placement(model)[0]) if x.is_cpu else x
         attack_steps: Steps = steps or _USUAL_STEPS
         if steps is None and method != "trades" and isinstance(measure, Linf):
             attack_steps = _mixed_step_sizes(x)
@@ -150,14 +150,14 @@ def robust_loss(
             loss = pgd_at(model, ball, y, plain_step(recipe.loss), adversary, awp).loss
         elif method == "pgd-at":
             adversary = partial(pgd_examples, steps=attack_steps, criterion=criterion)
-            loss = pgd_at(model, ball, sent(y, x.device), step, adversary, awp).loss
+            loss = pgd_at(model, ball, to_device(y, x.device), step, adversary, awp).loss
         else:
-            ball, y = Ball(x, eps, measure), sent(y, x.device)
+            ball, y = Ball(x, eps, measure), to_device(y, x.device)
             is_summed = getattr(criterion, "reduction", None) == "sum"
             loss = trades(
                 model, ball, y, step, steps=attack_steps, beta=beta, awp=awp, is_summed=is_summed
             ).loss
-    return loss * torch.ones_like(loss).masked_fill(~sent(in_range, loss.device), torch.nan)
+    return loss * torch.ones_like(loss).masked_fill(~to_device(in_range, loss.device), torch.nan)
 
 
 def _mixed_step_sizes(x: Tensor) -> list[Tensor]:

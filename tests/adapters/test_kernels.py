@@ -13,7 +13,7 @@ from gccs_bench import audit
 from gccs_bench.defenses.defense import Defense
 from gccs_bench.defenses.parts import Context
 from gccs_bench.workers import deterministic
-from gccs_plugin._support.devices import is_recurrent, sent
+from gccs_plugin._support.devices import is_recurrent, to_device
 from linear import X, Y
 from processes import python
 from support import Recurrent, everything_about, kinds
@@ -94,7 +94,7 @@ def test_only_cuda_may_use_a_copy_before_it_has_arrived(device, waits):
             return kwargs if function is torch.Tensor.to else function(*args, **(kwargs or {}))
 
     with Copies():
-        assert sent(torch.arange(4), torch.device(device)) == {"non_blocking": not waits}
+        assert to_device(torch.arange(4), torch.device(device)) == {"non_blocking": not waits}
 
 
 def test_a_recurrent_model_is_attacked_in_eval_mode():

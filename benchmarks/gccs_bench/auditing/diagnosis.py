@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin._support.devices import sent
+from gccs_plugin._support.devices import to_device
 from gccs_plugin.adversarial.ascent import margins
 from gccs_plugin.adversarial.norms import Linf, Norm
 
@@ -106,8 +106,8 @@ class _Probe:
 
     def __init__(self, model: ModelUnderAttack, x: Tensor) -> None:
         self.model, self.seed = model, int(torch.randint(2**31, ()))
-        self.labels = sent(model.y[: len(x)], x.device)
-        self.competitors = sent(model.competitors[: len(x), 0], x.device)
+        self.labels = to_device(model.y[: len(x)], x.device)
+        self.competitors = to_device(model.competitors[: len(x), 0], x.device)
         # Flat backgrounds sit right on kinks and ties, and no step may leave [0, 1].
         room = _LONGEST_STEP
         self.points = x * (1 - 4 * room) + 2 * room + Linf().noise(x, room)
@@ -132,7 +132,7 @@ class _Probe:
     def _true_margins(self, groups: Tensor) -> Tensor:
         if self.model.jitter > JITTER:  # Only a batch of the same shape gets the same draw.
             return torch.stack([self._margins(points)[0] for points in groups])
-        z = sent(self.model.scores(groups.flatten(0, 1)), groups.device)
+        z = to_device(self.model.scores(groups.flatten(0, 1)), groups.device)
         labels, competitors = self.labels.repeat(len(groups)), self.competitors.repeat(len(groups))
         return margins(z, labels, competitors).view(groups.shape[:2])
 

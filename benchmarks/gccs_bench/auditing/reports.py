@@ -29,6 +29,9 @@ from ..measures import (
 from ..storage.records import Json, RecordFormat
 from .figures import Axis, ExamplePair, ShownImages, curve_text
 
+if TYPE_CHECKING:
+    from .saving import Findings
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -104,9 +107,6 @@ def preprocessing_record(
     resizing = steps.resizing.description if steps.resizing else None
     return {"shape": list(shape), "resizing": resizing, **steps.to_dict()}
 
-
-if TYPE_CHECKING:
-    from .saving import Findings
 
 # With these annotations, `from_json` reads a report straight from the lists in audit.json.
 Mask = Annotated[Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.bool))]

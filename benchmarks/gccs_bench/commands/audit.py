@@ -24,7 +24,7 @@ from ..auditing.from_files import AuditedModel, audited_models
 from ..auditing.images import Targets
 from ..auditing.reports import COMPARISON_RECORD
 from ..auditing.saving import RECORDS, Findings, audit_names, earlier_audit, replace_audit
-from ..data.dataset import Dataset, ImagesInMemory, Split
+from ..data.dataset import DataSplits, ImagesInMemory, Split
 from ..data.feed import correct
 from ..defenses.unused_options import Need, needs_of_data, refuse_unmet_needs
 from ..measures import check_budgets
@@ -99,7 +99,7 @@ def _check_options(options: AuditCommand) -> None:
             raise ValueError("AutoAttack is not targeted, so it does not go with --target-class.")
 
 
-def _refuse_moot_options(options: AuditCommand, data: Dataset) -> None:
+def _refuse_moot_options(options: AuditCommand, data: DataSplits) -> None:
     needs = [
         Need(["overwrite"], bool(options.out), "there is no --out", ["out"]),
         Need(["attacks", "surrogate"], not options.eps or any(options.eps), "--eps is 0", ["eps"]),
@@ -151,7 +151,7 @@ def _introduce(models: list[AuditedModel]) -> None:
         show("\n".join([*name, *audited.notes, ""]))
 
 
-def _budgets(options: AuditCommand, data: Dataset, baseline: Baseline | None) -> list[float]:
+def _budgets(options: AuditCommand, data: DataSplits, baseline: Baseline | None) -> list[float]:
     if options.eps:
         return list(options.eps)
     if baseline:

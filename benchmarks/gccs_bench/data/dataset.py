@@ -353,7 +353,7 @@ def first_duplicates(*splits: Split) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Dataset:
+class DataSplits:
     """The splits of one data set, and what is known about it. An audit's `train` may be empty."""
 
     name: str

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from gccs_adapters.memory import BatchSize, is_out_of_memory
-from gccs_plugin._support.devices import call_exactly, rows_of, sent
+from gccs_plugin._support.devices import call_exactly, rows_of, to_device
 from gccs_plugin._support.networks import in_mode, placement
 
 from ..rendering.progress import ticking, track
@@ -71,7 +71,7 @@ class Feed:
         `draw` seeds a user's own random transforms.
         """
         for rows, pixels in zip(plan, self._pixels(plan, draw), strict=True):
-            yield pixels, sent(self.split.labels[rows], self.device)
+            yield pixels, to_device(self.split.labels[rows], self.device)
 
     def _uploaded(self) -> Tensor | None:
         """Copy all the images to the device and return them, or None if they do not fit."""
@@ -96,7 +96,7 @@ class Feed:
         self._plan[:] = [(rows.tolist(), draw) for rows in plan]
         if self._loader is None:
             self._loader = self._new_loader(self._decoders_needed())
-        return (sent(pixels, self.device) for pixels in ticking(self._loader))
+        return (to_device(pixels, self.device) for pixels in ticking(self._loader))
 
     def _decoders_needed(self) -> int:
         images = self.split.images

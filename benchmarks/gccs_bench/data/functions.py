@@ -27,7 +27,7 @@ from .dataset import (
     TEST,
     TRAIN,
     VALIDATION,
-    Dataset,
+    DataSplits,
     Facts,
     Shape,
     Split,
@@ -234,7 +234,7 @@ def names_function(source: str) -> bool:
     return re.fullmatch(r"[\w.]+:\w+", source) is not None and not Path(source).exists()
 
 
-def read_for_audit(reference: str, choices: FileFormat) -> Dataset:
+def read_for_audit(reference: str, choices: FileFormat) -> DataSplits:
     """Read the test images, and the training images only to find their duplicates among those."""
     sets = _call(reference, [TEST])
     sets.pop(VALIDATION, None)
@@ -244,14 +244,14 @@ def read_for_audit(reference: str, choices: FileFormat) -> Dataset:
     return _as_dataset(reference, sets, choices, note)
 
 
-def read_for_training(reference: str, choices: FileFormat) -> Dataset:
+def read_for_training(reference: str, choices: FileFormat) -> DataSplits:
     """Call the user's function, and read its training, test and any validation images."""
     return from_torch_sets(_call(reference, [TRAIN, TEST]), choices, reference)
 
 
 def from_torch_sets(
     sets: dict[str, Any], choices: FileFormat, reference: str = _IN_MEMORY
-) -> Dataset:
+) -> DataSplits:
     """Build a data set from torch data sets, whose images must all have one shape."""
     data = _as_dataset(reference, sets, choices)
     for kind, split in ((TEST, data.test), (VALIDATION, data.validation)):
@@ -263,7 +263,7 @@ def from_torch_sets(
     return data
 
 
-def read_training_images(reference: str, choices: FileFormat) -> Dataset:
+def read_training_images(reference: str, choices: FileFormat) -> DataSplits:
     """Return a data set whose only images are the function's training images."""
     return _as_dataset(reference, {TRAIN: _call(reference, [TRAIN])[TRAIN]}, choices)
 
@@ -305,7 +305,9 @@ def _check_kind(items: Any, name: str) -> None:
         raise ValueError(f"{name} is empty.")
 
 
-def _as_dataset(reference: str, sets: dict[str, Any], choices: FileFormat, *notes: str) -> Dataset:
+def _as_dataset(
+    reference: str, sets: dict[str, Any], choices: FileFormat, *notes: str
+) -> DataSplits:
     for key, items in sets.items():
         _check_kind(items, _name(reference, key))
     names = _stated_classes(reference, sets)
@@ -322,7 +324,7 @@ def _as_dataset(reference: str, sets: dict[str, Any], choices: FileFormat, *note
             )
     count = 1 + max(int(split.labels.max()) for split in splits.values())
     empty = next(iter(splits.values()))[:0]
-    return Dataset(
+    return DataSplits(
         reference,
         splits.get(TRAIN, empty),
         splits.get(TEST, empty),

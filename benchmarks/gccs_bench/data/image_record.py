@@ -28,7 +28,7 @@ from .dataset import (
     DIGEST_BYTES,
     TEST,
     VALIDATION,
-    Dataset,
+    DataSplits,
     Split,
     comparable_labels,
     first_duplicates,
@@ -73,7 +73,7 @@ _FORMAT = RecordFormat(".sketches", "gccs-sketches", 1, _SketchFile)
 
 
 def write_sketches(
-    out: Path, data: Dataset, *splits: Split, earlier: Iterable[Sketched] = ()
+    out: Path, data: DataSplits, *splits: Split, earlier: Iterable[Sketched] = ()
 ) -> None:
     """Write sketches of these splits of `data`, and `earlier` ones, beside a file or a folder.
 
@@ -121,7 +121,7 @@ def sketch_array(images: Iterable[Sketched]) -> np.ndarray:
     return as_sketches(image.sketch_bytes for image in images)
 
 
-def _unambiguous(splits: Sequence[Split], data: Dataset) -> list[Sketched]:
+def _unambiguous(splits: Sequence[Split], data: DataSplits) -> list[Sketched]:
     """Return the sketches of these splits, without any that match two different pictures.
 
     Such a sketch would match unseen images too. If too many do, none is returned.
@@ -214,7 +214,7 @@ class ImageRecord:
         beside = (image for path in self.model_files for image in read_sketches(path))
         return [*self.embedded, *{image for image in beside if image.digest_bytes in self.digests}]
 
-    def has_seen(self, images: Split, data: Dataset) -> Tensor:
+    def has_seen(self, images: Split, data: DataSplits) -> Tensor:
         """Return whether each of these test or validation images of `data` is a recorded one."""
         if images.is_built_in:  # Only exact copies are left out of a built-in test set.
             return has_digest_in(images, self.digests)
@@ -226,18 +226,18 @@ class ImageRecord:
         firsts = first_duplicates(pool)
         return torch.isin(images.positions, pool.positions[torch.isin(firsts, firsts[is_seen])])
 
-    def finds_copies_in(self, data: Dataset) -> bool:
+    def finds_copies_in(self, data: DataSplits) -> bool:
         """Return whether a recorded image would be found in `data` even if it was saved again."""
         if self._may_be_altered(data):
             return self._is_all_in(data)
         has_sketches = len(self.sketches) >= (1 - MOST_AMBIGUOUS) * len(self.digests)
         return has_sketches or self.digests <= digests_of(data.splits)
 
-    def is_blind_to(self, data: Dataset) -> bool:
+    def is_blind_to(self, data: DataSplits) -> bool:
         """Return whether recorded images could pass as unseen test images of `data`."""
         return self.needs_proof(data) and not self._is_all_in(data)
 
-    def needs_proof(self, data: Dataset) -> bool:
+    def needs_proof(self, data: DataSplits) -> bool:
         """Return whether `data` counts as unseen only once every recorded image is found in it.
 
         That is so if it has no stated test split, and the recorded images may be altered ones.
@@ -246,7 +246,7 @@ class ImageRecord:
         is_stated = TEST in data.stated_splits or split_kind(name) in (TEST, VALIDATION)
         return not is_stated and self._may_be_altered(data)
 
-    def check_recognises(self, data: Dataset, model: str) -> None:
+    def check_recognises(self, data: DataSplits, model: str) -> None:
         """Stop if the record proves nothing about `data`, and the user has not said more."""
         if not data.has_stated_training and self.is_blind_to(data):
             raise ValueError(
@@ -254,15 +254,15 @@ class ImageRecord:
                 "test, or name the folder of its training files as --trained-on."
             )
 
-    def _may_be_altered(self, data: Dataset) -> bool:
+    def _may_be_altered(self, data: DataSplits) -> bool:
         """Return whether the recorded images may be crops or other variants of those in `data`."""
         return any({form} != _sizes(data.test) for form in self.prepared)
 
-    def _is_all_in(self, data: Dataset) -> bool:
+    def _is_all_in(self, data: DataSplits) -> bool:
         matched = (image for split in data.splits for _, image in self._matches(split, data))
         return self.digests <= digests_of(data.splits) | {image.digest_bytes for image in matched}
 
-    def _matches(self, images: Split, data: Dataset) -> list[tuple[int, Sketched]]:
+    def _matches(self, images: Split, data: DataSplits) -> list[tuple[int, Sketched]]:
         """Return the rows of `images` that look like a recorded image which `data` lacks."""
         if not self.sketches:
             return []
@@ -293,7 +293,7 @@ def has_digest_in(images: Split, digests: frozenset[bytes]) -> Tensor:
     return torch.tensor([image.digest in digests for image in images.facts()], dtype=torch.bool)
 
 
-def unrecognisable(model: str, data: Dataset) -> str:
+def unrecognisable(model: str, data: DataSplits) -> str:
     """Return the sentence that says why a model's training images cannot be found in `data`."""
     return (
         f"{model} was trained on transformed images or arrays, which cannot all be matched with "

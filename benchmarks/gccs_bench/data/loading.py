@@ -21,7 +21,7 @@ from .arrays import read_arrays
 from .dataset import (
     TEST,
     TRAIN,
-    Dataset,
+    DataSplits,
     ImagesInMemory,
     ResizedArrays,
     Split,
@@ -56,12 +56,12 @@ _DIGITS_TEST_SHARE = 0.25
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
-def built_in(name: str, data_dir: Path) -> Dataset:
+def built_in(name: str, data_dir: Path) -> DataSplits:
     """Load a built-in data set, and download it to `data_dir` if necessary."""
     return _digits() if name == "digits" else _through_torchvision(name, data_dir.expanduser())
 
 
-def _digits() -> Dataset:
+def _digits() -> DataSplits:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -69,10 +69,10 @@ def _digits() -> Dataset:
     everything = Split.whole(
         ImagesInMemory(pixels), torch.from_numpy(digits.target), is_built_in=True
     )
-    return Dataset("digits", *everything.hold_out(_DIGITS_TEST_SHARE), tuple("0123456789"))
+    return DataSplits("digits", *everything.hold_out(_DIGITS_TEST_SHARE), tuple("0123456789"))
 
 
-def _through_torchvision(name: str, data_dir: Path) -> Dataset:
+def _through_torchvision(name: str, data_dir: Path) -> DataSplits:
     from torchvision import datasets
 
     kind = getattr(datasets, _TORCHVISION[name])
@@ -98,7 +98,7 @@ def _through_torchvision(name: str, data_dir: Path) -> Dataset:
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)
-    return Dataset(name, splits[0], splits[1], tuple(getattr(source, "classes", "0123456789")))
+    return DataSplits(name, splits[0], splits[1], tuple(getattr(source, "classes", "0123456789")))
 
 
 # Training gives all images one size. In hardening and audits, the user's model decides the size.
@@ -112,7 +112,7 @@ def load_dataset(
     choices: FileFormat | None = None,
     purpose: Purpose = "training",
     classes: Collection[str] = (),
-) -> Dataset:
+) -> DataSplits:
     """Open a built-in data set, a `module:function`, a file or a folder.
 
     No test image of a user's data is also a training image. If the data has no test split, an
@@ -156,12 +156,14 @@ def load_dataset(
     return data
 
 
-def dataset_in_memory(sets: dict[str, Any]) -> Dataset:
+def dataset_in_memory(sets: dict[str, Any]) -> DataSplits:
     """Open torch data sets, which are under the keys that a `module:function` would give them."""
     return with_unseen_test_images(_counted_and_checked(from_torch_sets(sets, FileFormat())))
 
 
-def with_validation(data: Dataset, options: Validation, purpose: Purpose = "training") -> Dataset:
+def with_validation(
+    data: DataSplits, options: Validation, purpose: Purpose = "training"
+) -> DataSplits:
     """Add validation images, which no run trains on: the user's own, or some that are held out."""
     if data.validation and (options.hold_out or options.validation_set):
         raise ValueError(
@@ -211,7 +213,7 @@ def read_as(split: Split, channels: int, resizing: Resizing, name: str) -> Split
     return Split.whole(ImagesInMemory(x.expand(-1, *shape)), y)
 
 
-def sources_of(split: Split, data: Dataset) -> list[str] | list[int]:
+def sources_of(split: Split, data: DataSplits) -> list[str] | list[int]:
     """Return each image's file, or its index in the arrays."""
     if data.path is None or not isinstance(split.images, ImageFiles):
         return split.positions.tolist()
@@ -225,7 +227,7 @@ def read_path(
     choices: FileFormat,
     purpose: Purpose,
     classes: Collection[str] = (),
-) -> Dataset:
+) -> DataSplits:
     """Read a file or a folder. With no splits, it is an audit's test set or else a training set."""
     warnings: list[WarningRecord] = []
     notes: tuple[str, ...] = ()
@@ -251,7 +253,7 @@ def read_path(
     if test is None and purpose == "audit":
         train, test = None, train
     empty = next(iter(splits.values()))[:0]
-    return Dataset(
+    return DataSplits(
         path.resolve().name,
         train or empty,
         test or empty,
@@ -266,7 +268,7 @@ def read_path(
 
 def _read_function(
     reference: str, image_size: Size | None, choices: FileFormat, purpose: Purpose
-) -> Dataset:
+) -> DataSplits:
     data = (read_for_audit if purpose == "audit" else read_for_training)(reference, choices)
     if image_size:  # This raises unless the function's images already have that size.
         read_as(data.test, data.shape[0], Resizing(image_size), reference)
@@ -275,7 +277,7 @@ def _read_function(
     return _counted_and_checked(data)
 
 
-def _counted_and_checked(data: Dataset) -> Dataset:
+def _counted_and_checked(data: DataSplits) -> DataSplits:
     """Note the size of each class, and check that the validation images are in no other split."""
     if data.validation:
         _check_apart(data.validation, 'its "validation" set', data)
@@ -284,7 +286,7 @@ def _counted_and_checked(data: Dataset) -> Dataset:
     return replace(data, notes=(*data.notes, *counts))
 
 
-def _check_apart(validation: Split, what: str, data: Dataset) -> None:
+def _check_apart(validation: Split, what: str, data: DataSplits) -> None:
     """Raise if the validation images overlap the training or the test images."""
     for name, other in (("test", data.test), ("training", data.train)):
         if count := shared_images(validation.has_duplicate_in(other)):
@@ -344,7 +346,7 @@ def _checked_files(
     )
 
 
-def _validation_set(path: Path, data: Dataset) -> Dataset:
+def _validation_set(path: Path, data: DataSplits) -> DataSplits:
     """Read `--validation-set`, whose classes must be among the data's by name."""
     if not path.expanduser().exists():
         raise ValueError(f"--validation-set {path} is not a file or a folder.")
@@ -362,7 +364,7 @@ def _validation_set(path: Path, data: Dataset) -> Dataset:
     return given
 
 
-def without_trained_on(data: Dataset, source: str | None, data_dir: Path) -> Dataset:
+def without_trained_on(data: DataSplits, source: str | None, data_dir: Path) -> DataSplits:
     """Return the data without the test images that duplicate an image of `source`.
 
     `source` is the value of `--trained-on`.
@@ -395,7 +397,7 @@ class TrainedOn:
     class_names: Sequence[str]
 
     @classmethod
-    def read(cls, source: str, data: Dataset, data_dir: Path) -> "TrainedOn":
+    def read(cls, source: str, data: DataSplits, data_dir: Path) -> "TrainedOn":
         """Read the training images that `source` names. A folder of them needs no labels."""
         path = Path(source).expanduser()
         if source in BUILT_IN:
@@ -414,12 +416,12 @@ class TrainedOn:
                 return cls(Split.whole(files, torch.zeros(len(paths))), [""])
         return cls(given.train or given.test, given.class_names)
 
-    def has_seen(self, images: Split, data: Dataset) -> Tensor:
+    def has_seen(self, images: Split, data: DataSplits) -> Tensor:
         """Return whether each of these images of `data` is one of the training images."""
         queried, training = self._labelled_alike(images, data)
         return _is_among(queried, training)
 
-    def is_blind_to(self, data: Dataset) -> bool:
+    def is_blind_to(self, data: DataSplits) -> bool:
         """Return whether training images could pass as unseen test images of `data`."""
         if not ImageRecord.of(self.images[:1]).needs_proof(data):
             return False
@@ -429,7 +431,7 @@ class TrainedOn:
             is_found |= _is_among(training, queried)
         return not is_found.all()
 
-    def _labelled_alike(self, images: Split, data: Dataset) -> tuple[Split, Split]:
+    def _labelled_alike(self, images: Split, data: DataSplits) -> tuple[Split, Split]:
         """Return `images` and the training images, with labels that can be compared."""
         if not comparable_labels(data.class_names, self.class_names):
             return _unlabelled(images), _unlabelled(self.images)

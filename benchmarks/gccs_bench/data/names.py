@@ -14,7 +14,7 @@ from gccs_plugin._support.checks import suggest
 from gccs_plugin._support.files import MAX_CLASSES, check_classes
 
 from ..storage.output import LEASE
-from .dataset import Dataset, Split, is_number
+from .dataset import DataSplits, Split, is_number
 from .image_files import is_image
 
 MAX_IMAGES = 2_000_000
@@ -190,7 +190,7 @@ def check_spellings(names: Iterable[str], source: object, stated: Collection[str
             )
 
 
-def with_class_order(data: Dataset, stated: Sequence[str]) -> Dataset:
+def with_class_order(data: DataSplits, stated: Sequence[str]) -> DataSplits:
     """Number the classes in the order of `--classes`, which must name each of them once."""
     stated = tuple(unicodedata.normalize("NFC", name) for name in stated)
     if unlisted := [name for name in data.class_names if name not in stated]:

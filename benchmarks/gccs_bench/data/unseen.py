@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..measures import WarningRecord
-from .dataset import TEST, Dataset, Split, first_duplicates
+from .dataset import TEST, DataSplits, Split, first_duplicates
 from .image_files import ImageFiles
 
 _TEST_SHARE = 0.2
@@ -15,7 +15,7 @@ _OVERLAP_SHARE = 0.002  # CIFAR-100's own splits share about half as many images
 MOST_COMPARED = 50_000  # An audit decodes no more training images than this to find duplicates.
 
 
-def with_unseen_test_images(data: Dataset) -> Dataset:
+def with_unseen_test_images(data: DataSplits) -> DataSplits:
     """Return the data with test images that duplicate neither training images nor one another.
 
     If it has no test images, a fifth of each class is held out.
@@ -44,7 +44,7 @@ def with_unseen_test_images(data: Dataset) -> Dataset:
     return _without_repeats(data)
 
 
-def _without_repeats(data: Dataset) -> Dataset:
+def _without_repeats(data: DataSplits) -> DataSplits:
     """Keep the first of each set of duplicates among the test images."""
     is_first = first_duplicates(data.test) == torch.arange(len(data.test))
     notes = data.notes
@@ -61,14 +61,14 @@ def shared_images(is_shared: Tensor) -> int:
     return count if count > _OVERLAP_SHARE * len(is_shared) else 0
 
 
-def fifth_held_out_for(checkpoint: Path, data: Dataset) -> tuple[Split, list[WarningRecord]]:
+def fifth_held_out_for(checkpoint: Path, data: DataSplits) -> tuple[Split, list[WarningRecord]]:
     """Return the fifth that training held out, for a checkpoint that does not record its images."""
     rest, fifth = (data.pool or data.test).hold_out(_TEST_SHARE, copies_together=False)
     is_kept = ~fifth.has_duplicate_in(rest) & torch.isin(fifth.positions, data.test.positions)
     return fifth[is_kept], changed_since(checkpoint, data)
 
 
-def changed_since(checkpoint: Path, data: Dataset) -> list[WarningRecord]:
+def changed_since(checkpoint: Path, data: DataSplits) -> list[WarningRecord]:
     """Warn if files were added or removed after a checkpoint that does not record its images.
 
     Adding or removing a file changes the modification time of its folder.
@@ -85,7 +85,7 @@ def changed_since(checkpoint: Path, data: Dataset) -> list[WarningRecord]:
     return [WarningRecord("changed folder", detail)]
 
 
-def with_readable_training_images(data: Dataset) -> Dataset:
+def with_readable_training_images(data: DataSplits) -> DataSplits:
     """Drop broken training images, which an audit reads only to find their duplicates."""
     train, notes = data.train, data.notes
     if not isinstance(files := train.images, ImageFiles):

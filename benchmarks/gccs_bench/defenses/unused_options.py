@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..data.dataset import Dataset
+from ..data.dataset import DataSplits
 from ..options.commands import TrainingCommand
 from ..options.parsing import flag_name
 from ..options.presets import PRESETS
@@ -44,7 +44,7 @@ def refuse_unmet_needs(options: Command, needs: Iterable[Need]) -> None:
                 raise ValueError(f"--{flag_name(name)} would have no effect, since {need.lack}.")
 
 
-def needs_of_data(data: Dataset, *, reads_other_files: bool) -> Iterator[Need]:
+def needs_of_data(data: DataSplits, *, reads_other_files: bool) -> Iterator[Need]:
     """Yield the conditions under which the options that describe the data have an effect."""
     is_built_in = data.is_built_in(data.name)
     yield Need(
@@ -105,7 +105,7 @@ def needs_of_rows(setup: Training, rows: Sequence[Defense]) -> Iterator[Need]:
 
 
 def refuse_moot_training(
-    options: TrainingCommand, setup: Training, data: Dataset, stages: Sequence[Defense]
+    options: TrainingCommand, setup: Training, data: DataSplits, stages: Sequence[Defense]
 ) -> None:
     """Refuse the options that would have no effect on `gccs train`."""
     has_threat = setup.best_robust_epoch or any(stage.uses_threat for stage in stages)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gccs_plugin._support.networks import in_mode, load_weights
 
-from ..data.dataset import TEST, Dataset, Split
+from ..data.dataset import TEST, DataSplits, Split
 from ..data.image_record import unrecognisable
 from ..data.loading import TrainedOn, dataset_in_memory, load_dataset, with_validation
 from ..defenses.unused_options import needs_of_data, refuse_unmet_needs
@@ -127,7 +127,7 @@ class HardeningSplits:
         description: A sentence that says where the validation images come from.
     """
 
-    data: Dataset
+    data: DataSplits
     validation: Split
     unseen: Split
     stated: Split
@@ -187,7 +187,7 @@ def _check_kept(opened: OpenedModel, kept: list[int], *, may_drop: bool) -> None
         raise ValueError(f"Hardening needs two classes or more; {opened.data.name} has one.")
 
 
-def _unseen(opened: OpenedModel, data: Dataset, options: HardenOptions) -> Dataset:
+def _unseen(opened: OpenedModel, data: DataSplits, options: HardenOptions) -> DataSplits:
     """Keep only those test and validation images that the model is known not to have seen."""
     source, notes = opened.source, list(data.notes)
     stated = None
@@ -259,7 +259,7 @@ def _of_classes(images: Split, classes: torch.Tensor) -> Split:
     return images[torch.isin(images.labels, classes)]
 
 
-def _check_has_all(images: Split, classes: torch.Tensor, data: Dataset, kind: str) -> None:
+def _check_has_all(images: Split, classes: torch.Tensor, data: DataSplits, kind: str) -> None:
     if lacking := _lacking(images, classes, data):
         raise ValueError(
             f"There are no {kind} images of {lacking}, so hardening could give that up unnoticed. "
@@ -267,7 +267,7 @@ def _check_has_all(images: Split, classes: torch.Tensor, data: Dataset, kind: st
         )
 
 
-def _lacking(images: Split, classes: torch.Tensor, data: Dataset) -> str:
+def _lacking(images: Split, classes: torch.Tensor, data: DataSplits) -> str:
     absent = classes[~torch.isin(classes, images.labels)].tolist()
     return _listed([data.class_names[label] for label in absent]) if absent else ""
 

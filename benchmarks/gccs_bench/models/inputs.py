@@ -14,7 +14,7 @@ from gccs_adapters.guard import Guarded, abstains
 from gccs_plugin._support.networks import first_convolution, fixed_size, placement
 from gccs_plugin._support.preprocessing import Preprocessing, ResizeMode, Resizing
 
-from ..data.dataset import Dataset, Split, is_number
+from ..data.dataset import DataSplits, Split, is_number
 from ..data.functions import TorchImages
 from ..data.image_files import MAX_SIDE, ImageFiles, check_size
 from ..data.loading import read_as
@@ -28,7 +28,7 @@ _USUAL_SIDES = (32, 64, 128, 224)  # Models are often trained at these sizes, so
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputFormat:
     """Holds the format in which a model takes the images of a data set."""
 
     channels: int
@@ -57,12 +57,12 @@ def colour_steps(source: ModelSource, options: ModelOptions, images: Split) -> P
 
 
 def fitting_reading(
-    source: ModelSource, model: nn.Module, size: Size | None, choices: FileFormat, data: Dataset
-) -> tuple[Reading, int]:
+    source: ModelSource, model: nn.Module, size: Size | None, choices: FileFormat, data: DataSplits
+) -> tuple[InputFormat, int]:
     """Return the likeliest image format that the model runs on, and its number of outputs."""
     resizing, failures = _resizing(source, size, choices.resize, data.test), []
     for channels in _channel_counts(source, data.test):
-        reading = Reading(channels, resizing, choices)
+        reading = InputFormat(channels, resizing, choices)
         try:
             first = reading.of(data.test[:2], data.name).tensors()[0]
             return reading, _count_outputs(model, first, source.name)

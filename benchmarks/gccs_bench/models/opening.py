@@ -14,7 +14,7 @@ from gccs_plugin import GCCSClassifier
 from gccs_plugin._support.networks import likely_shape, placement
 from gccs_plugin._support.preprocessing import Preprocessing
 
-from ..data.dataset import TEST, TRAIN, Dataset, Shape, Split, split_kind
+from ..data.dataset import TEST, TRAIN, DataSplits, Shape, Split, split_kind
 from ..data.feed import correct
 from ..data.image_files import ImageFiles
 from ..data.unseen import fifth_held_out_for
@@ -23,7 +23,7 @@ from ..options.sections import FileFormat
 from ..options.user_code import file_digest, source_digest
 from .checkpoints import PlainClassifier
 from .files import Kind, ModelFiles, ModelOptions, ModelSource
-from .inputs import ClassMapping, Reading, colour_steps, fitting_reading, match_classes
+from .inputs import ClassMapping, InputFormat, colour_steps, fitting_reading, match_classes
 from .networks import Transform
 from .sources import load_source, names_factory, source_in_memory
 
@@ -44,9 +44,9 @@ class OpenedModel:
     options: ModelOptions
     model: nn.Module
     steps: Preprocessing
-    reading: Reading
+    reading: InputFormat
     mapping: ClassMapping
-    data: Dataset
+    data: DataSplits
     notes: tuple[str, ...] = ()
     takes_flags: bool = True
 
@@ -167,7 +167,7 @@ class OpenedModel:
 def open_model(
     target: str | ModelFiles,
     options: ModelOptions,
-    data: Dataset,
+    data: DataSplits,
     device: torch.device,
     *,
     is_alone: bool = True,
@@ -184,7 +184,7 @@ def open_model(
 
 
 def open_in_memory(
-    network: nn.Module, options: ModelOptions, data: Dataset, device: torch.device
+    network: nn.Module, options: ModelOptions, data: DataSplits, device: torch.device
 ) -> OpenedModel:
     """Open `network` as it is, with no library's preprocessing, and move it to `device`."""
     return _fitted("", source_in_memory(network), options, options.file_format, data, device)
@@ -209,7 +209,7 @@ def _fitted(
     source: ModelSource,
     options: ModelOptions,
     choices: FileFormat,
-    data: Dataset,
+    data: DataSplits,
     device: torch.device,
     *,
     is_alone: bool = True,
@@ -236,7 +236,7 @@ def _fitted(
 
 
 def _mapping(
-    source: ModelSource, options: ModelOptions, outputs: int, data: Dataset
+    source: ModelSource, options: ModelOptions, outputs: int, data: DataSplits
 ) -> ClassMapping:
     if options.masks_other_classes and len(data.class_names) < 2:
         raise ValueError("--mask-other-classes needs two classes or more; the data has one.")

@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "templates"),
     autoescape=True,
@@ -23,9 +27,6 @@ def page(name: str, **values: Any) -> bytes:
     """Render the template of this name, and return the page in UTF-8."""
     return _TEMPLATES.get_template(f"{name}.html.jinja").render(values).encode()
 
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a name is only a $.

@@ -40,7 +40,7 @@ from ..training.trainer import Trainer, build_trainer, configured_rows
 from ..workers import Workers, can_fork
 from .attacks import DEFAULT_ATTACKS, OwnAttack, build_attack
 from .probes import Prober
-from .records import Column, DataRecord, Protocol, Results, Run, checkpoint_name
+from .records import Column, DataRecord, Results, Run, TableProtocol, checkpoint_name
 from .tuning import needs_tuning, usual_repeats
 
 _ASSUMPTION = "The data has no test split, so the held-out fifth was taken as unseen by this model."
@@ -268,14 +268,14 @@ class TablePlan:
         return attacked_sample(self.trainer.data.test, settings.test_images, settings.sample)
 
     @cached_property
-    def protocol(self) -> Protocol:
+    def protocol(self) -> TableProtocol:
         """The record of all that the table's figures depend on."""
         trainer, data = self.trainer, self.trainer.data
         images, held_out = len(trainer.splits()[0]), len(data.validation or ()) or None
         attacks = {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks}
         for name, source in self.attack_sources.items():
             attacks[name]["source"] = source
-        return Protocol(
+        return TableProtocol(
             data.name,
             DataRecord(data.fingerprint, data.shape, data.class_names, images, held_out),
             self.settings,

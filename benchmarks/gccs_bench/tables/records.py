@@ -48,7 +48,7 @@ class DataRecord:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class TableProtocol:
     """All that a table's figures depend on, apart from their row and seed."""
 
     dataset: str
@@ -298,7 +298,7 @@ class Run:
 class Results:
     """Holds all that results.json stores about a table."""
 
-    protocol: Protocol
+    protocol: TableProtocol
     commands: list[str]
     columns: list[Column]
     tuning: dict[str, Tuning]
@@ -340,7 +340,7 @@ CODE_KEYS = ("the network's code", "the network's first weights")
 _ROUNDING = 1e-4  # A loss's value may differ by this fraction between machines.
 
 
-def training_key(protocol: Protocol) -> dict[str, Any]:
+def training_key(protocol: TableProtocol) -> dict[str, Any]:
     """Return all that the training of every row depends on, under the flags' names."""
     training = Training.of(protocol.settings).but(eps=protocol.settings.eps[:1])
     key = {"dataset": protocol.dataset, "data": protocol.data, **_by_flag(vars(training))}
@@ -348,18 +348,18 @@ def training_key(protocol: Protocol) -> dict[str, Any]:
     return key | {name: value for name, value in digests if value}
 
 
-def tuning_key(protocol: Protocol) -> dict[str, Any]:
+def tuning_key(protocol: TableProtocol) -> dict[str, Any]:
     """Return all that the search for hyperparameters depends on, besides training."""
     return _by_flag(vars(TuningPlan.of(protocol.settings)))
 
 
-def attack_key(protocol: Protocol) -> dict[str, Any]:
+def attack_key(protocol: TableProtocol) -> dict[str, Any]:
     """Return all that the figures of a trained model depend on."""
     key = _by_flag(attack_settings(protocol)) | {"attacks": tuple(protocol.stock)}
     return key | {f"the attack {name}": settings for name, settings in protocol.stock.items()}
 
 
-def attack_settings(protocol: Protocol) -> dict[str, Any]:
+def attack_settings(protocol: TableProtocol) -> dict[str, Any]:
     return vars(Measuring.of(protocol.settings)) | {"eps": protocol.settings.eps}
 
 
@@ -368,7 +368,7 @@ def _by_flag(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changes_in(
-    key: Callable[[Protocol], dict[str, Any]], old: Protocol, new: Protocol
+    key: Callable[[TableProtocol], dict[str, Any]], old: TableProtocol, new: TableProtocol
 ) -> dict[str, str]:
     """Return each part of a stage's key that differs, with a clause that describes the change."""
     before, now, changes = key(old), key(new), {}

@@ -29,7 +29,15 @@ from ..storage.work import Work
 from ..training.history import accuracy, collapse
 from ..training.trainer import VALIDATION_SHARE, Trainer
 from ..workers import Task
-from .records import Hyperparameters, Protocol, Trial, Tuning, same_loss, training_key, tuning_key
+from .records import (
+    Hyperparameters,
+    TableProtocol,
+    Trial,
+    Tuning,
+    same_loss,
+    training_key,
+    tuning_key,
+)
 from .results_file import RESULTS_RECORD
 
 SHARED = "shared"  # In this stage, defenses try one another's learning rate and weight decay.
@@ -235,7 +243,7 @@ SHIPPED_FOLDER = Path(__file__).with_name("shipped")
 
 
 def shipped_searches(
-    protocol: Protocol, rows: Sequence[Defense], baseline: Defense
+    protocol: TableProtocol, rows: Sequence[Defense], baseline: Defense
 ) -> list[dict[str, Tuning]]:
     """Return these defenses' part of each shipped search with this table's settings.
 
@@ -258,7 +266,7 @@ def shipped_searches(
     return searches
 
 
-def _trial_settings(protocol: Protocol) -> dict[str, object]:
+def _trial_settings(protocol: TableProtocol) -> dict[str, object]:
     return training_key(protocol) | tuning_key(protocol) | {"tuning": "stored"}
 
 
@@ -299,7 +307,7 @@ class Attempt:
 class TrialRunner:
     """Trains and scores trials, and stores each result so that a search can resume."""
 
-    def __init__(self, trainer: Trainer, protocol: Protocol, work: Work) -> None:
+    def __init__(self, trainer: Trainer, protocol: TableProtocol, work: Work) -> None:
         self.trainer, self.protocol, self.settings = trainer, protocol, protocol.settings
         self.work = work.under(
             "trial", training_key(protocol), tuning_key(protocol), protocol.trial_effort
@@ -405,7 +413,7 @@ class Tuner:
     def __init__(
         self,
         trainer: Trainer,
-        protocol: Protocol,
+        protocol: TableProtocol,
         baseline: Defense,
         work: Work,
         forks: Callable[[int], int],

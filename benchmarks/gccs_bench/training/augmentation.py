@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gccs_plugin._support.devices import sent
+from gccs_plugin._support.devices import to_device
 
 from ..data.dataset import as_floats
 
@@ -51,7 +51,7 @@ def _warped(
     """Zoom, turn and shift each image a little, and vary its colours."""
     low, high = torch.tensor([*_RANGES.values(), *[(-_TINT, _TINT)] * x.shape[1]]).T
     draws = low.lerp(high, torch.rand(count, len(low), generator=generator))
-    draws = sent(draws[part], x.device)
+    draws = to_device(draws[part], x.device)
     view, log_aspect, angle, across, down, mirror = draws.T[:6]
     side = torch.where(mirror < 0, -1.0, 1.0) if kind.endswith("-flip") else 1.0
     cos, sin, aspect = view * angle.cos(), view * angle.sin(), log_aspect.exp()
@@ -86,6 +86,6 @@ def _shifted(
     padded = nn.functional.pad(x, [margin] * 4, border)
     rows, columns = top + torch.arange(height), left + torch.arange(width)
     columns = torch.where(is_flipped, columns.flip(1), columns)
-    rows, columns = sent(rows, x.device)[:, :, None], sent(columns, x.device)[:, None, :]
+    rows, columns = to_device(rows, x.device)[:, :, None], to_device(columns, x.device)[:, None, :]
     each = torch.arange(len(x), device=x.device)[:, None, None]
     return padded.permute(0, 2, 3, 1)[each, rows, columns].permute(0, 3, 1, 2)

@@ -11,7 +11,7 @@ from gccs_plugin._support.checks import HeadError
 from gccs_plugin._support.pipelines import own_preprocessing
 from gccs_plugin._support.preprocessing import Preprocessing
 
-from ..data.dataset import Dataset
+from ..data.dataset import DataSplits
 from ..defenses.defense import RowNetwork
 from ..models.networks import PixelTransform, TransformedNetwork, build_network
 from ..options.sections import Normalization, Training
@@ -39,7 +39,7 @@ class Blueprint:
             own.model, pretrained, own.head, own.normalization, own.transform, is_the_rows=True
         )
 
-    def built(self, data: Dataset, *, keeps_head: bool) -> GCCSClassifier:
+    def built(self, data: DataSplits, *, keeps_head: bool) -> GCCSClassifier:
         """Build the wrapped model for this data, with its normalisation and any transform."""
         network, head = self._network(data), self.head
         steps = self._preprocessing(network, data)
@@ -59,7 +59,7 @@ class Blueprint:
         except HeadError as error:
             raise ValueError(self._about_head(error.candidates)) from error
 
-    def trained_network(self, data: Dataset) -> nn.Module | None:
+    def trained_network(self, data: DataSplits) -> nn.Module | None:
         """Return the network if it comes with trained weights, which a user's factory may load."""
         if not self.pretrained and ":" not in self.model:
             return None
@@ -77,12 +77,12 @@ class Blueprint:
             return "model"
         return "none" if ":" in self.model and not has_trained_weights else "data"
 
-    def _network(self, data: Dataset) -> nn.Module:
+    def _network(self, data: DataSplits) -> nn.Module:
         return build_network(
             self.model, data.shape, len(data.class_names), pretrained=self.pretrained
         )
 
-    def _preprocessing(self, network: nn.Module, data: Dataset) -> Preprocessing:
+    def _preprocessing(self, network: nn.Module, data: DataSplits) -> Preprocessing:
         kind = self.normalization or self.usual_normalization(
             has_trained_weights=is_trained(network)
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from gccs_plugin._support.devices import call_exactly, sent
+from gccs_plugin._support.devices import call_exactly, to_device
 from gccs_plugin._support.gradients import call_without_checkpoints, has_reentrant_checkpoint
 from gccs_plugin._support.networks import load_weights, placement
 
@@ -53,7 +53,7 @@ def without_checkpoints(model: nn.Module, images: Tensor) -> nn.Module:
     """Return the model, wrapped only if it uses reentrant checkpoints in its present mode."""
     probe = copy.deepcopy(model)  # A pass in train mode would shift batch norm's statistics.
     with torch.enable_grad():
-        found = has_reentrant_checkpoint(probe(_tracked(sent(images, placement(model)[0]))))
+        found = has_reentrant_checkpoint(probe(_tracked(to_device(images, placement(model)[0]))))
     return _WithoutCheckpoints(model) if found else model
 
 

@@ -16,7 +16,7 @@ from gccs_plugin.adversarial.norms import NORMS
 from gccs_plugin.checkpoint import load_layers, outputs_differ
 from gccs_plugin.simplex import MANY_CLASSES
 
-from ..data.dataset import Dataset, Split, draw_training_images
+from ..data.dataset import DataSplits, Split, draw_training_images
 from ..data.feed import correct
 from ..data.image_record import ImageRecord
 from ..data.loading import load_dataset, with_validation
@@ -51,7 +51,7 @@ _SOLVED_IMAGES, _SOLVING_BATCH, _STATISTICS_BATCHES = 5000, 64, 8
 class Trainer:
     """Trains a model for any defense and seed, with one data set and one set of options."""
 
-    data: Dataset
+    data: DataSplits
     setup: Training
     device: torch.device
     replica: Replica = field(default_factory=Replica)
@@ -359,7 +359,7 @@ def usual_precision(shape: Sequence[int], device: torch.device, model: str | Non
 
 
 def _with_fitted_defaults(
-    options: TrainingCommand, data: Dataset, pretrained: nn.Module | None, device: torch.device
+    options: TrainingCommand, data: DataSplits, pretrained: nn.Module | None, device: torch.device
 ) -> TrainingCommand:
     if data.is_built_in("digits"):
         options = options.with_defaults(epochs=20, batch_size=64)
@@ -379,7 +379,7 @@ def _with_fitted_defaults(
     ).but(best_epoch=options.best_epoch or options.best_robust_epoch)
 
 
-def _announce(data: Dataset, setup: Training, device: torch.device) -> None:
+def _announce(data: DataSplits, setup: Training, device: torch.device) -> None:
     shape, classes = "×".join(map(str, data.shape)), len(data.class_names)
     note(
         f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images of {shape}, "

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gccs_adapters.guard import preprocessed
-from gccs_bench.data.dataset import Dataset
+from gccs_bench.data.dataset import DataSplits
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.defenses.defense import Defense
 from gccs_bench.options.sections import Training
@@ -62,7 +62,7 @@ class Sources:
     own_models: Path
     published: Path | None
 
-    def dataset(self, name: str) -> Dataset:
+    def dataset(self, name: str) -> DataSplits:
         given = {"cifar10": self.cifar10, "cifar100": self.cifar100}
         return _loaded(given.get(name, name), self.data_dir)
 

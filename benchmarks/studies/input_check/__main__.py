@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from gccs_bench.auditing.from_files import AuditedModel
-from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.dataset import DataSplits, Split
 from gccs_bench.data.loading import load_dataset, sources_of
 from gccs_bench.models.files import ModelOptions
 from gccs_bench.models.opening import OpenedModel, open_model
@@ -37,7 +37,7 @@ def mistakes(subject: Subject) -> Iterator[Subject]:
             yield replace(subject, normalisation=name)
 
 
-def measure(subject: Subject, data: Dataset) -> Record:
+def measure(subject: Subject, data: DataSplits) -> Record:
     pool = data.test.sample(_POOL)
     photographs, checks = subject.photographs(pool), []
     with tempfile.TemporaryDirectory() as scratch:
@@ -128,7 +128,7 @@ def main() -> None:
     options = parser.parse_args()
 
     @cache
-    def read(name: str) -> Dataset:
+    def read(name: str) -> DataSplits:
         return load_dataset(options.cifar10 if name == "cifar10" else name, options.data_dir)
 
     for seed in range(options.seeds):

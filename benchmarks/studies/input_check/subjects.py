@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms
 
-from gccs_bench.data.dataset import Dataset, Split
+from gccs_bench.data.dataset import DataSplits, Split
 from gccs_plugin import robust_loss
 from gccs_plugin._support.preprocessing import IMAGENET, Numbers, ResizeMode
 
@@ -47,7 +47,7 @@ def batch_norm_cnn(num_classes: int = 10) -> nn.Module:
 NETWORKS = {build.__name__: build for build in (perceptron, plain_cnn, batch_norm_cnn)}
 
 
-def statistics(name: str, data: Dataset) -> tuple[Numbers, Numbers]:
+def statistics(name: str, data: DataSplits) -> tuple[Numbers, Numbers]:
     mean, std = map(tuple, data.statistics)
     known = {"none": ((0.0,), (1.0,)), "halves": ((0.5,), (0.5,)), "imagenet": IMAGENET}
     return known.get(name, (mean, std))
@@ -73,10 +73,10 @@ class Subject:
         steps = transforms.Compose([scaling, transforms.CenterCrop(SIDE), transforms.ToTensor()])
         return torch.stack(list(map(steps, photographs)))
 
-    def normalize(self, data: Dataset) -> nn.Module:
+    def normalize(self, data: DataSplits) -> nn.Module:
         return transforms.Normalize(*statistics(self.normalisation, data))
 
-    def trained(self, data: Dataset) -> nn.Module:
+    def trained(self, data: DataSplits) -> nn.Module:
         """Return the network without its normalisation. A robust one trains with two-step PGD."""
         torch.manual_seed(self.seed)
         network, criterion = NETWORKS[self.network](), nn.CrossEntropyLoss()

@@ -13,7 +13,7 @@ from scipy.fft import dctn
 from sklearn.datasets import load_digits, load_sample_image
 
 from gccs_bench.data import image_files
-from gccs_bench.data.dataset import Dataset, ImagesInMemory, Split, first_duplicates
+from gccs_bench.data.dataset import DataSplits, ImagesInMemory, Split, first_duplicates
 from gccs_bench.data.duplicates import as_sketches, sketch
 from gccs_bench.data.image_files import ImageFiles
 from gccs_bench.data.image_record import ImageRecord, write_sketches
@@ -62,9 +62,9 @@ def files(images, labels=None, suffix="png", change=lambda image: image, **optio
 
 def recognised(train, test, names=("a", "b")):
     """As a model that was trained on `train` would, with its sketch file at hand."""
-    write_sketches(Path("model"), Dataset("", train, train[:0], ("a", "b")), train)
+    write_sketches(Path("model"), DataSplits("", train, train[:0], ("a", "b")), train)
     record = ImageRecord.read(ImageRecord.of(train).stored(), Path("model"))
-    return record.has_seen(test, Dataset("", test[:0], test, names)).tolist()
+    return record.has_seen(test, DataSplits("", test[:0], test, names)).tolist()
 
 
 def are_all_distinct(split):
@@ -191,7 +191,7 @@ def test_trained_on_compares_labels_only_if_it_has_the_same_classes(in_tmp, name
 
 def test_sketches_that_cannot_tell_the_images_apart_are_not_written():
     shades = arrays(ALIKE["a patch's shade"])
-    write_sketches(Path("model"), Dataset("", shades, shades[:0], ("a",)), shades)
+    write_sketches(Path("model"), DataSplits("", shades, shades[:0], ("a",)), shades)
     assert not Path("model.sketches").exists()
 
 

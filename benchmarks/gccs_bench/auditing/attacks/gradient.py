@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from gccs_adapters.gradients import gradient_of
 from gccs_adapters.guard import seeded
-from gccs_plugin._support.devices import rows_of, sent
+from gccs_plugin._support.devices import rows_of, to_device
 from gccs_plugin.adversarial.ascent import running_mean
 from gccs_plugin.adversarial.norms import Ball, Linf, Norm
 
@@ -265,7 +265,7 @@ def _cross_entropy_gradient(
     """Return the gradient and the predictions. As in a library, probabilities count as logits."""
     batch = points[rows].requires_grad_()
     z = model.network(model.shortcuts.exact.laid_out(batch))
-    loss = cross_entropy(z, sent(labels[rows], z.device), reduction="sum")
+    loss = cross_entropy(z, to_device(labels[rows], z.device), reduction="sum")
     return torch.autograd.grad(loss, batch)[0].contiguous(), z.argmax(dim=1)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gccs_plugin._support.devices import rows_of, sent
+from gccs_plugin._support.devices import rows_of, to_device
 
 from .gradient import GradientSource
 from .model import ModelUnderAttack
@@ -46,7 +46,7 @@ def square_search(search: Search, rows: Tensor, queries: int, *, from_best: bool
             z = model.scores(points)
             margin = model.aim[rows[places]].margins(z)
             # Ties move too, which lets the search cross the plateaus of a masked model.
-            better = sent(margin >= reached[places], model.device)
+            better = to_device(margin >= reached[places], model.device)
             best = torch.where(better[:, None, None, None], points, best)
             reached[places] = torch.maximum(reached[places], margin)
             going = search.record(rows[places], points, z)
@@ -115,7 +115,10 @@ def _tried(search: Search, row: Tensor, places: Tensor, levels: Tensor) -> Tenso
     model, margins = search.model, torch.zeros(len(places))
     clean = model.images(row)
     for part in model.pools(torch.arange(len(places))):
-        where, values = sent(places[part], model.device), sent(levels[part].float(), model.device)
+        where, values = (
+            to_device(places[part], model.device),
+            to_device(levels[part].float(), model.device),
+        )
         points = clean.flatten(1).expand(len(part), -1).scatter(1, where, values)
         points, rows = points.view(-1, *clean.shape[1:]), row.expand(len(part))
         margins[part] = model.aim[rows].margins(z := model.scores(points))

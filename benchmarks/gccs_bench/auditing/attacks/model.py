@@ -13,7 +13,7 @@ from gccs_adapters.checks import check_finite, checked_images, checked_labels
 from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.guard import Guarded, seeded
 from gccs_adapters.memory import BatchSize, is_out_of_memory
-from gccs_plugin._support.devices import rows_of, sent
+from gccs_plugin._support.devices import rows_of, to_device
 from gccs_plugin._support.networks import placement
 from gccs_plugin.adversarial.ascent import competing_outputs, margins
 
@@ -44,7 +44,7 @@ class Aim:
         return self._with_each(lambda tensor: tensor[rows])
 
     def on(self, device: torch.device) -> "Aim":
-        return self._with_each(lambda tensor: sent(tensor, device))
+        return self._with_each(lambda tensor: to_device(tensor, device))
 
     def towards(self, competitors: Tensor | None) -> "Aim":
         """Return the aim with a wrong class for each run. A targeted aim keeps its targets."""
@@ -189,7 +189,7 @@ class ModelUnderAttack:
         may_be_cut = batch_size is None or self.device.type == "cpu"
         if may_be_cut and min(self.batch_size, len(self.x)) > SMALL_BATCH:
             self.batch.size = min(self.batch_size, largest_batch(self.device, self.bytes_per_image))
-        first = sent(self.x[: self.batch_size], self.device)
+        first = to_device(self.x[: self.batch_size], self.device)
         self.gives_probabilities, self.draws = False, 1
         z = self.scores(first)
         self.num_classes = z.shape[1]
@@ -278,7 +278,7 @@ class ModelUnderAttack:
     @cached_property
     def bytes_per_image(self) -> int:
         with seeded(0, self.device):
-            return activation_bytes(self.network, sent(self.x[:2], self.device))
+            return activation_bytes(self.network, to_device(self.x[:2], self.device))
 
     @property
     def batch_size(self) -> int:
@@ -304,14 +304,14 @@ class ModelUnderAttack:
         return self.on_device(self.x, rows)
 
     def on_device(self, images: Tensor, rows: Tensor) -> Tensor:
-        return sent(rows_of(images, rows), self.device)
+        return to_device(rows_of(images, rows), self.device)
 
     def same_draw(self, seed: int) -> AbstractContextManager[None]:
         """Return a context in which a random model makes the draws that `seed` fixes."""
         return seeded(seed, self.device) if self.is_random else nullcontext()
 
     def _sample(self) -> Tensor:
-        return sent(self.x[: min(2, self.batch_size)], self.device)
+        return to_device(self.x[: min(2, self.batch_size)], self.device)
 
     def _survey(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the clean predictions, top logits' leads, nearest wrong classes and margins."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gccs_adapters.checks import Threat
-from gccs_plugin._support.devices import rows_of, sent
+from gccs_plugin._support.devices import rows_of, to_device
 from gccs_plugin.adversarial.norms import Ball, Norm
 
 from .model import ModelUnderAttack, has_convolutions
@@ -24,7 +24,7 @@ def best_of_each(rows: Tensor, chosen: Tensor, score: Tensor) -> Tensor:
 
 def copy_rows(images: Tensor, rows: Tensor, points: Tensor) -> None:
     """Write `points` into these rows of `images`, on whichever device those are."""
-    images.index_copy_(0, sent(rows, images.device), sent(points, images.device))
+    images.index_copy_(0, to_device(rows, images.device), to_device(points, images.device))
 
 
 class Search:
@@ -268,4 +268,4 @@ class NearestExamples:
 
 def per_image(values: Tensor, like: Tensor) -> Tensor:
     """Return the values on the images' device, in a shape that broadcasts against them."""
-    return sent(values, like.device).view(-1, 1, 1, 1)
+    return to_device(values, like.device).view(-1, 1, 1, 1)

@@ -28,6 +28,9 @@ from .columns import csv_table, main_keys, main_table, slug, table_records
 from .notes import FullTable, caption, full_table, selection_table, short_tables
 from .summary import RowSummary, actions, findings, rows_of
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 def latex_file(results: Results, keys: Sequence[str] = ()) -> bytes:
     """Return table.tex, which has a table for each budget."""
@@ -60,9 +63,6 @@ def _selection(results: Results, name: str) -> str:
     text = "Each trial was selected on these images, so its figures are optimistic."
     return PaperTable(table.title, names, columns).latex(name, text)
 
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _ON_THE_PAGE = ("curves", "outputs", "trials")
 _GEOMETRY = ("Separability", "Mean's offset, in target stds", "Std, in target stds", "Kurtosis")
