@@ -33,6 +33,8 @@ _CASE = "dataset", "batch_norm", "criterion"
 # prediction under every adversary.
 _WARMED_UP = "mnist", False, "cross-entropy"
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 50, 0.002
+# Without batch norm, MNIST is slow to start learning, so it also gets a longer run.
+_SLOW_TO_START, _LONGER_STEPS = ("mnist", False), 2000
 _AUDITED_IMAGES = 500
 
 # Each timed network has a batch size, and a number of batches in each round.
@@ -114,8 +116,8 @@ def measure_time(network: str, batch_size: int, batches: int) -> Record:
 
 def print_robustness(records: Records) -> None:
     rows = []
-    for values in sorted(records.grouped(*_CASE, part="robustness")):
-        case = dict(zip(_CASE, values, strict=True))
+    for values in sorted(records.grouped(*_CASE, "steps", part="robustness")):
+        case = dict(zip((*_CASE, "steps"), values, strict=True))
         runs = {name: records.read(**case, adversary=name) for name in _ADVERSARIES}
         row = case | {"seeds": len(runs["default"])}
         for name, own in runs.items():
@@ -159,6 +161,9 @@ def main() -> None:
         key = {"part": "robustness", "steps": _STEPS} | key
         if key["adversary"] != "walls" or key["criterion"] == "gccs":
             records.once(key, measure_robustness, sources, key)
+        if (key["dataset"], key["batch_norm"]) == _SLOW_TO_START and key["adversary"] != "walls":
+            longer = key | {"steps": _LONGER_STEPS}
+            records.once(longer, measure_robustness, sources, longer)
     print_robustness(records)
 
 

@@ -38,9 +38,9 @@ def training_examples(
     *,
     in_eval_mode: bool = True,
 ) -> Tensor:
-    """Return images that raise `score` of the model's outputs, by PGD (Madry et al.
+    """Return images that raise `score` of the model's outputs, by PGD (Madry et al., 2018).
 
-    2018). The search starts from the clean images plus `noise`, which is random by default.
+    The search starts from the clean images plus `noise`, which is random by default.
     """
     if has_inference_tensors(model):
         raise ValueError(
