@@ -12,7 +12,7 @@ from gccs_plugin.adversarial.norms import NORMS
 
 from ..measures import accuracy_interval, budget_text
 from ..rendering.pages import page
-from ..rendering.tables import BLANK, TextTable
+from ..rendering.tables import BLANK, TextTable, columns_from
 from .figures import ExamplePair, class_name, curve_png
 from .reports import (
     SEE_DISTANCES,
@@ -355,7 +355,8 @@ def _stages(reports: Sequence[AuditReport]) -> TextTable | None:
     stages = dict.fromkeys(stage for report in reversed(reports) for stage in report.by_attack)
     header = ["Attack", *(budget_text(report.norm, report.eps) for report in reports)]
     rows = [[stage, *(_left_after(report, stage) for report in reports)] for stage in stages]
-    return TextTable("The accuracy left after each attack", header, rows) if rows else None
+    title = "The accuracy left after each attack"
+    return TextTable(title, columns_from(header, rows)) if rows else None
 
 
 def _left_after(report: AuditReport, stage: str) -> str:

@@ -21,7 +21,7 @@ from ..auditing.reports import (
 from ..auditing.saving import Findings
 from ..measures import Comparison, budget_text, eps_text, in_points, paired_difference
 from ..options.commands import AuditCommand
-from ..rendering.tables import BLANK, TextTable, one_line
+from ..rendering.tables import BLANK, TextTable, columns_from, one_line
 
 _LONGEST_NAME = 60
 
@@ -47,7 +47,8 @@ def beside_the_others(names: list[str], found: list[Findings], own: int) -> list
             rows.append([name, "This model" if index == own else verdict, *shares])
         title = f"On the same images, at {budget_text(reports[own].norm, reports[own].eps)}"
         header = ["Model", "Beside this one", "Clean accuracy", attacked]
-        tables.append(TextTable(title, header, rows, text_columns=2, stressed=attacked))
+        columns = columns_from(header, rows)
+        tables.append(TextTable(title, columns, text_columns=2, stressed=attacked))
     return tables
 
 
@@ -99,7 +100,7 @@ def comparison_text(comparison: ModelComparison) -> str:
             for number, row in zip(numbered, found.transfer, strict=True)
         ]
         title = "Transfer: each column's accuracy on examples made for each row's model"
-        lines += ["", str(TextTable(title, ["", *numbered], rows))]
+        lines += ["", str(TextTable(title, columns_from(["", *numbered], rows)))]
     return "\n".join(lines)
 
 

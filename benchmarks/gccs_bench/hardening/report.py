@@ -22,7 +22,7 @@ from ..measures import (
     paired_difference,
 )
 from ..rendering.pages import page
-from ..rendering.tables import BLANK, TextTable
+from ..rendering.tables import BLANK, TextTable, columns_from
 from ..storage.records import RecordFormat
 from ..training.history import History
 from .search import ENOUGH_IMAGES, ROUNDING, Candidate, Selection
@@ -261,7 +261,7 @@ class HardeningReport:
             if row
         ]
         header = ["", "Images", "Before", "After", "Change in points, with its 95% interval"]
-        return TextTable(f"Test images, at {self._budget}", header, rows)
+        return TextTable(f"Test images, at {self._budget}", columns_from(header, rows))
 
     def _class_table(self, most: int | None = None) -> TextTable:
         shown, title = self._by_loss()[:most], "Each class, with the largest loss first"
@@ -277,7 +277,7 @@ class HardeningReport:
             for row in shown
         ]
         header = ["Class", "Images", "Clean before", "After", "Robust before", "After"]
-        return TextTable(title, header, rows)
+        return TextTable(title, columns_from(header, rows))
 
     def _trade_off(self) -> TextTable:
         selection = self.selection
@@ -299,7 +299,7 @@ class HardeningReport:
         )
         header = ["Hardened weights", "Clean", "Balanced", "Under PGD", ""]
         candidates = sorted([selection.original, *selection.candidates], key=lambda row: row.share)
-        return TextTable(title, header, list(map(row, candidates)))
+        return TextTable(title, columns_from(header, map(row, candidates)))
 
 
 def _percentages(change: Change | None) -> list[str]:

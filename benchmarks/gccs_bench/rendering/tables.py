@@ -5,8 +5,8 @@ import io
 import re
 import shutil
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from pylatexenc.latexencode import unicode_to_latex
@@ -24,85 +24,105 @@ _NAME_SHARE = 0.4  # A name wraps beyond this share of the terminal's width.
 
 
 @dataclass(frozen=True)
+class Cell:
+    """Holds one cell's text. Markdown and LaTeX also show its `spread`, after a ±."""
+
+    text: str
+    spread: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ± {self.spread}" if self.spread else self.text
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """Holds one column of a `TextTable`."""
+
+    heading: str
+    cells: list[Cell]
+    best: str | None = None  # LaTeX sets the cells that have this text in bold.
+    above: tuple[str, ...] = ()  # The lines of a heading that it shares with its neighbours.
+    is_attached: bool = False  # If so, it always stays beside the column before it.
+
+    @property
+    def heading_lines(self) -> list[str]:
+        return [one_line(text) for text in (*self.above, self.heading)]
+
+    @property
+    def texts(self) -> list[str]:
+        return [one_line(cell.text) for cell in self.cells]
+
+    @property
+    def is_blank(self) -> bool:
+        return all(cell.text == BLANK for cell in self.cells)
+
+
+def columns_from(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[TextColumn]:
+    """Return the columns of a table that is given row by row."""
+    columns = zip(header, *rows, strict=True)
+    return [TextColumn(heading, list(map(Cell, texts))) for heading, *texts in columns]
+
+
+def filled_columns(rows: Sequence[Mapping[str, str]]) -> list[TextColumn]:
+    """Return the columns that are not blank, from each row's cells by their headings."""
+    columns = (TextColumn(heading, [Cell(row[heading]) for row in rows]) for heading in rows[0])
+    return [column for column in columns if not column.is_blank]
+
+
+@dataclass(frozen=True)
 class TextTable:
-    """Holds a table of texts, for the terminal, Markdown or an HTML page."""
+    """Holds a table for the terminal, Markdown, a page or LaTeX. Its first column has the names."""
 
     title: str
-    header: list[str]
-    rows: list[list[str]]
+    columns: list[TextColumn]
     text_columns: int = 1  # The columns after this many hold numbers.
     stressed: str | None = None  # The heading of the column that a page makes stand out.
-    attached: frozenset[int] = frozenset()  # Columns that are never parted from the one before.
-    above: dict[int, tuple[str, ...]] = field(default_factory=dict)  # Lines over a heading.
-
-    @classmethod
-    def of(
-        cls,
-        title: str,
-        rows: Sequence[dict[str, str]],
-        text_columns: int = 1,
-        stressed: str | None = None,
-    ) -> "TextTable":
-        """Build a table from each row's cells, keyed by heading. An empty column is left out."""
-        header = [heading for heading in rows[0] if any(row[heading] != BLANK for row in rows)]
-        cells = [[row[heading] for heading in header] for row in rows]
-        return cls(title, header, cells, text_columns, stressed)
 
     def __str__(self) -> str:
         """Fit the table to the terminal. Columns that do not fit go to a further table below."""
         width = terminal_width()
-        widths = self._widths(width)
-        groups = column_groups(widths, width, _GAP, self.attached)
-        parts = (self._drawn(group, widths) for group in groups)
+        widths = [
+            max(map(cell_len, column.heading_lines + column.texts)) for column in self.columns
+        ]
+        if sum(widths) + _GAP * (len(widths) - 1) > width:
+            widths = [min(size, int(_NAME_SHARE * width)) for size in widths]
+        parts = (self._drawn(group, widths) for group in self.column_groups(widths, width, _GAP))
         return "\n\n".join([wrapped(self.title), *parts])
 
     def markdown(self) -> str:
-        rule = ["---" if index < self.text_columns else "---:" for index in range(len(self.header))]
-        headings = [", ".join(self._heading(index)) for index in range(len(self.header))]
-        header, *rows = (list(map(markdown_text, row)) for row in (headings, *self.rows))
-        lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+        columns = self.columns
+        header = [markdown_text(", ".join(column.heading_lines)) for column in columns]
+        rule = ["---" if index < self.text_columns else "---:" for index in range(len(columns))]
+        cells = ([markdown_text(str(cell)) for cell in column.cells] for column in columns)
+        lines = (f"| {' | '.join(row)} |" for row in (header, rule, *zip(*cells, strict=True)))
         return "\n".join([f"# {markdown_text(self.title)}", "", *lines])
 
-    def _heading(self, at: int) -> list[str]:
-        return [one_line(text) for text in (*self.above.get(at, ()), self.header[at])]
+    def column_groups(self, widths: list[int], width: int, gap: int) -> Iterator[list[int]]:
+        """Split the columns into groups that fit. Each group begins with the column of names."""
+        attached = [index for index, column in enumerate(self.columns) if column.is_attached]
+        group = [0]
+        for column in (index for index in range(1, len(widths)) if index not in attached):
+            new = [column, column + 1] if column + 1 in attached else [column]
+            if group[1:] and sum(widths[index] + gap for index in group + new) - gap > width:
+                yield group
+                group = [0]
+            group += new
+        yield group
 
-    def _widths(self, width: int) -> list[int]:
-        natural = [
-            max(map(cell_len, [*self._heading(i), *(one_line(row[i]) for row in self.rows)]))
-            for i in range(len(self.header))
-        ]
-        if sum(natural) + _GAP * (len(natural) - 1) <= width:
-            return natural
-        return [min(size, int(_NAME_SHARE * width)) for size in natural]
-
-    def _drawn(self, columns: list[int], widths: list[int]) -> str:
+    def _drawn(self, group: list[int], widths: list[int]) -> str:
         table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
-        for column in columns:
+        for index in group:
             table.add_column(
-                Text("\n".join(self._heading(column))),
-                justify="left" if column < self.text_columns else "right",
-                max_width=widths[column],
+                Text("\n".join(self.columns[index].heading_lines)),
+                justify="left" if index < self.text_columns else "right",
+                max_width=widths[index],
                 overflow="fold",
             )
-        for cells in self.rows:
-            table.add_row(*(Text(one_line(cells[column])) for column in columns))
+        for texts in zip(*(self.columns[index].texts for index in group), strict=True):
+            table.add_row(*map(Text, texts))
         console = Console(file=io.StringIO(), width=terminal_width(), record=True)
         console.print(table)
         return "\n".join(line.rstrip() for line in console.export_text().splitlines())
-
-
-def column_groups(
-    widths: list[int], width: int, gap: int, attached: Collection[int]
-) -> Iterator[list[int]]:
-    """Split the columns into groups that fit. Each group begins with the column of names."""
-    group = [0]
-    for column in (index for index in range(1, len(widths)) if index not in attached):
-        new = [column, column + 1] if column + 1 in attached else [column]
-        if group[1:] and sum(widths[index] + gap for index in group + new) - gap > width:
-            yield group
-            group = [0]
-        group += new
-    yield group
 
 
 def terminal_width() -> int:
@@ -148,97 +168,49 @@ _COLUMN, _PAGE, _GAP_POINTS, _LONGEST_NAME = 229, 469, 8, 170
 _HEADING_LETTERS = 11  # A longer heading is broken.
 
 
-@dataclass(frozen=True)
-class Cell:
-    """Holds one number of a table as text, with its spread and whether it is the best."""
-
-    text: str
-    spread: str = ""  # What follows a ±.
-    is_best: bool = False
-
-
-@dataclass(frozen=True)
-class PaperColumn:
-    """Holds one column of a `PaperTable`."""
-
-    heading: str
-    cells: list[Cell]
-    above: tuple[str, ...] = ()  # The lines of a heading that it shares with its neighbours.
-    is_attached: bool = False  # If so, it always stays beside the column before it.
-    is_stressed: bool = False
-
-
-@dataclass(frozen=True)
-class PaperTable:
-    """Holds a table with a row for each defense, which can be written as LaTeX or as text."""
-
-    title: str
-    names: list[str]
-    columns: list[PaperColumn]
-
-    def plain(self, *, with_spreads: bool = False) -> TextTable:
-        def text(cell: Cell) -> str:
-            return f"{cell.text} ± {cell.spread}" if with_spreads and cell.spread else cell.text
-
-        columns = self.columns
-        return TextTable(
-            self.title,
-            ["Defense", *(column.heading for column in columns)],
-            [[name, *(text(c.cells[row]) for c in columns)] for row, name in enumerate(self.names)],
-            stressed=next((column.heading for column in columns if column.is_stressed), None),
-            attached=self._attached,
-            above={index: column.above for index, column in enumerate(columns, 1) if column.above},
-        )
-
-    def latex(self, label: str, notes: str) -> str:
-        """Return the table as LaTeX.
-
-        Columns that do not fit go to a further block, so no text shrinks.
-        """
-        longest = max(map(_points, ["Defense", *self.names]))
-        widths = [min(longest, _LONGEST_NAME), *map(self._width, self.columns)]
-        names = "l" if longest <= _LONGEST_NAME else f"p{{{_LONGEST_NAME}pt}}"
-        blocks = (
-            self._tabular(names, [self.columns[index - 1] for index in group[1:]])
-            for group in column_groups(widths, _PAGE, _GAP_POINTS, self._attached)
-        )
-        kind = "table" if sum(widths) + _GAP_POINTS * len(self.columns) <= _COLUMN else "table*"
-        has_best = any(cell.is_best for column in self.columns for cell in column.cells)
-        caption = f"{self.title}{', with the best in bold' if has_best else ''}. {notes}"
-        lines = [
-            rf"\begin{{{kind}}}",
-            rf"\caption{_escaped(caption)}",
-            rf"\label{{{label}}}",
-            rf"\centering\setlength{{\tabcolsep}}{{{_GAP_POINTS // 2}pt}}\medskip",
-            "\n\\par\\medskip\n".join(blocks),
-            rf"\end{{{kind}}}",
-        ]
-        return "\n".join(lines)
-
-    @property
-    def _attached(self) -> frozenset[int]:
-        return frozenset(
-            index for index, column in enumerate(self.columns, 1) if column.is_attached
-        )
-
-    def _width(self, column: PaperColumn) -> int:
-        figures = (f"{cell.text} ±{cell.spread}".rstrip(" ±") for cell in column.cells)
-        sharing = sum(other.above == column.above for other in self.columns)
-        above = max(map(_points, column.above), default=0) // sharing
-        return max(above, *map(_points, [*_lines(column.heading), *figures]))
-
-    def _tabular(self, names: str, columns: list[PaperColumn]) -> str:
-        header = ["Defense", *(_stacked(_lines(column.heading), "r") for column in columns)]
-        rows = zip(map(_escaped, self.names), *map(_figures, columns), strict=True)
-        lines = [
-            rf"\begin{{tabular}}{{@{{}}{names}{'r' * len(columns)}@{{}}}}",
-            *(r"\toprule", *_shared_headings(columns), _row(header), r"\midrule"),
-            *(*map(_row, rows), r"\bottomrule", r"\end{tabular}"),
-        ]
-        return "\n".join(lines)
+def latex_table(table: TextTable, label: str, notes: str) -> str:
+    """Return a table as LaTeX. Columns that do not fit go to a further block, so none shrinks."""
+    names, *columns = table.columns
+    longest = max(map(_points, [names.heading, *names.texts]))
+    widths = [min(longest, _LONGEST_NAME), *(_width(column, columns) for column in columns)]
+    alignment = "l" if longest <= _LONGEST_NAME else f"p{{{_LONGEST_NAME}pt}}"
+    blocks = (
+        _tabular(alignment, *(table.columns[index] for index in group))
+        for group in table.column_groups(widths, _PAGE, _GAP_POINTS)
+    )
+    kind = "table" if sum(widths) + _GAP_POINTS * len(columns) <= _COLUMN else "table*"
+    has_best = any(column.best for column in columns)
+    caption = f"{table.title}{', with the best in bold' if has_best else ''}. {notes}"
+    lines = [
+        rf"\begin{{{kind}}}",
+        rf"\caption{_escaped(caption)}",
+        rf"\label{{{label}}}",
+        rf"\centering\setlength{{\tabcolsep}}{{{_GAP_POINTS // 2}pt}}\medskip",
+        "\n\\par\\medskip\n".join(blocks),
+        rf"\end{{{kind}}}",
+    ]
+    return "\n".join(lines)
 
 
-def _shared_headings(columns: list[PaperColumn]) -> list[str]:
+def _width(column: TextColumn, columns: list[TextColumn]) -> int:
+    figures = (f"{cell.text} ±{cell.spread}".rstrip(" ±") for cell in column.cells)
+    sharing = sum(other.above == column.above for other in columns)
+    above = max(map(_points, column.above), default=0) // sharing
+    return max(above, *map(_points, [*_lines(column.heading), *figures]))
+
+
+def _tabular(alignment: str, names: TextColumn, *columns: TextColumn) -> str:
+    header = [names.heading, *(_stacked(_lines(column.heading), "r") for column in columns)]
+    rows = zip(*map(_cells, (names, *columns)), strict=True)
+    lines = [
+        rf"\begin{{tabular}}{{@{{}}{alignment}{'r' * len(columns)}@{{}}}}",
+        *(r"\toprule", *_shared_headings(columns), _row(header), r"\midrule"),
+        *(*map(_row, rows), r"\bottomrule", r"\end{tabular}"),
+    ]
+    return "\n".join(lines)
+
+
+def _shared_headings(columns: Sequence[TextColumn]) -> list[str]:
     if not any(column.above for column in columns):
         return []
     cells, rules, first = [""], "", 2
@@ -250,11 +222,12 @@ def _shared_headings(columns: list[PaperColumn]) -> list[str]:
     return [_row(cells), rules]
 
 
-def _figures(column: PaperColumn) -> list[str]:
-    """Write a column's figures, with the spreads padded so that the means line up."""
+def _cells(column: TextColumn) -> list[str]:
+    """Write a column's cells, with the spreads padded so that the means line up."""
     longest, found = max(len(cell.spread) for cell in column.cells), []
     for cell in column.cells:
-        text = rf"\textbf{_escaped(cell.text)}" if cell.is_best else _escaped(cell.text)
+        is_best = cell.text == column.best
+        text = rf"\textbf{_escaped(cell.text)}" if is_best else _escaped(cell.text)
         if cell.spread:
             text += r"\,$\pm$\," + r"\phantom{0}" * (longest - len(cell.spread)) + cell.spread
         found.append(text)

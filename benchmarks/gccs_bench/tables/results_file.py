@@ -5,7 +5,7 @@ from dataclasses import asdict
 from gccs_adapters.checks import Threat
 from gccs_plugin.adversarial.norms import L0, Linf
 
-from ..storage.records import Json, RecordFormat
+from ..storage.records import Json, RecordFormat, public_command
 from .attacks import recorded_attack
 from .records import Column, Results
 
@@ -30,7 +30,8 @@ def _converted(plain: Json) -> Json:
     plain["protocol"].setdefault(
         "trial_effort", plain["protocol"]["settings"].get("effort", "standard")
     )
-    return plain
+    # Earlier releases stored absolute paths.
+    return plain | {"commands": list(map(public_command, plain["commands"]))}
 
 
 RESULTS_RECORD = RecordFormat("results.json", "gccs-table", 4, Results, _converted)

@@ -10,7 +10,6 @@ from ..models.sources import names_factory
 from ..options.parsing import flag_name
 from ..rendering.progress import note
 from ..storage.output import OutputFolder
-from ..storage.records import public_command
 from .folder import ANOTHER_FOLDER, stored_results
 from .plan import TablePlan, flags_without_effect, refuse_moot_options
 from .records import (
@@ -319,7 +318,7 @@ class Reuse:
     def _begun(self, fresh: Results) -> Results:
         """Return the table that this command begins with, which has no runs yet."""
         stored, experiment, protocol = self.stored, self.plan.experiment, fresh.protocol
-        commands = list(dict.fromkeys([*map(public_command, stored.commands), *fresh.commands]))
+        commands = list(dict.fromkeys(stored.commands + fresh.commands))
         if experiment.reaudit:  # Everything but the attacks stays as it was measured.
             settings = stored.protocol.settings.but(**attack_settings(protocol))
             protocol = replace(stored.protocol, settings=settings, stock=protocol.stock)

@@ -143,6 +143,14 @@ def test_rows_join_whatever_setting_was_fixed(report):
     ]
 
 
+def test_an_absolute_path_in_a_stored_command_reaches_no_report(report):
+    store("old", replace(THIRTEEN, commands=["gccs table --dataset /home/someone/photos"]))
+    report("old")
+    for name in ("table.md", "report.html"):
+        text = Path("old", name).read_text()
+        assert "photos" in text and "someone" not in text
+
+
 def test_joining_without_out_writes_nothing(report, in_tmp):
     assert "--out FOLDER" in report("many digits")
     assert {path.name for path in in_tmp.glob("*/*")} == {"results.json"}

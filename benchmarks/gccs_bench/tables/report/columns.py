@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...measures import Interval
-from ...rendering.tables import BLANK, Cell, PaperColumn, PaperTable, csv_file, csv_text
+from ...rendering.tables import BLANK, Cell, TextColumn, TextTable, csv_file, csv_text
 from ...storage.output import OutputFolder
 from ..records import CLEAN, WORST_CASE, Results
 from .summary import WORST, Measure, RowSummary, measures_of, rows_of
@@ -19,57 +19,65 @@ def slug(text: str) -> str:
     return re.sub(r"[\W_]+", "-", text).strip("-").lower()
 
 
-def column_keys(results: Results) -> list[str]:
-    """Return the keys of all the columns that this table has figures for."""
-    rows, keys = (
-        rows_of(results),
-        [PUBLISHED, *(measure.key for measure in measures_of(results)), GAIN],
-    )
-    return [key for key in keys if any(_cell(row, key).text != BLANK for row in rows)]
-
-
 def main_keys(results: Results, *, with_gain: bool) -> list[str]:
+    """Return the keys of the columns that a table shows unless others are chosen."""
     shared = [column.name for column in results.columns if not column.has_own_budget]
     apart = [column.name for column in results.columns if column.has_own_budget]
     return [PUBLISHED, CLEAN, *shared, WORST_CASE, *([GAIN] if with_gain else []), *apart]
 
 
-def main_table(results: Results, keys: Sequence[str]) -> PaperTable:
-    rows = rows_of(results)
-    return PaperTable(title(results), [row.label for row in rows], columns_of(results, rows, keys))
+def main_table(results: Results, keys: Sequence[str]) -> TextTable:
+    names = TextColumn("Defense", [Cell(row.label) for row in rows_of(results)])
+    return TextTable(title(results), [names, *columns_of(results, keys)], stressed=WORST.title)
 
 
-def columns_of(
-    results: Results, rows: Sequence[RowSummary | None], keys: Sequence[str]
-) -> list[PaperColumn]:
+def columns_of(results: Results, keys: Sequence[str]) -> list[TextColumn]:
     """Return these columns. An attack with its own budget brings the worst case at that budget."""
+    known = _all_columns(results)
     beside = {column.name: column.worst_case for column in results.columns if column.has_own_budget}
     attached = [beside[key] for key in keys if key in beside]
-    headings = {measure.key: measure.title for measure in measures_of(results)}
-    headings |= {PUBLISHED: "Published", GAIN: f"Gain ({gain_scope(results)})"}
-    columns = []
-    for chosen in (key for key in keys if key in headings and key not in attached):
-        for key in filter(None, (chosen, beside.get(chosen))):
-            cells = [_cell(row, key) if row else Cell(BLANK) for row in rows]
-            if any(cell.text != BLANK for cell in cells):
-                cells = _with_best(cells, rows, _measure(results, key))
-                columns.append(
-                    PaperColumn(
-                        headings[key],
-                        cells,
-                        is_attached=key in attached,
-                        is_stressed=key == WORST_CASE,
-                    )
-                )
-    return columns
+    shown = (key for own in keys if own not in attached for key in (own, beside.get(own)))
+    return [replace(known[key], is_attached=key in attached) for key in shown if key in known]
 
 
-def title(results: Results) -> str:
-    protocol = results.protocol
-    return f"{protocol.dataset}, {network(results)}: accuracy in % at {protocol.threat}"
+def _all_columns(results: Results) -> dict[str, TextColumn]:
+    """Return each column that the table has figures for, by its key."""
+    rows = rows_of(results)
+    gains = (row.against_baseline(WORST) for row in rows)
+    gain_cells = [Cell(f"{100 * gain.difference:+.1f}" if gain else BLANK) for gain in gains]
+    columns = {
+        PUBLISHED: TextColumn("Published", [Cell(published_text(row)) for row in rows]),
+        **{measure.key: _accuracy_column(rows, measure) for measure in measures_of(results)},
+        GAIN: TextColumn(f"Gain ({gain_scope(results)})", gain_cells),
+    }
+    return {key: column for key, column in columns.items() if not column.is_blank}
 
 
-def network(results: Results) -> str:
+def _accuracy_column(rows: Sequence[RowSummary], measure: Measure) -> TextColumn:
+    """Return a measure's column. Its highest figure is the best, unless all print the same."""
+    figures = {accuracy_cell(row, measure).text for row in rows if row.mean(measure) is not None}
+    best = max(figures, key=float) if len(figures) > 1 else None
+    return TextColumn(measure.title, [accuracy_cell(row, measure) for row in rows], best)
+
+
+def subjects(*tables: Results) -> list[list[str]]:
+    """Return the tables' data sets, networks and threat models, as three lists."""
+    return [
+        [results.protocol.dataset for results in tables],
+        [_network(results) for results in tables],
+        [str(results.protocol.threat) for results in tables],
+    ]
+
+
+def title(*tables: Results) -> str:
+    """Return the title of one table or of several, which names what they have in common."""
+    data, model, threat = (texts[0] if len(set(texts)) == 1 else "" for texts in subjects(*tables))
+    subject = ", ".join(filter(None, (data, model)))
+    text = f"{subject}: accuracy in %" if subject else "Accuracy in %"
+    return f"{text} at {threat}" if threat else text
+
+
+def _network(results: Results) -> str:
     settings = results.protocol.settings
     if results.runs and all(row.is_given for row in rows_of(results)):
         return "models as given"
@@ -87,46 +95,18 @@ def seeds_text(counts: Sequence[int]) -> str:
     return "one seed" if counts[0] == 1 else f"{counts[0]} seeds"
 
 
+def published_text(row: RowSummary) -> str:
+    return BLANK if row.published is None else f"{row.published:.2f}"
+
+
 def accuracy_cell(row: RowSummary, measure: Measure) -> Cell:
-    if (seeds := row.by_seed(measure)) is not None:
-        spread = f"{100 * seeds.std(ddof=1):.1f}" if len(seeds) > 1 else ""
-        return Cell(f"{_percent(row, measure):.1f}", spread)
+    if (table := row.weighted_outcomes(measure)) is not None:
+        spread = f"{100 * table.mean(axis=1).std(ddof=1):.1f}" if len(table) > 1 else ""
+        return Cell(f"{100 * table.mean():.1f}", spread)
     if row.collapsed:
         return Cell("COLLAPSED" if measure == WORST else BLANK)
     # The first releases had no such audit. A blank column would be dropped, hiding that fact.
     return Cell("not run" if measure.beside_attack else BLANK)
-
-
-def _cell(row: RowSummary, key: str) -> Cell:
-    if measure := _measure(row.results, key):
-        return accuracy_cell(row, measure)
-    if key == PUBLISHED:
-        return Cell(BLANK if row.published is None else f"{row.published:.2f}")
-    gain = row.against_baseline(WORST)
-    return Cell(f"{100 * gain.difference:+.1f}" if gain else BLANK)
-
-
-def _measure(results: Results, key: str) -> Measure | None:
-    return next((measure for measure in measures_of(results) if measure.key == key), None)
-
-
-def _percent(row: RowSummary, measure: Measure) -> float | None:
-    mean = row.mean(measure)
-    return None if mean is None else round(100 * mean, 1)
-
-
-def _with_best(
-    cells: list[Cell], rows: Sequence[RowSummary | None], measure: Measure | None
-) -> list[Cell]:
-    """Mark the cells that print the highest figure, unless all print the same."""
-    figures = [_percent(row, measure) if row and measure else None for row in rows]
-    measured = [figure for figure in figures if figure is not None]
-    if len(set(measured)) < 2:
-        return cells
-    return [
-        replace(cell, is_best=figure == max(measured))
-        for cell, figure in zip(cells, figures, strict=True)
-    ]
 
 
 def row_keys(results: Results) -> dict[str, str]:
@@ -161,7 +141,7 @@ def chosen_columns(tables: Sequence[Results], columns: Sequence[str]) -> list[st
     """Return the keys of these columns. A name may have hyphens where its key has underscores."""
     if not columns:
         return []
-    known = {key.replace("_", "-"): key for results in tables for key in column_keys(results)}
+    known = {key.replace("_", "-"): key for results in tables for key in _all_columns(results)}
     if not known:
         raise ValueError("--columns needs figures on test images, and this table is only tuned.")
     if GAIN in columns and GAIN not in known:

@@ -13,15 +13,14 @@ from ...rendering.pages import encoded, page
 from ...rendering.tables import (
     BLANK,
     PREAMBLE,
-    Cell,
-    PaperColumn,
-    PaperTable,
     TextTable,
+    filled_columns,
+    latex_table,
     markdown_text,
     one_line,
     wrapped,
 )
-from ...storage.records import public_command, to_json
+from ...storage.records import to_json
 from ...workers import can_fork, run_forked
 from ..records import Results
 from .columns import csv_table, main_keys, main_table, slug, table_records
@@ -36,15 +35,15 @@ def latex_file(results: Results, keys: Sequence[str] = ()) -> bytes:
     """Return table.tex, which has a table for each budget."""
     name = label(results.protocol.dataset, results.protocol.settings.model)
     if not results.runs:
-        return latex_document(_selection(results, name))
-    tables, keys = [], keys or main_keys(results, with_gain=False)
-    for number, view in enumerate(results.by_eps(), 1):
-        table = main_table(view, keys)
-        if number == 1:
-            tables.append(table.latex(name, caption([results], keys)))
-        elif table.columns:
+        text = "Each trial was selected on these images, so its figures are optimistic."
+        return latex_document(latex_table(selection_table(results), name, text))
+    keys = keys or main_keys(results, with_gain=False)
+    first, *others = (main_table(view, keys) for view in results.by_eps())
+    tables = [latex_table(first, name, caption([results], keys))]
+    for number, table in enumerate(others, 2):
+        if len(table.columns) > 1:
             text = f"The same models and images as at {results.protocol.threat}."
-            tables.append(table.latex(f"{name}-{number}", text))
+            tables.append(latex_table(table, f"{name}-{number}", text))
     return latex_document(*tables)
 
 
@@ -54,14 +53,6 @@ def label(*names: str) -> str:
 
 def latex_document(*tables: str) -> bytes:
     return "\n".join([PREAMBLE, *tables, ""]).encode()
-
-
-def _selection(results: Results, name: str) -> str:
-    table = selection_table(results)
-    (_, *names), *others = zip(table.header, *table.rows, strict=True)
-    columns = [PaperColumn(heading, list(map(Cell, cells))) for heading, *cells in others]
-    text = "Each trial was selected on these images, so its figures are optimistic."
-    return PaperTable(table.title, names, columns).latex(name, text)
 
 
 _ON_THE_PAGE = ("curves", "outputs", "trials")
@@ -96,7 +87,11 @@ def report_files(results: Results, keys: Sequence[str] = ()) -> dict[str, bytes]
     processes = min(torch.get_num_threads(), len(tasks)) if can_fork() else 1
     drawn = sorted(run_forked(tasks, processes) if processes > 1 else (task() for task in tasks))
     full, pictures = full_table(results), {name: png for name, png, _ in drawn}
-    markdown = _chosen_markdown(results, keys) if keys else _markdown(results, full)
+    if keys:
+        tables = short_tables(results, keys)
+        markdown = brief_markdown(tables, caption([results], keys), actions(results))
+    else:
+        markdown = _markdown(results, full)
     files = {"table.md": markdown.encode(), "table.tex": latex_file(results, keys)}
     if results.runs:
         files["table.csv"] = csv_table(table_records(results))
@@ -104,8 +99,8 @@ def report_files(results: Results, keys: Sequence[str] = ()) -> dict[str, bytes]
     return files | {f"{name}.pdf": pdf for name, _, pdf in drawn}
 
 
-def brief_markdown(tables: list[PaperTable], notes: str, warnings: list[str]) -> str:
-    lines = [f"{table.plain(with_spreads=True).markdown()}\n" for table in tables if table.columns]
+def brief_markdown(tables: list[TextTable], notes: str, warnings: list[str]) -> str:
+    lines = [f"{table.markdown()}\n" for table in tables]
     lines += [markdown_text(notes), ""]
     return "\n".join([*lines, *(f"- Warning: {markdown_text(text)}\n" for text in warnings)])
 
@@ -113,11 +108,6 @@ def brief_markdown(tables: list[PaperTable], notes: str, warnings: list[str]) ->
 def _drawn(name: str, make: Callable[[], "Figure"]) -> tuple[str, bytes, bytes]:
     figure = make()
     return name, encoded(figure, "png") if name in _ON_THE_PAGE else b"", encoded(figure, "pdf")
-
-
-def _chosen_markdown(results: Results, keys: Sequence[str]) -> str:
-    tables = [main_table(view, keys) for view in results.by_eps()]
-    return brief_markdown(tables, caption([results], keys), actions(results))
 
 
 def _markdown(results: Results, full: FullTable) -> str:
@@ -137,12 +127,11 @@ def _page(
         short_tables=short_tables(results, keys),
         full=full,
         rows=rows,
-        geometry=rows and TextTable.of("", list(map(_geometry, rows))),
+        geometry=rows and TextTable("", filled_columns(list(map(_geometry, rows)))),
         pictures=pictures,
         results=results,
         findings=findings(results),
         actions=actions(results),
-        commands=list(map(public_command, results.commands)),
         class_names=results.protocol.data.class_names,
         protocol=to_json(results.protocol, indent=2, ensure_ascii=False),
         environments=sorted({run.environment for run in results.runs}),

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from ...options.commands import ReportCommand
 from ...options.parsing import flag_name
 from ...options.sections import Measuring, Training
 from ...rendering.progress import note
-from ...rendering.tables import PaperTable
+from ...rendering.tables import BLANK, Cell, TextColumn, TextTable, latex_table
 from ...storage.output import OutputFolder, output_folder
 from ..records import CLEAN, WORST_CASE, Results
 from ..results_file import RESULTS_RECORD
@@ -21,10 +20,11 @@ from .columns import (
     chosen_columns,
     columns_of,
     csv_table,
-    network,
     own_report_files,
     row_keys,
+    subjects,
     table_records,
+    title,
     with_rows,
 )
 from .files import (
@@ -38,7 +38,7 @@ from .files import (
 from .notes import caption
 from .summary import RowSummary, actions, rows_of
 
-Rows = Mapping[str, RowSummary]  # These are one table's rows, by their keys across tables.
+Tables = Mapping[str, Results]  # These are the tables that are joined, by their folders' names.
 
 # The headings and the caption show these, or they are chosen for each data set.
 _EXPECTED = {"model", "eps", "norm", "budget", "step_size"}
@@ -46,9 +46,14 @@ _SIZES = {"test_images", "attack_images", "jsma_images", "curve_images", "curve_
 _TUNED = {"weight_decay", "learning_rate", "grid"}
 
 
-def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
+def _keyed_rows(results: Results) -> dict[str, RowSummary]:
+    """Return a table's rows by the keys that match them across tables."""
+    keys = row_keys(results)
+    return {keys[row.name]: row for row in rows_of(results)}
+
+
+def _differences(tables: Tables) -> dict[str, str]:
     """Return each thing that differs between the tables, with the details."""
-    tables = {folder: next(iter(rows.values())).results for folder, rows in by_folder.items()}
     aspects: dict[str, Callable[[Results], object]] = {
         "the audit's version": lambda table: min(run.audit_version for run in table.runs),
         "tuning": _tuning,
@@ -59,9 +64,10 @@ def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
         if len(set(map(value, tables.values()))) > 1
     }
     for a, b in combinations(tables, 2):
-        for what, names in _between(tables[a], tables[b], by_folder[a], by_folder[b]):
+        for what, names in _between(tables[a], tables[b]):
             if names:
                 found.setdefault(what, []).append(f"{', '.join(names)} between {a} and {b}")
+    by_folder = {folder: _keyed_rows(results) for folder, results in tables.items()}
     for key in dict.fromkeys(key for rows in by_folder.values() for key in rows):
         written = {folder: rows[key].name for folder, rows in by_folder.items() if key in rows}
         if len(set(written.values())) > 1:
@@ -71,9 +77,7 @@ def differences(by_folder: Mapping[str, Rows]) -> dict[str, str]:
     return {what: "; ".join(details) for what, details in found.items()}
 
 
-def _between(
-    first: Results, second: Results, rows: Rows, others: Rows
-) -> Iterator[tuple[str, list[str]]]:
+def _between(first: Results, second: Results) -> Iterator[tuple[str, list[str]]]:
     ours, theirs = first.protocol, second.protocol
     if ours.dataset == theirs.dataset:  # On other data, other schedules are to be expected.
         if ours.data.fingerprint != theirs.data.fingerprint:
@@ -85,6 +89,7 @@ def _between(
         for key in _changed(settings, theirs.stock.get(name, settings), ignored=_EXPECTED)
     ]
     yield "the attacks' settings", attacks
+    rows, others = _keyed_rows(first), _keyed_rows(second)
     shared = [key for key in rows if key in others]
     # On other data, other hyperparameters are to be expected too.
     ignored = {"title"} if ours.dataset == theirs.dataset else {"title", *_TUNED}
@@ -116,101 +121,73 @@ def _tuning(results: Results) -> str:
     return "for clean accuracy" if results.protocol.settings.tune_for_clean else "for robustness"
 
 
-@dataclass(frozen=True)
-class JoinedTable:
-    """Several tables side by side, each at its first budget."""
+def _check_joinable(tables: Tables) -> None:
+    for folder, results in tables.items():
+        if not results.runs:
+            raise ValueError(f"{folder} has no figures on test images for these rows.")
+    keys = {folder: _keyed_rows(results).keys() for folder, results in tables.items()}
+    for folder, own in keys.items():
+        if sum(bool(own & other) for other in keys.values()) == 1:
+            raise ValueError(
+                f"{folder} shares no row with the other folders, so there is nothing to put "
+                f"side by side. Its rows are {', '.join(own)}."
+            )
 
-    by_folder: Mapping[str, Results]
-    chosen: Sequence[str]
 
-    def __post_init__(self) -> None:
-        for folder, results in self.by_folder.items():
-            if not results.runs:
-                raise ValueError(f"{folder} has no figures on test images for these rows.")
-        for folder, rows in self._rows.items():
-            if sum(bool(rows.keys() & other.keys()) for other in self._rows.values()) == 1:
-                raise ValueError(
-                    f"{folder} shares no row with the other folders, so there is nothing to put "
-                    f"side by side. Its rows are {', '.join(rows)}."
-                )
+def _headings(tables: Tables) -> dict[str, tuple[str, ...]]:
+    """Return what sets each table apart, followed by its folder if that is not enough."""
+    varying = [texts for texts in subjects(*tables.values()) if len(set(texts)) > 1]
+    parts = [[texts[index] for texts in varying] for index in range(len(tables))]
+    return {
+        folder: tuple(own if parts.count(own) == 1 else [*own, folder])
+        for folder, own in zip(tables, parts, strict=True)
+    }
 
-    def terminal(self, ending: str) -> str:
-        return terminal_text([self._table.plain()], [], self._warnings(), ending)
 
-    def files(self) -> dict[str, bytes]:
-        notes = caption(list(self.by_folder.values()), self._keys)
-        if found := differences(self._rows):
-            notes += f" The columns differ in {', and in '.join(found)}."
-        name = label(*(results.protocol.dataset for results in self.by_folder.values()))
-        records = [
-            record | {"table": ", ".join(self._headings[folder])}
-            for folder, results in self.by_folder.items()
-            for record in table_records(results)
-        ]
-        return {
-            "table.md": brief_markdown([self._table], notes, self._warnings()).encode(),
-            "table.tex": latex_document(self._table.latex(name, notes)),
-            "table.csv": csv_table(records),
-        }
+def _side_by_side(tables: Tables, keys: Sequence[str]) -> TextTable:
+    """Return one table that has these columns of each, at its first budget."""
+    labels: dict[str, str] = {}
+    for rows in map(_keyed_rows, tables.values()):
+        labels |= {key: row.label for key, row in rows.items() if key not in labels}
+    names = [key if [*labels.values()].count(text) > 1 else text for key, text in labels.items()]
+    columns = [TextColumn("Defense", list(map(Cell, names)))]
+    for folder, above in _headings(tables).items():
+        for column in columns_of(tables[folder], keys):
+            own = dict(zip(_keyed_rows(tables[folder]), column.cells, strict=True))
+            cells = [own.get(key, Cell(BLANK)) for key in labels]
+            columns.append(replace(column, cells=cells, above=above))
+    return TextTable(title(*tables.values()), columns)
 
-    @property
-    def _keys(self) -> Sequence[str]:
-        return self.chosen or (CLEAN, WORST_CASE)
 
-    @cached_property
-    def _rows(self) -> dict[str, dict[str, RowSummary]]:
-        return {
-            folder: {row_keys(results)[row.name]: row for row in rows_of(results)}
-            for folder, results in self.by_folder.items()
-        }
+def _join(tables: Tables, keys: Sequence[str], output: OutputFolder | None) -> str:
+    """Set the tables side by side, write their files, and return what a terminal shows."""
+    _check_joinable(tables)
+    table, differences = _side_by_side(tables, keys), _differences(tables)
+    warnings = [f"The folders differ in {what}: {how}." for what, how in differences.items()]
+    for folder, results in tables.items():
+        if not columns_of(results, keys):
+            warnings.append(f"{folder} has none of these columns, and is left out.")
+        warnings += [f"{folder}: {text}" for text in actions(results)]
+    if output is None:
+        ending = "--out FOLDER writes it as LaTeX, Markdown and CSV."
+        return terminal_text([table], [], warnings, ending)
 
-    @cached_property
-    def _subjects(self) -> list[list[str]]:
-        """The tables' data sets, networks and threat models, as three lists."""
-        tables = self.by_folder.values()
-        return [
-            [results.protocol.dataset for results in tables],
-            [network(results) for results in tables],
-            [str(results.protocol.threat) for results in tables],
-        ]
-
-    @cached_property
-    def _headings(self) -> dict[str, tuple[str, ...]]:
-        """Each table's headings: what sets it apart, and its folder if that is not enough."""
-        varying = [texts for texts in self._subjects if len(set(texts)) > 1]
-        parts = [[texts[index] for texts in varying] for index in range(len(self.by_folder))]
-        return {
-            folder: tuple(own if parts.count(own) == 1 else [*own, folder])
-            for folder, own in zip(self.by_folder, parts, strict=True)
-        }
-
-    @cached_property
-    def _table(self) -> PaperTable:
-        labels: dict[str, str] = {}
-        for rows in self._rows.values():
-            labels |= {key: row.label for key, row in rows.items() if key not in labels}
-        names = [
-            key if [*labels.values()].count(text) > 1 else text for key, text in labels.items()
-        ]
-        columns = []
-        for folder, results in self.by_folder.items():
-            own = columns_of(results, list(map(self._rows[folder].get, labels)), self._keys)
-            columns += [replace(column, above=self._headings[folder]) for column in own]
-        data, model, threat = (texts[0] if len(set(texts)) == 1 else "" for texts in self._subjects)
-        subject = ", ".join(filter(None, (data, model)))
-        title = f"{subject}: accuracy in %" if subject else "Accuracy in %"
-        return PaperTable(f"{title} at {threat}" if threat else title, names, columns)
-
-    def _warnings(self) -> list[str]:
-        found = [
-            f"The folders differ in {what}: {how}." for what, how in differences(self._rows).items()
-        ]
-        for folder, results in self.by_folder.items():
-            own = columns_of(results, rows_of(results), self._keys)
-            if not own:
-                found.append(f"{folder} has none of these columns, and is left out.")
-            found += [f"{folder}: {text}" for text in actions(results)]
-        return found
+    notes = caption(list(tables.values()), keys)
+    if differences:
+        notes += f" The columns differ in {', and in '.join(differences)}."
+    name = label(*(results.protocol.dataset for results in tables.values()))
+    records = [
+        record | {"table": ", ".join(above)}
+        for folder, above in _headings(tables).items()
+        for record in table_records(tables[folder])
+    ]
+    files = {
+        "table.md": brief_markdown([table], notes, warnings).encode(),
+        "table.tex": latex_document(latex_table(table, name, notes)),
+        "table.csv": csv_table(records),
+    }
+    _write(output, files)
+    return terminal_text([table], [], warnings, f"The files are in {output.path}")
 
 
 def redraw(options: ReportCommand) -> str:
@@ -225,11 +202,8 @@ def redraw(options: ReportCommand) -> str:
         if output and not paths[1:]:
             _write(output, report_files(tables[0], keys))
             return terminal_table(tables[0], output.path, keys)
-        joined = JoinedTable(dict(zip(_short_names(paths), tables, strict=True)), keys)
-        if not output:
-            return joined.terminal("--out FOLDER writes it as LaTeX, Markdown and CSV.")
-        _write(output, joined.files())
-        return joined.terminal(f"The files are in {output.path}")
+        by_folder = dict(zip(_short_names(paths), tables, strict=True))
+        return _join(by_folder, keys or (CLEAN, WORST_CASE), output)
 
 
 def _record_in(given: Path) -> Path:

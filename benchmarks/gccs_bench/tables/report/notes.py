@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...measures import Comparison
 from ...options.parsing import flag_name
 from ...options.sections import Regime, Training, TuningPlan
-from ...rendering.tables import BLANK, TextTable
+from ...rendering.tables import BLANK, TextTable, filled_columns
 from ..plan import flags_without_effect
 from ..records import CLEAN, WORST_CASE, Column, Results
 from .columns import (
@@ -16,6 +16,7 @@ from .columns import (
     gain_scope,
     main_keys,
     main_table,
+    published_text,
     seeds_text,
     title,
 )
@@ -128,9 +129,6 @@ def _column_notes(results: Results, rows: list[RowSummary]) -> Iterator[str]:
         )
 
 
-_WORST_CASE = "Worst case"
-
-
 @dataclass(frozen=True)
 class FullTable:
     tables: list[TextTable]  # One for each budget.
@@ -160,7 +158,7 @@ def short_tables(results: Results, keys: Sequence[str] = ()) -> list[TextTable]:
     tables = (
         main_table(view, keys or main_keys(view, with_gain=True)) for view in results.by_eps()
     )
-    return [table.plain() for table in tables if table.columns]
+    return [table for table in tables if len(table.columns) > 1]
 
 
 def selection_table(results: Results) -> TextTable:
@@ -178,12 +176,12 @@ def selection_table(results: Results) -> TextTable:
             "Clean": f"{100 * best.clean:.1f}",
         }
         if best.worst_case is not None:
-            cells[_WORST_CASE] = f"{100 * best.worst_case:.1f}"
+            cells[WORST.title] = f"{100 * best.worst_case:.1f}"
         table.append(cells)
     heading = f"{protocol.dataset}, {protocol.settings.model}: validation accuracy in %"
     if not protocol.settings.tune_for_clean:
         heading += f" at {protocol.threat}"
-    return TextTable.of(heading, table, text_columns=2, stressed=_WORST_CASE)
+    return TextTable(heading, filled_columns(table), text_columns=2, stressed=WORST.title)
 
 
 def _at_one_budget(results: Results, numbered: dict[str, int]) -> TextTable:
@@ -195,7 +193,7 @@ def _at_one_budget(results: Results, numbered: dict[str, int]) -> TextTable:
         for mark in (*marks, *(text[0].upper() + text[1:] for text in row.notes)):
             cells["Defense"] += f" [{numbered.setdefault(mark, len(numbered) + 1)}]"
         table.append(cells)
-    return TextTable.of(title(results), table, text_columns=2, stressed=_WORST_CASE)
+    return TextTable(title(results), filled_columns(table), text_columns=2, stressed=WORST.title)
 
 
 def _gain_heading(results: Results) -> str:
@@ -210,7 +208,7 @@ def _cells(row: RowSummary, results: Results) -> dict[str, str]:
         "Defense": row.label,
         "Setting": (first.setting or "as given") + ("*" if row.at_grid_ends else ""),
         "Epochs": BLANK if first.epochs is None else str(first.epochs),
-        "Published": BLANK if row.published is None else f"{row.published:.2f}",
+        "Published": published_text(row),
     }
     for measure in measures_of(results):
         cells[measure.title] = accuracy_cell(row, measure).text

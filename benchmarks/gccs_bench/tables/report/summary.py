@@ -136,29 +136,27 @@ class RowSummary:
             return None
         if any(measure.outcomes not in run.outcomes for run in self.runs):
             return None
+        if measure.balanced and self.results.labels is None:
+            return None
         table = np.stack([run.outcomes[measure.outcomes].unpacked() for run in self.runs])
         return table[:, : measure.images]
 
-    def mean(self, measure: Measure) -> float | None:
-        table = self._weighted(measure)
-        return None if table is None else float(table.mean())
+    def weighted_outcomes(self, measure: Measure) -> np.ndarray | None:
+        """Return the outcomes, with each class's weight applied if the measure is balanced."""
+        table = self.outcomes(measure)
+        if table is None or (weights := self._weights(measure, table)) is None:
+            return table
+        return table * weights
 
-    def by_seed(self, measure: Measure) -> np.ndarray | None:
-        table = self._weighted(measure)
-        return None if table is None else table.mean(axis=1)
+    def mean(self, measure: Measure) -> float | None:
+        table = self.weighted_outcomes(measure)
+        return None if table is None else float(table.mean())
 
     def accuracy(self, measure: Measure) -> tuple[float, Interval] | None:
         if (mean := self.mean(measure)) is None:
             return None
         table = np.asarray(self.outcomes(measure))
         return mean, accuracy_interval(table, self._weights(measure, table))
-
-    def _weighted(self, measure: Measure) -> np.ndarray | None:
-        table = self.outcomes(measure)
-        if table is None or (measure.balanced and self.results.labels is None):
-            return None
-        weights = self._weights(measure, table)
-        return table if weights is None else table * weights
 
     def _weights(self, measure: Measure, table: np.ndarray) -> np.ndarray | None:
         if not measure.balanced:
