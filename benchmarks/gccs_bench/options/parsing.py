@@ -26,6 +26,12 @@ def flag_name(option: str) -> str:
     return option.replace("_", "-")
 
 
+def value_text(value: object) -> str:
+    """Write an option's value as it would be typed after its flag."""
+    parts = value if isinstance(value, tuple) else (value,)
+    return ",".join(f"{part:g}" if isinstance(part, float) else str(part) for part in parts)
+
+
 def read_text(path: Path) -> str:
     """Read a file as UTF-8, or in the encoding that its byte order mark states."""
     return path.read_text(json.detect_encoding(path.read_bytes()))
@@ -174,6 +180,4 @@ def _choices(annotation: Any) -> tuple[str, ...] | None:
 def _with_default(text: str, field: FieldInfo) -> str:
     if field.is_required() or not field.default or "default:" in text or "(default" in text:
         return text
-    values = field.default if isinstance(field.default, tuple) else (field.default,)
-    shown = (f"{value:g}" if isinstance(value, float) else str(value) for value in values)
-    return f"{text} (default: {','.join(shown)})"
+    return f"{text} (default: {value_text(field.default)})"

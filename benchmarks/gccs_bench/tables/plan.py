@@ -417,7 +417,7 @@ def flags_without_effect(stored: Results) -> set[str]:
 
 def _stand_ins(stored: Results) -> list[Defense]:
     """Rebuild the folder's trained defenses from their names, without importing a user's code."""
-    names = {*stored.tuning, *stored.pending, *(run.row for run in stored.runs if not run.is_given)}
+    names = stored.trained_rows
     return [Defense(tuple(built_in_parts(name)), name.endswith(FINE_TUNED)) for name in names]
 
 

@@ -16,7 +16,7 @@ from gccs_adapters.attacks.base import Attack
 from gccs_adapters.checks import Threat
 from gccs_plugin.adversarial.norms import L0, NORMS
 
-from ..defenses.defense import BASELINE, Defense
+from ..defenses.defense import BASELINE, FINE_TUNED, Defense, RowNetwork
 from ..measures import WarningRecord, first_of_each_kind
 from ..options.parsing import flag_name
 from ..options.sections import Measuring, Settings, Training, TuningPlan
@@ -314,6 +314,17 @@ class Results:
     version: str | None = None  # This release wrote it. The first ones recorded none.
     # A user's folder can have the name of a built-in data set.
     has_built_in_data: bool = True
+
+    @property
+    def trained_rows(self) -> list[str]:
+        """The names of the defenses that it has tuned or trained, or has yet to train again."""
+        trained = (run.row for run in self.runs if not run.is_given)
+        return list(dict.fromkeys([*self.tuning, *trained, *self.pending]))
+
+    def network_of(self, row: str) -> RowNetwork:
+        """Return a row's own network and transform. A fine-tuned one has the baseline's too."""
+        start = self.row_options.get(BASELINE, {}) if row.endswith(FINE_TUNED) else {}
+        return RowNetwork.of(start | self.row_options.get(row, {}))
 
     def by_eps(self) -> list["Results"]:
         """Return a view for each eps. Only the first has the attacks with their own budget."""

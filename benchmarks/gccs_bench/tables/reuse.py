@@ -38,11 +38,10 @@ def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
     A stored row that has a user's code or a network of its own is left out, since a name in a file
     must never import code or build a network.
     """
-    trained = (run.row for run in stored.runs if not run.is_given)
-    names = [*stored.tuning, *trained, *stored.pending]
+    names = stored.trained_rows
     named = {row.name: row for row in plan.defenses}
     is_given = BASELINE in named or bool(plan.baseline.options)
-    has_baseline = is_given or not has_own_network(stored, BASELINE)
+    has_baseline = is_given or not _has_own_network(stored, BASELINE)
     if not has_baseline and any(row.fine_tuned for row in plan.defenses):
         raise ValueError(
             f"Fine-tuned rows start from {BASELINE}, which has its own model or transform in this "
@@ -50,8 +49,8 @@ def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
         )
     rows = {
         name: _stored_row(name, stored)
-        for name in dict.fromkeys(names)
-        if not (Defense.names_user_code(name) or has_own_network(stored, name))
+        for name in names
+        if not (Defense.names_user_code(name) or _has_own_network(stored, name))
     }
     needs_baseline = has_baseline and any(name.endswith(FINE_TUNED) for name in [*names, *named])
     if needs_baseline and (plan.baseline.options or BASELINE not in rows):
@@ -62,15 +61,9 @@ def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
     return {name: row.started_from(rows.get(BASELINE, plan.baseline)) for name, row in rows.items()}
 
 
-def stored_network(stored: Results, row: str) -> RowNetwork:
-    """Return the model and the transform that a stored row's options name."""
-    return RowNetwork.of(stored.row_options.get(row, {}))
-
-
-def has_own_network(stored: Results, row: str) -> bool:
+def _has_own_network(stored: Results, row: str) -> bool:
     """Tell whether a stored row has its own network, so that the table's cannot load it."""
-    rows = [row, BASELINE] if row.endswith(FINE_TUNED) else [row]
-    return any(stored_network(stored, name) != RowNetwork() for name in rows)
+    return stored.network_of(row) != RowNetwork()
 
 
 def _stored_row(name: str, stored: Results) -> Defense:
@@ -241,7 +234,8 @@ class Reuse:
         """Raise ValueError if --reaudit would load a checkpoint into a different network."""
         for name in sorted(self.edited & self.rows.keys()):
             row = self.rows[name]
-            is_other = RowNetwork.of(row.options) != stored_network(self.stored, name)
+            stored_options = self.stored.row_options.get(name, {})
+            is_other = RowNetwork.of(row.options) != RowNetwork.of(stored_options)
             # The checkpoint's own recorded outputs will show any change outside the source files.
             is_edited = _files_digest(self._sources.get(name)) != _files_digest(row.source)
             if is_other or (row.network.user_code and is_edited):
@@ -302,7 +296,7 @@ class Reuse:
                     f"{self.output.path} has no checkpoint of {run.row} at seed {run.seed}. "
                     "Without --reaudit, it is trained again."
                 )
-            if not run.is_given and has_own_network(stored, run.row):
+            if not run.is_given and _has_own_network(stored, run.row):
                 can_be_attacked = self._is_attacked(run)  # Only its row can open its checkpoint.
             if run.row not in named and not (
                 can_be_attacked and self._is_trained(run, self.tuning)

@@ -20,7 +20,7 @@ from ...defenses.defense import FINE_TUNED
 from ...rendering.pages import styled
 from ...rendering.tables import one_line
 from ..records import WORST_CASE, Column, Results, Trial
-from .columns import SLIDES_FIGURE, curve_figure
+from .columns import SLIDES_FIGURE, curve_figure, main_keys
 from .summary import Measure, RowSummary, rows_of
 
 # These sizes are in inches.
@@ -147,15 +147,6 @@ def _spaced(budgets: Sequence[float]) -> list[float]:
     return ticks[::-1]
 
 
-def curve_names(results: Results, rows: list[RowSummary]) -> list[str]:
-    """Return the measured curves, with the worst case after the attacks that it includes."""
-    shared = [column.name for column in results.columns if not column.has_own_budget]
-    apart = [column.name for column in results.columns if column.has_own_budget]
-    curves = [run.curves for row in rows for run in row.runs if run.curves]
-    names = (*shared, WORST_CASE, *apart)
-    return [name for name in names if curves and all(name in by_name for by_name in curves)]
-
-
 _PANELS_ACROSS = 4
 _TICK_GAPS = 4  # More labels than that run together in a narrow panel.
 _WIDTH = 11  # It is in inches.
@@ -171,7 +162,9 @@ def draw(results: Results) -> dict[str, Callable[[], Figure]]:
     if rows:
         figures["outputs"] = partial(_outputs, rows, results.protocol.data.class_names)
     rows = [row for row in rows if any(run.curves for run in row.runs)]
-    if names := curve_names(results, rows):
+    curves = [run.curves for row in rows for run in row.runs if run.curves]
+    keys = main_keys(results, with_gain=False) if curves else []
+    if names := [key for key in keys if all(key in by_name for by_name in curves)]:
         figures["curves"] = partial(curves_figure, rows, names, _WIDTH)
     if TGSM.name in names:
         figures[SLIDES_FIGURE] = partial(curves_figure, rows, [TGSM.name, WORST_CASE], TWO_COLUMNS)
@@ -219,18 +212,12 @@ def _trials(rows: list[RowSummary], results: Results) -> Figure:
         plot(panel, [trial for trial in trials if not trial.warnings], "o", color="C0", ms=4)
         plot(panel, [trial for trial in trials if trial.warnings], "x", color="C3")
         plot(panel, [trial for trial in tuning.trials if trial.collapsed], "<", color="C3")
-        plot(
-            panel,
-            list(filter(tuning.is_selected, tuning.trials)),
-            "o",
-            color="k",
-            mfc="none",
-            ms=10,
-        )
+        selected = list(filter(tuning.is_selected, tuning.trials))
+        plot(panel, selected, "o", color="k", mfc="none", ms=10)
         panel.set_title(one_line(row.label))
     figure.supxlabel("clean accuracy on validation images, %", fontsize="medium")
     figure.supylabel("robust accuracy, %", x=0.005, fontsize="medium")
-    kinds = ["all rows", "this row", "drew a warning", "collapsed", "selected"]
+    kinds = ["all defenses", "this defense", "drew a warning", "collapsed", "selected"]
     figure.legend(panel.lines, kinds, loc="upper center", ncols=5, frameon=False)
     return figure
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...measures import Comparison
-from ...options.parsing import flag_name
+from ...options.parsing import flag_name, value_text
 from ...options.sections import Regime, Training, TuningPlan
 from ...rendering.tables import BLANK, TextTable, filled_columns
 from ..plan import flags_without_effect
@@ -37,13 +37,9 @@ def footer(results: Results, rows: list[RowSummary]) -> list[str]:
         *_attack_notes(results),
         " ".join(_column_notes(results, rows)),
     ]
-    for row in rows:
-        if row.is_given:
-            facts = [
-                f"{row.label} is as given, and was not trained here.",
-                *row.runs[0].given_input,
-            ]
-            lines.append(" ".join(facts))
+    for row in (row for row in rows if row.is_given):
+        origin = f"{row.label} is as given, and was not trained here."
+        lines.append(" ".join([origin, *row.runs[0].given_input]))
     if all(row.is_given for row in rows):
         return lines
     if settings.eps[1:]:
@@ -88,9 +84,7 @@ def _in_effect(section: type[Training | TuningPlan], results: Results) -> str:
         if isinstance(value, bool):
             texts.append(flag if value else f"no-{flag}")
         else:
-            parts = value if isinstance(value, tuple) else [value]
-            shown = (f"{part:g}" if isinstance(part, float) else str(part) for part in parts)
-            texts.append(f"{flag} {','.join(shown)}")
+            texts.append(f"{flag} {value_text(value)}")
     return "; ".join(texts)
 
 
@@ -118,9 +112,8 @@ def _column_notes(results: Results, rows: list[RowSummary]) -> Iterator[str]:
         )
     if any(row.against_baseline(WORST) for row in rows):
         yield f"“Gain” is its paired difference from that of {results.gain_over}."
-    if any(
-        row.mean(measure) for row in rows for measure in measures_of(results) if measure.balanced
-    ):
+    balanced = [measure for measure in measures_of(results) if measure.balanced]
+    if any(row.mean(measure) for row in rows for measure in balanced):
         yield "“Balanced” is the mean over the classes."
     if any(row.published for row in rows):
         yield (
@@ -188,8 +181,11 @@ def _at_one_budget(results: Results, numbered: dict[str, int]) -> TextTable:
     table = []
     for row in rows_of(results):
         cells = _cells(row, results)
-        texts = [f"collapsed ({row.collapsed})."] if row.collapsed else row.warnings
-        marks = [f"{row.label}: {text}" for text in (*texts, *row.caveats, *row.options)]
+        faults = [f"collapsed ({row.collapsed})."] if row.collapsed else row.warnings
+        texts = [*faults, *row.caveats]
+        if options := ", ".join(f"{key}={value}" for key, value in row.own_options.items()):
+            texts.append(f"options {options}.")
+        marks = [f"{row.label}: {text}" for text in texts]
         for mark in (*marks, *(text[0].upper() + text[1:] for text in row.notes)):
             cells["Defense"] += f" [{numbered.setdefault(mark, len(numbered) + 1)}]"
         table.append(cells)
@@ -304,9 +300,9 @@ def _cautions(tables: Sequence[Results]) -> Iterator[str]:
     rows = [row for table in tables for row in rows_of(table)]
     groups = {
         "The robust accuracy may be lower still for": [
-            row for table in tables for found in doubts(table).values() for row in found.values()
+            row for table in tables for doubted in doubts(table).values() for row in doubted
         ],
-        "With a network of its own:": [row for row in rows if row.has_own("model")],
+        "With a network of its own:": [row for row in rows if row.network.model],
         "Not trained here:": [row for row in rows if row.is_given],
         "Not trained or tuned like the other rows:": [row for row in rows if row.caveats],
         "Collapsed in training:": [row for row in rows if row.collapsed],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...defenses.defense import BASELINE, FINE_TUNED
+from ...defenses.defense import RowNetwork
 from ...measures import (
     Comparison,
     Interval,
@@ -19,7 +19,7 @@ from ...measures import (
 )
 from ...options.presets import PRESETS
 from ...options.sections import Regime
-from ..records import CLEAN, WORST_CASE, Column, Results, Run
+from ..records import CLEAN, WORST_CASE, Results, Run
 
 
 @dataclass(frozen=True)
@@ -106,22 +106,16 @@ class RowSummary:
     def own_options(self) -> dict[str, Any]:
         return self.results.row_options.get(self.name, {})
 
-    def has_own(self, part: str) -> bool:
-        """Tell whether the row, or its starting point, has its own model or transform."""
-        start = self.results.row_options.get(BASELINE, {}) if self.name.endswith(FINE_TUNED) else {}
-        return part in self.own_options | start
-
     @property
-    def options(self) -> list[str]:
-        options = self.own_options
-        return [f"options {', '.join(f'{k}={v}' for k, v in options.items())}."] if options else []
+    def network(self) -> RowNetwork:
+        return self.results.network_of(self.name)
 
     @property
     def published(self) -> float | None:
         """The slides' figure, if this row has their preset, data and network."""
         protocol, settings = self.results.protocol, self.results.protocol.settings
         preset = PRESETS.get(settings.preset or "")
-        if preset is None or self.is_given or self.has_own("model") or self.has_own("transform"):
+        if preset is None or self.is_given or self.network.model or self.network.transform:
             return None
         theirs = preset.options["dataset"], preset.options["model"]
         is_altered = settings.pretrained or has_altered_training_set(self.results)
@@ -198,15 +192,11 @@ def has_altered_training_set(results: Results) -> bool:
     return dict(Regime.of(results.protocol.settings)) != dict(Regime())
 
 
-def attack_columns(results: Results) -> list[Column]:
-    """Return the attacks' columns, with those that have a budget of their own last."""
-    return sorted(results.columns, key=lambda column: column.has_own_budget)
-
-
 def measures_of(results: Results) -> list[Measure]:
+    """Return every column of accuracies. The attacks with a budget of their own come last."""
     sizes = results.protocol.settings
     counted, apart = [], []
-    for column in attack_columns(results):
+    for column in results.columns:
         measure = Measure(column.name, column.title, column.name)
         if column.has_own_budget:
             title = f"Clean, {column.title} sample"
@@ -237,20 +227,18 @@ def findings(results: Results) -> list[str]:
             "These figures are optimistic, since the trials were selected on these images. Without "
             "--tune-only, the same command goes on to the test images."
         ]
-    worst = {row.name: found[0] for row in rows_of(results) if (found := row.accuracy(WORST))}
-    rows = [row for row in rows_of(results) if row.name in worst]
-    if not rows:
+    rows = rows_of(results)
+    robust = {row.name: mean for row in rows if (mean := row.mean(WORST)) is not None}
+    if not robust:
         return []
-    best = max(rows, key=lambda row: worst[row.name])
-    threat = results.protocol.threat
-    if not worst[best.name]:
+    best, threat = max(robust.values()), results.protocol.threat
+    if not best:
         return [f"The attacks succeed on every image at {threat}, so try a smaller --eps."]
-    first = f"The robust accuracy (“Worst case”) at {threat} is {worst[best.name]:.1%}."
-    if len(rows) > 1:
-        leaders = [row for row in rows if worst[row.name] == worst[best.name]]
+    first = f"The robust accuracy (“Worst case”) at {threat} is {best:.1%}."
+    if len(robust) > 1:
+        leaders = _named([row for row in rows if robust.get(row.name) == best])
         first = (
-            f"The highest robust accuracy (“Worst case”) at {threat} is {worst[best.name]:.1%}, "
-            f"for {_named(leaders)}."
+            f"The highest robust accuracy (“Worst case”) at {threat} is {best:.1%}, for {leaders}."
         )
     return [first, *_on_gains(rows, results)]
 
@@ -266,7 +254,9 @@ def actions(results: Results) -> list[str]:
     rows = rows_of(results)
     found += [f"{row.label} collapsed ({row.collapsed})." for row in rows if row.collapsed]
     found += results.data_warnings
-    return found + list(_on_warnings(results)) + list(_on_caveats(rows))
+    for warning, doubted in doubts(results).items():
+        found.append(f"{warning.kind} in {_named(doubted)}: {warning.detail}")
+    return [*found, *_on_caveats(rows)]
 
 
 def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
@@ -295,28 +285,17 @@ def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
     yield f"Against {results.gain_over}, allowing for seeds and images: {'; '.join(clauses)}."
 
 
-def doubts(results: Results) -> dict[str, dict[str, RowSummary]]:
-    """Return the rows whose robust accuracy may be too high, by the kind of warning."""
-    by_kind: dict[str, dict[str, RowSummary]] = defaultdict(dict)
-    for row, warning in _open_warnings(results):
-        by_kind[warning.kind][row.name] = row
-    return by_kind
-
-
-def _open_warnings(results: Results) -> Iterator[tuple[RowSummary, WarningRecord]]:
+def doubts(results: Results) -> dict[WarningRecord, list[RowSummary]]:
+    """Return the first warning of each kind, with the rows whose robust accuracy it doubts."""
+    first: dict[str, WarningRecord] = {}
+    doubted: dict[str, dict[str, RowSummary]] = defaultdict(dict)
     for row in (row for view in results.by_eps() for row in rows_of(view)):
         for run in row.runs:
             for warning in run.warnings:
                 if warning.kind not in (*_ANSWERED, *run.warned_at_own_budget):
-                    yield row, warning
-
-
-def _on_warnings(results: Results) -> Iterator[str]:
-    for kind, rows in doubts(results).items():
-        detail = next(
-            warning.detail for _, warning in _open_warnings(results) if warning.kind == kind
-        )
-        yield f"{kind} in {_named(list(rows.values()))}: {detail}"
+                    first.setdefault(warning.kind, warning)
+                    doubted[warning.kind][row.name] = row
+    return {first[kind]: list(rows.values()) for kind, rows in doubted.items()}
 
 
 def _on_caveats(rows: list[RowSummary]) -> Iterator[str]:
