@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from gccs_adapters.guard import Guarded
 from gccs_adapters.options import checked_options, option_types
 from gccs_plugin._support.checks import Registry, suggest
 
+from ..options.commands import Experiment
 from ..options.user_code import import_object
 from ..storage.records import public_argument
 
@@ -49,14 +50,12 @@ class OwnAttack(Attack):
         return {key: public_argument(value) for key, value in self.options.items()}
 
 
-def build_attack(
-    name: str, options: Mapping[str, Any], flags: Mapping[str, Any], typed: Collection[str] = ()
-) -> Attack:
-    """Build an attack from its name and its `options` in a config file.
+def build_attack(name: str, experiment: Experiment) -> Attack:
+    """Build an attack from its name and its options in a config file.
 
-    A built-in attack also takes its `flags`. Those that were `typed` on the command line override
-    its options.
+    A built-in attack also takes some flags. One that was typed beside the file overrides it.
     """
+    options, flags = experiment.options.get(name, {}), vars(experiment)
     toolkit, _, class_name = name.partition("/")
     if toolkit in BY_TOOLKIT:
         return BY_TOOLKIT[toolkit](class_name, options)
@@ -70,7 +69,7 @@ def build_attack(
     kind = ATTACKS[name]
     chosen = checked_options(name, options, option_types(kind))
     for key in kind.flags:
-        if flags.get(key) is not None and (key not in chosen or key in typed):
+        if flags.get(key) is not None and (key not in chosen or key in experiment.overriding):
             chosen[key] = flags[key]
     return kind(**chosen)
 

@@ -114,15 +114,6 @@ def _strip(images: Tensor) -> str:
 _BATCH, _TINY_BATCH_VALUES = 128, 2**15
 
 
-@dataclass(frozen=True)
-class WorstCases:
-    """The audit's results for one model, at each eps."""
-
-    by_eps: list[Attacked]
-    samples: Samples
-    warned_at_own_budget: list[str]
-
-
 @dataclass
 class Evaluation:
     """Measures one model's clean accuracy, its accuracy under each attack, and its curves."""
@@ -134,7 +125,7 @@ class Evaluation:
     work: Work
 
     def __post_init__(self) -> None:
-        self.settings = self.plan.settings
+        self.protocol, self.settings = self.plan.protocol, self.plan.protocol.settings
         self.x, self.y = self.test[: self.settings.attack_images].tensors()
         most = max(_BATCH, _TINY_BATCH_VALUES // self.x[0].numel())
         self.batch_size = BatchSize.for_images(self.x.shape[1:], most).size
@@ -150,23 +141,14 @@ class Evaluation:
         if collapsed := collapse(z, self.test.labels, diverged=run.diverged):
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):
-            outcomes[attack.name] = self._outcomes(attack, self.plan.threat_for(attack))
-        audited = self.work.under("audit").once(WorstCases, self._audit)
-        first, *others = audited.by_eps
-        curves = None
-        if self.settings.curve_images:
-            curves = self.work.under("curves").once(Curves, partial(self._curves, audited))
-        return replace(
-            run,
-            outcomes=outcomes | first.outcomes,
-            warnings=first.warnings,
-            warned_at_own_budget=audited.warned_at_own_budget,
-            by_attack=first.by_attack,
-            at_other_eps=others,
-            samples=audited.samples,
-            outputs=describe_outputs(z, self.test.labels, simplex),
-            curves=curves,
-        )
+            outcomes[attack.name] = self._outcomes(attack, self.protocol.threat_for(attack))
+        summary = describe_outputs(z, self.test.labels, simplex)
+        run = replace(run, outcomes=outcomes, outputs=summary)
+        run = self.work.under("audit").once(Run, partial(self._with_audit, run))
+        if not self.settings.curve_images:
+            return run
+        curves = self.work.under("curves").once(Curves, partial(self._curves, run))
+        return replace(run, curves=curves)
 
     def discard_examples(self) -> None:
         """Delete the adversarial examples that were stored so that the run could resume."""
@@ -216,9 +198,9 @@ class Evaluation:
         )
         return plan.run(self.model, Chunks(self.x[rows], self.y[rows])).reports
 
-    def _audit(self) -> WorstCases:
-        """Measure the robust accuracy at each eps, over the table's attacks and the audit's."""
-        norm = self.plan.threat.norm
+    def _with_audit(self, run: Run) -> Run:
+        """Add the robust accuracy at each eps, over the table's attacks and the audit's."""
+        norm = self.protocol.threat.norm
         outcomes: dict[float, dict[str, Outcomes]] = {eps: {} for eps in self.settings.eps}
         examples: dict[float, dict[str, Tensor]] = {eps: {} for eps in self.settings.eps}
         for eps, attack in product(self.settings.eps, self.counted):
@@ -229,35 +211,41 @@ class Evaluation:
         for report in reports:
             combined = outcomes[report.eps] | {WORST_CASE: Outcomes.of(report.survived)}
             by_eps.append(Attacked(report.eps, combined, report.by_attack, report.warnings))
-        at_first_eps = len(by_eps[0].warnings)
+        first, *others = by_eps
+        run = replace(
+            run,
+            outcomes=run.outcomes | first.outcomes,
+            warnings=first.warnings,
+            by_attack=first.by_attack,
+            at_other_eps=others,
+        )
         for attack in self.plan.attacks:
             if attack.has_own_budget:
-                by_eps[0] = self._with_worst_case_of(attack, by_eps[0])
+                run = self._with_worst_case_of(attack, run)
+        added = [warning.kind for warning in run.warnings[len(first.warnings) :]]
         shown = samples(self.model, self.x, reports[0].adversarial, self.y)
-        return WorstCases(
-            by_eps, shown, [warning.kind for warning in by_eps[0].warnings[at_first_eps:]]
-        )
+        return replace(run, warned_at_own_budget=added, samples=shown)
 
-    def _with_worst_case_of(self, attack: Attack, found: Attacked) -> Attacked:
+    def _with_worst_case_of(self, attack: Attack, run: Run) -> Run:
         """Add the robust accuracy at the budget of an attack that has its own, such as JSMA."""
-        threat, count = self.plan.threat_for(attack), self.settings.jsma_images
+        threat, count = self.protocol.threat_for(attack), self.settings.jsma_images
         (report,) = self._audited([threat.eps], threat.norm, slice(count), **self.side_audit)
-        survived = report.survived & self._outcomes(attack, threat).as_mask()
+        survived = report.survived & run.outcomes[attack.name].as_mask()
         more = [
             WarningRecord(warning.kind, f"{warning.detail} (At {threat}.)")
             for warning in report.warnings
         ]
-        outcomes = found.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
-        return replace(found, outcomes=outcomes, warnings=first_of_each_kind(found.warnings + more))
+        outcomes = run.outcomes | {Column.of(attack, threat).worst_case: Outcomes.of(survived)}
+        return replace(run, outcomes=outcomes, warnings=first_of_each_kind(run.warnings + more))
 
-    def _curves(self, audited: WorstCases) -> Curves:
+    def _curves(self, run: Run) -> Curves:
         """Return the accuracy at each budget under each attack, and the robust accuracy."""
-        threat, count = self.plan.threat, self.settings.curve_images
+        threat, count = self.protocol.threat, self.settings.curve_images
         budgets = sorted({*Attack.curve_budgets(threat, self.x[0].numel()), *self.settings.eps[1:]})
         if self.settings.curve_eps:
             budgets = sorted({0.0, *self.settings.curve_eps})
         # At the table's own budgets, its outcomes are the curve's too.
-        known = {attacked.eps: attacked.outcomes for attacked in audited.by_eps}
+        known = {eps: run.at(eps).outcomes for eps in self.settings.eps}
         still_robust = self._worst_cases_at(budgets, known)
         curves: Curves = {}
         for attack in self.plan.attacks:
@@ -286,7 +274,7 @@ class Evaluation:
         Between two known budgets, only the images that are robust at the lower one and not at the
         higher one need an attack.
         """
-        count, norm = self.settings.curve_images, self.plan.threat.norm
+        count, norm = self.settings.curve_images, self.protocol.threat.norm
         robust = {eps: outcomes[WORST_CASE].as_mask()[:count] for eps, outcomes in known.items()}
         robust |= {0.0: self._right(self.x[:count]), math.inf: torch.zeros(count, dtype=torch.bool)}
         for low, high in pairwise(sorted(robust)):
@@ -294,14 +282,13 @@ class Evaluation:
             is_open = robust[low] & ~robust[high]
             robust |= {eps: robust[low].clone() for eps in between}
             if between and is_open.any():
-                for report in self._audited(
-                    between, norm, is_open.nonzero()[:, 0], **self.side_audit
-                ):
+                rows = is_open.nonzero()[:, 0]
+                for report in self._audited(between, norm, rows, **self.side_audit):
                     robust[report.eps][is_open] = report.survived
         return torch.stack([robust[eps] for eps in budgets])
 
     def _curve_of_own_budget(self, attack: Attack) -> list[tuple[float, float]]:
-        threat, values = self.plan.threat_for(attack), self.x[0].numel()
+        threat, values = self.protocol.threat_for(attack), self.x[0].numel()
         points = []
         for eps in attack.curve_budgets(threat, values):
             outcomes = self._outcomes(attack, replace(threat, eps=eps))

@@ -4,8 +4,6 @@ import glob
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 
 from ..options.commands import Experiment
@@ -53,10 +51,9 @@ class TableFolder:
         self.grows = output.work.workers.is_main and not (is_reported or replaces or has_pending)
 
     def add_finished(self, stages: RunStages) -> None:
-        """Write the runs up to the first unfinished one, so that timing never changes the order."""
+        """Write the runs that are finished, if the table is written run by run."""
         if self.grows:
-            runs = list(filter(None, takewhile(bool, map(stages.finished, stages.jobs))))
-            self._write(replace(stages.results, runs=runs), stages, {})
+            self._write(stages.so_far(), stages, {})
 
     def publish(self, results: Results, stages: RunStages) -> None:
         """Write the whole table, and remove what an earlier one wrote that would contradict it."""
@@ -116,13 +113,11 @@ def default_folder(plan: TablePlan) -> Path:
     for path in sorted(_DEFAULT_PARENT.glob(glob.escape(stem) + "-" + "[0-9a-f]" * 6)):
         with suppress(OSError, ValueError):
             stored = RESULTS_RECORD.read(path / RESULTS_RECORD.file)
+            is_trained_alike = not changes_in(training_key, stored.protocol, protocol)
             is_tuned_alike = not changes_in(tuning_key, stored.protocol, protocol)
-            may_retune = plan.experiment.retune or (
-                stored.earlier_tuning and stored.protocol.settings.tuning == plan.settings.tuning
-            )
-            if not changes_in(training_key, stored.protocol, protocol) and (
-                is_tuned_alike or may_retune
-            ):
+            is_same_mode = stored.protocol.settings.tuning == protocol.settings.tuning
+            may_retune = plan.experiment.retune or (stored.earlier_tuning and is_same_mode)
+            if is_trained_alike and (is_tuned_alike or may_retune):
                 return path
     return own
 

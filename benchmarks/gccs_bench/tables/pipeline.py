@@ -26,7 +26,7 @@ from .report.files import terminal_table
 from .results_file import RESULTS_RECORD
 from .reuse import Reuse, reuse_text
 from .runs import RunStages, seeds_by_row
-from .tuning import Tuner, as_tuned
+from .tuning import TrialRunner, Tuner, as_tuned
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,9 @@ def _tune(reuse: Reuse) -> dict[str, Tuning]:
     """Select each defense's hyperparameters on validation images."""
     if not (rows := reuse.rows_to_tune()):
         return reuse.tuning
-    plan, protocol = reuse.plan, reuse.results.protocol
-    tuner = Tuner(plan.trainer, protocol, reuse.baseline, reuse.output.work, plan.forks)
+    plan = reuse.plan
+    runner = TrialRunner(plan.trainer, reuse.results.protocol, reuse.output.work)
+    tuner = Tuner(runner, reuse.baseline, plan.forks)
     may_be_shipped = not plan.experiment.retune or bool(reuse.stored.earlier_tuning)
     return tuner.tune(rows, reuse.tuning, may_be_shipped=may_be_shipped)
 
@@ -119,7 +120,7 @@ def _attack(folder: TableFolder, stages: RunStages) -> Results:
     """Attack each model, unless the folder has its figures."""
     for _ in stages.attack():
         folder.add_finished(stages)
-    return replace(stages.results, runs=list(filter(None, map(stages.finished, stages.jobs))))
+    return stages.so_far()
 
 
 def _report(folder: TableFolder, stages: RunStages, results: Results) -> TableReport:

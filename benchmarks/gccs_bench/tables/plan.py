@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from gccs_adapters.attacks.base import Attack, perturb
-from gccs_adapters.checks import Threat
 from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.guard import Guarded, SelectedOutputs, under_attack
 from gccs_adapters.options import checked_options
@@ -94,9 +93,7 @@ class GivenRow:
         """Return the row with a fingerprint, if a user's code builds its model."""
         opened = self.audited.opened
         names = [opened.target, opened.options.network]
-        if not (code := [name for name in prober.code.objects if name in names]):
-            return self
-        fingerprint = prober.model(code, lambda: opened.source.network, self.audited.images)
+        fingerprint = prober.model(names, lambda: opened.source.network, self.audited.images)
         return replace(self, fingerprint=fingerprint)
 
     @property
@@ -188,7 +185,6 @@ class TablePlan:
     """The data, rows and attacks of a table, built from its options."""
 
     experiment: Experiment  # These are the options as the user gave them.
-    settings: Settings  # These have the defaults filled in.
     trainer: Trainer
     attacks: tuple[Attack, ...]
     defenses: list[Defense]
@@ -196,8 +192,7 @@ class TablePlan:
     given: list[GivenRow]
     gain_over: str
     code: UserCode
-    model_source: str | None  # The fingerprint of the table's network, if that is a user's code.
-    attack_sources: dict[str, str]  # The fingerprints of the user's attacks.
+    protocol: TableProtocol  # Its settings have the defaults filled in.
 
     @classmethod
     def of(cls, experiment: Experiment, workers: Workers) -> "TablePlan":
@@ -210,30 +205,23 @@ class TablePlan:
         known = [BASELINE, *written, *(row.name for row in rows), *named]
         known += [*experiment.checkpoint, *map(row_name, experiment.checkpoint)]
         check_own_options(experiment, known + _expanded(experiment.listed_in_config))
-        flags, typed = vars(experiment), experiment.overriding
-        attacks = [
-            build_attack(name, experiment.options.get(name, {}), flags, typed) for name in named
-        ]
+        attacks = [build_attack(name, experiment) for name in named]
         if experiment.attacks is None:
-            attacks = [
-                attack
-                for attack in attacks
-                if attack.norms is None or experiment.norm in attack.norms
-            ]
+            attacks = [attack for attack in attacks if experiment.norm in (attack.norms or NORMS)]
         if not defenses and not experiment.checkpoint:
             raise ValueError("The table has no rows. Pass --defenses or --checkpoint.")
         gain_over = BASELINE
         if experiment.gain_over:
             gain_over = Defense.parse(experiment.gain_over).name
-            check_choice("row for --gain-over", gain_over, [row.name for row in defenses])
+            check_choice("defense for --gain-over", gain_over, [row.name for row in defenses])
         if experiment.tune_only and not any(map(needs_tuning, defenses)):
-            raise ValueError("--tune-only found no row with anything to tune.")
+            raise ValueError("--tune-only found no defense with anything to tune.")
 
         # All of the user's code is read before any of it runs, which could change its state.
-        own_attacks = [attack for attack in attacks if isinstance(attack, OwnAttack)]
+        own_attacks = [attack.name for attack in attacks if isinstance(attack, OwnAttack)]
         factories = filter(names_factory, [experiment.model, *experiment.checkpoint])
         in_rows = (reference for row in (baseline, *defenses) for reference in row.user_code)
-        code = UserCode([*in_rows, *factories, *(attack.name for attack in own_attacks)])
+        code = UserCode([*in_rows, *factories, *own_attacks])
 
         trainer = build_trainer(experiment)
         prober = Prober(code, trainer, workers)
@@ -241,7 +229,6 @@ class TablePlan:
         defenses = [trainer.with_start_weights(row).started_from(baseline) for row in defenses]
         return cls(
             experiment,
-            _settings(experiment, trainer),
             trainer,
             tuple(attacks),
             [prober.identified(row, baseline) for row in defenses],
@@ -249,41 +236,14 @@ class TablePlan:
             given_rows(experiment, prober),
             gain_over,
             code,
-            prober.shared_network(),
-            {attack.name: prober.attack(attack.name, attack.options) for attack in own_attacks},
+            _protocol(_settings(experiment, trainer), attacks, prober),
         )
-
-    @property
-    def threat(self) -> Threat:
-        return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
-
-    def threat_for(self, attack: Attack) -> Threat:
-        """Return an attack's threat model, which is the table's unless it has its own budget."""
-        return attack.threat(self.threat, math.prod(self.trainer.data.shape))
 
     @property
     def test_split(self) -> Split:
         """The test images, in an order that puts the attacked ones first."""
-        settings = self.settings
+        settings = self.protocol.settings
         return attacked_sample(self.trainer.data.test, settings.test_images, settings.sample)
-
-    @cached_property
-    def protocol(self) -> TableProtocol:
-        """The record of all that the table's figures depend on."""
-        trainer, data = self.trainer, self.trainer.data
-        images, held_out = len(trainer.splits()[0]), len(data.validation or ()) or None
-        attacks = {attack.name: attack.settings(self.threat_for(attack)) for attack in self.attacks}
-        for name, source in self.attack_sources.items():
-            attacks[name]["source"] = source
-        return TableProtocol(
-            data.name,
-            DataRecord(data.fingerprint, data.shape, data.class_names, images, held_out),
-            self.settings,
-            attacks,
-            self.model_source,
-            self.settings.effort,
-            trainer.start_weights,
-        )
 
     def forks(self, runs: int) -> int:
         """Return how many processes should share this many runs, or 0 to run them in this one.
@@ -322,16 +282,18 @@ class TablePlan:
                 )
         for attack in self.attacks:
             if attack.needs_rehearsal:
-                perturb(attack, model, x, y, self.threat_for(attack))
+                perturb(attack, model, x, y, self.protocol.threat_for(attack))
 
     def empty_results(self, command: str) -> Results:
         """Return the table's results as they are before any tuning or run."""
-        data, settings = self.trainer.data, self.settings
+        data, settings = self.trainer.data, self.protocol.settings
         sampling = sample_warnings(data.test, settings.attack_images, settings.sample)
         return Results(
             self.protocol,
             commands=[public_command(command)],
-            columns=[Column.of(attack, self.threat_for(attack)) for attack in self.attacks],
+            columns=[
+                Column.of(attack, self.protocol.threat_for(attack)) for attack in self.attacks
+            ],
             tuning={},
             runs=[],
             labels=self.test_split.labels.tolist(),
@@ -357,6 +319,20 @@ class TablePlan:
 
 def _expanded(names: tuple[str, ...]) -> list[str]:
     return [name for text in names for name in _GROUPS.get(text, (text,))]
+
+
+def _protocol(settings: Settings, attacks: Sequence[Attack], prober: Prober) -> TableProtocol:
+    """Return the record of all that the table's figures depend on."""
+    trainer, data = prober.trainer, prober.trainer.data
+    images, held_out = len(trainer.splits()[0]), len(data.validation or ()) or None
+    record = DataRecord(data.fingerprint, data.shape, data.class_names, images, held_out)
+    source, weights = prober.shared_network(), trainer.start_weights
+    protocol = TableProtocol(data.name, record, settings, {}, source, settings.effort, weights)
+    for attack in attacks:
+        protocol.stock[attack.name] = attack.settings(protocol.threat_for(attack))
+        if isinstance(attack, OwnAttack):
+            protocol.stock[attack.name]["source"] = prober.attack(attack.name, attack.options)
+    return protocol
 
 
 def _check_curve_budgets(budgets: tuple[float, ...], norm: Norm, trainer: Trainer) -> None:
@@ -399,7 +375,7 @@ def refuse_moot_options(plan: TablePlan, stored: Results) -> None:
         rows.append(plan.baseline)
     reads_other_files = bool(experiment.validation_set or experiment.checkpoint)
     needs = [
-        *_needs_of_training(plan.settings, rows),
+        *_needs_of_training(plan.protocol.settings, rows),
         *needs_of_data(data, reads_other_files=reads_other_files),
         *_needs_of_measuring(plan, rows),
     ]
@@ -467,7 +443,7 @@ def _check_grid(row: Defense, experiment: Experiment) -> None:
     """Refuse a user's grid of values that tuning would never try."""
     moot = f"The grid of {row.name} would have no effect, since"
     if row.open_setting is None:
-        raise ValueError(f"{moot} the row has no setting left to tune.")
+        raise ValueError(f"{moot} the defense has no setting left to tune.")
     if experiment.overriding & {"tuning", "tune"}:
         return
     if experiment.tuning == "never":

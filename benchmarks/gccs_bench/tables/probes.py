@@ -5,7 +5,7 @@ A fingerprint covers the code, and what that code computes on a fixed batch.
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,15 +37,17 @@ class Prober:
     trainer: Trainer
     workers: Workers
 
-    def model(self, references: list[str], build: Callable[[], nn.Module], images: Split) -> str:
-        """Return the fingerprint of the model that `build` makes from this code."""
+    def model(
+        self, names: Collection[str | None], build: Callable[[], nn.Module], images: Split
+    ) -> str | None:
+        """Return the fingerprint of what `build` makes, if one of `names` is a user's code."""
+        if not (references := [name for name in self.code.objects if name in names]):
+            return None
         return self._agreed(self.code.fingerprint(references, lambda: _described(build, images)))
 
     def shared_network(self) -> str | None:
         """Return the fingerprint of the table's own network, or None if it is no user's code."""
         name, data = self.trainer.setup.model, self.trainer.data
-        if name not in self.code.objects:
-            return None
         build = partial(build_network, name, data.shape, len(data.class_names))
         return self.model([name], build, data.train)
 
@@ -83,10 +85,8 @@ class Prober:
         if row.open_setting:  # A default of zero could switch the term that matters off.
             row = row.with_setting(max(row.open_setting.grid))
         model, loss = trainer.untrained(row, 0).train(), trainer.loss(row, images)
-        x, y = (
-            tensor.to(trainer.device)
-            for tensor in images.sample(trainer.setup.batch_size).tensors()
-        )
+        batch = images.sample(trainer.setup.batch_size)
+        x, y = (tensor.to(trainer.device) for tensor in batch.tensors())
         in_bf16 = trainer.setup.precision == "bf16"
         with torch.enable_grad(), torch.autocast(trainer.device.type, torch.bfloat16, in_bf16):
             value = float(loss(model, x, y).detach())

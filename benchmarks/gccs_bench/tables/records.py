@@ -63,6 +63,10 @@ class TableProtocol:
     def threat(self) -> Threat:
         return Threat(NORMS[self.settings.norm](), self.settings.eps[0])
 
+    def threat_for(self, attack: Attack) -> Threat:
+        """Return an attack's threat model, which is the table's unless it has its own budget."""
+        return attack.threat(self.threat, math.prod(self.data.shape))
+
 
 @dataclass(frozen=True)
 class Column:

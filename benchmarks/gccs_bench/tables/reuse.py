@@ -28,7 +28,7 @@ from .records import (
     training_key,
     tuning_key,
 )
-from .runs import Job, seeds_by_row
+from .runs import Job, is_intact, seeds_by_row
 from .tuning import as_tuned, needs_tuning
 
 
@@ -115,7 +115,7 @@ class Reuse:
 
         A new row changes the minimum clean accuracy and the trials that the rows share.
         """
-        if self.plan.settings.tuning == "never" or self.plan.experiment.reaudit:
+        if self.plan.protocol.settings.tuning == "never" or self.plan.experiment.reaudit:
             return []
         rows = [row for row in self.rows.values() if needs_tuning(row)]
         return rows if any(row.name not in self.tuning for row in rows) else []
@@ -223,9 +223,9 @@ class Reuse:
             return
         advice = ANOTHER_FOLDER
         if list(clashes) == ["eps"]:
-            budgets = f"{self.stored.protocol.threat.eps:g},{self.plan.threat.eps:g}"
+            budgets = f"{self.stored.protocol.threat.eps:g},{self.plan.protocol.threat.eps:g}"
             advice = f"To attack its models at that budget too, pass --eps {budgets}. {advice}"
-        elif not clashes and self.plan.settings.tuning != "never":
+        elif not clashes and self.plan.protocol.settings.tuning != "never":
             advice = f"To tune its rows that way, pass --retune. {advice}"
         reasons = "; ".join([*clashes.values(), *retuning.values()][:4])
         raise ValueError(f"{self.output.path} holds another table: {reasons}. {advice}")
@@ -356,9 +356,7 @@ class Reuse:
 
     def _has_checkpoint(self, run: Run) -> bool:
         name = stored_checkpoint(run)
-        return bool(
-            name and (self.output.path / name).is_file() and not self.output.is_foreign(name)
-        )
+        return bool(name and is_intact(self.output, name))
 
 
 def _selected(names: list[str], tuning: Mapping[str, Tuning]) -> list[Hyperparameters | None]:

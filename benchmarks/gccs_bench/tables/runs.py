@@ -65,6 +65,11 @@ def seeds_by_row(jobs: Sequence[Job], *, finished: bool) -> dict[str, list[int]]
     return seeds
 
 
+def is_intact(output: OutputFolder, name: str) -> bool:
+    """Tell whether the folder has this file as a table wrote it."""
+    return (output.path / name).is_file() and not output.is_foreign(name)
+
+
 @dataclass(frozen=True)
 class RunStages:
     """Trains and attacks the runs that the folder lacks. Each result goes to the work store."""
@@ -94,16 +99,18 @@ class RunStages:
         tasks = [partial(self._attack, job) for job in self.jobs if not job.is_finished]
         return self._run_each(tasks, "Attacking")
 
-    def finished(self, job: Job) -> Run | None:
-        """Return a job's finished run, or None. The title is set here, since no key includes it."""
-        run = job.stored if job.is_finished else self._attack_work(job).record(Run)
-        if (
-            run is None
-            or job.row is None
-            or (self.plan.experiment.reaudit and not job.row.own_title)
-        ):
-            return run
-        return replace(run, title=job.row.title)
+    def so_far(self) -> Results:
+        """Return the table up to its first unfinished run, so timing never changes the order."""
+        runs = []
+        for job in self.jobs:
+            run = job.stored if job.is_finished else self._attack_work(job).record(Run)
+            if run is None:
+                break
+            # No key includes the title, so it may have changed.
+            if job.row and (job.row.own_title or not self.plan.experiment.reaudit):
+                run = replace(run, title=job.row.title)
+            runs.append(run)
+        return replace(self.results, runs=runs)
 
     def new_files(self, job: Job) -> dict[str, Content]:
         """Return a job's new files. Each is read only when it is written, to save memory."""
@@ -124,13 +131,9 @@ class RunStages:
     def _start_of(self, job: Job) -> Job:
         """Return the baseline's job at this seed: the folder's, if its files are intact."""
         for other in self.jobs:
-            if (other.name, other.seed) == (BASELINE, job.seed) and other.stored:
-                paths = {name: self.output.path / name for name in other.file_names[:2]}
-                if all(
-                    path.is_file() and not self.output.is_foreign(name)
-                    for name, path in paths.items()
-                ):
-                    return other
+            is_stored = other.stored and (other.name, other.seed) == (BASELINE, job.seed)
+            if is_stored and all(is_intact(self.output, name) for name in other.file_names[:2]):
+                return other
         return Job(BASELINE, job.seed, self.baseline)
 
     def _training_work(self, job: Job) -> Work:
@@ -148,10 +151,8 @@ class RunStages:
         if defense.fine_tuned:
             earlier = self._start_of(job)
             (run, files), (checkpoint, table, _) = self._trained(earlier), earlier.file_names
-            start, epochs_before = (
-                trainer.restored(files[checkpoint], job.seed, self.baseline.network)[0],
-                int(run.epochs or 0),
-            )
+            start, _ = trainer.restored(files[checkpoint], job.seed, self.baseline.network)
+            epochs_before = int(run.epochs or 0)
             history += parsed_history(files[table])
         model, outcome = trainer.fit(defense, job.seed, start=start, work=work.under("epochs"))
         schedule, checkpoint = trainer.schedule(defense), job.file_names[0]
@@ -177,9 +178,8 @@ class RunStages:
         """Return a trained row's record and files, from the folder or from the work store."""
         if job.stored is not None:
             paths = {name: self.output.path / name for name in job.file_names}
-            return job.stored, {
-                name: path.read_bytes() for name, path in paths.items() if path.is_file()
-            }
+            files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+            return job.stored, files
         work = self._training_work(job)
         run, tensors = work.record(Run), work.tensors()
         if run is None or tensors is None:

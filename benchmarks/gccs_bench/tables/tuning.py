@@ -224,11 +224,7 @@ def _following(
     """
     leaders = (leader for leader in selected if (leader.worst_case or 0) > (own.worst_case or 0))
     theirs = {
-        replace(
-            own.hyperparameters,
-            learning_rate=leader.learning_rate,
-            weight_decay=leader.weight_decay,
-        )
+        Hyperparameters(own.setting, leader.weight_decay, leader.learning_rate, own.eps_factor)
         for leader in leaders
     }
     near = (trial for trial in trials if trial.clean >= floor - CLEAN_TOLERANCE)
@@ -407,35 +403,21 @@ class TrialRunner:
 Known = dict[tuple[str, Hyperparameters], Trial]
 
 
+@dataclass
 class Tuner:
     """Tunes defenses together. The order in which they were added to a folder has no effect."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        protocol: TableProtocol,
-        baseline: Defense,
-        work: Work,
-        forks: Callable[[int], int],
-    ) -> None:
-        """Set up a search in which the fine-tuned defenses start from `baseline`.
-
-        `forks` gives the number of processes for a number of runs.
-        """
-        self.runner, self.baseline, self.forks = (
-            TrialRunner(trainer, protocol, work),
-            baseline,
-            forks,
-        )
-        self.earlier: list[Mapping[str, Tuning]] = []  # Searches under the same settings.
+    runner: TrialRunner
+    baseline: Defense  # The fine-tuned defenses start from this one.
+    forks: Callable[[int], int]  # It gives the number of processes for a number of runs.
+    earlier: Sequence[Mapping[str, Tuning]] = ()  # These searches had the same settings.
 
     def tune(
         self, rows: Sequence[Defense], stored: Mapping[str, Tuning], *, may_be_shipped: bool
     ) -> dict[str, Tuning]:
         """Return each defense's search. Fine-tuned ones are tuned after their baseline."""
-        shipped = (
-            shipped_searches(self.runner.protocol, rows, self.baseline) if may_be_shipped else []
-        )
+        protocol = self.runner.protocol
+        shipped = shipped_searches(protocol, rows, self.baseline) if may_be_shipped else []
         if whole := next((search for search in shipped if len(search) == len(rows)), None):
             return whole
         self.earlier = [*shipped, stored]
@@ -504,16 +486,14 @@ class Tuner:
             if (row.name, values) not in known
         }
         attempts = [attempt for trial in new.values() for attempt in trial]
+        forks = self.forks(len(searches) * GRID_SIZE)
         if any(attempt.start for attempt in attempts):
-            self._run_each([partial(self.runner.prepare, start) for start in starts], len(searches))
-        self._run_each(
-            [partial(self.runner.scored, attempt) for attempt in attempts], len(searches)
-        )
+            self._run_each([partial(self.runner.prepare, start) for start in starts], forks)
+        self._run_each([partial(self.runner.scored, attempt) for attempt in attempts], forks)
         for key, trial in new.items():
             known[key] = Trial.pooled(list(map(self.runner.scored, trial)))
 
-    def _run_each(self, tasks: Sequence[Task], rows: int) -> None:
-        forks = self.forks(rows * GRID_SIZE)
+    def _run_each(self, tasks: Sequence[Task], forks: int) -> None:
         for _ in self.runner.work.workers.run_each(tasks, "Tuning", forks):
             pass
 
