@@ -174,9 +174,8 @@ class OwnLoss(WholeLoss):
     @property
     def _start(self) -> float:
         """Return the value in the grid from which tuning starts."""
-        return next(
-            (choice for choice in self.grid if choice == self._default), sorted(self.grid)[1]
-        )
+        second = sorted(self.grid)[1]
+        return next((choice for choice in self.grid if choice == self._default), second)
 
 
 FINE_TUNED = ":fine-tuned"
@@ -271,13 +270,12 @@ class Defense:
         return replace(self, parts=parts, network=network, own_title=title, options=checked, **own)
 
     def _check_grid(self, grid: list[float] | None, setting: Setting) -> None:
-        if (
-            grid is not None
-            and not len(grid) == len(set(filter(setting.allows, grid))) == GRID_SIZE
-        ):
+        if grid is None:
+            return
+        if not len(grid) == len(set(filter(setting.allows, grid))) == GRID_SIZE:
             raise ValueError(
                 f"The grid of {self.name} needs {GRID_SIZE} different values of its "
-                f"{setting.label}, none negative, so that every row gets as many trials; "
+                f"{setting.label}, none negative, so that every defense gets as many trials; "
                 f"got {grid}."
             )
 
@@ -285,7 +283,7 @@ class Defense:
         if self.fine_tuned and network != RowNetwork(transform=network.transform):
             raise ValueError(
                 f"{self.name} goes on from the network of {BASELINE}, so give the model, head or "
-                "normalization to that row."
+                "normalization to that defense."
             )
         if network.head is not None and network.model is None:
             raise ValueError(
@@ -346,9 +344,8 @@ class Defense:
             layers = nn.Flatten(), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 3)
             x, y = torch.rand(12, 1, 4, 4).double(), torch.arange(12) % 3
             context = Context(0.1, attack_steps=2, class_counts=torch.tensor([1, 2, 4]))
-            return float(
-                self.loss(context)(nn.Sequential(*layers).double(), 0.1 + 0.8 * x, y).detach()
-            )
+            model = nn.Sequential(*layers).double()
+            return float(self.loss(context)(model, 0.1 + 0.8 * x, y).detach())
 
     @property
     def identity(self) -> list[object]:
@@ -406,7 +403,8 @@ class Defense:
 
     @property
     def decay_factor(self) -> float | None:
-        return next((p.decay_factor for p in self.parts if p.decay_factor is not None), None)
+        """Return the factor on the weight decay that `cross-entropy=FACTOR` fixes."""
+        return next((part.given for part in self.parts if isinstance(part, CrossEntropy)), None)
 
     def simplex(self, num_classes: int) -> Simplex:
         mean = next((part.target_mean for part in self.parts if part.target_mean), DEFAULT_MEAN)
@@ -453,15 +451,15 @@ def _depth(part: Wrapper) -> tuple[bool, int]:
 def _parse_part(text: str) -> Part:
     name, equals, written = (piece.strip() for piece in text.partition("="))
     if name not in PARTS:
-        if ":" in name and equals and name.partition(":")[0] not in PARTS:
-            raise ValueError(
-                f"{name} takes its keywords from a --config file, in a table that has its name; "
-                f"got {text!r}."
-            )
         if ":" not in name or name.partition(":")[0] in PARTS:
             raise ValueError(
                 f"Unknown defense {text!r}. {suggest(name, list(PARTS))} A name may end in "
                 f"{FINE_TUNED}."
+            )
+        if equals:
+            raise ValueError(
+                f"{name} takes its keywords from a --config file, in a table that has its name; "
+                f"got {text!r}."
             )
         return OwnLoss(reference=name)
     kind = PARTS[name]

@@ -66,20 +66,20 @@ class Setting:
     default: float
     allow_zero: bool = True
     most: float = math.inf
-    scales_eps: bool = False  # A factor on the training eps is tuned in a stage of its own.
 
     def __post_init__(self) -> None:
         if self.grid and (len(set(self.grid)) != GRID_SIZE or self.default not in self.grid):
             raise ValueError(
-                f"A grid needs {GRID_SIZE} different values, so that every row gets as many "
-                f"trials, and one must be the default, {self.default:g}; got {self.grid}."
+                f"A grid needs {GRID_SIZE} different values, so that every defense gets as "
+                f"many trials, and one must be the default, {self.default:g}; got {self.grid}."
             )
 
     def allows(self, value: float) -> bool:
         return math.isfinite(value) and 0 <= value <= self.most and (value > 0 or self.allow_zero)
 
 
-EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1, scales_eps=True)
+# This factor on the training eps is tuned in a stage of its own.
+EPS_SETTING = Setting("eps ×", (0.75, 1, 1.25, 1.5), 1)
 
 
 @dataclass(frozen=True)
@@ -117,15 +117,9 @@ class Part:
         return None
 
     @property
-    def decay_factor(self) -> float | None:
-        """Return the factor on the weight decay, if the part fixes one."""
-        return None
-
-    @property
     def open_eps(self) -> float | None:
         """Return the default factor on the training eps, for an adversary that was given none."""
-        is_eps = self.setting and self.setting.scales_eps
-        return self.value if is_eps and self.given is None else None
+        return self.value if self.setting is EPS_SETTING and self.given is None else None
 
     def at_eps(self, factor: float) -> "Part":
         return replace(self, given=factor)
@@ -194,10 +188,6 @@ class CrossEntropy(Objective):
 
     name, title = "cross-entropy", "Cross-entropy"
     setting = Setting("decay ×", grid=(), default=1)
-
-    @property
-    def decay_factor(self) -> float | None:
-        return self.given
 
     def criterion(self, context: Context) -> Criterion:
         return cross_entropy

@@ -8,7 +8,6 @@ from .parsing import check_known
 from .presets import PRESETS
 from .sections import (
     DATA_SETS,
-    DEFAULT_TIMEOUT,
     Command,
     Data,
     Device,
@@ -313,9 +312,6 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
         Count | None, Flag("the most images in one call (default: chosen for the device)", "N")
     ] = None
     seed: Annotated[Seed, Flag("the seed of the attacks' random choices", "N")] = 0
-    timeout: Annotated[
-        Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")
-    ] = DEFAULT_TIMEOUT
 
 
 class HardenOptions(ModelAndData, Command, Processes, Device, Validation, Schedule):

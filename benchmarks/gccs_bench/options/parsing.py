@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_settings import CliSettingsSource
 
 from .sections import Command
 from .values import MAX_REPEATS, Flag, Section, names, number
@@ -66,7 +65,7 @@ def check_own_options(options: Command, used: Collection[str]) -> None:
 
     It is no mistake if the config names that defense or attack, and a flag has taken it out.
     """
-    complaint = f"{options.config or 'options'} has the unknown row or attack"
+    complaint = f"{options.config or 'options'} has the unknown defense or attack"
     for name in options.options:
         check_known(complaint, name, [*used, *options.listed_in_config])
 
@@ -90,7 +89,7 @@ def _read_config(path: Path, schema: type[Command]) -> tuple[dict[str, Any], dic
         elif key in keys:
             raise ValueError(
                 f"In {path}, {key} is a flag, not a table. Options go in a table that has the "
-                'name of the row or attack, such as [pgd] or ["torchattacks/APGD"].'
+                'name of the defense or attack, such as [pgd] or ["torchattacks/APGD"].'
             )
         else:
             tables[key] = _own_options(value)
@@ -134,36 +133,21 @@ _FIRST_HEADINGS = ("rows", "audit", "hardening", "report", "defense and output",
 def add_flags(parser: argparse.ArgumentParser, schema: type[Command], *, show_all: bool) -> None:
     """Add a command's flags. The parser then returns only the text of those that were given."""
     groups = {heading: parser.add_argument_group(heading) for heading in _FIRST_HEADINGS}
-
-    def add(_parser: object, *spellings: str, dest: str, **built: Any) -> None:
-        field = schema.model_fields[dest]
+    for name, field in schema.model_fields.items():
         flag = next((entry for entry in field.metadata if isinstance(entry, Flag)), None)
         if flag is None:
-            return
+            continue
         keywords: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-        if show_all or flag.common or dest in schema.also_common:
+        if show_all or flag.common or name in schema.also_common:
             keywords["help"] = _with_default(flag.help, field)
-        # A list is one text with commas, so that a later flag replaces an earlier one.
-        if built.get("action", "append") == "append":
+        if field.annotation is bool:
+            keywords["action"] = "store_true"
+        else:  # A list is one text with commas, so that a later flag replaces an earlier one.
             keywords |= {"metavar": flag.metavar, "choices": _choices(field.annotation)}
-        else:
-            keywords["action"] = built["action"]
-        if flag.argparse.get("action") is argparse.BooleanOptionalAction:  # It adds --no- itself.
-            spellings = tuple(spelling.replace("--no-", "--") for spelling in spellings)
-        if (heading := _heading(schema, dest)) not in groups:
+        if (heading := _heading(schema, name)) not in groups:
             groups[heading] = parser.add_argument_group(heading)
-        if dest == schema.positional:
-            groups[heading].add_argument(dest, **keywords | flag.argparse)
-        else:
-            groups[heading].add_argument(*spellings, dest=dest, **keywords | flag.argparse)
-
-    CliSettingsSource(
-        schema,  # type: ignore[arg-type]
-        root_parser=parser,
-        add_argument_method=add,
-        cli_kebab_case=True,
-        cli_implicit_flags="toggle",
-    )
+        spelling = name if name == schema.positional else f"--{flag_name(name)}"
+        groups[heading].add_argument(spelling, **keywords | flag.argparse)
 
 
 def _heading(schema: type[Section], option: str) -> str:

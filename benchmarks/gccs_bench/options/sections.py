@@ -452,6 +452,9 @@ class Device(Section):
         ),
     ] = None
     deterministic: Annotated[Switch, Flag("use only deterministic kernels on a GPU")] = False
+    timeout: Annotated[
+        Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")
+    ] = DEFAULT_TIMEOUT
 
 
 class Processes(Section):
@@ -462,9 +465,6 @@ class Processes(Section):
         Annotated[int, whole(0, 256)] | None,
         Flag("processes that read the images which are not kept in memory (default: up to 8)", "N"),
     ] = None
-    timeout: Annotated[
-        Count, Flag("seconds without progress that end a run under torchrun", "SECONDS")
-    ] = DEFAULT_TIMEOUT
 
 
 class GivenWeights(Section):

@@ -49,14 +49,11 @@ class RowSummary:
         return self.runs[0].row
 
     @property
-    def title(self) -> str:
-        return self.runs[0].title
-
-    @property
     def label(self) -> str:
         """Its title, or its name where another row has the same title."""
-        namesakes = {run.row for run in self.results.runs if run.title == self.title}
-        return self.name if len(namesakes) > 1 else self.title
+        title = self.runs[0].title
+        namesakes = {run.row for run in self.results.runs if run.title == title}
+        return self.name if len(namesakes) > 1 else title
 
     @property
     def is_given(self) -> bool:
@@ -260,26 +257,24 @@ def actions(results: Results) -> list[str]:
 
 
 def _on_gains(rows: list[RowSummary], results: Results) -> Iterator[str]:
-    compared = [(row, gain) for row in rows if (gain := row.against_baseline(WORST))]
-    if not compared:
+    gains = [(row, *gain.interval) for row in rows if (gain := row.against_baseline(WORST))]
+    if not gains:
         return
-    repeated = [(row, gain) for row, gain in compared if row.paired_seeds > 1]
+    repeated = [(row, low, high) for row, low, high in gains if row.paired_seeds > 1]
     if not repeated:
         yield (
             "With one seed, a gain may be noise from training, so run --seeds 3 before you "
             "quote one."
         )
         return
-    ahead = [row for row, gain in repeated if gain.interval[0] > 0]
-    behind = [row for row, gain in repeated if gain.interval[1] < 0]
-    unclear = [row for row, gain in repeated if gain.interval[0] <= 0 <= gain.interval[1]]
+    groups = {
+        "ahead": [row for row, low, _ in repeated if low > 0],
+        "behind": [row for row, _, high in repeated if high < 0],
+        "within noise": [row for row, low, high in repeated if low <= 0 <= high],
+    }
     clauses = [
-        f"{_named(group)} {singular if len(group) == 1 else plural}"
-        for group, singular, plural in (
-            (ahead, "is ahead", "are ahead"),
-            (behind, "is behind", "are behind"),
-            (unclear, "is within noise", "are within noise"),
-        )
+        f"{_named(group)} {'is' if len(group) == 1 else 'are'} {verdict}"
+        for verdict, group in groups.items()
         if group
     ]
     yield f"Against {results.gain_over}, allowing for seeds and images: {'; '.join(clauses)}."
