@@ -66,10 +66,6 @@ class RowNetwork:
         names = [self.model] if ":" in str(self.model) else []
         return [name for name in (*names, self.transform) if name is not None]
 
-    @property
-    def digests(self) -> list[str | None]:
-        return [*map(source_digest, self.user_code), self.start_weights]
-
 
 _OFFERED = ("eps", "norm")  # A user's loss with these parameters gets the table's values.
 
@@ -86,6 +82,7 @@ class OwnLoss(WholeLoss):
     def __post_init__(self) -> None:
         if not callable(import_object(self.reference)):
             raise ValueError(f"{self.reference} must be a function from (model, x, y) to a loss.")
+        # A built-in part has these as class attributes, so they cannot be fields.
         vars(self).update(name=self.reference, title=self.reference)
         if self.tuned:
             vars(self)["setting"] = Setting(self.tuned, self.grid, self._start)
@@ -321,7 +318,8 @@ class Defense:
     def source(self) -> str | None:
         """Return the digests of the user's source files, followed by `+` and the fingerprint."""
         losses = (part.source for part in self.parts if isinstance(part, OwnLoss))
-        files = "-".join(filter(None, [*losses, *self.network.digests]))
+        networks = map(source_digest, self.network.user_code)
+        files = "-".join(filter(None, [*losses, *networks, self.network.start_weights]))
         return f"{files}+{self.fingerprint}" if self.fingerprint else files or None
 
     @property

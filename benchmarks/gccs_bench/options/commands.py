@@ -100,12 +100,13 @@ class TableOutput(Section):
         Flag("a folder (default: one in runs/, named after the settings)", "FOLDER", common=True),
     ] = None
     gain_over: Annotated[
-        str | None, Flag("the defense that gains are measured from (default: cross-entropy)", "ROW")
+        str | None,
+        Flag("the defense that gains are measured from (default: cross-entropy)", "NAME"),
     ] = None
     tune_only: Annotated[
         Switch, Flag("print the selected hyperparameters, and leave the test images alone")
     ] = False
-    retune: Annotated[Switch, Flag("tune the rows in --out again, and keep the old results")] = (
+    retune: Annotated[Switch, Flag("tune the table in --out again, and keep the old results")] = (
         False
     )
     reaudit: Annotated[

@@ -252,16 +252,11 @@ class Evaluation:
             if attack.has_curve and attack.has_own_budget:
                 curves[attack.name] = self._curve_of_own_budget(attack)
             elif attack.has_curve:
-                survived = torch.stack(
-                    [
-                        known[eps][attack.name].as_mask()[:count]
-                        if eps in known
-                        else self._survived(
-                            self._perturbed(attack, replace(threat, eps=eps), count)
-                        )
-                        for eps in budgets
-                    ]
-                )
+                by_eps = {eps: found[attack.name].as_mask()[:count] for eps, found in known.items()}
+                for eps in (eps for eps in budgets if eps not in known):
+                    examples = self._perturbed(attack, replace(threat, eps=eps), count)
+                    by_eps[eps] = self._survived(examples)
+                survived = torch.stack([by_eps[eps] for eps in budgets])
                 curves[attack.name] = _points(budgets, survived)
                 still_robust &= survived
         return curves | {WORST_CASE: _points(budgets, still_robust.cumprod(dim=0))}

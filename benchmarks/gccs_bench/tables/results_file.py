@@ -14,11 +14,11 @@ _WEAK_AUDIT = (
     "the worst case comes from an earlier release's audit, which was weaker: see --reaudit"
 )
 _FIRST_PROTOCOL = (
-    "each row had four short trials, and only cross-entropy had its weight decay tuned"
+    "each defense had four short trials, and only cross-entropy had its weight decay tuned"
 )
 _SECOND_PROTOCOL = (
-    "trials that the audit warned about were dropped, each row had its own floor on clean "
-    "accuracy, and no row tried another's learning rate and weight decay"
+    "trials that the audit warned about were dropped, each defense had its own minimum clean "
+    "accuracy, and no defense tried another's learning rate and weight decay"
 )
 
 

@@ -44,7 +44,7 @@ def trainable_rows(plan: TablePlan, stored: Results) -> dict[str, Defense]:
     has_baseline = is_given or not _has_own_network(stored, BASELINE)
     if not has_baseline and any(row.fine_tuned for row in plan.defenses):
         raise ValueError(
-            f"Fine-tuned rows start from {BASELINE}, which has its own model or transform in this "
+            f"Fine-tuning starts from {BASELINE}, which has its own model or transform in this "
             "folder. Give its options again, or name it in --defenses to train it without them."
         )
     rows = {
@@ -103,7 +103,7 @@ class Reuse:
             self.edited &= {row.name for row in plan.given if row.fingerprint}
         if experiment.tune_only:
             self.reattacking = {}
-        self.tuning = self._true_tuning()
+        self.tuning = self._valid_tuning()
         self.lost = self._lost_rows()
         self.tuning = {
             name: search for name, search in self.tuning.items() if name not in self.lost
@@ -163,7 +163,7 @@ class Reuse:
         elif not self.plan.experiment.reaudit and (
             stored.earlier_tuning or any(map(_has_earlier_protocol, stored.runs))
         ):
-            reasons.append("an earlier release tuned and trained its rows by other rules")
+            reasons.append("an earlier release tuned and trained its defenses by other rules")
         if reasons and (stored.runs or stored.tuning):
             rows = [run.row for run in stored.runs if not self._is_trained(run, self.tuning)]
             rows += [name for name in stored.tuning if name not in self.tuning]
@@ -179,17 +179,12 @@ class Reuse:
 
     def announce_jobs(self, jobs: Sequence[Job]) -> None:
         """Say which stored runs are reused, and which the tuning has outdated."""
-        stored = {(run.row, run.seed): run for run in self.stored.runs}
-        old = [(job, stored[job.name, job.seed]) for job in jobs if (job.name, job.seed) in stored]
-        moved = [
-            job.name for job, run in old if not job.stored and self._is_trained(run, self.tuning)
-        ]
-        if moved:
-            rows = ", ".join(dict.fromkeys(moved))
-            self._say(
-                f"{rows} must be trained again",
-                ["tuning selected other values, or a checkpoint is gone"],
-            )
+        valid = (run for run in self.stored.runs if self._is_trained(run, self.tuning))
+        trained = {(run.row, run.seed) for run in valid}
+        moved = (job.name for job in jobs if not job.stored and (job.name, job.seed) in trained)
+        if names := ", ".join(dict.fromkeys(moved)):
+            reason = "tuning selected other values, or a checkpoint is gone"
+            self._say(f"{names} must be trained again", [reason])
         for text in reuse_text(seeds_by_row(jobs, finished=True)):
             note(text)
         unchecked = (job.name for job in jobs if job.row is None and self._sources.get(job.name))
@@ -208,9 +203,9 @@ class Reuse:
         An earlier release had other defaults and splits, so for its folders only a flag that the
         user gave can clash.
         """
-        experiment, clashes = self.plan.experiment, dict(self.retraining)
-        for key in CODE_KEYS:  # After an edit to the code, the same table is measured again.
-            clashes.pop(key, None)
+        experiment = self.plan.experiment
+        # After an edit to the code, the same table is measured again.
+        clashes = {key: why for key, why in self.retraining.items() if key not in CODE_KEYS}
         retuning = {} if experiment.retune else self.retuning
         if self.is_earlier:
             stated = {"dataset", *map(flag_name, experiment.model_fields_set)}
@@ -226,7 +221,7 @@ class Reuse:
             budgets = f"{self.stored.protocol.threat.eps:g},{self.plan.protocol.threat.eps:g}"
             advice = f"To attack its models at that budget too, pass --eps {budgets}. {advice}"
         elif not clashes and self.plan.protocol.settings.tuning != "never":
-            advice = f"To tune its rows that way, pass --retune. {advice}"
+            advice = f"To tune its defenses that way, pass --retune. {advice}"
         reasons = "; ".join([*clashes.values(), *retuning.values()][:4])
         raise ValueError(f"{self.output.path} holds another table: {reasons}. {advice}")
 
@@ -276,7 +271,7 @@ class Reuse:
             edited.add(row.name)
         return edited & {*stored.tuning, *(run.row for run in stored.runs)}
 
-    def _true_tuning(self) -> dict[str, Tuning]:
+    def _valid_tuning(self) -> dict[str, Tuning]:
         """Return the stored hyperparameter searches that are still valid."""
         stored, experiment = self.stored, self.plan.experiment
         if experiment.reaudit:
@@ -341,11 +336,10 @@ class Reuse:
             return False
         if run.is_given or self.plan.experiment.reaudit:
             return "data" not in self.retraining
+        if self.retraining or _has_earlier_protocol(run):
+            return False
         names = [run.row, BASELINE] if run.row.endswith(FINE_TUNED) else [run.row]
-        selections = [_selected(names, searches) for searches in (tuning, self.stored.tuning)]
-        return selections[0] == selections[1] and not (
-            self.retraining or _has_earlier_protocol(run)
-        )
+        return _selected(names, tuning) == _selected(names, self.stored.tuning)
 
     def _is_attacked(self, run: Run) -> bool:
         """Tell whether a run's stored figures under attack are still valid."""

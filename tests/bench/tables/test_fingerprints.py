@@ -244,7 +244,7 @@ def test_a_rows_key_does_not_depend_on_the_rows_beside_it():
 def test_another_process_finds_the_same_digests():
     program = f"""
 import json, sys, types
-from gccs_bench.defenses._fingerprints import Snapshot
+from gccs_bench.defenses.fingerprints import Snapshot
 for name, code in json.loads({json.dumps(CASES)!r}).items():
     sys.modules["cell"] = module = types.ModuleType("cell")
     exec({HEAD!r} + code.replace("@", "1"), vars(module))

@@ -57,8 +57,8 @@ def settings_notes(results: Results) -> list[str]:
     if results.earlier_tuning:
         return [
             training,
-            f"An earlier release tuned these rows, and there {results.earlier_tuning}. A gain may "
-            "not be a fair comparison.",
+            f"An earlier release tuned these defenses, and there {results.earlier_tuning}. A gain "
+            "may not be a fair comparison.",
         ]
     if not results.tuning:
         return [training, "The hyperparameters were not tuned."]

@@ -96,7 +96,7 @@ class RowSummary:
             if len({trial.weight_decay for trial in tuning.trials}) > 1
         }
         if tuned and self.runs[0].epochs and self.name not in tuned and not self.notes:
-            found.append("its weight decay was given, where other rows had theirs tuned.")
+            found.append("its weight decay was given, where other defenses had theirs tuned.")
         return found
 
     @property
@@ -245,8 +245,8 @@ def actions(results: Results) -> list[str]:
     found = []
     if results.earlier_tuning:
         found.append(
-            f"An earlier release tuned these rows: {results.earlier_tuning}. So a gain may not be "
-            "a fair comparison. Repeat its gccs table command to measure them again."
+            f"An earlier release tuned these defenses: {results.earlier_tuning}. So a gain may not "
+            "be a fair comparison. Repeat its gccs table command to measure them again."
         )
     rows = rows_of(results)
     found += [f"{row.label} collapsed ({row.collapsed})." for row in rows if row.collapsed]
