@@ -23,6 +23,7 @@ from ..options.sections import Normalization
 from ..options.user_code import import_object, source_digest
 from ..storage.records import public_argument
 from .parts import (
+    GCCS,
     GRID_SIZE,
     PARTS,
     Context,
@@ -31,6 +32,7 @@ from .parts import (
     Objective,
     Part,
     Penalty,
+    RobustGCCS,
     Setting,
     WeightPerturbation,
     WholeLoss,
@@ -363,7 +365,7 @@ class Defense:
 
     @property
     def is_gccs(self) -> bool:
-        return any(part.target_mean for part in self.parts)
+        return any(isinstance(part, GCCS | RobustGCCS) for part in self.parts)
 
     @property
     def keeps_head(self) -> bool:
@@ -405,7 +407,7 @@ class Defense:
         return next((part.given for part in self.parts if isinstance(part, CrossEntropy)), None)
 
     def simplex(self, num_classes: int) -> Simplex:
-        mean = next((part.target_mean for part in self.parts if part.target_mean), DEFAULT_MEAN)
+        mean = next((part.value for part in self.parts if isinstance(part, GCCS)), DEFAULT_MEAN)
         return Simplex(num_classes, target_mean=mean, target_std=target_std(mean))
 
     def loss(self, context: Context) -> Loss:

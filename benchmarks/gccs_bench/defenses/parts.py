@@ -112,11 +112,6 @@ class Part:
         return self.setting.default if self.given is None else self.given
 
     @property
-    def target_mean(self) -> float | None:
-        """Return the mean of GCCS's targets, if the part trains towards them."""
-        return None
-
-    @property
     def open_eps(self) -> float | None:
         """Return the default factor on the training eps, for an adversary that was given none."""
         return self.value if self.setting is EPS_SETTING and self.given is None else None
@@ -242,10 +237,6 @@ class GCCS(Objective):
     kurtosis: str = "signed"
     covariance: str = "diagonal"
 
-    @property
-    def target_mean(self) -> float:
-        return self.value
-
     def criterion(self, context: Context) -> Criterion:
         added = context.gccs_cross_entropy
         loss = GCCSLoss(
@@ -278,10 +269,6 @@ class RobustGCCS(WholeLoss):
     steps: PositiveInt | None = None
     wall_weight: NonNegativeFloat | None = None
 
-    @property
-    def target_mean(self) -> float:
-        return DEFAULT_MEAN
-
     def loss(self, context: Context) -> Loss:
         added, eps = context.gccs_cross_entropy, context.norm.scaled(context.eps, self.value)
         criterion = GCCSLoss(
@@ -289,22 +276,15 @@ class RobustGCCS(WholeLoss):
             target=context.gccs_target,
             pool_ranks=context.part_weight is not None,
         )
-
-        def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-            value = robust_loss(
-                model,
-                criterion,
-                x,
-                y,
-                eps=eps,
-                norm=context.norm.name,
-                steps=self.steps,
-                wall_weight=self.wall_weight,
-                awp=context.weight_perturbation,
-            )
-            return value / max(1, added)
-
-        return loss
+        loss = partial(
+            robust_loss,
+            eps=eps,
+            norm=context.norm.name,
+            steps=self.steps,
+            wall_weight=self.wall_weight,
+            awp=context.weight_perturbation,
+        )
+        return lambda model, x, y: loss(model, criterion, x, y) / max(1, added)
 
 
 @PARTS.add

@@ -162,10 +162,14 @@ def csv_file(rows: Iterable[Iterable[object]]) -> bytes:
     return file.getvalue().encode()
 
 
-PREAMBLE = r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs}."
+_PREAMBLE = r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs}."
 # These widths are in points, for 10 pt text. The two-column article class is among the narrowest.
 _COLUMN, _PAGE, _GAP_POINTS, _LONGEST_NAME = 229, 469, 8, 170
 _HEADING_LETTERS = 11  # A longer heading is broken.
+
+
+def latex_document(*tables: str) -> bytes:
+    return "\n".join([_PREAMBLE, *tables, ""]).encode()
 
 
 def latex_table(table: TextTable, label: str, notes: str) -> str:

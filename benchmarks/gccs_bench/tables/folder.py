@@ -12,7 +12,7 @@ from ..storage.output import Content, OutputFolder
 from ..storage.records import digest, from_json, to_json
 from ..training.history import history_names
 from .plan import TablePlan
-from .records import Results, Run, changes_in, stored_checkpoint, training_key, tuning_key
+from .records import Results, Run, changes
 from .report.columns import REPORT_FILES, curve_files, own_report_files
 from .report.files import report_files
 from .results_file import RESULTS_RECORD
@@ -89,7 +89,7 @@ class TableFolder:
 
 
 def _files_of(runs: Iterable[Run]) -> list[str]:
-    checkpoints = filter(None, map(stored_checkpoint, runs))
+    checkpoints = filter(None, (run.stored_checkpoint for run in runs))
     return [name for checkpoint in checkpoints for name in (checkpoint, *history_names(checkpoint))]
 
 
@@ -105,16 +105,16 @@ def default_folder(plan: TablePlan) -> Path:
     """
     protocol = plan.protocol
     stem = Path(protocol.dataset).stem.replace(":", "-")  # Windows allows no colon.
-    key = [training_key(protocol), tuning_key(protocol)]
-    own = _DEFAULT_PARENT / f"{stem}-{digest(key)[:6]}"
+    training, tuning = protocol.training_key(), protocol.tuning_key()
+    own = _DEFAULT_PARENT / f"{stem}-{digest([training, tuning])[:6]}"
     if own.exists() or plan.experiment.overwrite:
         return own
     # The name changes with the options that a release has, so go by what a folder holds.
     for path in sorted(_DEFAULT_PARENT.glob(glob.escape(stem) + "-" + "[0-9a-f]" * 6)):
         with suppress(OSError, ValueError):
             stored = RESULTS_RECORD.read(path / RESULTS_RECORD.file)
-            is_trained_alike = not changes_in(training_key, stored.protocol, protocol)
-            is_tuned_alike = not changes_in(tuning_key, stored.protocol, protocol)
+            is_trained_alike = not changes(stored.protocol.training_key(), training)
+            is_tuned_alike = not changes(stored.protocol.tuning_key(), tuning)
             is_same_mode = stored.protocol.settings.tuning == protocol.settings.tuning
             may_retune = plan.experiment.retune or (stored.earlier_tuning and is_same_mode)
             if is_trained_alike and (is_tuned_alike or may_retune):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -26,6 +26,8 @@ CLEAN, WORST_CASE = "clean", "worst_case"
 # Each run records these. Raise one when a change makes new figures incomparable with stored ones.
 PROTOCOL_VERSION = 3
 AUDIT_VERSION = 6
+CODE_KEYS = ("the network's code", "the network's first weights")
+_ROUNDING = 1e-4  # A loss's value may differ by this fraction between machines.
 
 _OF_TRAINING = (
     *("setting", "epochs", "chosen_epoch", "diverged", "weight_decay", "learning_rate"),
@@ -66,6 +68,30 @@ class TableProtocol:
     def threat_for(self, attack: Attack) -> Threat:
         """Return an attack's threat model, which is the table's unless it has its own budget."""
         return attack.threat(self.threat, math.prod(self.data.shape))
+
+    def training_key(self) -> dict[str, Any]:
+        """Return all that the training of every defense depends on, under the flags' names."""
+        training = Training.of(self.settings).but(eps=self.settings.eps[:1])
+        key = {"dataset": self.dataset, "data": self.data, **_by_flag(vars(training))}
+        digests = zip(CODE_KEYS, (self.model_source, self.start_weights), strict=True)
+        return key | {name: value for name, value in digests if value}
+
+    def tuning_key(self) -> dict[str, Any]:
+        """Return all that the search for hyperparameters depends on, besides training."""
+        return _by_flag(vars(TuningPlan.of(self.settings)))
+
+    def attack_key(self) -> dict[str, Any]:
+        """Return all that the figures of a trained model depend on."""
+        key = _by_flag(self._attack_settings()) | {"attacks": tuple(self.stock)}
+        return key | {f"the attack {name}": settings for name, settings in self.stock.items()}
+
+    def with_attacks_of(self, other: "TableProtocol") -> "TableProtocol":
+        """Return this protocol with the other's attacks, budgets and attacked images."""
+        settings = self.settings.but(**other._attack_settings())
+        return replace(self, settings=settings, stock=other.stock)
+
+    def _attack_settings(self) -> dict[str, Any]:
+        return vars(Measuring.of(self.settings)) | {"eps": self.settings.eps}
 
 
 @dataclass(frozen=True)
@@ -282,6 +308,11 @@ class Run:
         """Whether it is a user's model, which the table did not train."""
         return self.epochs is None
 
+    @property
+    def stored_checkpoint(self) -> str | None:
+        """Its checkpoint inside the folder, whatever path results.json gives for it."""
+        return self.checkpoint and f"checkpoints/{Path(self.checkpoint).name}"
+
     def unattacked(self) -> "Run":
         """Return the run with only the facts of its training or of its file."""
         blank = Run(self.row, self.seed, self.source, self.title)
@@ -330,6 +361,11 @@ class Results:
         start = self.row_options.get(BASELINE, {}) if row.endswith(FINE_TUNED) else {}
         return RowNetwork.of(start | self.row_options.get(row, {}))
 
+    def has_same_loss(self, row: Defense) -> bool:
+        """Tell whether a defense's loss still has its stored value on the fixed batch."""
+        stored, value = self.loss_values.get(row.name), row.loss_value
+        return stored is None or value is None or math.isclose(stored, value, rel_tol=_ROUNDING)
+
     def by_eps(self) -> list["Results"]:
         """Return a view for each eps. Only the first has the attacks with their own budget."""
         shared = [column for column in self.columns if not column.has_own_budget]
@@ -346,60 +382,20 @@ def checkpoint_name(stem: str) -> str:
     return f"checkpoints/{re.sub(r'[:/]', '-', stem)}.safetensors"
 
 
-def stored_checkpoint(run: Run) -> str | None:
-    """Return a run's checkpoint inside the folder, whatever path results.json gives for it."""
-    return run.checkpoint and f"checkpoints/{Path(run.checkpoint).name}"
-
-
-CODE_KEYS = ("the network's code", "the network's first weights")
-_ROUNDING = 1e-4  # A loss's value may differ by this fraction between machines.
-
-
-def training_key(protocol: TableProtocol) -> dict[str, Any]:
-    """Return all that the training of every row depends on, under the flags' names."""
-    training = Training.of(protocol.settings).but(eps=protocol.settings.eps[:1])
-    key = {"dataset": protocol.dataset, "data": protocol.data, **_by_flag(vars(training))}
-    digests = zip(CODE_KEYS, (protocol.model_source, protocol.start_weights), strict=True)
-    return key | {name: value for name, value in digests if value}
-
-
-def tuning_key(protocol: TableProtocol) -> dict[str, Any]:
-    """Return all that the search for hyperparameters depends on, besides training."""
-    return _by_flag(vars(TuningPlan.of(protocol.settings)))
-
-
-def attack_key(protocol: TableProtocol) -> dict[str, Any]:
-    """Return all that the figures of a trained model depend on."""
-    key = _by_flag(attack_settings(protocol)) | {"attacks": tuple(protocol.stock)}
-    return key | {f"the attack {name}": settings for name, settings in protocol.stock.items()}
-
-
-def attack_settings(protocol: TableProtocol) -> dict[str, Any]:
-    return vars(Measuring.of(protocol.settings)) | {"eps": protocol.settings.eps}
-
-
 def _by_flag(options: Mapping[str, Any]) -> dict[str, Any]:
     return {flag_name(name): value for name, value in options.items()}
 
 
-def changes_in(
-    key: Callable[[TableProtocol], dict[str, Any]], old: TableProtocol, new: TableProtocol
-) -> dict[str, str]:
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Return each part of a stage's key that differs, with a clause that describes the change."""
-    before, now, changes = key(old), key(new), {}
+    found = {}
     for name in (name for name in now if before.get(name, now[name]) != now[name]):
         if isinstance(now[name], dict | DataRecord) or name in CODE_KEYS:
-            changes[name] = f"{name} has changed"
+            found[name] = f"{name} has changed"
         else:
-            changes[name] = f"{name} was {_shown(before[name])} and is now {_shown(now[name])}"
-    return changes
+            found[name] = f"{name} was {_shown(before[name])} and is now {_shown(now[name])}"
+    return found
 
 
 def _shown(value: object) -> str:
     return (",".join(map(str, value)) or "none") if isinstance(value, tuple) else str(value)
-
-
-def same_loss(row: Defense, results: Results) -> bool:
-    """Tell whether the row's loss still has its stored value on the fixed batch."""
-    stored, value = results.loss_values.get(row.name), row.loss_value
-    return stored is None or value is None or math.isclose(stored, value, rel_tol=_ROUNDING)

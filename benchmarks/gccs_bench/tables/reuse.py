@@ -20,13 +20,7 @@ from .records import (
     Results,
     Run,
     Tuning,
-    attack_key,
-    attack_settings,
-    changes_in,
-    same_loss,
-    stored_checkpoint,
-    training_key,
-    tuning_key,
+    changes,
 )
 from .runs import Job, is_intact, seeds_by_row
 from .tuning import as_tuned, needs_tuning
@@ -86,11 +80,11 @@ class Reuse:
         refuse_moot_options(plan, stored)
         self.is_earlier = stored.version != __version__
         # For each stage, collect the changes that make its stored results invalid.
-        changes = changes_in(training_key, stored.protocol, fresh.protocol)
-        unused = flags_without_effect(stored)
-        self.retraining = {key: why for key, why in changes.items() if key not in unused}
-        self.retuning = changes_in(tuning_key, stored.protocol, fresh.protocol)
-        self.reattacking = changes_in(attack_key, stored.protocol, fresh.protocol)
+        before, now, unused = stored.protocol, fresh.protocol, flags_without_effect(stored)
+        training = changes(before.training_key(), now.training_key())
+        self.retraining = {key: why for key, why in training.items() if key not in unused}
+        self.retuning = changes(before.tuning_key(), now.tuning_key())
+        self.reattacking = changes(before.attack_key(), now.attack_key())
         if not stored.tuning:
             self.retuning = {key: why for key, why in self.retuning.items() if key == "tuning"}
         self._refuse_another_table()
@@ -253,7 +247,7 @@ class Reuse:
             for name, row in self.rows.items()
             if sources.get(name, row.source) != row.source
             or stored.row_options.get(name, row.options) != row.options
-            or not same_loss(row, stored)
+            or not stored.has_same_loss(row)
         }
         if BASELINE in edited:
             edited |= {name for name in stored.row_options if name.endswith(FINE_TUNED)}
@@ -309,13 +303,11 @@ class Reuse:
         stored, experiment, protocol = self.stored, self.plan.experiment, fresh.protocol
         commands = list(dict.fromkeys(stored.commands + fresh.commands))
         if experiment.reaudit:  # Everything but the attacks stays as it was measured.
-            settings = stored.protocol.settings.but(**attack_settings(protocol))
-            protocol = replace(stored.protocol, settings=settings, stock=protocol.stock)
+            protocol = stored.protocol.with_attacks_of(protocol)
             shown = {name: getattr(fresh, name) for name in ("columns", "labels", "gain_over")}
             return replace(stored, protocol=protocol, commands=commands, runs=[], **shown)
         if experiment.tune_only and not self.retraining:  # The attacks' settings stay.
-            settings = protocol.settings.but(**attack_settings(stored.protocol))
-            protocol = replace(protocol, settings=settings, stock=stored.protocol.stock)
+            protocol = protocol.with_attacks_of(stored.protocol)
             fresh = replace(fresh, columns=stored.columns, labels=stored.labels)
         if self.tuning:
             protocol = replace(protocol, trial_effort=stored.protocol.trial_effort)
@@ -349,7 +341,7 @@ class Reuse:
         return run.audit_version == AUDIT_VERSION or experiment.tune_only
 
     def _has_checkpoint(self, run: Run) -> bool:
-        name = stored_checkpoint(run)
+        name = run.stored_checkpoint
         return bool(name and is_intact(self.output, name))
 
 

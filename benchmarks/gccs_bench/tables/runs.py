@@ -22,17 +22,7 @@ from ..training.history import EpochRecord, history_files, history_names, parsed
 from ..workers import Task, device_name
 from .evaluation import Evaluation
 from .plan import GivenRow, TablePlan
-from .records import (
-    CLEAN,
-    WORST_CASE,
-    Outcomes,
-    Results,
-    Run,
-    attack_key,
-    checkpoint_name,
-    stored_checkpoint,
-    training_key,
-)
+from .records import CLEAN, WORST_CASE, Outcomes, Results, Run, checkpoint_name
 
 _PACKAGES = ("torch", "torchvision", "timm", "adversarial-robustness-toolbox")
 
@@ -139,7 +129,7 @@ class RunStages:
     def _training_work(self, job: Job) -> Work:
         assert isinstance(job.row, Defense)
         start = self.baseline.identity if job.row.fine_tuned else None
-        key = training_key(self.plan.protocol), job.name, job.row.identity, job.seed, start
+        key = self.plan.protocol.training_key(), job.name, job.row.identity, job.seed, start
         return self.output.work.under("training", key)
 
     def _train(self, job: Job) -> None:
@@ -188,13 +178,13 @@ class RunStages:
 
     def _attack_work(self, job: Job) -> Work:
         model: object
-        if job.stored and (name := stored_checkpoint(job.stored)):
+        if job.stored and (name := job.stored.stored_checkpoint):
             model = [job.stored, file_digest(self.output.path / name)]
         elif isinstance(job.row, GivenRow):
             model = replace(job.row, own_title=None).run(job.seed)
         else:
             model = self._training_work(job).key
-        key = training_key(self.plan.protocol), attack_key(self.plan.protocol)
+        key = self.plan.protocol.training_key(), self.plan.protocol.attack_key()
         return self.output.work.under("attack", key, model)
 
     def _attack(self, job: Job) -> None:
@@ -215,7 +205,7 @@ class RunStages:
         """Return a job's record, its model, its test images and its GCCS simplex, if any."""
         trainer, test, row = self.plan.trainer, self.plan.test_split, job.row
         if job.stored and job.stored.is_given and row is None:
-            checkpoint = self.output.path / str(stored_checkpoint(job.stored))
+            checkpoint = self.output.path / str(job.stored.stored_checkpoint)
             row = GivenRow.of(str(checkpoint), ModelOptions(trainer.setup.model), trainer)
         if isinstance(row, GivenRow):
             simplex = row.model.simplex if isinstance(row.model, GCCSClassifier) else None

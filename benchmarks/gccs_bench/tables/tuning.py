@@ -29,15 +29,7 @@ from ..storage.work import Work
 from ..training.history import accuracy, collapse
 from ..training.trainer import VALIDATION_SHARE, Trainer
 from ..workers import Task
-from .records import (
-    Hyperparameters,
-    TableProtocol,
-    Trial,
-    Tuning,
-    same_loss,
-    training_key,
-    tuning_key,
-)
+from .records import Hyperparameters, TableProtocol, Trial, Tuning
 from .results_file import RESULTS_RECORD
 
 SHARED = "shared"  # In this stage, defenses try one another's learning rate and weight decay.
@@ -255,7 +247,7 @@ def shipped_searches(
         usable = {
             row.name
             for row in (baseline, *rows)
-            if row.name in results.tuning and not row.options and same_loss(row, results)
+            if row.name in results.tuning and not row.options and results.has_same_loss(row)
         }
         kept = (row for row in rows if not row.fine_tuned or baseline.name in usable)
         searches.append({row.name: results.tuning[row.name] for row in kept if row.name in usable})
@@ -263,7 +255,7 @@ def shipped_searches(
 
 
 def _trial_settings(protocol: TableProtocol) -> dict[str, object]:
-    return training_key(protocol) | tuning_key(protocol) | {"tuning": "stored"}
+    return protocol.training_key() | protocol.tuning_key() | {"tuning": "stored"}
 
 
 _SEED = 1000  # Trials must not share a seed with the runs that are reported.
@@ -306,7 +298,7 @@ class TrialRunner:
     def __init__(self, trainer: Trainer, protocol: TableProtocol, work: Work) -> None:
         self.trainer, self.protocol, self.settings = trainer, protocol, protocol.settings
         self.work = work.under(
-            "trial", training_key(protocol), tuning_key(protocol), protocol.trial_effort
+            "trial", protocol.training_key(), protocol.tuning_key(), protocol.trial_effort
         )
         share = validation_share(self.settings, len(trainer.drawn(_SEED)))
         self.splits = [
@@ -322,7 +314,7 @@ class TrialRunner:
         return trial
 
     def prepare(self, start: Attempt) -> None:
-        """Train a baseline once, before the trials that all start from it."""
+        """Train a baseline for the trials that start from it. A process cannot return a model."""
         self.trained(start)
 
     def trained(self, attempt: Attempt) -> tuple[GCCSClassifier, bool]:

@@ -14,7 +14,6 @@ import gccs_bench
 from gccs_bench.options.commands import Experiment
 from gccs_bench.options.parsing import read_options
 from gccs_bench.tables.plan import TablePlan
-from gccs_bench.tables.records import training_key
 from gccs_bench.workers import Workers
 from processes import python
 
@@ -101,7 +100,7 @@ def key(row="cell:loss", options=None, **flags):
     arguments = QUICK | {"defenses": row, "options": {row: options} if options else {}} | flags
     plan = TablePlan.of(read_options(Experiment, arguments), Workers())
     rows = [row.identity for row in plan.defenses] + [row.run(0).source for row in plan.given]
-    return rows, training_key(plan.protocol), plan.protocol.stock
+    return rows, plan.protocol.training_key(), plan.protocol.stock
 
 
 def assert_only_the_change_counts(prepare, **arguments):

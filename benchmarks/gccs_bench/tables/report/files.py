@@ -12,9 +12,9 @@ import torch
 from ...rendering.pages import encoded, page
 from ...rendering.tables import (
     BLANK,
-    PREAMBLE,
     TextTable,
     filled_columns,
+    latex_document,
     latex_table,
     markdown_text,
     one_line,
@@ -49,10 +49,6 @@ def latex_file(results: Results, keys: Sequence[str] = ()) -> bytes:
 
 def label(*names: str) -> str:
     return f"tab:{slug('-'.join(names).encode('ascii', 'ignore').decode())}"
-
-
-def latex_document(*tables: str) -> bytes:
-    return "\n".join([PREAMBLE, *tables, ""]).encode()
 
 
 _ON_THE_PAGE = ("curves", "outputs", "trials")

@@ -12,7 +12,7 @@ from ...options.commands import ReportCommand
 from ...options.parsing import flag_name
 from ...options.sections import Measuring, Training
 from ...rendering.progress import note
-from ...rendering.tables import BLANK, Cell, TextColumn, TextTable, latex_table
+from ...rendering.tables import BLANK, Cell, TextColumn, TextTable, latex_document, latex_table
 from ...storage.output import OutputFolder, output_folder
 from ..records import CLEAN, WORST_CASE, Results
 from ..results_file import RESULTS_RECORD
@@ -27,14 +27,7 @@ from .columns import (
     title,
     with_rows,
 )
-from .files import (
-    brief_markdown,
-    label,
-    latex_document,
-    report_files,
-    terminal_table,
-    terminal_text,
-)
+from .files import brief_markdown, label, report_files, terminal_table, terminal_text
 from .notes import caption
 from .summary import RowSummary, actions, rows_of
 
