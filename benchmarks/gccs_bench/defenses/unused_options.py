@@ -11,8 +11,6 @@ from ..options.sections import Command, FileFormat, Training
 from .defense import Defense
 from .parts import TRADES, NoisyFGSM, PGDTraining
 
-_ROWS = ("defenses", "defense")
-
 
 @dataclass(frozen=True)
 class Need:
@@ -26,7 +24,7 @@ class Need:
     options: Collection[str]
     is_met: bool
     lack: str
-    switches: Collection[str] = _ROWS
+    switches: Collection[str] = ("defenses", "defense")
 
 
 def refuse_unmet_needs(options: Command, needs: Iterable[Need]) -> None:
@@ -61,14 +59,16 @@ def needs_of_data(data: DataSplits, *, reads_other_files: bool) -> Iterator[Need
     )
 
 
-def needs_of_rows(setup: Training, rows: Sequence[Defense]) -> Iterator[Need]:
+def needs_of_defenses(setup: Training, trained: Sequence[Defense]) -> Iterator[Need]:
     """Yield the conditions under which the training options have an effect.
 
-    `rows` are all the defenses that are trained.
+    `trained` has every defense that is trained.
     """
-    parts = [part for row in rows for part in row.parts]
+    parts = [part for defense in trained for part in defense.parts]
     yield Need(
-        ["fine_tune_epochs"], any(row.fine_tuned for row in rows), "no defense is fine-tuned"
+        ["fine_tune_epochs"],
+        any(defense.fine_tuned for defense in trained),
+        "no defense is fine-tuned",
     )
     yield Need(
         ["train_attack_steps"],
@@ -82,24 +82,26 @@ def needs_of_rows(setup: Training, rows: Sequence[Defense]) -> Iterator[Need]:
     )
     yield Need(
         ["gccs_cross_entropy", "gccs_target"],
-        any(row.is_gccs for row in rows),
+        any(defense.is_gccs for defense in trained),
         "no defense has the GCCS loss",
     )
     yield Need(
-        ["head"], any(row.network.model is None for row in rows), "no defense trains --model"
+        ["head"],
+        any(defense.network.model is None for defense in trained),
+        "no defense trains --model",
     )
     yield Need(
         ["pretrained"],
-        any(":" not in (row.network.model or "") for row in rows),
+        any(":" not in (defense.network.model or "") for defense in trained),
         "no defense trains a timm model",
     )
     yield Need(
         ["normalization"],
-        any(row.network.normalization in (None, setup.normalization) for row in rows),
+        any(defense.network.normalization in (None, setup.normalization) for defense in trained),
         "every defense has a normalization of its own",
     )
     for name in ("learning_rate", "weight_decay"):
-        is_used = any(getattr(row, name) is None for row in rows)
+        is_used = any(getattr(defense, name) is None for defense in trained)
         yield Need([name], is_used, f"every defense has a {name.replace('_', ' ')} of its own")
     yield Need(["nesterov"], setup.optimizer != "adamw", "the optimiser is adamw", ["optimizer"])
 
@@ -111,7 +113,7 @@ def refuse_moot_training(
     has_threat = setup.best_robust_epoch or any(stage.uses_threat for stage in stages)
     needs = [
         *needs_of_data(data, reads_other_files=bool(options.validation_set)),
-        *needs_of_rows(setup, stages),
+        *needs_of_defenses(setup, stages),
         Need(
             ["eps", "norm"],
             has_threat,

@@ -8,6 +8,7 @@ from .parsing import check_known
 from .presets import PRESETS
 from .sections import (
     DATA_SETS,
+    AttackImages,
     Command,
     Data,
     Device,
@@ -19,6 +20,7 @@ from .sections import (
     Schedule,
     Settings,
     Share,
+    TrainImages,
     Training,
     Validation,
 )
@@ -36,7 +38,6 @@ from .values import (
     Seed,
     Seeds,
     Switch,
-    whole,
 )
 
 
@@ -305,9 +306,7 @@ class AuditCommand(ModelAndData, Command, Device, Gate, AuditOutput):
         Flag("a checkpoint or module:factory whose gradients the attacks also use", "MODEL"),
     ] = None
     attacks: Annotated[Literal["autoattack"] | None, Flag("also run reference AutoAttack")] = None
-    attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
-        1000
-    )
+    attack_images: AttackImages = 1000
     sample: Sample = "random"
     batch_size: Annotated[
         Count | None, Flag("the most images in one call (default: chosen for the device)", "N")
@@ -351,9 +350,7 @@ class HardenOptions(ModelAndData, Command, Processes, Device, Validation, Schedu
     defense: Annotated[
         str | None, Flag("train with this loss in place of the recipe's, such as trades=6", "NAME")
     ] = None
-    train_images: Annotated[
-        Annotated[int, whole(2)] | None, Flag("train on a random subset of this size", "N")
-    ] = None
+    train_images: TrainImages = None
     train_attack_steps: Annotated[
         Repeats | None, Flag("steps of the attack in training (default: the recipe's)", "N")
     ] = None

@@ -32,6 +32,7 @@ from .values import (
 
 # Each optimiser has the learning rate and weight decay that suit cross-entropy.
 OPTIMIZERS = {"adamw": (2e-3, 0.05), "muon": (6e-3, 0.05), "sgd": (0.1, 5e-4)}
+_USUAL_RATE, _USUAL_DECAY = OPTIMIZERS["adamw"]
 STAGES = ("decay", "rate", "setting", "eps", "shared")
 
 Normalization = Literal["data", "model", "none"]
@@ -43,6 +44,10 @@ NormName = Annotated[str, Flag("the threat model's norm: linf, l2, l1 or l0", "N
 Effort = Annotated[
     Literal["quick", "standard", "thorough"],
     Flag("how long the audit searches for adversarial examples", common=True),
+]
+AttackImages = Annotated[Count, Flag("how many test images are attacked", "N", common=True)]
+TrainImages = Annotated[
+    Annotated[int, whole(2)] | None, Flag("train on a random subset of this size", "N")
 ]
 
 
@@ -86,14 +91,14 @@ class Schedule(Section):
     learning_rate: Annotated[
         Number,
         Flag("the peak learning rate (default: chosen for the network and the optimiser)", "RATE"),
-    ] = OPTIMIZERS["adamw"][0]
+    ] = _USUAL_RATE
     rate_schedule: Annotated[
         Literal["cosine", "steps"],
         Flag("steps divides the learning rate by ten after a half and three quarters of the run"),
     ] = "cosine"
-    weight_decay: Annotated[Number, Flag("default: 0.05, or 0.0005 for sgd", "DECAY")] = OPTIMIZERS[
-        "adamw"
-    ][1]
+    weight_decay: Annotated[Number, Flag("default: 0.05, or 0.0005 for sgd", "DECAY")] = (
+        _USUAL_DECAY
+    )
     augmentation: Annotated[
         Literal["none", "crop", "crop-flip", "reflect-flip", "warp", "warp-flip"],
         Flag(
@@ -124,9 +129,7 @@ class Regime(Section):
 
     heading = "training and validation images"
 
-    train_images: Annotated[
-        Annotated[int, whole(2)] | None, Flag("train on a random subset of this size", "N")
-    ] = None
+    train_images: TrainImages = None
     imbalance: Annotated[
         Number, Flag("make the classes long-tailed: 50 for a ratio of 50:1", "RATIO")
     ] = 1.0
@@ -315,9 +318,7 @@ class Measuring(Section):
     test_images: Annotated[
         Count | None, Flag("how many test images give the clean accuracy (default: all)", "N")
     ] = None
-    attack_images: Annotated[Count, Flag("how many test images are attacked", "N", common=True)] = (
-        1000
-    )
+    attack_images: AttackImages = 1000
     sample: Sample = "random"
     jsma_images: Annotated[Count, Flag("how many of the attacked images JSMA gets", "N")] = 100
     curve_images: Annotated[
@@ -351,10 +352,10 @@ class Command(Section):
         Flag("flags and options from a file; a flag wins", "FILE.toml", common=True),
     ] = None
     traceback: Annotated[Switch, Flag("show where an error arose")] = False
-    # A config file's tables: the options of each row or attack. They have no flag.
+    # A config file's tables: the options of each defense or attack. They have no flag.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
-    # The flags that were given beside a config file, and the rows and attacks that it lists.
+    # The flags that were given beside a config file, and the defenses and attacks that it lists.
     _overriding: frozenset[str] = PrivateAttr(frozenset())
     _listed: tuple[str, ...] = PrivateAttr(())
 

@@ -24,7 +24,7 @@ from ..data.image_record import unrecognisable
 from ..data.unseen import changed_since, shared_images
 from ..defenses.defense import ALL, BASELINE, FINE_TUNED, SLIDES, Defense, built_in_parts
 from ..defenses.fingerprints import UserCode
-from ..defenses.unused_options import Need, needs_of_data, needs_of_rows, refuse_unmet_needs
+from ..defenses.unused_options import Need, needs_of_data, needs_of_defenses, refuse_unmet_needs
 from ..measures import check_budgets
 from ..models.checkpoints import copied_checkpoint, plain_checkpoint
 from ..models.files import ModelOptions
@@ -401,7 +401,7 @@ def _needs_of_training(settings: Settings, rows: Sequence[Defense]) -> Iterator[
     tuning = TuningPlan.model_fields.keys() - {"tuning"}
     training = {*Training.model_fields, *tuning, "hold_out", "validation_set"} - _OF_EVERY_ROW
     yield Need({*training, "compile", "cuda_graphs"}, bool(rows), "no defense is trained")
-    yield from needs_of_rows(settings, rows)
+    yield from needs_of_defenses(settings, rows)
     is_on, is_tuned = settings.tuning != "never", any(map(needs_tuning, rows))
     yield Need(tuning, is_on, "--tuning is never", ["tuning"])
     yield Need(tuning, is_tuned, "no defense has anything left to tune")
