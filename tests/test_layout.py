@@ -31,7 +31,7 @@ def private_imports(source, package):
 def test_the_check_can_fail():
     source = "from ..data._npz import a\nfrom ._b import c\nimport gccs_plugin._loss"
     found = list(private_imports(source, "gccs_bench.running"))
-    assert found == ["gccs_bench.data._npz.a", "gccs_plugin.loss"]
+    assert found == ["gccs_bench.data._npz.a", "gccs_plugin._loss"]
 
 
 @pytest.mark.parametrize("folder", PACKAGES)
