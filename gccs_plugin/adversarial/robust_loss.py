@@ -185,17 +185,20 @@ def _check(criterion: Criterion, x: Tensor, y: Tensor) -> None:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         found = x.dtype if isinstance(x, Tensor) else describe(x)
         raise ValueError(f"Images must be a float tensor in [0, 1]; got {found}.")
+    if not x.numel():
+        raise ValueError("The batch is empty: robust_loss needs at least one image.")
     if not isinstance(y, Tensor) or y.shape[:1] != x.shape[:1]:
         raise ValueError(f"robust_loss needs a tensor of {len(x)} labels; got {describe(y)}.")
 
 
 def _in_range(x: Tensor) -> Tensor:
+    lowest, highest = x.detach().aminmax()
     # Mixing two white pixels can round to just above 1.
-    valid = ((x >= 0) & (x <= 1 + 2 * torch.finfo(x.dtype).eps)).all()
+    valid = (lowest >= 0) & (highest <= 1 + 2 * torch.finfo(x.dtype).eps)
     advice = "Leave normalisation to the model: pass normalize= when you wrap it."
     if not x.is_cpu:
         assert_later(valid, f"Images must lie in [0, 1]. {advice}")
     elif not valid:
-        span = f"{float(x.min()):g} to {float(x.max()):g}"
+        span = f"{float(lowest):g} to {float(highest):g}"
         raise ValueError(f"Images must lie in [0, 1]; these span {span}. {advice}")
     return valid

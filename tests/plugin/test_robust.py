@@ -169,6 +169,7 @@ distributed.destroy_process_group()
         ({"x": torch.ones(24, 1, 8, 8, dtype=torch.uint8)}, "uint8"),
         ({"y": torch.full((24, 4), 0.5)}, "soft labels"),
         ({"y": torch.zeros(3).long()}, "24 labels"),
+        ({"x": torch.ones(0, 1, 8, 8), "y": torch.zeros(0).long()}, "empty"),
         ({"method": "pgd"}, "pgd-at"),
         ({"criterion": nn.CrossEntropyLoss}, "must be a loss"),
         ({"y": torch.full((24,), 4)}, "from 0 to 3"),
