@@ -34,7 +34,8 @@ class _Display:
         texts = [
             f"{meter.text} ({meter.done / meter.total:.0%} done)"
             for meter in self.meters
-            if meter.done < meter.total
+            # A stage that has only just begun has no progress to report.
+            if meter.done < meter.total and (meter.done or now - meter.began >= _LOG_SECONDS)
         ]
         if texts:
             self.logged = now
