@@ -1,7 +1,7 @@
 """The default adversary of `robust_loss` beside ten-step PGD-AT: robust accuracy, and time.
 
 `robustness` trains a small network for 600 steps of 50 images, and audits 500 test images. The
-default's step sizes were chosen on held-out training images. `timing` takes about a minute, and
+default's step sizes were chosen on held-out training images. `timing` takes two minutes, and
 needs an idle machine.
 """
 
@@ -38,8 +38,8 @@ _SLOW_TO_START, _LONGER_STEPS = ("mnist", False), 2000
 _AUDITED_IMAGES = 500
 
 # Each timed network has a batch size, and a number of batches in each round.
-_TIMED = {"strided": (50, 20), "preact-resnet18": (8, 1)}
-_TIMED_SHAPE, _ROUNDS = (3, 32, 32), 3
+_TIMED = {"strided": (50, 20), "small": (50, 5), "preact-resnet18": (8, 1)}
+_TIMED_SHAPE, _ROUNDS = (3, 32, 32), 9
 _RIVALS = "torchattacks", "ART"
 
 

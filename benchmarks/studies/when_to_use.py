@@ -67,12 +67,13 @@ class Case(ABC):
 
 @dataclass(frozen=True)
 class FewImages(Case):
-    """Fine-tune a pretrained MobileNetV3 on CIFAR-10 at 64 pixels, always from a solved head.
+    """Fine-tune a pretrained network on CIFAR-10 at 64 pixels, always from a solved head.
 
     GCCS and one rival start from the ridge solution, and their setting is its scale: the target
     mean. The other rival starts from logistic regression, and its setting is scikit-learn's C.
     """
 
+    network: str
     per_class: int
     steps: int
 
@@ -92,7 +93,7 @@ class FewImages(Case):
         assert trial.setting is not None
         is_logistic = "logistic" in trial.method
         mean = DEFAULT_MEAN if is_logistic else trial.setting
-        backbone = timm.create_model("mobilenetv3_small_100.lamb_in1k", pretrained=True)
+        backbone = timm.create_model(self.network, pretrained=True)
         wrapped = wrap(
             backbone, CLASSES, target_mean=mean, target_std=DEFAULT_STD * mean / DEFAULT_MEAN
         )
@@ -102,9 +103,7 @@ class FewImages(Case):
         # Training will use these images' statistics, so the head is solved under them.
         measure_batch_norm(model, x[torch.randperm(len(x))].split(100))
         if is_logistic:
-            _fit_logistic_head(
-                model.eval(), wrapped.get_submodule("backbone.classifier"), x, y, trial.setting
-            )
+            _fit_logistic_head(model.eval(), wrapped.get_classifier(), x, y, trial.setting)
         else:
             wrapped.solve_head((enlarge(x), y))
         criterion = wrapped.criterion() if trial.method == "gccs" else cross_entropy
@@ -146,7 +145,7 @@ class Imbalance(Case):
             model,
             lambda x, y, _progress: criteria[trial.method](model(x), y),
             images,
-            steps=500,
+            steps=1000,
             batch_size=100,
             learning_rate=trial.learning_rate,
             weight_decay=trial.setting or 0,
@@ -176,16 +175,19 @@ class LargeBudget(Case):
             share = min(1, 2 * progress) if trial.method.endswith("warm-up") else 1
             return robust_loss(model, criterion, x, y, eps=share * self.eps)
 
-        fit(model, loss, pool, steps=800, batch_size=50, learning_rate=trial.learning_rate)
+        fit(model, loss, pool, steps=2000, batch_size=50, learning_rate=trial.learning_rate)
         return model
 
     def scores(self, model: nn.Module, images: Split, *, is_final: bool) -> Record:
         return audited(model, images, self.eps, "standard" if is_final else "quick")
 
 
+_MOBILENET, _RESNET = "mobilenetv3_small_100.lamb_in1k", "resnet18.a1_in1k"
 CASES = (
-    FewImages("100-images", "cifar10", per_class=10, steps=40),
-    FewImages("500-images", "cifar10", per_class=50, steps=80),
+    FewImages("100-images", "cifar10", _MOBILENET, per_class=10, steps=40),
+    FewImages("500-images", "cifar10", _MOBILENET, per_class=50, steps=80),
+    FewImages("100-images-resnet18", "cifar10", _RESNET, per_class=10, steps=40),
+    FewImages("500-images-resnet18", "cifar10", _RESNET, per_class=50, steps=80),
     Imbalance("imbalanced-fashion-mnist", "fashion-mnist"),
     Imbalance("imbalanced-cifar10", "cifar10"),
     LargeBudget("mnist-at-0.3", "mnist", eps=0.3),
