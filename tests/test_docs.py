@@ -146,9 +146,15 @@ def test_the_listed_warnings_are_those_that_the_code_gives():
     assert listed == set(re.findall(r'WarningRecord\(\s*"([^"]+)"', code))
 
 
+def assert_both_toolkits_attacked(names):
+    for name in ("from_art", "from_torchattacks"):
+        assert 0 < (torch.as_tensor(names[name]) - names["x"]).abs().max() <= 2 / 255 + 1e-6
+
+
 def test_the_readme():
     names = follow("README.md")
     assert all(weight.grad is not None for weight in names["model"].parameters())
+    assert_both_toolkits_attacked(names)
     assert Path("hardened/weights.safetensors").exists()
 
 
@@ -161,8 +167,7 @@ def test_dropping_in():
     x, model = names["x"], names["model"].eval()
     normalised = transforms.Normalize(*map(names["plain"].pretrained_cfg.get, ("mean", "std")))(x)
     torch.testing.assert_close(names["plain"].eval()(normalised), model(x))
-    for name in ("from_art", "from_torchattacks"):
-        assert 0 < (torch.as_tensor(names[name]) - x).abs().max() <= 2 / 255 + 1e-6
+    assert_both_toolkits_attacked(names)
 
 
 def test_the_tutorial(capsys):
