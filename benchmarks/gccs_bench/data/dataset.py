@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -107,14 +108,23 @@ def image_digest(pixels: np.ndarray) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:DIGEST_BYTES]
 
 
-def lossless_facts(pixels: np.ndarray, values: np.ndarray) -> Facts:
-    """Describe an image from an array or a tensor, given as H×W×3 bytes and as its own values."""
+def rgb_bytes(values: np.ndarray) -> np.ndarray:
+    """Turn H×W×C bytes, or floats in [0, 1], into H×W×3 bytes, as an RGB file would hold them."""
+    if values.dtype != np.uint8:
+        values = (values * 255).round().astype(np.uint8)
+    return np.broadcast_to(values, (*values.shape[:2], 3))
+
+
+def lossless_facts(values: np.ndarray) -> Facts:
+    """Describe an image of H×W×C bytes, or of floats in [0, 1]."""
+    is_bytes = values.dtype == np.uint8
+    white = 255 if is_bytes else 1
     return Facts(
-        image_digest(pixels),
-        int(pixels.min()) / 255,
-        int(pixels.max()) / 255,
-        lossless_size=(pixels.shape[0], pixels.shape[1]),
-        unrounded=b"" if values.dtype == np.uint8 else image_digest(values),
+        image_digest(rgb_bytes(values)),
+        float(values.min()) / white,
+        float(values.max()) / white,
+        lossless_size=(values.shape[0], values.shape[1]),
+        unrounded=b"" if is_bytes else image_digest(values),
     )
 
 
@@ -134,7 +144,8 @@ def resized_together(pictures: Iterable[Image.Image], channels: int, resizing: R
     def scaled(picture: Image.Image) -> Tensor:
         return torch.tensor(np.atleast_3d(np.asarray(resizing.scaled(picture)))).permute(2, 0, 1)
 
-    images = [(resizing.function or scaled)(picture)[:channels] for picture in pictures]
+    resize, mode = resizing.function or scaled, "L" if channels == 1 else "RGB"
+    images = [resize(picture.convert(mode))[:channels] for picture in pictures]
     if other := next((image.shape for image in images if image.shape[1:] != resizing.size), None):
         raise ValueError(
             f"The model's own resizing keeps each image's proportions, and so gives shapes such as "
@@ -166,25 +177,22 @@ class Images(Protocol):
         """Return how many channels they are stored with. Files have one if all are grey."""
 
 
-class ImagesInMemory:
-    """Images in one N×C×H×W tensor, of bytes or of float32 in [0, 1]."""
+class LosslessImages(Images):
+    """Images of one shape that come from arrays or tensors, and not from files."""
 
-    def __init__(self, pixels: Tensor) -> None:
-        self.pixels = pixels.contiguous()
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape: Shape = shape[0], shape[1], shape[2]
         self._facts: dict[int, Facts] = {}
         self._sketches: dict[int, bytes] = {}
 
-    def read(self, positions: Tensor) -> Tensor:
-        return self.pixels.index_select(0, positions)
-
-    def digest(self) -> str:
-        return hashlib.sha256(self.pixels.numpy().data).hexdigest()
+    @abstractmethod
+    def values(self, position: int) -> np.ndarray:
+        """Return one image as H×W×C bytes, or floats in [0, 1], before any resizing."""
 
     def facts(self, positions: Tensor) -> list[Facts]:
         for position in positions.tolist():
             if position not in self._facts:
-                values = self.pixels.numpy()[position].transpose(1, 2, 0)
-                self._facts[position] = lossless_facts(self.stored_pixels(position), values)
+                self._facts[position] = lossless_facts(self.values(position))
         return [self._facts[position] for position in positions.tolist()]
 
     def sketches(self, positions: Tensor) -> list[bytes]:
@@ -194,18 +202,30 @@ class ImagesInMemory:
         return [self._sketches[position] for position in positions.tolist()]
 
     def stored_pixels(self, position: int) -> np.ndarray:
-        return np.broadcast_to(self.in_bytes(position), (*self.pixels.shape[2:], 3))
+        return rgb_bytes(self.values(position))
 
     def sizes(self, positions: Tensor) -> Counter[Size]:
-        return Counter({(self.pixels.shape[2], self.pixels.shape[3]): len(positions)})
+        return Counter({self.shape[1:]: len(positions)})
 
     def channels(self, positions: Tensor) -> int:
-        return self.pixels.shape[1]
+        return self.shape[0]
 
-    def in_bytes(self, position: int) -> np.ndarray:
-        """Return one image as H×W×C bytes, as an image file would hold it."""
-        image = self.pixels.numpy()[position].transpose(1, 2, 0)
-        return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
+
+class ImagesInMemory(LosslessImages):
+    """Images in one N×C×H×W tensor, of bytes or of float32 in [0, 1]."""
+
+    def __init__(self, pixels: Tensor) -> None:
+        super().__init__(pixels.shape[1:])
+        self.pixels = pixels.contiguous()
+
+    def read(self, positions: Tensor) -> Tensor:
+        return self.pixels.index_select(0, positions)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.pixels.numpy().data).hexdigest()
+
+    def values(self, position: int) -> np.ndarray:
+        return self.pixels.numpy()[position].transpose(1, 2, 0)
 
 
 class ResizedArrays(ImagesInMemory):
@@ -217,15 +237,11 @@ class ResizedArrays(ImagesInMemory):
         self.bands, self.resizing = bands, resizing
 
     def read(self, positions: Tensor) -> Tensor:
-        return resized_together(map(self._picture, positions.tolist()), self.bands, self.resizing)
+        pictures = (Image.fromarray(self.stored_pixels(index)) for index in positions.tolist())
+        return resized_together(pictures, self.bands, self.resizing)
 
     def digest(self) -> str:
         return f"{super().digest()} at {self.bands, *self.resizing.size}"
-
-    def _picture(self, position: int) -> Image.Image:
-        pixels = self.in_bytes(position)
-        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        return picture.convert("L" if self.bands == 1 else "RGB")
 
 
 @dataclass(frozen=True)

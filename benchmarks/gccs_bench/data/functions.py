@@ -1,13 +1,12 @@
 """Reading a user's own torch data sets, which `--dataset module:function` names."""
 
+import copy
 import hashlib
 import inspect
 import random
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sized
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from gccs_adapters.guard import seeded
 from gccs_plugin._support.files import MAX_CLASSES, check_image_shape
-from gccs_plugin._support.preprocessing import Size
 
 from ..options.sections import FileFormat
 from ..options.user_code import import_object, source_digest
@@ -28,11 +26,11 @@ from .dataset import (
     TRAIN,
     VALIDATION,
     DataSplits,
-    Facts,
+    LosslessImages,
     Shape,
     Split,
-    image_digest,
     lossless_facts,
+    rgb_bytes,
 )
 from .duplicates import sketch
 from .unseen import MOST_COMPARED
@@ -41,61 +39,57 @@ _ROUNDING = 1e-3  # Resizing floats can leave values just outside [0, 1].
 _PROBES = 64  # Items are read again this often to detect random transforms. More would be slower.
 
 
-@contextmanager
-def in_draw(draw: int) -> Iterator[None]:
-    """Seed the global generators, from which a user's code draws, and restore them afterwards."""
-    with seeded(draw):
-        _seed(draw)
-        yield
-
-
 def _seed(*numbers: int) -> None:
+    """Seed the global generators, from which a user's code draws. Call it within `seeded`."""
     python_seed, numpy_seed, torch_seed = np.random.SeedSequence(numbers).generate_state(3).tolist()
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     torch.default_generator.manual_seed(torch_seed)
 
 
-@dataclass(frozen=True)
-class TorchImages:
+class TorchImages(LosslessImages):
     """Reads the images of a torch data set.
 
     Each image depends only on its index and on `draw`, which seeds the random transforms.
     """
 
-    items: Any
-    name: str  # Such as my_module:my_data()["test"].
-    shape: Shape = (3, 1, 1)  # `read` returns images of this shape.
-    content: str = ""  # A digest of all the images.
-    is_random: bool = False
-    _facts: list[Facts] = field(default_factory=list)
-    _sketches: list[bytes] = field(default_factory=list)
+    def __init__(self, items: Any, name: str, code: str | None) -> None:
+        """Read each item once, so that a bad one is named before any work.
+
+        `name` is such as `my_module:my_data()["test"]`. `code` is a digest of the user's files,
+        which tells random transforms apart.
+        """
+        self.items, self.name = items, name
+        self.labels: list[int] = []
+        content = hashlib.sha256()
+        with seeded(0):
+            super().__init__(self._item(0, 0)[0].shape)
+            check_image_shape(self.shape, name)
+            for index in track(range(len(items)), f"Checking {name}"):
+                image, label = self._item(index, 0)
+                self._check_size(index, image)
+                self.labels.append(label)
+                content.update(image.contiguous().numpy().data)
+                self._facts[index] = lossless_facts(_channels_last(image))
+                self._sketches[index] = sketch(rgb_bytes(_channels_last(image)))
+            self.is_random = self._varies()
+        if self.is_random:
+            content.update(str(code).encode())
+        self._digest = content.hexdigest()
 
     def read(self, positions: Tensor, draw: int = 0) -> Tensor:
         """Read these items. Training passes a new `draw` each epoch, and all else passes 0."""
-        with in_draw(draw):
+        with seeded(draw):
             images = [self._item(index, draw)[0] for index in positions.tolist()]
         for index, image in zip(positions.tolist(), images, strict=True):
             self._check_size(index, image)
         return torch.stack([image.expand(self.shape) for image in images])
 
     def digest(self) -> str:
-        return self.content
+        return self._digest
 
-    def facts(self, positions: Tensor) -> list[Facts]:
-        return [self._facts[index] for index in positions.tolist()]
-
-    def sketches(self, positions: Tensor) -> list[bytes]:
-        return [self._sketches[index] for index in positions.tolist()]
-
-    def stored_pixels(self, index: int) -> np.ndarray:
-        return _in_bytes(self.read(torch.tensor([index]))[0])
-
-    def sizes(self, positions: Tensor) -> Counter[Size]:
-        return Counter({self.shape[1:]: len(positions)})
-
-    def channels(self, positions: Tensor) -> int:
-        return self.shape[0]
+    def values(self, position: int) -> np.ndarray:
+        return _channels_last(self.read(torch.tensor([position]))[0])
 
     def with_shape(self, shape: Shape) -> "TorchImages":
         """Return the images in this shape. Grey may be repeated as colour; nothing is resized."""
@@ -104,51 +98,24 @@ class TorchImages:
                 f"{self.name} has {self.shape} images, which are taken as they come, so it cannot "
                 f"be read at {shape}. Set the size in its transform, and not with --image-size."
             )
-        return replace(self, shape=shape)
-
-    @classmethod
-    def inspected(cls, items: Any, name: str, code: str | None) -> Split:
-        """Read each item once, so that a bad one is named before any work.
-
-        `code` is a digest of the user's files, which tells random transforms apart.
-        """
-        images, content, labels = cls(items, name), hashlib.sha256(), []
-        with in_draw(0):
-            channels, height, width = images._item(0, 0)[0].shape
-            check_image_shape((channels, height, width), name)
-            images = replace(images, shape=(channels, height, width))
-            for index in track(range(len(items)), f"Checking {name}"):
-                image, label = images._item(index, 0)
-                images._check_size(index, image)
-                labels.append(label)
-                content.update(image.contiguous().numpy().data)
-                pixels = _in_bytes(image)
-                low, high = float(image.min()), float(image.max())
-                facts = lossless_facts(pixels, image.permute(1, 2, 0).numpy())
-                images._facts.append(facts._replace(low=low, high=high))
-                images._sketches.append(sketch(pixels))
-        if is_random := images._varies():
-            content.update(str(code).encode())
-        images = replace(images, content=content.hexdigest(), is_random=is_random)
-        return Split.whole(images, torch.tensor(labels))
+        images = copy.copy(self)
+        images.shape = shape
+        return images
 
     def _varies(self) -> bool:
         """Return whether another draw gives other pixels, and raise if the same draw does."""
-        count = len(self.items)
         varies = False
-        with in_draw(0):
-            for step in range(_PROBES):
-                index = step * count // _PROBES
-                again, other = (
-                    image_digest(_in_bytes(self._item(index, draw)[0])) for draw in (0, step + 1)
+        for step in range(_PROBES):
+            index = step * len(self.items) // _PROBES
+            images = (self._item(index, draw)[0] for draw in (0, step + 1))
+            again, other = (lossless_facts(_channels_last(image)).digest for image in images)
+            if again != self._facts[index].digest:
+                raise ValueError(
+                    f"Item {index} of {self.name} changes though the generators of torch, NumPy "
+                    "and random are seeded, so no run could be repeated or resumed. Let its "
+                    "transforms draw from those, and not from a generator of their own."
                 )
-                if again != self._facts[index].digest:
-                    raise ValueError(
-                        f"Item {index} of {self.name} changes though the generators of torch, "
-                        "NumPy and random are seeded, so no run could be repeated or resumed. Let "
-                        "its transforms draw from those, and not from a generator of their own."
-                    )
-                varies |= other != again
+            varies |= other != again
         return varies
 
     def _item(self, index: int, draw: int) -> tuple[Tensor, int]:
@@ -218,15 +185,16 @@ def _checked_label(label: object, where: str) -> int:
     return int(label)
 
 
-def _in_bytes(image: Tensor) -> np.ndarray:
-    pixels = (image * 255).round().byte().permute(1, 2, 0).numpy()
-    return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+def _channels_last(image: Tensor) -> np.ndarray:
+    return image.permute(1, 2, 0).numpy()
 
 
 _KEYS = (TRAIN, TEST, VALIDATION)
 # This stands for the function's name where data sets were passed as they are.
 _IN_MEMORY = "your data"
 _WANTED = 'It must return {"train": ..., "test": ...} of torch data sets; "validation" is optional.'
+_RANDOM_TRAINING = "The training transforms are random, which can hide copies of training images."
+_RANDOM_OTHER = "The {} transforms are random, and one fixed draw of them is used."
 
 
 def names_function(source: str) -> bool:
@@ -236,17 +204,12 @@ def names_function(source: str) -> bool:
 
 def read_for_audit(reference: str, choices: FileFormat) -> DataSplits:
     """Read the test images, and the training images only to find their duplicates among those."""
-    sets = _call(reference, [TEST])
+    sets = call_function(reference, [TEST])
     sets.pop(VALIDATION, None)
     if not isinstance(sets.get(TRAIN), Sized) or len(sets[TRAIN]) <= MOST_COMPARED:
         return _as_dataset(reference, sets, choices)
     note = f"The {len(sets.pop(TRAIN)):,} training images are too many to look for copies of."
     return _as_dataset(reference, sets, choices, note)
-
-
-def read_for_training(reference: str, choices: FileFormat) -> DataSplits:
-    """Call the user's function, and read its training, test and any validation images."""
-    return from_torch_sets(_call(reference, [TRAIN, TEST]), choices, reference)
 
 
 def from_torch_sets(
@@ -263,21 +226,18 @@ def from_torch_sets(
     return data
 
 
-def read_training_images(reference: str, choices: FileFormat) -> DataSplits:
-    """Return a data set whose only images are the function's training images."""
-    return _as_dataset(reference, {TRAIN: _call(reference, [TRAIN])[TRAIN]}, choices)
-
-
-def _call(reference: str, needed: Collection[str]) -> dict[str, Any]:
+def call_function(reference: str, needed: Collection[str]) -> dict[str, Any]:
     """Call the user's function, and return its data sets, which must include the `needed` ones."""
-    with in_draw(0):  # So that a random_split is the same in every run and process.
+    with seeded(0):
+        _seed(0)  # So that a random_split is the same in every run and process.
         function = import_object(reference)
     try:
         inspect.signature(function).bind()
     except (TypeError, ValueError) as error:
         raise ValueError(f"{reference} must be a function with no arguments. {_WANTED}") from error
     try:
-        with in_draw(0):
+        with seeded(0):
+            _seed(0)
             returned = function()
     except Exception as error:  # The user's own code may raise anything.
         raise ValueError(f"{reference} failed: {type(error).__name__}: {error}") from error
@@ -312,16 +272,17 @@ def _as_dataset(
         _check_kind(items, _name(reference, key))
     names = _stated_classes(reference, sets)
     code = None if reference == _IN_MEMORY else source_digest(reference)
-    splits = {
-        key: TorchImages.inspected(items, _name(reference, key), code)
-        for key, items in sets.items()
-    }
-    for key, split in splits.items():
-        if names and (highest := int(split.labels.max())) >= len(names):
+    splits, random_notes = {}, []
+    for key, items in sets.items():
+        images = TorchImages(items, _name(reference, key), code)
+        if names and (highest := max(images.labels)) >= len(names):
             raise ValueError(
-                f"{_name(reference, key)} has the label {highest}, but .classes names only "
-                f"{len(names)}. Labels are indices into it, from 0."
+                f"{images.name} has the label {highest}, but .classes names only {len(names)}. "
+                "Labels are indices into it, from 0."
             )
+        splits[key] = Split.whole(images, torch.tensor(images.labels))
+        if images.is_random:
+            random_notes.append(_RANDOM_TRAINING if key == TRAIN else _RANDOM_OTHER.format(key))
     count = 1 + max(int(split.labels.max()) for split in splits.values())
     empty = next(iter(splits.values()))[:0]
     return DataSplits(
@@ -330,7 +291,7 @@ def _as_dataset(
         splits.get(TEST, empty),
         names or tuple(map(str, range(count))),
         validation=splits.get(VALIDATION),
-        notes=(*notes, *_notes_on_randomness(splits)),
+        notes=(*notes, *random_notes),
         choices=choices,
         stated_splits=frozenset(splits) - {VALIDATION},
     )
@@ -367,12 +328,3 @@ def _classes_in(items: Any) -> Iterator[tuple[str, ...]]:
     elif isinstance(items, ConcatDataset):
         for part in items.datasets:
             yield from _classes_in(part)
-
-
-def _notes_on_randomness(splits: dict[str, Split]) -> Iterator[str]:
-    for key, split in splits.items():
-        assert isinstance(split.images, TorchImages)
-        if split.images.is_random and key == TRAIN:
-            yield "The training transforms are random, which can hide copies of training images."
-        elif split.images.is_random:
-            yield f"The {key} transforms are random, and one fixed draw of them is used."

@@ -330,10 +330,6 @@ class ImageFiles:
         return sum(facts.transparent for facts in self.facts(positions[possible]))
 
     @property
-    def _mode(self) -> str:
-        return "L" if self.bands == 1 else "RGB"
-
-    @property
     def _format(self) -> tuple[int, Resizing, bool]:
         return self.bands, self.resizing, self.deep
 
@@ -359,12 +355,12 @@ class ImageFiles:
         image = decode(self.paths[index], self.choices).image
         if self.resizing.function is None:
             return self._fitted(image)
-        picture = in_bytes(image).convert(self._mode)
-        return resized_together([picture], self.bands, self.resizing)[0].numpy()
+        return resized_together([in_bytes(image)], self.bands, self.resizing)[0].numpy()
 
     def _fitted(self, image: Image.Image) -> np.ndarray:
-        if image.mode not in ("F", self._mode):
-            image = image.convert(self._mode)
+        mode = "L" if self.bands == 1 else "RGB"
+        if image.mode not in ("F", mode):
+            image = image.convert(mode)
         pixels = np.atleast_3d(np.asarray(self.resizing.scaled(image)))
         if image.mode == "F":
             return pixels.clip(0, 1).repeat(self.bands, axis=2)

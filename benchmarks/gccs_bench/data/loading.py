@@ -30,14 +30,7 @@ from .dataset import (
     split_kind,
 )
 from .folders import ListedFiles, list_files, names_image_files
-from .functions import (
-    TorchImages,
-    from_torch_sets,
-    names_function,
-    read_for_audit,
-    read_for_training,
-    read_training_images,
-)
+from .functions import TorchImages, call_function, from_torch_sets, names_function, read_for_audit
 from .image_files import ImageFiles, resizing_note
 from .image_record import ImageRecord, digests_of, has_digest_in, unrecognisable
 from .names import Walk, class_counts, subfolders
@@ -269,7 +262,10 @@ def read_path(
 def _read_function(
     reference: str, image_size: Size | None, choices: FileFormat, purpose: Purpose
 ) -> DataSplits:
-    data = (read_for_audit if purpose == "audit" else read_for_training)(reference, choices)
+    if purpose == "audit":
+        data = read_for_audit(reference, choices)
+    else:
+        data = from_torch_sets(call_function(reference, [TRAIN, TEST]), choices, reference)
     if image_size:  # This raises unless the function's images already have that size.
         read_as(data.test, data.shape[0], Resizing(image_size), reference)
     if purpose == "training":
@@ -403,7 +399,8 @@ class TrainedOn:
         if source in BUILT_IN:
             given = built_in(source, data_dir)
         elif names_function(source):
-            given = read_training_images(source, data.choices)
+            training = call_function(source, [TRAIN])[TRAIN]
+            given = from_torch_sets({TRAIN: training}, data.choices, source)
         elif not path.exists():
             raise ValueError(f"--trained-on {source} is not a file, a folder or a built-in name.")
         else:
