@@ -3,9 +3,8 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -16,116 +15,103 @@ from numpy.lib import format as npy
 
 from gccs_plugin._support.files import check_classes, check_image_shape
 
-from ..options.sections import FileFormat
-from .dataset import (
-    TEST,
-    TRAIN,
-    VALIDATION,
-    ImagesInMemory,
-    Split,
-    is_number,
-    names_a_split,
-    split_kind,
-    words_of,
-)
+from .dataset import ImagesInMemory, Split, StoredSplits
 from .image_files import check_full_depth
-from .names import IF_A_CLASS, OTHER_FORMATS, check_spellings, missing_label, plain_label
+from .listing import OTHER_FORMATS, subfolders
+from .names import IF_A_CLASS, check_spellings, is_number, missing_label, plain_label
+from .split_names import names_a_split, split_kind, used_splits, words_of
 
 MAX_ARRAY_BYTES = 4 * 2**30
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
 _EXAMPLES = "x_train, y_train, x_test and y_test, or test_images and test_labels, or x and y"
+_CHANNEL_COUNTS = (1, 3)
+_ROUNDING = 1e-5  # Undoing a normalisation leaves pixels a little outside [0, 1].
 
-Pair = tuple[str, str]  # The names of some images and of their labels.
-
-
-@dataclass(frozen=True)
-class StoredArray:
-    """Holds a function that opens one .npy file, and that file's size in bytes."""
-
-    open: Callable[[], IO[Any]]
-    size: int
+_Pair = tuple[str, str]  # The names of some images and of their labels.
+_NpyFile = tuple[Callable[[], IO[Any]], int]  # A function that opens it, and its size in bytes.
 
 
-@dataclass
-class ArrayFiles:
-    """Reads named arrays without unpickling, up to a limit on their total size."""
+def read_arrays(path: Path, bit_depth: int | None, stated: Collection[str]) -> StoredSplits:
+    """Read an .npz file, a folder of .npy files, or an .npy of images with its labels beside it.
 
-    arrays: dict[str, StoredArray]
-    pairs: dict[str | None, Pair]  # The key is the kind of split, or None for no split.
-    _unpacked: int = 0
+    The `stated` names are classes even if they commonly mean that an image has no label.
+    """
+    with _npy_files(path) as files:
+        if not (pairs := used_splits(_pairs(path, list(files)))):
+            raise ValueError("it has no labelled images.")
+        arrays = _read({key: files[key] for pair in pairs.values() for key in pair})
+        labels = {y: _labels(y, arrays[y], stated) for _, y in pairs.values()}
+        names = _class_names(labels, stated)
+        pixels = _pixels({x: channels_first(x, arrays[x]) for x, _ in pairs.values()}, bit_depth)
+        splits = {}
+        for kind, (x, y) in pairs.items():
+            if len(pixels[x]) != len(labels[y]):
+                raise ValueError(f"{x} has {len(pixels[x])} images for {len(labels[y])} labels.")
+            indices = torch.from_numpy(np.searchsorted(names, labels[y]))
+            splits[kind] = Split.whole(ImagesInMemory(torch.from_numpy(pixels[x])), indices)
+    return StoredSplits(splits, tuple(map(str, names)))
 
-    def read(self, key: str) -> np.ndarray:
-        self._check_header(key)
+
+def holds_arrays(folder: Path) -> bool:
+    """Return whether a folder has .npy files of images and labels, and no subfolders."""
+    roles = {_role(path.stem) for path in folder.glob("*.npy")}
+    return "labels" in roles and len(roles) > 1 and not subfolders(folder)
+
+
+@contextmanager
+def _npy_files(path: Path) -> Iterator[dict[str, _NpyFile]]:
+    """Yield the .npy files in or beside `path` by name, and name `path` in the block's errors."""
+    try:
+        if path.is_dir() or path.suffix.lower() == ".npy":
+            files = sorted((path if path.is_dir() else path.parent).glob("*.[nN][pP][yY]"))
+            yield {file.stem: (partial(file.open, "rb"), file.stat().st_size) for file in files}
+        else:
+            with zipfile.ZipFile(path) as npz:
+                yield {
+                    entry.filename.removesuffix(".npy"): (partial(npz.open, entry), entry.file_size)
+                    for entry in npz.infolist()
+                }
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"Cannot use {path}: it is truncated or damaged ({error}).") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot use {path}: {error}") from error
+
+
+def _read(files: dict[str, _NpyFile]) -> dict[str, np.ndarray]:
+    """Read these arrays without unpickling.
+
+    A header that claims too much is refused, since NumPy allocates that before it reads.
+    """
+    arrays, unpacked = {}, 0
+    for key, (open_file, file_size) in files.items():
+        with open_file() as file:
+            first_version = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+        size = math.prod(shape) * max(1, dtype.itemsize)
+        unpacked += size
+        if unpacked > MAX_ARRAY_BYTES:
+            raise ValueError(
+                f"it unpacks to {unpacked / 2**30:,.1f} GiB or more; the limit is "
+                f"{MAX_ARRAY_BYTES // 2**30}. Use an image folder, which streams from disk."
+            )
+        if not size:
+            raise ValueError(f"{key} is empty.")
+        if size > file_size and not dtype.hasobject:
+            raise ValueError(f"{key} is truncated: its header claims the shape {shape}.")
+        if len(shape) > 2:
+            check_image_shape(shape[1:], key)
         try:
-            with self.arrays[key].open() as file:
-                array = npy.read_array(file, allow_pickle=False)
+            with open_file() as file:
+                arrays[key] = npy.read_array(file, allow_pickle=False)
         except ValueError as error:
             raise ValueError(
                 f"{key} is damaged or holds Python objects, which are never unpickled ({error}). "
                 "Save images as one numeric array, and text labels with .astype(str). "
                 f"{OTHER_FORMATS}"
             ) from error
-        if array.size == 0:
-            raise ValueError(f"{key} is empty.")
-        return array
-
-    def _check_header(self, key: str) -> None:
-        """Refuse a header that claims too much, since NumPy allocates that before it reads."""
-        with self.arrays[key].open() as file:
-            first_version = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-            shape, _, dtype = read_header(file)
-        size = math.prod(shape) * max(1, dtype.itemsize)
-        self._unpacked += size
-        if self._unpacked > MAX_ARRAY_BYTES:
-            raise ValueError(
-                f"it unpacks to {self._unpacked / 2**30:,.1f} GiB or more; the limit is "
-                f"{MAX_ARRAY_BYTES // 2**30}. Use an image folder, which streams from disk."
-            )
-        if size > self.arrays[key].size and not dtype.hasobject:
-            raise ValueError(f"{key} is truncated: its header claims the shape {shape}.")
-        if len(shape) > 2 and size:
-            check_image_shape(shape[1:], key)
-
-
-def holds_arrays(folder: Path) -> bool:
-    """Return whether a folder has .npy files of images and labels, and no subfolders."""
-    roles = {_role(path.stem) for path in folder.glob("*.npy")}
-    has_folders = any(
-        entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir()
-    )
-    return "labels" in roles and len(roles) > 1 and not has_folders
-
-
-@contextmanager
-def opened_arrays(path: Path) -> Iterator[ArrayFiles]:
-    """Open an .npz file, a folder of .npy files, or an .npy of images with its labels beside it."""
-    try:
-        with ExitStack() as stack:
-            if path.is_dir() or path.suffix.lower() == ".npy":
-                files = (path if path.is_dir() else path.parent).glob("*.[nN][pP][yY]")
-                arrays = {
-                    file.stem: StoredArray(partial(file.open, "rb"), file.stat().st_size)
-                    for file in sorted(files)
-                }
-            else:
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                arrays = {
-                    entry.filename.removesuffix(".npy"): StoredArray(
-                        partial(archive.open, entry), entry.file_size
-                    )
-                    for entry in archive.infolist()
-                }
-            names = list(arrays)
-            if path.suffix.lower() == ".npy" and path.is_file():
-                yield ArrayFiles(arrays, {None: (path.stem, _labels_for(path.stem, names))})
-            else:
-                yield ArrayFiles(arrays, _pairs(names))
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"Cannot use {path}: it is truncated or damaged ({error}).") from error
-    except ValueError as error:
-        raise ValueError(f"Cannot use {path}: {error}") from error
+    return arrays
 
 
 def _role(name: str) -> str | None:
@@ -134,8 +120,10 @@ def _role(name: str) -> str | None:
     return "labels" if words & _LABEL_WORDS else "images" if words & _IMAGE_WORDS else None
 
 
-def _pairs(names: list[str]) -> dict[str | None, Pair]:
+def _pairs(path: Path, names: list[str]) -> dict[str | None, _Pair]:
     """Return the names of the array of images and the array of labels for each split."""
+    if path.suffix.lower() == ".npy" and path.is_file():  # The user has named the images.
+        return {None: (path.stem, _labels_for(path.stem, names))}
     images: dict[str | None, list[str]] = {}
     for name in filter(lambda name: _role(name) == "images", names):
         images.setdefault(split_kind(name), []).append(name)
@@ -182,46 +170,8 @@ def _labels_for(images: str, names: list[str]) -> str:
     return _plainest(found)
 
 
-_CHANNEL_COUNTS = (1, 3)
-_ROUNDING = 1e-5  # Undoing a normalisation leaves pixels a little outside [0, 1].
-
-
-def read_arrays(
-    path: Path, choices: FileFormat, stated: Collection[str] = ()
-) -> tuple[dict[str | None, Split], tuple[str, ...]]:
-    """Return the splits by their kind, and the names of all their classes.
-
-    Validation images serve as the test set if there is no other. The `stated` names are classes
-    even if they commonly mean that an image has no label.
-    """
-    with opened_arrays(path) as files:
-        found = files.pairs
-        wanted = {None: found.get(None), TRAIN: found.get(TRAIN)}
-        wanted[TEST] = found.get(TEST) or found.get(VALIDATION)
-        pairs = {kind: pair for kind, pair in wanted.items() if pair}
-        if not pairs:
-            raise ValueError("it has no labelled images.")
-        found_labels = {y: _labels(y, files.read(y), stated) for _, y in pairs.values()}
-        names, labels = _classes(found_labels, stated)
-        arrays = {x: _channels_first(x, files.read(x)) for x, _ in pairs.values()}
-        pixels = _pixels(arrays, choices.bit_depth)
-        _check_counts(list(arrays), pixels, labels)
-    splits = (
-        Split.whole(ImagesInMemory(torch.from_numpy(images)), torch.from_numpy(classes))
-        for images, classes in zip(pixels, labels, strict=True)
-    )
-    return dict(zip(pairs, splits, strict=True)), names
-
-
-def _check_counts(
-    keys: list[str], pixels: Sequence[np.ndarray], labels: Sequence[np.ndarray]
-) -> None:
-    for key, images, classes in zip(keys, pixels, labels, strict=True):
-        if len(images) != len(classes):
-            raise ValueError(f"{key} has {len(images)} images for {len(classes)} labels.")
-
-
-def _channels_first(key: str, images: np.ndarray) -> np.ndarray:
+def channels_first(key: str, images: np.ndarray) -> np.ndarray:
+    """Return the images as N×C×H×W. `key` names them in errors."""
     if images.dtype.kind not in "buif":
         raise ValueError(f"{key} must hold numbers; it holds {images.dtype}.")
     if images.ndim == 3:
@@ -237,7 +187,7 @@ def _channels_first(key: str, images: np.ndarray) -> np.ndarray:
     return images if first else images.transpose(0, 3, 1, 2)
 
 
-def _pixels(images: dict[str, np.ndarray], bits: int | None) -> list[np.ndarray]:
+def _pixels(images: dict[str, np.ndarray], bits: int | None) -> dict[str, np.ndarray]:
     """Scale all the arrays of images, which must share one shape and one range."""
     keys, arrays = list(images), list(images.values())
     first, last = arrays[0].shape[1:], arrays[-1].shape[1:]
@@ -246,7 +196,7 @@ def _pixels(images: dict[str, np.ndarray], bits: int | None) -> list[np.ndarray]
     whites = [_white(key, array, bits) for key, array in images.items()]
     if whites[0] != whites[-1]:
         raise ValueError(f"{keys[0]} runs from 0 to {whites[0]}, but {keys[-1]} to {whites[-1]}.")
-    return [_scaled(array, whites[0]) for array in arrays]
+    return {key: _scaled(array, whites[0]) for key, array in images.items()}
 
 
 def _white(key: str, images: np.ndarray, bits: int | None) -> int:
@@ -302,33 +252,24 @@ def _labels(key: str, labels: np.ndarray, stated: Collection[str]) -> np.ndarray
     if labels.dtype.kind in "SU":
         text = np.char.decode(labels) if labels.dtype.kind == "S" else labels
         names = [plain_label(name.strip()) for name in text.tolist()]
-        if not all(map(is_number, names)):
-            return _names(key, names, stated)
-        labels = np.array(names).astype(np.int64)
-    if not (np.isfinite(labels) & (labels % 1 == 0)).all():
+        labels = np.array(names).astype(np.int64 if all(map(is_number, names)) else str)
+    elif (np.isfinite(labels) & (labels % 1 == 0)).all():
+        labels = labels.astype(np.int64)
+    else:
         raise ValueError(f"{key} has labels that are missing or not whole numbers.")
-    numbers = [str(int(label)) for label in np.unique(labels)]
-    if (name := missing_label(numbers, stated)) is not None:
-        raise ValueError(f"{key} has the label {name}. Remove unlabelled images. {IF_A_CLASS}")
-    return labels.astype(np.int64)
-
-
-def _names(key: str, names: list[str], stated: Collection[str]) -> np.ndarray:
-    if (name := missing_label(dict.fromkeys(names), stated)) is not None:
+    if (name := missing_label(list(map(str, np.unique(labels))), stated)) is not None:
         raise ValueError(
-            f"{key} has {name!r} at position {names.index(name)}, which commonly means that there "
-            f"is no label. Remove unlabelled images. {IF_A_CLASS}"
+            f"{key} has the label {name!r} at position {(labels.astype(str) == name).argmax()}, "
+            f"which commonly means that there is no label. Remove unlabelled images. {IF_A_CLASS}"
         )
-    return np.array(names)
+    return labels
 
 
-def _classes(
-    labels: dict[str, np.ndarray], stated: Collection[str]
-) -> tuple[tuple[str, ...], list[np.ndarray]]:
-    """Return the sorted class names, and each array of labels as indices into them."""
+def _class_names(labels: dict[str, np.ndarray], stated: Collection[str]) -> np.ndarray:
+    """Return the sorted names or numbers of the classes in all these arrays of labels."""
     if len({part.dtype.kind for part in labels.values()}) > 1:
         raise ValueError(f"of {' and '.join(labels)}, one holds names and the other numbers.")
     classes = np.unique(np.concatenate(list(labels.values())))
     check_classes(len(classes), "it")
     check_spellings(map(str, classes), "it", stated)
-    return tuple(map(str, classes)), [np.searchsorted(classes, part) for part in labels.values()]
+    return classes

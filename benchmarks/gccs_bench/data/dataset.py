@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -24,57 +23,7 @@ from ..options.sections import FileFormat, Regime
 from ..rendering.progress import track
 from .duplicates import as_sketches, first_near_duplicates, sketch
 
-TRAIN, TEST, VALIDATION, UNLABELLED = "train", "test", "validation", "unlabelled"
-_WORDS = {
-    TRAIN: "train|training|trn|trainval",
-    TEST: "test|testing|tst",
-    VALIDATION: "val|valid|validation|dev|eval|evaluation|holdout|heldout",
-    UNLABELLED: "pred|predict|predictions?|inference|unlabell?ed|unknown|submission",
-}
-_SPLIT_WORDS = "(data|k|cv|strat)?(split|fold|partition|subset|usage)(s|id)?"
-
-
-def words_of(name: str) -> list[str]:
-    """Split a name in snake case or camel case into its lower-case words."""
-    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def split_kind(name: str) -> str | None:
-    """Return the split that a name such as `seg_test`, `ValidationSet` or `train2017` means."""
-    kinds = [
-        kind
-        for kind, pattern in _WORDS.items()
-        if any(re.fullmatch(f"({pattern})(set|data|images|imgs)?", word) for word in words_of(name))
-    ]
-    return kinds[0] if len(kinds) == 1 else None
-
-
-def names_a_split(name: str) -> bool:
-    """Return whether a column or an array of this name says which split each image is in."""
-    letters = "".join(words_of(name))
-    kinds = "|".join(_WORDS[kind] for kind in (TRAIN, TEST, VALIDATION))
-    flag = f"(is|in)?({kinds})+(set|data|images?|imgs?|mask|flag|idx|index|indices|ids)?"
-    if re.fullmatch(f"set|cv|{flag}", letters):
-        return True
-    return any(re.fullmatch(_SPLIT_WORDS, word) for word in words_of(name))
-
-
-def is_fold(name: str) -> bool:
-    """Return whether a name such as `fold_3` or `shard2` means a numbered part of the data."""
-    return re.fullmatch(r"(?i)(cv)?[ _-]?(fold|split|shard|batch)[ _-]?\d+", name) is not None
-
-
-def is_number(name: str) -> bool:
-    return re.fullmatch(r"-?[0-9]{1,18}", name) is not None
-
-
-def comparable_labels(class_names: Iterable[str], other_names: Iterable[str]) -> bool:
-    """Return whether two data sets label their images in the same way.
-
-    A subset of numbers is no evidence of that, since any scheme of labels starts with 0 and 1.
-    """
-    fewer, more = sorted((set(class_names), set(other_names)), key=len)
-    return fewer == more or (fewer <= more and not all(map(is_number, fewer)))
+TRAIN, TEST, VALIDATION = "train", "test", "validation"
 
 
 _STATISTICS_SAMPLE = 2000  # More images would hardly change a channel's mean.
@@ -98,7 +47,7 @@ class Facts(NamedTuple):
     unrounded: bytes = b""  # A digest of all its bits, if it has more than the 8 of `digest`.
 
 
-def image_digest(pixels: np.ndarray) -> bytes:
+def _digest(pixels: np.ndarray) -> bytes:
     """Return a one-way digest of an image's bytes, or of its floats in [0, 1] at 16 bits.
 
     Checkpoints store the digests of H×W×3 bytes, so the formula is part of their format.
@@ -120,11 +69,11 @@ def lossless_facts(values: np.ndarray) -> Facts:
     is_bytes = values.dtype == np.uint8
     white = 255 if is_bytes else 1
     return Facts(
-        image_digest(rgb_bytes(values)),
+        _digest(rgb_bytes(values)),
         float(values.min()) / white,
         float(values.max()) / white,
         lossless_size=(values.shape[0], values.shape[1]),
-        unrounded=b"" if is_bytes else image_digest(values),
+        unrounded=b"" if is_bytes else _digest(values),
     )
 
 
@@ -180,8 +129,8 @@ class Images(Protocol):
 class LosslessImages(Images):
     """Images of one shape that come from arrays or tensors, and not from files."""
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        self.shape: Shape = shape[0], shape[1], shape[2]
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape = cast(Shape, tuple(shape))
         self._facts: dict[int, Facts] = {}
         self._sketches: dict[int, bytes] = {}
 
@@ -366,6 +315,15 @@ def first_duplicates(*splits: Split) -> Tensor:
         read_pixels,
     )
     return torch.from_numpy(rows[first_near][places])
+
+
+class StoredSplits(NamedTuple):
+    """Holds the splits as a user's files have them, with notes and warnings about those files."""
+
+    splits: dict[str | None, Split]  # One pool under None, or a training or test split or both.
+    class_names: tuple[str, ...]
+    notes: Sequence[str] = ()
+    warnings: Sequence[WarningRecord] = ()
 
 
 @dataclass(frozen=True)

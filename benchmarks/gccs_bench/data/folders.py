@@ -1,21 +1,23 @@
 """Finding the images of a folder, with their splits and classes."""
 
-import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+import torch
 
 from ..measures import WarningRecord
+from ..options.sections import FileFormat
 from .arrays import holds_arrays
-from .dataset import TEST, TRAIN, UNLABELLED, VALIDATION, is_fold, split_kind, words_of
+from .dataset import TEST, TRAIN, VALIDATION, Split, StoredSplits
+from .image_files import ImageFiles
 from .label_columns import SUFFIXES
 from .label_files import (
     ImageTable,
     LabelFile,
     Listing,
-    Splits,
+    Listings,
     StatedLabels,
     check_unread_tables,
     has_labelled_metadata,
@@ -23,19 +25,9 @@ from .label_files import (
     read_label_file,
     split_folder_of,
 )
-from .names import (
-    ARCHIVES,
-    IF_A_CLASS,
-    NO_LABEL_FOLDERS,
-    OTHER_FORMATS,
-    Walk,
-    check_spellings,
-    entries,
-    in_order,
-    loose_images,
-    spelling,
-    subfolders,
-)
+from .listing import ARCHIVES, OTHER_FORMATS, Walk, entries, loose_images, subfolders
+from .names import IF_A_CLASS, NO_LABEL_FOLDERS, check_spellings, composed, in_order, spelling
+from .split_names import UNLABELLED, is_fold, split_kind, used_splits, words_of
 
 
 def names_image_files(path: Path) -> bool:
@@ -56,7 +48,7 @@ def names_image_files(path: Path) -> bool:
     )
 
 
-def way_to_read(folder: Path) -> str:
+def _way_to_read(folder: Path) -> str:
     """Say what to try instead, for a folder that gave no labelled images."""
     arrays = next((file for file in entries(folder) if file.suffix.lower() == ".npz"), None)
     return f"To read {arrays.name}, name it as --dataset." if arrays else OTHER_FORMATS
@@ -84,43 +76,45 @@ _WAYS_OUT = (
 )
 
 
-class ListedFiles(NamedTuple):
-    """Holds the image files of each split and class, with notes and warnings for the user."""
-
-    splits: Splits  # This is one pool under None, or a training split, a test split or both.
-    class_names: tuple[str, ...]
-    notes: list[str]
-    warnings: list[WarningRecord]
-
-
-def list_files(path: Path, label_column: str | None, classes: Collection[str] = ()) -> ListedFiles:
-    """List a folder's images, or those that a CSV or JSON Lines file names.
+def read_image_files(path: Path, choices: FileFormat, classes: Collection[str]) -> StoredSplits:
+    """List a folder's images, or those that a CSV or JSON Lines file names, and decode none.
 
     A name in `classes` is taken for a class, even if it looks like a missing or mistyped label.
     """
-    stated = StatedLabels(label_column, {unicodedata.normalize("NFC", name) for name in classes})
+    stated = StatedLabels(choices.label_column, set(map(composed, classes)))
     warnings: list[WarningRecord] = []
     if not path.is_dir():
         tables = [read_label_file(path, stated)]
         by_folder = _by_folder(tables[0].splits, path.parent)
-        splits = by_folder if len(by_folder.keys() - {None}) > 1 else tables[0].splits
+        listings = by_folder if len(by_folder.keys() - {None}) > 1 else tables[0].splits
     elif tables := _label_files(path, stated):
-        splits = _from_label_files(tables, path)
+        listings = _from_label_files(tables, path)
     else:
-        splits = _from_folders(path, stated, tables, warnings)
+        listings = _from_folders(path, stated, tables, warnings)
     if path.is_dir():
-        check_unread_tables(path, splits, [table.path for table in tables])
-    test = splits.get(TEST) or splits.get(VALIDATION)
-    if None in splits and (test or TRAIN in splits):
-        raise ValueError(f"{path} labels some images with a split and others with none.")
-    wanted = {None: splits.get(None), TRAIN: splits.get(TRAIN), TEST: test}
-    if not any(wanted.values()):
+        check_unread_tables(path, listings, [table.path for table in tables])
+    if not (listings := used_splits(listings)):
         raise ValueError(f"{path} has no labelled images. {_WAYS_OUT}")
-    splits = {kind: listing for kind, listing in wanted.items() if listing}
-    names = sorted({name for listing in splits.values() for name in listing})
-    check_spellings(names, path, stated.classes)
+    if None in listings and len(listings) > 1:
+        raise ValueError(f"{path} labels some images with a split and others with none.")
+    found = sorted({name for listing in listings.values() for name in listing.values()})
+    check_spellings(found, path, stated.classes)
+    names = in_order(found, (table.order for table in tables))
     notes = list(dict.fromkeys(table.note for table in tables))
-    return ListedFiles(splits, in_order(names, (table.order for table in tables)), notes, warnings)
+    return StoredSplits(_as_splits(listings, names, choices), names, notes, warnings)
+
+
+def _as_splits(
+    listings: Listings, names: Sequence[str], choices: FileFormat
+) -> dict[str | None, Split]:
+    """Put the files of all the splits into one store."""
+    indices = {name: index for index, name in enumerate(names)}
+    files, splits = ImageFiles([], choices), {}
+    for kind, listing in listings.items():
+        labels = torch.tensor([indices[name] for name in listing.values()])
+        splits[kind] = Split(files, len(files.paths) + torch.arange(len(labels)), labels)
+        files.paths.extend(listing)
+    return splits
 
 
 def _label_files(root: Path, stated: StatedLabels) -> list[LabelFile]:
@@ -130,20 +124,20 @@ def _label_files(root: Path, stated: StatedLabels) -> list[LabelFile]:
         return []
     found: list[LabelFile] = []
     for path in sorted(paths, key=lambda path: split_kind(path.stem) not in (None, TRAIN)):
-        if (table := ImageTable.of(path, stated.column)) is None:
+        if (table := ImageTable.of(path, stated)) is None:
             continue
         # A competition's test images come with every column but their labels.
         columns = {column.name for column in table.columns}
         is_test = split_kind(path.stem) == TEST
         if is_test and any(columns <= other.other_columns for other in found):
             continue
-        if labelled := table.labelled(stated):
+        if labelled := table.labelled():
             found.append(labelled)
     return found
 
 
-def _from_label_files(tables: list[LabelFile], root: Path) -> Splits:
-    splits: Splits = {}
+def _from_label_files(tables: list[LabelFile], root: Path) -> Listings:
+    splits: Listings = {}
     for table in tables:
         for kind, listing in _by_folder(table.splits, root).items():
             kind = kind or split_kind(table.path.stem)
@@ -164,36 +158,34 @@ def _has_class_folders(root: Path) -> bool:
     return len(folders) > 1 and not words & _CONTAINER_WORDS
 
 
-def _by_folder(splits: Splits, root: Path) -> Splits:
+def _by_folder(splits: Listings, root: Path) -> Listings:
     """Give each image that has no split from a column the split of its folder."""
-    found: Splits = {kind: listing for kind, listing in splits.items() if kind}
-    for name, files in splits.get(None, {}).items():
-        for file in files:
-            kind = split_folder_of(file, root, name)
-            found.setdefault(kind, {}).setdefault(name, []).append(file)
+    found: Listings = {kind: listing for kind, listing in splits.items() if kind}
+    for file, label in splits.get(None, {}).items():
+        found.setdefault(split_folder_of(file, root, label), {})[file] = label
     return found
 
 
 def _from_folders(
     root: Path, stated: StatedLabels, tables: list[LabelFile], warnings: list[WarningRecord]
-) -> Splits:
+) -> Listings:
     """List the images of split and class folders, and add the tables read to `tables`."""
     folders = _split_folders(root)
     if folders is None:
         return {None: _list_classes(root, stated, warnings)}
-    splits: Splits = {}
+    splits: Listings = {}
     for kind in (TRAIN, TEST, VALIDATION):
         if kind not in folders or (kind == VALIDATION and TEST in splits):
             continue
         folder = _inside(folders[kind])
         found = _label_files(folder, stated)
-        if not found and (kind == TRAIN or not _is_unlabelled(folder, splits.get(TRAIN))):
+        if not found and (kind == TRAIN or not _is_unlabelled(folder, splits.get(TRAIN, {}))):
             splits[kind] = _list_classes(folder, stated, warnings)
             continue
         if not found:  # Its labels may lie beside it.
             beside = [file for file in label_files_in(root) if split_kind(file.stem) == kind]
-            table = ImageTable.of(beside[0], stated.column) if beside else None
-            found = [labelled] if table and (labelled := table.labelled(stated)) else []
+            table = ImageTable.of(beside[0], stated) if beside else None
+            found = [labelled] if table and (labelled := table.labelled()) else []
         if found:
             splits[kind] = _one_split(found, kind, folder)
             tables += found
@@ -218,10 +210,10 @@ def _inside(folder: Path) -> Path:
     return inner[0] if is_wrapper else folder
 
 
-def _is_unlabelled(folder: Path, train: Listing | None) -> bool:
+def _is_unlabelled(folder: Path, train: Listing) -> bool:
     """Tell whether a split has no class folders, as with a competition's test images."""
     inner = [subfolder.name for subfolder in subfolders(folder)]
-    if len(inner) == 1 and inner[0] not in (train or ()):
+    if len(inner) == 1 and inner[0] not in train.values():
         return split_kind(inner[0]) is not None
     return not inner and bool(loose_images(folder))
 
@@ -264,23 +256,24 @@ def _list_classes(folder: Path, stated: StatedLabels, warnings: list[WarningReco
         if not files:
             raise ValueError(
                 f"The class folder {entry} has no images. Fill it or remove it. "
-                f"{way_to_read(entry)}"
+                f"{_way_to_read(entry)}"
             )
-        name = unicodedata.normalize("NFC", entry.name)  # macOS spells accents in its own way.
+        name = composed(entry.name)
         if spelling(name) in NO_LABEL_FOLDERS and name not in stated.classes:
             raise ValueError(
                 f"The name of {entry} commonly means that its images have no label. Move it out. "
                 f"{IF_A_CLASS}"
             )
-        listing.setdefault(name, []).extend(files)
+        listing |= dict.fromkeys(files, name)
     if loose := loose_images(folder):
         raise ValueError(
             f"{loose[0]} is in no class folder, so it has no label. Move it into one, or list the "
-            f"files and their labels in a CSV. {way_to_read(folder)}"
+            f"files and their labels in a CSV. {_way_to_read(folder)}"
         )
+    unpacked = {*listing.values(), folder.resolve().name}
     for entry in entries(folder):
         is_container = entry.suffix.lower() in {*ARCHIVES, ".lnk"} and not entry.is_dir()
-        if is_container and entry.name.partition(".")[0] not in (*listing, folder.resolve().name):
+        if is_container and entry.name.partition(".")[0] not in unpacked:
             detail = (
                 f"{entry.name} in {folder.resolve().name} is an archive or a shortcut, and was not "
                 "read. If it holds a class, put that folder in its place."
@@ -289,6 +282,6 @@ def _list_classes(folder: Path, stated: StatedLabels, warnings: list[WarningReco
     if not listing:
         raise ValueError(
             f"{folder} has no class folders. It needs one subfolder for each class. "
-            f"{way_to_read(folder)}"
+            f"{_way_to_read(folder)}"
         )
     return listing

@@ -1,6 +1,7 @@
 """Decoding image files, in several threads, and keeping them in memory for training."""
 
 import hashlib
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,7 @@ from gccs_plugin._support.preprocessing import ResizeMode, Resizing, Size
 
 from ..options.sections import FileFormat
 from ..rendering.progress import Meter
-from .dataset import Facts, image_digest, resized_together
+from .dataset import Facts, lossless_facts, resized_together
 from .duplicates import sketch
 
 MAX_FILE_PIXELS = 80_000_000
@@ -89,13 +90,13 @@ def decode(path: Path, choices: FileFormat) -> Decoded:
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         upright = image if turn is None else image.transpose(turn)
         if is_deep:
-            return Decoded(_from_deep(np.asarray(upright), bits), transparent=False, lossy=lossy)
-        if image.mode in ("I", "F"):
+            upright = _from_deep(np.asarray(upright), bits)
+        elif image.mode in ("I", "F"):
             raise ValueError("32-bit pixels have no fixed range. Save it with 8 or 16 bits.")
-        if not image.has_transparency_data:
-            return Decoded(upright, transparent=False, lossy=lossy)
-        opaque = _opaque(upright.convert("RGBA"), choices.alpha, is_tiff=image.format == "TIFF")
-        return Decoded(*opaque, lossy)
+        elif image.has_transparency_data:
+            opaque = _opaque(upright.convert("RGBA"), choices.alpha, is_tiff=image.format == "TIFF")
+            return Decoded(*opaque, lossy)
+        return Decoded(upright, transparent=False, lossy=lossy)
 
 
 def in_bytes(image: Image.Image) -> Image.Image:
@@ -106,11 +107,9 @@ def in_bytes(image: Image.Image) -> Image.Image:
 
 
 def is_image(path: Path) -> bool:
-    try:
-        with _opened(path):
-            return True
-    except ValueError:
-        return False
+    with suppress(ValueError), _opened(path):
+        return True
+    return False
 
 
 def _formats() -> list[str]:
@@ -278,11 +277,9 @@ class ImageFiles:
         headers = dict(zip(positions.tolist(), self.headers(positions), strict=True))
         deep = [index for index, header in headers.items() if header.deep]
         if deep and self.choices.bit_depth is None:
-            sample = torch.tensor(deep[:: -(-len(deep) // _DEPTH_SAMPLE)])
-            images = (decode(self.paths[index], self.choices).image for index in sample.tolist())
-            check_full_depth(
-                list(map(_brightest, images)), f"files, such as {self.paths[deep[0]]},"
-            )
+            sample = deep[:: math.ceil(len(deep) / _DEPTH_SAMPLE)]
+            brightest = [_brightest(self.paths[index], self.choices) for index in sample]
+            check_full_depth(brightest, f"files, such as {self.paths[deep[0]]},")
         return replace(self, deep=any(not headers[index].colour for index in deep))
 
     def inspected(self, size: Size | None) -> "ImageFiles":
@@ -324,10 +321,8 @@ class ImageFiles:
             yield f"{count:,} files have a fourth (alpha) band, which {done}. See --alpha."
 
     def count_transparent(self, positions: Tensor) -> int:
-        possible = torch.tensor(
-            [header.has_alpha for header in self.headers(positions)], dtype=torch.bool
-        )
-        return sum(facts.transparent for facts in self.facts(positions[possible]))
+        rows = [row for row, header in enumerate(self.headers(positions)) if header.has_alpha]
+        return sum(facts.transparent for facts in self.facts(positions[rows]))
 
     @property
     def _format(self) -> tuple[int, Resizing, bool]:
@@ -338,15 +333,12 @@ class ImageFiles:
         image, transparent, lossy = decode(self.paths[index], self.choices)
         pixels = np.asarray(image if image.mode == "RGB" else in_bytes(image).convert("RGB"))
         self._sketches[index] = sketch(pixels)
-        self._facts[index] = Facts(
-            image_digest(pixels),
-            low=int(pixels.min()) / 255,
-            high=int(pixels.max()) / 255,
+        facts = lossless_facts(np.atleast_3d(np.asarray(image)) if image.mode == "F" else pixels)
+        self._facts[index] = facts._replace(
             # The middle row nearly always shows any colour, and is much faster to check.
             coloured=_has_colour(pixels[len(pixels) // 2]) or _has_colour(pixels),
             transparent=transparent,
-            lossless_size=None if lossy else (image.height, image.width),
-            unrounded=image_digest(np.asarray(image)) if image.mode == "F" else b"",
+            lossless_size=None if lossy else facts.lossless_size,
         )
         return image, pixels
 
@@ -392,7 +384,8 @@ def _has_colour(pixels: np.ndarray) -> bool:
     return bool((red != green).any() or (red != blue).any())
 
 
-def _brightest(image: Image.Image) -> float:
+def _brightest(path: Path, choices: FileFormat) -> float:
+    image = decode(path, choices).image
     return float(np.asarray(image).max()) / (1 if image.mode == "F" else 255)
 
 

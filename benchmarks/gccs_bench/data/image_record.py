@@ -24,19 +24,12 @@ from gccs_plugin._support.preprocessing import Size
 
 from ..rendering.progress import note
 from ..storage.records import RecordFormat
-from .dataset import (
-    DIGEST_BYTES,
-    TEST,
-    VALIDATION,
-    DataSplits,
-    Split,
-    comparable_labels,
-    first_duplicates,
-    split_kind,
-)
+from .dataset import DIGEST_BYTES, TEST, VALIDATION, DataSplits, Split, first_duplicates
 from .duplicates import SKETCH, as_sketches, candidates, look_alike
 from .functions import TorchImages, names_function
 from .image_files import ImageFiles
+from .names import comparable_labels
+from .split_names import split_kind
 
 MOST_AMBIGUOUS = 0.03  # Past this fraction, sketches cannot tell this kind of image apart.
 _MOST_EMBEDDED = 500_000  # No release wrote more, and a small file must not unpack to a huge one.
@@ -95,7 +88,7 @@ def write_sketches(
         note(f"{path} has a thumbnail of each training image. Do not pass it on with a model.")
 
 
-def read_sketches(model_file: Path) -> Iterator[Sketched]:
+def _read_sketches(model_file: Path) -> Iterator[Sketched]:
     """Yield the sketches that lie beside a model's file, or beside either folder above it."""
     model_file = model_file.expanduser().resolve()
     for place in (model_file, *model_file.parents[:2]):
@@ -103,7 +96,7 @@ def read_sketches(model_file: Path) -> Iterator[Sketched]:
             yield from _FORMAT.read(_beside(place)).images
 
 
-def embedded_sketches(text: str) -> frozenset[Sketched]:
+def _embedded_sketches(text: str) -> frozenset[Sketched]:
     """Return the sketches that a release before 0.4 stored in a model's own file."""
     stream, size = zlib.decompressobj(), SKETCH.itemsize
     try:
@@ -117,7 +110,7 @@ def embedded_sketches(text: str) -> frozenset[Sketched]:
     )
 
 
-def sketch_array(images: Iterable[Sketched]) -> np.ndarray:
+def _sketch_array(images: Iterable[Sketched]) -> np.ndarray:
     return as_sketches(image.sketch_bytes for image in images)
 
 
@@ -135,7 +128,7 @@ def _unambiguous(splits: Sequence[Split], data: DataSplits) -> list[Sketched]:
     ]
     if not images:
         return []
-    sketches, labels = sketch_array(images), np.array([image.label for image in images])
+    sketches, labels = _sketch_array(images), np.array([image.label for image in images])
     firsts = first_duplicates(*splits).numpy()
     rows, others = candidates(sketches, sketches, labels, labels).T
     is_ambiguous = look_alike(sketches[rows], sketches[others]) & (firsts[rows] != firsts[others])
@@ -192,7 +185,7 @@ class ImageRecord:
             frozenset(digests),
             frozenset(prepared),
             frozenset([model_file] if model_file else []),
-            embedded_sketches(stored["sketches"]) if "sketches" in stored else frozenset(),
+            _embedded_sketches(stored["sketches"]) if "sketches" in stored else frozenset(),
         )
 
     def stored(self) -> dict[str, str]:
@@ -211,7 +204,7 @@ class ImageRecord:
     @cached_property
     def sketches(self) -> list[Sketched]:
         """The available sketches. One from a file counts only if the record has its digest."""
-        beside = (image for path in self.model_files for image in read_sketches(path))
+        beside = (image for path in self.model_files for image in _read_sketches(path))
         return [*self.embedded, *{image for image in beside if image.digest_bytes in self.digests}]
 
     def has_seen(self, images: Split, data: DataSplits) -> Tensor:
@@ -246,14 +239,6 @@ class ImageRecord:
         is_stated = TEST in data.stated_splits or split_kind(name) in (TEST, VALIDATION)
         return not is_stated and self._may_be_altered(data)
 
-    def check_recognises(self, data: DataSplits, model: str) -> None:
-        """Stop if the record proves nothing about `data`, and the user has not said more."""
-        if not data.has_stated_training and self.is_blind_to(data):
-            raise ValueError(
-                f"{unrecognisable(model, data)} Put images that it has not seen in a folder named "
-                "test, or name the folder of its training files as --trained-on."
-            )
-
     def _may_be_altered(self, data: DataSplits) -> bool:
         """Return whether the recorded images may be crops or other variants of those in `data`."""
         return any({form} != _sizes(data.test) for form in self.prepared)
@@ -275,7 +260,7 @@ class ImageRecord:
         labels, their_labels = data.names_of(images), [image.label for image in absent]
         if not comparable_labels(data.class_names, {image.label for image in self.sketches}):
             labels, their_labels = [""] * len(images), [""] * len(absent)
-        these, those = as_sketches(images.sketches()), sketch_array(absent)
+        these, those = as_sketches(images.sketches()), _sketch_array(absent)
         pairs = candidates(these, those, np.array(labels), np.array(their_labels))
         facts = images.facts()
         return [

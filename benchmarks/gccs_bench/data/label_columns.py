@@ -12,8 +12,9 @@ from bs4 import UnicodeDammit
 
 from gccs_plugin._support.checks import check_choice
 
-from .dataset import TEST, TRAIN, VALIDATION, is_number, names_a_split, split_kind, words_of
-from .names import plain_label
+from .dataset import TEST, TRAIN, VALIDATION
+from .names import is_number, plain_label
+from .split_names import names_a_split, split_kind, words_of
 
 MAX_TABLE_BYTES = 256 * 2**20
 SUFFIXES = (".csv", ".tsv", ".jsonl")
@@ -197,14 +198,11 @@ def only_labels(
 
 def _one_hot_advice(columns: list[TableColumn], lines: Sequence[int]) -> str:
     """Point at a one-hot table's faulty line, since naming one column would be wrong."""
-    if not all(
-        column.values & _ZEROS and len(column.values - _ONES - _ZEROS) <= 1 for column in columns
-    ):
-        return ""
-    for line, row in zip(
-        lines, zip(*(column.cells for column in columns), strict=True), strict=True
-    ):
-        marks = [cell for cell in row if cell not in _ZEROS]
+    for column in columns:
+        if not column.values & _ZEROS or len(column.values - _ONES - _ZEROS) > 1:
+            return ""
+    for row, line in enumerate(lines):
+        marks = [column.cells[row] for column in columns if column.cells[row] not in _ZEROS]
         if len(marks) != 1 or marks[0] not in _ONES:
             return f" If each is a class, give line {line} one 1 and otherwise zeros instead."
     return ""
@@ -226,13 +224,11 @@ def _labels_in(column: TableColumn, others: list[TableColumn]) -> Labels:
     cells = [plain[cell] for cell in column.cells]
     order: list[str] = []
     for other in others:
-        if _is_numeric(other) and _agree(other.cells, cells):
-            names = {
-                int(plain_label(number)): name
-                for number, name in zip(other.cells, cells, strict=True)
-            }
+        if not order and _is_numeric(other) and _agree(other.cells, cells):
+            numbers = (int(plain_label(cell)) for cell in other.cells)
+            names = dict(zip(numbers, cells, strict=True))
             if min(names) in (0, 1) and max(names) - min(names) < len(names):
-                order = order or [names[number] for number in sorted(names)]
+                order = [names[number] for number in sorted(names)]
     return Labels(f"the column {column.name!r}", [column.name], cells, order)
 
 

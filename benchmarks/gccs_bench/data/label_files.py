@@ -1,7 +1,6 @@
 """Reading labels from a table of file names, such as Kaggle's CSV or Hugging Face's metadata."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from gccs_plugin._support.files import check_classes
 
-from .dataset import TEST, TRAIN, UNLABELLED, VALIDATION, is_number, split_kind, words_of
+from .dataset import TEST, TRAIN, VALIDATION
 from .label_columns import (
     SUFFIXES,
     Labels,
@@ -26,18 +25,17 @@ from .label_columns import (
     repeats,
     split_of_each_row,
 )
+from .listing import OTHER_FORMATS, check_count, entries, has_image_suffix, subfolders
 from .names import (
     IF_A_CLASS,
-    OTHER_FORMATS,
-    check_count,
-    entries,
-    has_image_suffix,
+    composed,
+    is_number,
     missing_label,
     plain_label,
     several_labels,
     spelling,
-    subfolders,
 )
+from .split_names import UNLABELLED, split_kind, words_of
 
 # Images are sought this many folders below a table, and in this many folders at each depth. Higher
 # limits would accept more layouts, and take longer in a large tree.
@@ -60,10 +58,7 @@ class Locator:
         path = Path(name.replace("\\", "/"))
         if not path.name:
             return []
-        if len(path.parts) == 1:
-            places = self._places_by_file.get(_loose(path.name), [])
-        else:
-            places = [self.places[0], *self._places_by_folder.get(_loose(path.parts[0]), [])]
+        places = [self.places[0], *self._holders.get(_loose(path.parts[0]), [])]
         return [place for place in dict.fromkeys(places) if self._matches(place, name)]
 
     def files_named(self, name: str) -> set[Path]:
@@ -79,29 +74,23 @@ class Locator:
     def _matches(self, place: Path, name: str) -> list[Path]:
         path = place / name.replace("\\", "/")
         index = self._index(path.parent) if name else {}
-        return index.get(_composed(path.name)) or index.get(_loose(path.name), [])
+        return index.get(composed(path.name)) or index.get(_loose(path.name), [])
 
     @cached_property
-    def _places_by_file(self) -> dict[str, list[Path]]:
-        places = defaultdict(list)
+    def _holders(self) -> dict[str, list[Path]]:
+        """The places that hold a file or a folder, under its loose name and its loose stem."""
+        holders = defaultdict(list)
         for place in self.places:
-            for key in self._index(place):
-                places[key].append(place)
-        return places
-
-    @cached_property
-    def _places_by_folder(self) -> dict[str, list[Path]]:
-        places = defaultdict(list)
-        for place in self.places:
-            for folder in _folders_in(place):
-                places[_loose(folder.name)].append(place)
-        return places
+            for entry in _listed(place):
+                for key in {_loose(entry.name), _loose(entry.stem)}:
+                    holders[key].append(place)
+        return holders
 
     def _index(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._indices:
             index = defaultdict(list)
-            for file in _images_in(folder):
-                for key in {_composed(file.name), _loose(file.name), _loose(file.stem)}:
+            for file in sorted(filter(has_image_suffix, _listed(folder))):
+                for key in {composed(file.name), _loose(file.name), _loose(file.stem)}:
                     index[key].append(file)
             self._indices[folder] = dict(index)
         return self._indices[folder]
@@ -114,24 +103,20 @@ def _folders_in(folder: Path) -> list[Path]:
         return []
 
 
-def _images_in(folder: Path) -> list[Path]:
+def _listed(folder: Path) -> list[Path]:
     try:
-        return sorted(filter(has_image_suffix, folder.iterdir()))
+        return list(folder.iterdir())
     except (OSError, ValueError):  # Any cell may be tried as a path.
         return []
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
 def _loose(name: str) -> str:
     """Return a key without case or leading zeros. Its slash keeps it apart from real names."""
-    return "/" + (name.lstrip("0") if name.isdecimal() else _composed(name).casefold())
+    return "/" + (name.lstrip("0") if name.isdecimal() else composed(name).casefold())
 
 
-Listing = dict[str, list[Path]]  # This holds each class's files.
-Splits = dict[str | None, Listing]  # The key is the kind of split, or None for no split.
+Listing = dict[Path, str]  # This holds each file's label, class by class.
+Listings = dict[str | None, Listing]  # The key is the kind of split, or None for no split.
 
 _TRIED_ROWS = 20  # The first rows show which column names files. Each one costs a search on disk.
 
@@ -149,7 +134,7 @@ class LabelFile:
     """Holds the image files that one table labels, by split and class."""
 
     path: Path
-    splits: Splits
+    splits: Listings
     note: str
     order: Sequence[str]  # This is the classes' order, if the file states one.
     other_columns: set[str]
@@ -160,10 +145,10 @@ def label_files_in(folder: Path) -> list[Path]:
     tables = (
         file for file in entries(folder) if file.suffix.lower() in SUFFIXES and file.is_file()
     )
-    return [table for table in tables if not holds_guesses(table)]
+    return [table for table in tables if not _holds_guesses(table)]
 
 
-def holds_guesses(path: Path) -> bool:
+def _holds_guesses(path: Path) -> bool:
     """Tell whether a file is named as predictions are, or as a sample submission is."""
     is_sample = re.fullmatch("sample(sub|solution|output)?", "".join(words_of(path.stem)))
     return (
@@ -188,8 +173,8 @@ def has_labelled_metadata(folder: Path) -> bool:
 
 def read_label_file(path: Path, stated: StatedLabels) -> LabelFile:
     """Read a table that the user named, and raise if it lacks file names or labels."""
-    table = ImageTable.of(path, stated.column)
-    if table is None or (labelled := table.labelled(stated)) is None:
+    table = ImageTable.of(path, stated)
+    if table is None or (labelled := table.labelled()) is None:
         lack = "column that names image files in or under its folder" if table is None else "labels"
         raise ValueError(f"{path} has no {lack}. {OTHER_FORMATS}")
     return labelled
@@ -204,15 +189,16 @@ class ImageTable:
     names: Sequence[str]  # These name the image files.
     columns: list[TableColumn]  # These are the other columns that are not empty.
     locator: Locator
+    stated: StatedLabels
 
     @classmethod
-    def of(cls, path: Path, label_column: str | None) -> "ImageTable | None":
+    def of(cls, path: Path, stated: StatedLabels) -> "ImageTable | None":
         """Read a table, or return None if no column names image files in or under its folder."""
         rows, locator = read_rows(path), Locator(path.parent)
         # A title above the table fills one cell.
         start = next((index for index, row in enumerate(rows) if sum(map(bool, row.cells)) > 1), 0)
         rows = rows[start:]
-        file_column = _file_column(rows[:_TRIED_ROWS], locator, label_column, path)
+        file_column = _file_column(rows[:_TRIED_ROWS], locator, stated.column, path)
         if file_column is None:
             return None
         first, header = rows[0].cell(file_column), TableLine(0, [])
@@ -221,9 +207,7 @@ class ImageTable:
         check_count(len(rows), path)
         _check_widths(rows, len(header.cells), path)
         width = max(len(row.cells) for row in rows)
-        cells = list(
-            zip(*(row.cells + [""] * (width - len(row.cells)) for row in rows), strict=True)
-        )
+        cells = [[row.cell(index) for row in rows] for index in range(width)]
         # pandas and R write their index first, with no name.
         has_index = bool(header.cells) and not header.cells[0] and cells[0][0].isdecimal()
         columns = [
@@ -231,17 +215,16 @@ class ImageTable:
             for index in range(1 if has_index else 0, width)
             if index != file_column and any(cells[index])
         ]
-        return cls(path, [row.line for row in rows], cells[file_column], columns, locator)
+        return cls(path, [row.line for row in rows], cells[file_column], columns, locator, stated)
 
-    def labelled(self, stated: StatedLabels) -> LabelFile | None:
+    def labelled(self) -> LabelFile | None:
         """Sort the files into splits and classes, or return None if there are no labels."""
-        labels, marks = self.labels_and_splits(stated.column)
-        if labels is None:
+        if (labels := self.labels()) is None:
             return None
-        self._check_labels(labels.cells, stated.classes)
-        used = {*labels.columns, *(column.name for column in marks)}
+        self._check_labels(labels.cells)
+        used = {*labels.columns, *(column.name for column in self.split_columns)}
         unused = [column for column in self.columns if column.name not in used]
-        marks += filter(mentions_a_split, unused)
+        marks = [*self.split_columns, *filter(mentions_a_split, unused)]
         note = f"Labels from {labels.origin} of {self.path.name}"
         kinds: Sequence[str | None] = [None] * len(self.lines)
         if marks:
@@ -249,29 +232,32 @@ class ImageTable:
             note += f", and splits from {marks[0].name!r}"
         if unused:
             note += f". Not used: {', '.join(column.name for column in unused[:12])}"
-        splits: Splits = {}
-        seen: dict[Path, tuple[str | None, str]] = {}
-        for line, file, kind, label in zip(
-            self.lines, self.files(), kinds, labels.cells, strict=True
+        seen: dict[Path, tuple[str, str | None]] = {}
+        for line, file, label, kind in zip(
+            self.lines, self.files(), labels.cells, kinds, strict=True
         ):
-            if file not in seen:
-                splits.setdefault(kind, {}).setdefault(label, []).append(file)
-            if seen.setdefault(file, (kind, label)) != (kind, label):
+            if seen.setdefault(file, (label, kind)) != (label, kind):
                 raise ValueError(
                     f"Line {line} of {self.path} gives {file.name} a second label or split. Keep "
                     "one line for it."
                 )
-        splits = {
-            kind: {name: sorted(listing[name]) for name in sorted(listing)}
-            for kind, listing in splits.items()
-        }
+        splits: Listings = {}
+        for label, file, kind in sorted(
+            (label, file, kind) for file, (label, kind) in seen.items()
+        ):
+            splits.setdefault(kind, {})[file] = label
         others = {column.name for column in self.columns} - set(labels.columns)
         return LabelFile(self.path, splits, f"{note}.", labels.order, others)
 
-    def split_columns(self, label_column: str | None = None) -> list[TableColumn]:
-        """Return the columns that say which split each image is in."""
-        one_hot = None if label_column else one_hot_labels(self.columns)
-        taken = set(one_hot.columns) if one_hot else {label_column}
+    @cached_property
+    def one_hot(self) -> Labels | None:
+        """The labels in a 0/1 column for each class, unless the user has named their column."""
+        return None if self.stated.column else one_hot_labels(self.columns)
+
+    @cached_property
+    def split_columns(self) -> list[TableColumn]:
+        """The columns that say which split each image is in."""
+        taken = set(self.one_hot.columns) if self.one_hot else {self.stated.column}
         return [
             column
             for column in self.columns
@@ -295,16 +281,12 @@ class ImageTable:
         rows = zip(self.lines, names, strict=True)
         return [self._file(line, name, whole[:1]) for line, name in rows]
 
-    def labels_and_splits(
-        self, label_column: str | None
-    ) -> tuple[Labels | None, list[TableColumn]]:
-        """Return the labels, or None if there are none, and the columns of splits."""
-        marks = self.split_columns(label_column)
-        taken = {column.name for column in marks}
-        if label_column is not None and self.columns:
-            return named_labels(self.columns, label_column, self.path), marks
-        if one_hot := one_hot_labels(self.columns):
-            taken.update(one_hot.columns)
+    def labels(self) -> Labels | None:
+        """Return the labels, or None if there are none."""
+        if self.stated.column is not None and self.columns:
+            return named_labels(self.columns, self.stated.column, self.path)
+        marks, one_hot = self.split_columns, self.one_hot
+        taken = {*(column.name for column in marks), *(one_hot.columns if one_hot else ())}
         rest = [column for column in self.columns if column.name not in taken]
         labels = only_labels(rest, one_hot, self.lines, self.path)
         if labels is None and marks:
@@ -312,10 +294,10 @@ class ImageTable:
                 f"{self.path} has splits in the column {marks[0].name!r}, but no labels. Add a "
                 "column of labels, or name that one with --label-column if it has them."
             )
-        return labels, marks
+        return labels
 
-    def _check_labels(self, labels: Sequence[str], stated: Collection[str]) -> None:
-        classes = dict.fromkeys(labels)
+    def _check_labels(self, labels: Sequence[str]) -> None:
+        classes, stated = dict.fromkeys(labels), self.stated.classes
         check_classes(len(classes), self.path)
         if (label := several_labels(classes, stated)) is not None:
             cause = f"{label!r} seems to be several"
@@ -384,9 +366,9 @@ _WAYS_OUT = (
 )
 
 
-def check_unread_tables(root: Path, splits: Splits, read: Collection[Path]) -> None:
+def check_unread_tables(root: Path, splits: Listings, read: Collection[Path]) -> None:
     """Raise an error unless each table among the images was `read`, or agrees with `splits`."""
-    labels = {file: name for split in splits.values() for name in split for file in split[name]}
+    labels = {file: label for listing in splits.values() for file, label in listing.items()}
     parents = {file.parent for file in labels}
     inside = [folder.relative_to(root) for folder in parents if folder.is_relative_to(root)]
     folders = {above for folder in inside for above in (folder, *folder.parents)}
@@ -395,7 +377,7 @@ def check_unread_tables(root: Path, splits: Splits, read: Collection[Path]) -> N
             if path in read:
                 continue
             is_readable = path.suffix.lower() in SUFFIXES
-            if is_readable and (table := ImageTable.of(path, None)):
+            if is_readable and (table := ImageTable.of(path, StatedLabels())):
                 _check_agreement(table, root, labels)
             elif not read and _may_label_images(path):
                 raise ValueError(
@@ -408,7 +390,7 @@ def _may_be_a_table(path: Path) -> bool:
     return (
         path.suffix.lower() in (*SUFFIXES, *_WORKBOOKS_AND_BINARY_TABLES, *_OTHER_TEXT)
         and not path.name.lower().startswith((".", "~$", "readme"))  # ~$ marks Excel's lock files.
-        and not holds_guesses(path)
+        and not _holds_guesses(path)
         and path.is_file()
     )
 
@@ -452,15 +434,14 @@ def _check_agreement(table: ImageTable, root: Path, labels: Mapping[Path, str]) 
 
 def _labels_and_marks(table: ImageTable) -> tuple[list[Sequence[str]], list[TableColumn]]:
     """Return the cells of each column of labels, and the columns of splits."""
-    marks = table.split_columns()
-    others = [column for column in table.columns if column not in marks]
+    others = [column for column in table.columns if column not in table.split_columns]
     given: list[Sequence[str]] = []
     if named := [column for column in others if is_label_name(column.name)]:
         # A class's number beside its name cannot be compared with a folder's name.
         words = [column for column in named if not all(map(is_number, column.values))]
         given += ([plain_label(cell) for cell in column.cells] for column in words or named)
         others = [column for column in others if column not in named]
-    elif any(map(repeats, others)) and (labels := table.labels_and_splits(None)[0]):
+    elif any(map(repeats, others)) and (labels := table.labels()):
         given.append(labels.cells)
         others = [column for column in others if column.name not in labels.columns]
-    return given, [*marks, *filter(mentions_a_split, others)]
+    return given, [*table.split_columns, *filter(mentions_a_split, others)]

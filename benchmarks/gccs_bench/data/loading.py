@@ -13,27 +13,18 @@ from torch import Tensor
 from gccs_plugin._support.checks import suggest
 from gccs_plugin._support.preprocessing import Resizing
 
-from ..measures import WarningRecord
 from ..options.sections import FileFormat, Validation
 from ..options.values import Size
 from ..storage.records import public_path
-from .arrays import read_arrays
-from .dataset import (
-    TEST,
-    TRAIN,
-    DataSplits,
-    ImagesInMemory,
-    ResizedArrays,
-    Split,
-    comparable_labels,
-    narrow_range,
-    split_kind,
-)
-from .folders import ListedFiles, list_files, names_image_files
+from .arrays import channels_first, read_arrays
+from .dataset import TEST, TRAIN, DataSplits, ImagesInMemory, ResizedArrays, Split, narrow_range
+from .folders import names_image_files, read_image_files
 from .functions import TorchImages, call_function, from_torch_sets, names_function, read_for_audit
 from .image_files import ImageFiles, resizing_note
 from .image_record import ImageRecord, digests_of, has_digest_in, unrecognisable
-from .names import Walk, class_counts, subfolders
+from .listing import Walk, subfolders
+from .names import class_counts, comparable_labels
+from .split_names import split_kind
 from .unseen import shared_images, with_readable_training_images, with_unseen_test_images
 
 _TORCHVISION = {
@@ -49,7 +40,7 @@ _DIGITS_TEST_SHARE = 0.25
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
-def built_in(name: str, data_dir: Path) -> DataSplits:
+def _built_in(name: str, data_dir: Path) -> DataSplits:
     """Load a built-in data set, and download it to `data_dir` if necessary."""
     return _digits() if name == "digits" else _through_torchvision(name, data_dir.expanduser())
 
@@ -76,11 +67,7 @@ def _through_torchvision(name: str, data_dir: Path) -> DataSplits:
         for part in ("train", "test"):
             which = {"split": part} if name == "svhn" else {"train": part == "train"}
             source = kind(str(data_dir), download=True, **which)
-            pixels = torch.as_tensor(np.asarray(source.data))
-            if pixels.ndim == 3:
-                pixels = pixels[:, None]
-            elif name != "svhn":
-                pixels = pixels.permute(0, 3, 1, 2)
+            pixels = torch.from_numpy(channels_first(name, np.asarray(source.data)))
             labels = torch.as_tensor(source.labels if name == "svhn" else source.targets)
             splits.append(Split.whole(ImagesInMemory(pixels), labels, is_built_in=True))
     except (OSError, RuntimeError, AssertionError) as error:
@@ -120,27 +107,25 @@ def load_dataset(
         classes: Names that are real classes, even if they commonly mean "no label".
     """
     path, choices = Path(source).expanduser(), choices or FileFormat()
-    if source in BUILT_IN:
-        data = built_in(source, data_dir)
+    if source in BUILT_IN:  # Its splits stay whole, so that figures compare with published ones.
+        return _at_one_size(_built_in(source, data_dir), source, image_size)
+    if names_function(source) and purpose == "audit":
+        data = _counted_and_checked(read_for_audit(source, choices))
     elif names_function(source):
-        data = _read_function(source, image_size, choices, purpose)
+        sets = call_function(source, [TRAIN, TEST])
+        data = _counted_and_checked(from_torch_sets(sets, choices, source))
     elif path.exists():
-        data = read_path(path, image_size, choices, purpose, classes)
+        data = _read_path(path, choices, classes, purpose)
     else:
         raise ValueError(
             f"The data set {source!r} is not a file, a folder, a built-in name or module:function. "
             f"{suggest(source, BUILT_IN)}"
         )
 
-    if purpose == "training" and image_size not in (None, data.shape[1:]):
-        raise ValueError(
-            f"{source} has {data.shape[1]}×{data.shape[2]} images. Only image folders are "
-            f"resized, so it cannot be read at {image_size}."
-        )
-    if source in BUILT_IN:  # Its splits stay whole, so that figures compare with published ones.
-        return data
-
-    if purpose == "audit":
+    if purpose == "training":
+        _check_classes(data, source)
+        data = _at_one_size(data, source, image_size)
+    elif purpose == "audit":
         data = with_readable_training_images(data)
     data = with_unseen_test_images(data)
     if purpose == "training":
@@ -214,63 +199,70 @@ def sources_of(split: Split, data: DataSplits) -> list[str] | list[int]:
     return [public_path(split.images.paths[position], top) for position in split.positions.tolist()]
 
 
-def read_path(
-    path: Path,
-    image_size: Size | None,
-    choices: FileFormat,
-    purpose: Purpose,
-    classes: Collection[str] = (),
+def _read_path(
+    path: Path, choices: FileFormat, classes: Collection[str], purpose: Purpose = "audit"
 ) -> DataSplits:
     """Read a file or a folder. With no splits, it is an audit's test set or else a training set."""
-    warnings: list[WarningRecord] = []
-    notes: tuple[str, ...] = ()
     if names_image_files(path):
-        listed = list_files(path, choices.label_column, classes)
-        splits, names = _as_splits(listed, choices), listed.class_names
-        notes, warnings = (*listed.notes, *class_counts(splits, names)), listed.warnings
-        _check_splits(path, splits, names, purpose)
-        files = _checked_files(splits, image_size, purpose)
-        splits = {kind: replace(split, images=files) for kind, split in splits.items()}
-        if purpose == "training":
-            everything, (height, width) = torch.arange(len(files.paths)), files.resizing.size
-            sizes = files.sizes(everything)
-            how = resizing_note(files.resizing, sizes)
-            if set(sizes) != {(height, width)}:  # For checkpoints to record.
-                choices = choices.but(resize=files.resizing.mode)
-            notes += (f"Images are read at {height}×{width}, {how}.", *files.notes(everything))
+        splits, names, notes, warnings = read_image_files(path, choices, classes)
     else:
-        splits, names = read_arrays(path, choices, classes)
-        notes = tuple(class_counts(splits, names))
-        _check_splits(path, splits, names, purpose)
+        splits, names, notes, warnings = read_arrays(path, choices.bit_depth, classes)
     train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
-    if test is None and purpose == "audit":
+    is_named_test = None in splits and split_kind(path.resolve().stem) == TEST
+    if purpose == "audit" and test is None:
         train, test = None, train
+    elif purpose != "audit" and (train is None or (is_named_test and purpose == "hardening")):
+        raise ValueError(
+            f"{path} has test images only, and no train split. Name data with training images."
+        )
     empty = next(iter(splits.values()))[:0]
-    return DataSplits(
+    data = DataSplits(
         path.resolve().name,
         train or empty,
         test or empty,
         names,
         tuple(warnings),
-        notes=notes,
+        notes=(*notes, *class_counts(splits, names)),
         choices=choices,
         path=path,
         stated_splits=frozenset(filter(None, splits)),
     )
+    if purpose == "training" or not isinstance(files := empty.images, ImageFiles):
+        return data
+    # An audit checks only the files that it may attack.
+    checked = data.test.positions if purpose == "audit" else torch.arange(len(files.paths))
+    return _with_files(data, files.with_known_depth(checked))
 
 
-def _read_function(
-    reference: str, image_size: Size | None, choices: FileFormat, purpose: Purpose
-) -> DataSplits:
-    if purpose == "audit":
-        data = read_for_audit(reference, choices)
-    else:
-        data = from_torch_sets(call_function(reference, [TRAIN, TEST]), choices, reference)
-    if image_size:  # This raises unless the function's images already have that size.
-        read_as(data.test, data.shape[0], Resizing(image_size), reference)
-    if purpose == "training":
-        _check_classes(reference, data.train, data.test, data.class_names)
-    return _counted_and_checked(data)
+def _check_classes(data: DataSplits, source: str) -> None:
+    names = data.class_names
+    if len(names) < 2:
+        raise ValueError(f"{source} has one class, {names[0]!r}; a classifier needs two.")
+    if unknown := sorted(set(data.test.labels.tolist()) - set(data.train.labels.tolist())):
+        raise ValueError(
+            f"The test images in {source} have a class {names[unknown[0]]!r} that train lacks."
+        )
+
+
+def _at_one_size(data: DataSplits, source: str, image_size: Size | None) -> DataSplits:
+    """Decode image files and give them one size. Any other images must have that size already."""
+    if isinstance(data.train.images, ImageFiles):
+        files = data.train.images.inspected(image_size)
+        everything, (height, width) = torch.arange(len(files.paths)), files.resizing.size
+        sizes = files.sizes(everything)
+        if set(sizes) != {(height, width)}:  # For checkpoints to record.
+            data = replace(data, choices=data.choices.but(resize=files.resizing.mode))
+        note = f"Images are read at {height}×{width}, {resizing_note(files.resizing, sizes)}."
+        data = replace(data, notes=(*data.notes, note, *files.notes(everything)))
+        return _with_files(data, files)
+    if image_size:  # This raises unless the images already have that size.
+        read_as(data.train, data.shape[0], Resizing(image_size, "none"), source)
+    return data
+
+
+def _with_files(data: DataSplits, files: ImageFiles) -> DataSplits:
+    train, test = (replace(split, images=files) for split in (data.train, data.test))
+    return replace(data, train=train, test=test)
 
 
 def _counted_and_checked(data: DataSplits) -> DataSplits:
@@ -292,61 +284,11 @@ def _check_apart(validation: Split, what: str, data: DataSplits) -> None:
             )
 
 
-def _as_splits(listed: ListedFiles, choices: FileFormat) -> dict[str | None, Split]:
-    indices = {name: index for index, name in enumerate(listed.class_names)}
-    files, splits = ImageFiles([], choices), {}
-    for kind, listing in listed.splits.items():
-        labels = torch.tensor([indices[name] for name, paths in listing.items() for _ in paths])
-        splits[kind] = Split(files, len(files.paths) + torch.arange(len(labels)), labels)
-        files.paths.extend(path for paths in listing.values() for path in paths)
-    return splits
-
-
-def _check_splits(
-    path: Path, splits: dict[str | None, Split], names: tuple[str, ...], purpose: Purpose
-) -> None:
-    if purpose == "audit":
-        return
-    train, test = splits.get(TRAIN) or splits.get(None), splits.get(TEST)
-    is_named_test = list(splits) == [None] and split_kind(path.resolve().stem) == TEST
-    if train is None or (is_named_test and purpose == "hardening"):
-        raise ValueError(
-            f"{path} has test images only, and no train split. Name data with training images."
-        )
-    if purpose == "training":
-        _check_classes(path, train, test, names)
-
-
-def _check_classes(
-    path: Path | str, train: Split, test: Split | None, names: tuple[str, ...]
-) -> None:
-    if len(names) < 2:
-        raise ValueError(f"{path} has one class, {names[0]!r}; a classifier needs two.")
-    if test and (unknown := sorted(set(test.labels.tolist()) - set(train.labels.tolist()))):
-        raise ValueError(
-            f"The test images in {path} have a class {names[unknown[0]]!r} that train lacks."
-        )
-
-
-def _checked_files(
-    splits: dict[str | None, Split], image_size: Size | None, purpose: Purpose
-) -> ImageFiles:
-    """Check the files for this purpose. An audit checks only those that it may attack."""
-    last = list(splits.values())[-1]
-    files = last.images
-    assert isinstance(files, ImageFiles)
-    if purpose == "training":
-        return files.inspected(image_size)
-    return files.with_known_depth(
-        last.positions if purpose == "audit" else torch.arange(len(files.paths))
-    )
-
-
 def _validation_set(path: Path, data: DataSplits) -> DataSplits:
     """Read `--validation-set`, whose classes must be among the data's by name."""
     if not path.expanduser().exists():
         raise ValueError(f"--validation-set {path} is not a file or a folder.")
-    given = read_path(path.expanduser().absolute(), None, data.choices, "audit", data.class_names)
+    given = _read_path(path.expanduser().absolute(), data.choices, data.class_names)
     if TRAIN in given.stated_splits:
         raise ValueError(
             f"--validation-set {path} has training images too. Name only the validation images."
@@ -397,7 +339,7 @@ class TrainedOn:
         """Read the training images that `source` names. A folder of them needs no labels."""
         path = Path(source).expanduser()
         if source in BUILT_IN:
-            given = built_in(source, data_dir)
+            given = _built_in(source, data_dir)
         elif names_function(source):
             training = call_function(source, [TRAIN])[TRAIN]
             given = from_torch_sets({TRAIN: training}, data.choices, source)
@@ -405,7 +347,7 @@ class TrainedOn:
             raise ValueError(f"--trained-on {source} is not a file, a folder or a built-in name.")
         else:
             try:
-                given = read_path(path, None, data.choices, "audit", data.class_names)
+                given = _read_path(path, data.choices, data.class_names)
             except ValueError as error:
                 if not path.is_dir() or not (paths := _unlabelled_files(path)):
                     raise ValueError(f"--trained-on {source}: {error}") from error

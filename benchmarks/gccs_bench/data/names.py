@@ -1,131 +1,13 @@
-"""Recognising image files by their names, and checking and ordering the names of classes."""
+"""Checking, comparing and ordering the names of classes."""
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import islice
-from pathlib import Path
-
-from PIL import Image, ImageFile
 
 from gccs_plugin._support.checks import suggest
-from gccs_plugin._support.files import MAX_CLASSES, check_classes
 
-from ..storage.output import LEASE
-from .dataset import DataSplits, Split, is_number
-from .image_files import is_image
-
-MAX_IMAGES = 2_000_000
-MAX_DEPTH = 16
-MAX_FOLDERS = 2 * MAX_CLASSES
-
-OTHER_FORMATS = "Any other format can be read by your own code, with --dataset module:function."
-ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"}
-_SYSTEM_NAMES = {
-    *("__macosx", "__pycache__", "@eadir", "@recycle", "#recycle", "$recycle.bin"),
-    *("lost+found", "lost.dir", "system volume information"),
-}
-# Passing over one of these would lose a user's image, so it is an error if Pillow cannot read it.
-_OTHER_IMAGES = {
-    *(".heic", ".heif", ".avif", ".jxl", ".svg", ".exr", ".dcm", ".nii", ".npy", ".eps"),
-    *(".dng", ".raw", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
-}
-_THUMBNAILS_AND_BACKUPS = (".thm", ".ico", ".icns", ".bak", ".tmp", ".part", ".crdownload", "~")
-_NOT_PICTURES = ("MPEG", "EPS")
-
-
-def entries(folder: Path) -> list[Path]:
-    """List a folder in order, without hidden files and the system's own folders."""
-    found = list(islice(folder.iterdir(), MAX_IMAGES + 1))
-    check_count(len(found), folder)
-    kept = []
-    for entry in found:
-        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_NAMES:
-            continue
-        if not entry.exists() and (not entry.suffix or has_image_suffix(entry)):
-            raise ValueError(f"{entry} is a broken link, or one that loops. Mend or remove it.")
-        if entry.exists():
-            kept.append(entry)
-    return sorted(kept)
-
-
-def subfolders(folder: Path) -> list[Path]:
-    folders = [entry for entry in entries(folder) if entry.is_dir() and not _is_new_output(entry)]
-    check_classes(len(folders), folder)
-    return folders
-
-
-def _is_new_output(folder: Path) -> bool:
-    """Return whether it is this command's fresh --out, which may lie among the data."""
-    return (folder / LEASE).exists() and list(folder.iterdir()) == [folder / LEASE]
-
-
-def loose_images(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if has_image_suffix(entry) and entry.is_file()]
-
-
-def has_image_suffix(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    return suffix in _picture_suffixes() and suffix not in _THUMBNAILS_AND_BACKUPS
-
-
-def check_count(count: int, place: Path) -> None:
-    if count > MAX_IMAGES:
-        raise ValueError(f"{place} has more than the limit of {MAX_IMAGES:,} images.")
-
-
-class Walk:
-    """Walks a folder, through links too, but never into the same folder twice."""
-
-    def __init__(self, top: Path) -> None:
-        self.top, self.count, self.seen = top, 0, {top.resolve(): top}
-
-    def images(self, folder: Path, depth: int = 1) -> list[Path]:
-        """Return the image files in a folder and in all the folders below it."""
-        if (first := self.seen.setdefault(folder.resolve(), folder)) != folder:
-            raise ValueError(f"{folder} is a link that loops, or repeats {first}.")
-        if depth > MAX_DEPTH or len(self.seen) > MAX_FOLDERS:
-            raise ValueError(
-                f"{folder} is past the limit of {MAX_DEPTH} nested folders, or {MAX_FOLDERS:,} in "
-                "all."
-            )
-        found = []
-        for entry in entries(folder):
-            if entry.is_dir():
-                found += self.images(entry, depth + 1)
-            elif not entry.is_file():
-                raise ValueError(f"{entry} is a pipe or a device, not an image file.")
-            elif _may_hold_an_image(entry):
-                found.append(entry)
-                self.count += 1
-        check_count(self.count, self.top)
-        return found
-
-
-def _may_hold_an_image(path: Path) -> bool:
-    if has_image_suffix(path) or path.suffix.lower() in _OTHER_IMAGES | ARCHIVES:
-        return True
-    if path.name.lower().endswith(_THUMBNAILS_AND_BACKUPS):
-        return False
-    return path.suffix.lower() not in Image.registered_extensions() and is_image(path)
-
-
-@cache
-def _picture_suffixes() -> set[str]:
-    """Return the suffixes of the image formats that Pillow can decode.
-
-    Pillow also registers formats that it can only write, or only recognise.
-    """
-    return {
-        suffix
-        for suffix, name in Image.registered_extensions().items()
-        if name in Image.OPEN
-        and name not in _NOT_PICTURES
-        and ImageFile.StubImageFile not in getattr(Image.OPEN[name][0], "__mro__", ())
-    } | {".mpo"}
-
+from .dataset import DataSplits, Split
 
 # A folder is named on purpose, so it may be a class such as "none", "unknown" or "-".
 NO_LABEL_FOLDERS = {"nan", "unlabeled", "unlabelled", "nolabel", "notlabeled", "notlabelled"}
@@ -141,10 +23,28 @@ _MOST_SHOWN = 20
 _SHOWN_AT_EACH_END = 5
 
 
+def is_number(name: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,18}", name) is not None
+
+
+def comparable_labels(class_names: Iterable[str], other_names: Iterable[str]) -> bool:
+    """Return whether two data sets label their images in the same way.
+
+    A subset of numbers is no evidence of that, since any scheme of labels starts with 0 and 1.
+    """
+    fewer, more = sorted((set(class_names), set(other_names)), key=len)
+    return fewer == more or (fewer <= more and not all(map(is_number, fewer)))
+
+
+def composed(name: str) -> str:
+    """Join each accent to its letter. macOS stores them apart in the names of files."""
+    return unicodedata.normalize("NFC", name)
+
+
 def plain_label(text: str) -> str:
     """Undo what saving does to a label: a spreadsheet writes 3.0, and macOS splits accents."""
     whole = re.fullmatch(r"(-?\d+)[.,]0+", text)
-    return whole[1] if whole else unicodedata.normalize("NFC", text)
+    return whole[1] if whole else composed(text)
 
 
 def spelling(name: str) -> str:
@@ -156,7 +56,7 @@ def spelling(name: str) -> str:
     return re.sub(r"(?<=[^\W\d])[_/-]+(?=\w)", "", "".join(visible.split()))
 
 
-def missing_label(labels: Collection[str], stated: Collection[str] = ()) -> str | None:
+def missing_label(labels: Collection[str], stated: Collection[str]) -> str | None:
     """Find a label that commonly means "no label", and is not among the `stated` classes."""
     if set(labels) in _SIGNS:
         return None
@@ -167,7 +67,7 @@ def missing_label(labels: Collection[str], stated: Collection[str] = ()) -> str 
     return None
 
 
-def several_labels(labels: Collection[str], stated: Collection[str] = ()) -> str | None:
+def several_labels(labels: Collection[str], stated: Collection[str]) -> str | None:
     """Find a label that is a list or joins others, as "cat;dog" does, and is not `stated`."""
     for label in labels:
         parts = re.split(r"[\s,;|]+", label)
@@ -177,7 +77,7 @@ def several_labels(labels: Collection[str], stated: Collection[str] = ()) -> str
     return None
 
 
-def check_spellings(names: Iterable[str], source: object, stated: Collection[str] = ()) -> None:
+def check_spellings(names: Iterable[str], source: object, stated: Collection[str]) -> None:
     """Refuse two class names that differ only in case or spacing, unless both are `stated`."""
     first: dict[str, str] = {}
     for name in names:
@@ -192,7 +92,7 @@ def check_spellings(names: Iterable[str], source: object, stated: Collection[str
 
 def with_class_order(data: DataSplits, stated: Sequence[str]) -> DataSplits:
     """Number the classes in the order of `--classes`, which must name each of them once."""
-    stated = tuple(unicodedata.normalize("NFC", name) for name in stated)
+    stated = tuple(map(composed, stated))
     if unlisted := [name for name in data.class_names if name not in stated]:
         raise ValueError(
             f"{data.name} has a class {unlisted[0]!r} that --classes lacks. "
@@ -211,25 +111,21 @@ def with_class_order(data: DataSplits, stated: Sequence[str]) -> DataSplits:
     )
 
 
-def in_order(names: Collection[str], stated: Iterable[Sequence[str]] = ()) -> tuple[str, ...]:
+def in_order(names: Collection[str], stated: Iterable[Sequence[str]]) -> tuple[str, ...]:
     """Sort numbers by value, and other names as a file states or else as torchvision does."""
     if all(map(is_number, names)):
         return tuple(sorted(names, key=int))
     return tuple(next((order for order in stated if set(order) == set(names)), sorted(names)))
 
 
-def class_counts(splits: Mapping[str | None, Split], names: Sequence[str]) -> list[str]:
+def class_counts(splits: Mapping[str | None, Split], names: Sequence[str]) -> Iterator[str]:
     """Describe each split's classes. Of many, the rarest are shown too, to reveal typos."""
-    notes = []
     for kind, split in splits.items():
-        counts = split.labels.bincount(minlength=len(names)).tolist()
-        classes = list(zip(names, counts, strict=True))
-        if len(classes) > _MOST_SHOWN:
-            classes.sort(key=lambda pair: -pair[1])
-        shown = [f"{name} ({count:,})" for name, count in classes]
+        counts = split.labels.bincount(minlength=len(names))
+        shown = [f"{name} ({count:,})" for name, count in zip(names, counts.tolist(), strict=True)]
         if len(shown) > _MOST_SHOWN:
+            shown = [shown[label] for label in counts.argsort(descending=True, stable=True)]
             between = len(shown) - 2 * _SHOWN_AT_EACH_END
             shown[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END] = [f"… {between:,} more …"]
         where = f" in the {kind} split" if kind else ""
-        notes.append(f"Images of each class{where}: {', '.join(shown)}.")
-    return notes
+        yield f"Images of each class{where}: {', '.join(shown)}."

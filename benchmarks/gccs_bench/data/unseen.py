@@ -47,12 +47,10 @@ def with_unseen_test_images(data: DataSplits) -> DataSplits:
 def _without_repeats(data: DataSplits) -> DataSplits:
     """Keep the first of each set of duplicates among the test images."""
     is_first = first_duplicates(data.test) == torch.arange(len(data.test))
-    notes = data.notes
     if copies := int((~is_first).sum()):
-        notes += (
-            f"Left out {copies:,} copies of other test images, so that each picture counts once.",
-        )
-    return replace(data, test=data.test[is_first], pool=data.test, notes=notes)
+        note = f"Left out {copies:,} copies of other test images, so that each picture counts once."
+        data = replace(data, notes=(*data.notes, note))
+    return replace(data, test=data.test[is_first], pool=data.test)
 
 
 def shared_images(is_shared: Tensor) -> int:

@@ -1,7 +1,6 @@
 """Fitting a data set to a model: the size and normalisation of its images, and its classes."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +13,11 @@ from gccs_adapters.guard import Guarded, abstains
 from gccs_plugin._support.networks import first_convolution, fixed_size, placement
 from gccs_plugin._support.preprocessing import Preprocessing, ResizeMode, Resizing
 
-from ..data.dataset import DataSplits, Split, is_number
+from ..data.dataset import DataSplits, Split
 from ..data.functions import TorchImages
 from ..data.image_files import MAX_SIDE, ImageFiles, check_size
 from ..data.loading import read_as
+from ..data.names import composed, is_number
 from ..options.sections import FileFormat
 from ..options.values import Size
 from .files import ModelOptions, ModelSource
@@ -56,7 +56,7 @@ def colour_steps(source: ModelSource, options: ModelOptions, images: Split) -> P
     return replace(steps, resizing=None)
 
 
-def fitting_reading(
+def fitting_format(
     source: ModelSource, model: nn.Module, size: Size | None, choices: FileFormat, data: DataSplits
 ) -> tuple[InputFormat, int]:
     """Return the likeliest image format that the model runs on, and its number of outputs."""
@@ -290,7 +290,7 @@ def _by_name(classes: Sequence[str], names: ClassNames) -> list[int | None]:
     """
     exact, loose = defaultdict(set), defaultdict(set)
     for index, aliases in enumerate(names):
-        exact[unicodedata.normalize("NFC", aliases[0])].add(index)
+        exact[composed(aliases[0])].add(index)
         for alias in aliases:
             loose[_loose(alias)].add(index)
     matches = (exact[name] or loose[_loose(name)] for name in classes)
@@ -300,7 +300,7 @@ def _by_name(classes: Sequence[str], names: ClassNames) -> list[int | None]:
 def _loose(name: str) -> str:
     if is_number(name):
         return str(int(name))
-    return re.sub(r"[\s_/-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+    return re.sub(r"[\s_/-]+", " ", composed(name)).strip().casefold()
 
 
 def _whole(found: list[int | None], classes: Sequence[str], complaint: str) -> list[int]:

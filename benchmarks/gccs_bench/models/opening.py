@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,16 +15,18 @@ from gccs_plugin import GCCSClassifier
 from gccs_plugin._support.networks import likely_shape, placement
 from gccs_plugin._support.preprocessing import Preprocessing
 
-from ..data.dataset import TEST, TRAIN, DataSplits, Shape, Split, split_kind
+from ..data.dataset import TEST, TRAIN, DataSplits, Shape, Split
 from ..data.feed import correct
 from ..data.image_files import ImageFiles
+from ..data.image_record import unrecognisable
+from ..data.split_names import split_kind
 from ..data.unseen import fifth_held_out_for
 from ..measures import WarningRecord
 from ..options.sections import FileFormat
 from ..options.user_code import file_digest, source_digest
 from .checkpoints import PlainClassifier
 from .files import Kind, ModelFiles, ModelOptions, ModelSource
-from .inputs import ClassMapping, InputFormat, colour_steps, fitting_reading, match_classes
+from .inputs import ClassMapping, InputFormat, colour_steps, fitting_format, match_classes
 from .networks import Transform
 from .sources import load_source, names_factory, source_in_memory
 
@@ -96,7 +99,11 @@ class OpenedModel:
         """
         data, name = self.data, self.source.name
         if (record := self.source.seen) is not None:
-            record.check_recognises(data, name)
+            if not data.has_stated_training and record.is_blind_to(data):
+                raise ValueError(
+                    f"{unrecognisable(name, data)} Put images that it has not seen in a folder "
+                    "named test, or name the folder of its training files as --trained-on."
+                )
             how = "trained or chosen" if self.source.hardened else "trained"
             if not len(images := data.test[~record.has_seen(data.test, data)]):
                 raise ValueError(
@@ -119,14 +126,13 @@ class OpenedModel:
                 "images would flatter the model. Add a test split. If the model never saw these "
                 "images, name their own folder, CSV or .npy file as --dataset."
             )
-        warnings = []
-        if split_kind(data.path.resolve().stem) == TRAIN:
-            detail = (
-                f"{data.name} is named like a training split. If the model was trained on these "
-                "images, every figure is inflated."
-            )
-            warnings = [WarningRecord("training split", detail)]
-        return data.test, [], warnings
+        if split_kind(data.path.resolve().stem) != TRAIN:
+            return data.test, [], []
+        detail = (
+            f"{data.name} is named like a training split. If the model was trained on these "
+            "images, every figure is inflated."
+        )
+        return data.test, [], [WarningRecord("training split", detail)]
 
     @property
     def assumption(self) -> str | None:
@@ -174,20 +180,28 @@ def open_model(
 ) -> OpenedModel:
     """Open a model for `data`. `is_alone` says that the flags can be meant for no other model."""
     files = ModelFiles.read(target)
-    if files.hardened:
-        options = options.reading_as(files.hardened)
+    choices = options.file_format_for(files)
+    if files.hardened:  # Its record counts as stated flags.
+        size = options.image_size or files.hardened.image_size
+        options = replace(options, image_size=size, file_format=choices)
     shape = data.test.stored_shape()
     shape = shape[0], *(options.image_size or shape[1:])
     source = load_source(files, options, shape, len(data.class_names))
-    choices = options.file_format_for(files)
-    return _fitted(files.location, source, options, choices, data, device, is_alone=is_alone)
+    takes_flags = is_alone or source.origin is None
+    if not takes_flags:
+        classes = None if source.class_names else options.classes
+        options = replace(options, statistics=None, channel_order=None, classes=classes)
+    source.network.to(device)
+    return replace(_fitted(files.location, source, options, choices, data), takes_flags=takes_flags)
 
 
 def open_in_memory(
     network: nn.Module, options: ModelOptions, data: DataSplits, device: torch.device
 ) -> OpenedModel:
     """Open `network` as it is, with no library's preprocessing, and move it to `device`."""
-    return _fitted("", source_in_memory(network), options, options.file_format, data, device)
+    source = source_in_memory(network)
+    network.to(device)
+    return _fitted("", source, options, options.file_format, data)
 
 
 def refuse_unused_flags(models: Sequence[OpenedModel], *, has_surrogate: bool = False) -> None:
@@ -196,34 +210,20 @@ def refuse_unused_flags(models: Sequence[OpenedModel], *, has_surrogate: bool = 
     names = ", ".join(source.name for source in sources)
     if options.network and not (has_surrogate or any(source.takes_network for source in sources)):
         raise ValueError(f"--model has no effect on {names}, whose network is known. Leave it out.")
-    if options.weights_key and not any(
-        source.kind in (Kind.WEIGHTS, Kind.TIMM) for source in sources
-    ):
+    has_sets = any(source.kind in (Kind.WEIGHTS, Kind.TIMM) for source in sources)
+    if options.weights_key and not has_sets:
         raise ValueError(
             f"--weights-key has no effect on {names}, which has one set of weights. Leave it out."
         )
 
 
 def _fitted(
-    target: str,
-    source: ModelSource,
-    options: ModelOptions,
-    choices: FileFormat,
-    data: DataSplits,
-    device: torch.device,
-    *,
-    is_alone: bool = True,
+    target: str, source: ModelSource, options: ModelOptions, choices: FileFormat, data: DataSplits
 ) -> OpenedModel:
     """Choose the model's preprocessing and image format, and match its outputs to the classes."""
-    source.network.to(device)
-    takes_flags = is_alone or source.origin is None
-    if not takes_flags:
-        classes = None if source.class_names else options.classes
-        options = replace(options, statistics=None, channel_order=None, classes=classes)
-
     steps = colour_steps(source, options, data.test)
     model = preprocessed(source.network, steps)
-    reading, outputs = fitting_reading(source, model, options.image_size, choices, data)
+    reading, outputs = fitting_format(source, model, options.image_size, choices, data)
     if reading.resizing.function or set(data.test.sizes()) != {reading.resizing.size}:
         steps = replace(steps, resizing=reading.resizing)
     mapping = _mapping(source, options, outputs, data)
@@ -232,7 +232,7 @@ def _fitted(
     )
     opened = _with_better_alpha(opened)
     notes = (*source.notes, *_settle_transform_input(opened), _colour_note(opened), str(mapping))
-    return replace(opened, notes=notes, takes_flags=takes_flags)
+    return replace(opened, notes=notes)
 
 
 def _mapping(
@@ -344,17 +344,14 @@ def load(
     with torch.random.fork_rng(devices=[]):
         source = load_source(files, options, shape, None)
     published = source.own if source.is_published else None
-    steps, network = source.stored or published or Preprocessing(), source.network
-    facts: dict[str, object] = {
-        "class_names": _class_names(source),
-        "input_shape": input_shape or _input_shape(source),
-    }
-    if source.has_stated_normalisation:
-        facts["normalization_is_stated"] = True
+    steps = source.stored or published or Preprocessing()
+    network: Any = source.network
     if steps.changes_pixels or not isinstance(network, GCCSClassifier | PlainClassifier):
         network = PlainClassifier(steps.layer(), network)
-    for name, value in facts.items():
-        setattr(network, name, value)
+    network.class_names = _class_names(source)
+    network.input_shape = input_shape or _input_shape(source)
+    if source.has_stated_normalisation:
+        network.normalization_is_stated = True
     return network.cpu().eval()
 
 

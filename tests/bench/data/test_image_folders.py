@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from gccs_bench.data import names
+from gccs_bench.data import listing
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.options.sections import FileFormat
 
@@ -115,7 +115,7 @@ def test_ambiguous_folders(root, name, image, message):
 def test_empty_classes_and_too_many_images(root, monkeypatch):
     with pytest.raises(ValueError, match="has no images"):
         load_dataset(str(root))
-    monkeypatch.setattr(names, "MAX_IMAGES", 3)
+    monkeypatch.setattr(listing, "MAX_IMAGES", 3)
     with pytest.raises(ValueError, match="limit of 3"):
         load_dataset(str(root))
 
