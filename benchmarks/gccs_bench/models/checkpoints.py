@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,6 @@ from gccs_plugin._support.files import (
     check_image_shape,
     checkpoint_bytes,
     read_checkpoint,
-    read_config,
 )
 from gccs_plugin._support.networks import logits_in
 from gccs_plugin._support.preprocessing import (
@@ -30,10 +29,12 @@ from gccs_plugin._support.preprocessing import (
 )
 from gccs_plugin.checkpoint import contents, reassembled, rebuild, stored_values
 
+from ..data.dataset import Shape
 from ..data.image_record import ImageRecord
 from ..options.sections import FileFormat
 from ..storage.records import from_json, public_argument, to_json
 from .networks import PixelTransform, Transform, TransformedNetwork, build_network
+from .weights_file import METADATA_KEY, WeightsFile
 
 
 class PlainClassifier(nn.Module):
@@ -108,31 +109,18 @@ def inner_preprocessing(model: nn.Module) -> Preprocessing:
     return Preprocessing((mean, std), layer.order is not None)
 
 
-def hardened_checkpoint(source: Path, model: nn.Module, trained_on: ImageRecord) -> bytes:
-    """Return a checkpoint of a model that came from `source`, and has since seen more images."""
-    old = read_config(source)
-    assert old is not None
-    parts = model.get_submodule("normalize"), without_normalisation(model)
-    tensors, config = contents(reassembled(*parts, old))
-    config["baseline"] = True  # Its outputs no longer follow GCCS's targets.
-    if training := old.get("training"):
-        config["training"] = _public(training) | {"hardened": True}
-        if (earlier := origin_of(source, old).trained_on) is not None:
-            config["training"] |= (earlier | trained_on).stored()
-    return checkpoint_bytes(tensors, config)
-
-
 @dataclass(frozen=True)
 class Origin:
-    """What a checkpoint says about its training. `gccs_plugin.save` records none of it."""
+    """Holds a checkpoint's config, and what the command that trained it recorded there."""
 
+    config: dict[str, Any]
     needs_backbone: bool
     dataset: str | None = None
-    shape: tuple[int, int, int] | None = None
-    classes: int | None = None
+    shape: Shape | None = None
+    class_names: tuple[str, ...] | None = None
     trained_on: ImageRecord | None = None
     file_format: FileFormat = field(default_factory=FileFormat)
-    probed_size: tuple[int, int] | None = None  # The last image size that a wrapped model saw.
+    probed_size: Size | None = None  # The last image size that a wrapped model saw.
 
 
 def origin_of(path: Path, config: dict[str, Any]) -> Origin:
@@ -142,40 +130,45 @@ def origin_of(path: Path, config: dict[str, Any]) -> Origin:
             shape = config.get("input_shape") or [1]
             check_image_shape(shape, "It")
             probed = (shape[1], shape[2]) if len(shape) == 3 else None
-            return Origin(needs_backbone=not config["recipe"], probed_size=probed)
-        (channels, height, width), classes = training["input_shape"], len(training["class_names"])
-        check_classes(classes, "It")
+            return Origin(config, needs_backbone=not config["recipe"], probed_size=probed)
+        channels, height, width = training["input_shape"]
+        check_classes(len(training["class_names"]), "It")
         check_image_shape((channels, height, width), "It")
-        trained_on = ImageRecord.read(training, path)
-        choices = FileFormat(**training.get("file_format", {}))
-        # A name with a colon would import code or reach a hub, which a file must not cause.
-        needs_backbone = not config["recipe"] and ":" in training["model"]
+        return Origin(
+            config,
+            # A name with a colon would import code or reach a hub, which a file must not cause.
+            needs_backbone=not config["recipe"] and ":" in training["model"],
+            dataset=training.get("dataset"),
+            shape=(channels, height, width),
+            class_names=tuple(map(str, training["class_names"])),
+            trained_on=ImageRecord.read(training, path),
+            file_format=FileFormat(**training.get("file_format", {})),
+        )
     except ValueError as error:
         raise ValueError(f"Cannot load {path}. {error}") from error
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} has a damaged config ({error!r}).") from error
-    return Origin(
-        needs_backbone,
-        training.get("dataset"),
-        (channels, height, width),
-        classes,
-        trained_on,
-        choices,
-    )
+
+
+def hardened_checkpoint(origin: Origin, model: nn.Module, trained_on: ImageRecord) -> bytes:
+    """Return a checkpoint of a model that came from `origin`. `trained_on` has all its images."""
+    parts = model.get_submodule("normalize"), without_normalisation(model)
+    tensors, config = contents(reassembled(*parts, origin.config))
+    config["baseline"] = True  # Its outputs no longer follow GCCS's targets.
+    if training := origin.config.get("training"):
+        config["training"] = _public(training) | {"hardened": True}
+        if origin.trained_on is not None:
+            config["training"] |= trained_on.stored()
+    return checkpoint_bytes(tensors, config)
 
 
 def restore_checkpoint(
-    path: Path,
-    tensors: dict[str, Tensor],
-    config: dict[str, Any],
-    origin: Origin,
-    *,
-    backbone: nn.Module | None = None,
-    transform: Transform | None = None,
+    file: WeightsFile, origin: Origin, backbone: nn.Module | None, transform: Transform | None
 ) -> nn.Module:
-    """Build the model that a checkpoint's contents describe, on the CPU and in eval mode."""
-    class_names = None
-    transform_name = (config.get("training") or {}).get("transform")
+    """Build the model that a checkpoint describes, on the CPU and in eval mode."""
+    path, tensors, config = file.path, file.content, origin.config
+    training = config.get("training") or {}
+    transform_name = training.get("transform")
     if transform_name and transform is None:
         raise ValueError(
             f"{path} was trained through the transform {transform_name}, and a file never imports "
@@ -184,34 +177,29 @@ def restore_checkpoint(
         )
     if transform is not None and not transform_name:
         raise ValueError(f"{path} was trained without a transform.")
-    if origin.shape and origin.classes:
-        class_names = tuple(config["training"]["class_names"])
-        if backbone is None and not config["recipe"] and not origin.needs_backbone:
-            build = partial(
-                build_network, config["training"]["model"], origin.shape, origin.classes
-            )
-            try:
-                with torch.random.fork_rng(devices=[]):
-                    backbone = built_within(build, stored_values(tensors))
-            except ValueError as error:
-                raise ValueError(f"Cannot load {path}. {error}") from error
-        if backbone is not None and config["training"].get("transform_input"):
-            backbone.transform_input = True  # type: ignore[assignment]
+    is_named = not config["recipe"] and not origin.needs_backbone
+    if backbone is None and is_named and origin.shape and origin.class_names:
+        build = partial(build_network, training["model"], origin.shape, len(origin.class_names))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                backbone = built_within(build, stored_values(tensors))
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path}. {error}") from error
+    if backbone is not None and training.get("transform_input"):
+        backbone.transform_input = True  # type: ignore[assignment]
     if transform is not None and backbone is not None:
         normalize = Normalize.stored_in(tensors, "backbone.normalize.") or nn.Identity()
-        backbone = TransformedNetwork(
-            PixelTransform(transform, str(transform_name)), normalize, backbone
-        )
-    model: nn.Module
-    model = wrapped = rebuild(path, tensors, config, backbone)
+        first = PixelTransform(transform, str(transform_name))
+        backbone = TransformedNetwork(first, normalize, backbone)
+    model: Any = rebuild(path, tensors, config, backbone)
     if config.get("baseline"):
-        model = PlainClassifier(wrapped.normalize, wrapped.backbone).eval()
-    model.class_names, model.input_shape = class_names, origin.shape
+        model = PlainClassifier(model.normalize, model.backbone).eval()
+    model.class_names, model.input_shape = origin.class_names, origin.shape
     return model
 
 
 WEIGHTS, CHECKPOINT, MODEL_FOLDER = "weights.safetensors", "checkpoint.safetensors", "model"
-METADATA_KEY, _VERSION = "gccs_hardening", 1
+_VERSION = 1
 # A file must not point outside its own folder.
 MODEL_PATH = re.compile(rf"{re.escape(CHECKPOINT)}|{MODEL_FOLDER}(/(?!\.\.$)[^/\\]+)?")
 
@@ -254,17 +242,17 @@ class Hardened:
         return {"format": "pt", METADATA_KEY: to_json(stored)}
 
 
-def hardened_record(path: Path, metadata: Mapping[str, str]) -> Hardened | None:
-    """Return the record in the metadata of the weights at `path`, if hardening wrote them."""
-    if METADATA_KEY not in metadata:
+def hardened_record(file: WeightsFile) -> Hardened | None:
+    """Return the record in the metadata of these weights, if hardening wrote them."""
+    if METADATA_KEY not in file.metadata:
         return None
     try:
-        plain = json.loads(metadata[METADATA_KEY])
+        plain = json.loads(file.metadata[METADATA_KEY])
         if (version := plain["format_version"]) <= _VERSION:
-            return replace(from_json(Hardened, plain), file=path)
+            return replace(from_json(Hardened, plain), file=file.path)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise ValueError(f"The record of hardening in {path} is damaged.") from error
+        raise ValueError(f"The record of hardening in {file.path} is damaged.") from error
     raise ValueError(
-        f"{path} has format version {version}, newer than this release's {_VERSION}. Upgrade "
+        f"{file.path} has format version {version}, newer than this release's {_VERSION}. Upgrade "
         "gccs-plugin."
     )

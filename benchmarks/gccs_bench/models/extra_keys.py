@@ -33,14 +33,6 @@ def is_record(key: str) -> bool:
     return bool(_RECORDS.fullmatch(key.rpartition(".")[2]))
 
 
-def is_for_training(key: str, tensor: Tensor) -> bool:
-    """Return whether this is the state of a loss or a metric.
-
-    A loss with a layer in it, such as ArcFace, is the model's real head, and so does not count.
-    """
-    return bool(_TRAINING.search(key.partition(".")[0])) and not is_layer(key, tensor)
-
-
 def is_layer(key: str, tensor: Tensor) -> bool:
     """Return whether this is the weight of a linear or a convolutional layer."""
     return key.rpartition(".")[2] == "weight" and tensor.ndim > 1
@@ -52,15 +44,18 @@ def is_unread(key: str, tensor: Tensor, network: nn.Module) -> bool:
     Any prefix, such as Lightning's `model.`, must have been removed from the key.
     """
     owner, _, name = key.rpartition(".")
+    top = key.partition(".")[0]
     if is_record(key):
         return True
     if tensor.is_meta or tensor.is_quantized:
         return False
-    if (computed := _buffer(network, key)) is not None:  # Older releases saved such tables.
+    computed = dict(network.named_buffers(remove_duplicate=False)).get(key)
+    if computed is not None:  # Older releases of a network's library saved such tables.
         built, stored = computed.flatten().float(), tensor.flatten().float()
         return built.shape == stored.shape and torch.allclose(built, stored, 1e-2, 1e-4)
-    is_outside = key.partition(".")[0] not in dict(network.named_children())
-    if is_outside and is_for_training(key, tensor):
+    is_for_training = top not in dict(network.named_children()) and _TRAINING.search(top)
+    # A loss with a layer in it, such as ArcFace, is the model's real head.
+    if is_for_training and not is_layer(key, tensor):
         return True
     if tensor.numel() != 1 or _QUANTISER.search(name):
         return False
@@ -68,13 +63,6 @@ def is_unread(key: str, tensor: Tensor, network: nn.Module) -> bool:
     if not tensor.is_floating_point() or (_COUNT.search(name) and float(tensor).is_integer()):
         return True
     return not owner and bool(_SETTING.search(name))
-
-
-def _buffer(network: nn.Module, key: str) -> Tensor | None:
-    try:
-        return network.get_buffer(key)
-    except AttributeError:
-        return None
 
 
 def passed_over(keys: list[str]) -> list[str]:

@@ -1,10 +1,9 @@
 """What a model's files and the user's flags say about it. The files are read once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -37,8 +36,7 @@ class ModelFiles:
         target: The file, folder, name or `module:function` that the user gave.
         location: What to open. For the output folder of `gccs harden`, it is the model inside.
         file: The contents of `location`, if that is a file.
-        config: The config of one of this project's checkpoints.
-        origin: What that config says about the training.
+        origin: The config of one of this project's checkpoints.
         hardened: The record that `gccs harden` wrote for this model.
         hardened_weights: The file that holds that record.
     """
@@ -46,7 +44,6 @@ class ModelFiles:
     target: str
     location: str
     file: WeightsFile | None = None
-    config: dict[str, Any] | None = None
     origin: Origin | None = None
     hardened: Hardened | None = None
     hardened_weights: WeightsFile | None = None
@@ -65,20 +62,20 @@ class ModelFiles:
         if not path.is_file():
             return cls(target, location, hardened=record, hardened_weights=weights)
         file = weights if weights and weights.path == path else read_weights(path)
-        if record is None and (record := hardened_record(path, file.metadata)):
+        if record is None and (record := hardened_record(file)):
             weights = file
         config = config_in(path, file.metadata)
         origin = None if config is None else origin_of(path, config)
-        return cls(target, location, file, config, origin, record, weights)
+        return cls(target, location, file, origin, record, weights)
 
     @property
     def class_names(self) -> set[str]:
         """Return every class name that the files record, in any of their lists."""
         if self.hardened:
             return set(self.hardened.class_names)
-        if self.config:
-            settings = [self.config.get("training") or {}]
-        elif self.file:
+        if self.origin:
+            return set(self.origin.class_names or ())
+        if self.file:
             settings = list(self.file.settings.values())
         else:
             settings = [folder_config(Path(self.location).expanduser())]
@@ -100,7 +97,7 @@ def _hardening_for(path: Path) -> tuple[Hardened | None, WeightsFile | None]:
     for folder, model in folders.items():
         if (folder / WEIGHTS).is_file():
             weights = read_weights(folder / WEIGHTS)
-            record = hardened_record(weights.path, weights.metadata)
+            record = hardened_record(weights)
             if record and model in (None, record.model):
                 return record, weights
     return None, None
@@ -227,27 +224,20 @@ class ModelOptions:
             FileFormat.of(flags),
         )
 
-    def file_format_for(self, target: str | ModelFiles) -> FileFormat:
+    def file_format_for(self, files: ModelFiles) -> FileFormat:
         """Return how to read image files: as the flags say, or else as in the model's training."""
-        files, usual = ModelFiles.read(target), FileFormat(alpha="drop")
-        if files.hardened:
-            return self.reading_as(files.hardened).file_format
-        if files.origin and files.origin.shape:
+        usual = FileFormat(alpha="drop")
+        if files.hardened and self.image_size:
+            usual = files.hardened.file_format.but(resize=None)
+        elif files.hardened:
+            usual = files.hardened.file_format
+        elif files.origin and files.origin.shape:
             usual = files.origin.file_format
         return usual.but(**self.file_format.model_dump(exclude_none=True))
 
     def class_names_for(self, files: ModelFiles) -> set[str]:
         """Return the names that are known to be classes, from --classes and from the model."""
         return {*(self.classes or ()), *files.class_names}
-
-    def reading_as(self, hardened: Hardened) -> "ModelOptions":
-        """Return options that read images as in hardening, unless a flag says otherwise."""
-        usual = hardened.file_format.but(resize=None) if self.image_size else hardened.file_format
-        return replace(
-            self,
-            image_size=self.image_size or hardened.image_size,
-            file_format=usual.but(**self.file_format.model_dump(exclude_none=True)),
-        )
 
 
 def listed_classes(flag: Path | tuple[str, ...] | None) -> list[str] | None:

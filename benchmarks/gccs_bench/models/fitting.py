@@ -23,7 +23,7 @@ from .networks import timm_config
 from .stored import statistics_in
 from .weights_file import Weights, WeightsFile
 
-AUXILIARY = re.compile(r"(.*\.)?(aux1|aux2|AuxLogits)\.")  # These heads only serve training.
+_AUXILIARY = re.compile(r"(.*\.)?(aux1|aux2|AuxLogits)\.")  # These heads only serve training.
 # DistributedDataParallel, torch.compile and activation checkpointing add these to a key.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher)(?![a-z])", re.IGNORECASE)
@@ -53,7 +53,7 @@ class WeightSet:
     unread: list[str] = field(default_factory=list)
 
 
-def bare(key: str) -> str:
+def _bare(key: str) -> str:
     """Return a key without the names of any wrappers, and under torchvision's current naming."""
     key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
     for old, new in _RENAMED.items():
@@ -66,17 +66,17 @@ def weight_sets(file: WeightsFile, network: nn.Module) -> dict[str, WeightSet]:
 
     A dict may hold the network under a prefix, such as Lightning's `model.`, or hold it twice.
     """
-    own = {bare(key): key for key in network.state_dict() if not AUXILIARY.match(key)}
+    own = {_bare(key): key for key in network.state_dict() if not _AUXILIARY.match(key)}
     places, sets = list(_places(file.weights, own)), {}
     for place, prefix in places:
         found = sets[f"{place}.{prefix}".strip(".") or "top"] = WeightSet(place)
         siblings = [other for where, other in places if where == place and other != prefix]
         for key, tensor in file.weights[place].items():
-            name = bare(key)
+            name = _bare(key)
             if name.startswith(prefix) and name.removeprefix(prefix) in own:
                 own_key = own[name.removeprefix(prefix)]
                 found.weights[own_key], found.keys[own_key] = tensor, key
-            elif AUXILIARY.match(name):
+            elif _AUXILIARY.match(name):
                 found.auxiliary[name.removeprefix(prefix)] = tensor
             elif name.endswith(SETTINGS_KEYS) or any(
                 name.startswith(sibling) and name.removeprefix(sibling) in own
@@ -94,7 +94,7 @@ def _places(stored: dict[str, Weights], own: dict[str, str]) -> Iterator[tuple[s
     """Yield each dict and key prefix that matches over 60% as many keys as the best one does."""
     matches: Counter[tuple[str, str]] = Counter()
     for place, weights in stored.items():
-        for parts in (bare(key).split(".") for key in weights):
+        for parts in (_bare(key).split(".") for key in weights):
             tails = (start for start in range(len(parts)) if ".".join(parts[start:]) in own)
             matches.update(
                 (place, "".join(f"{part}." for part in parts[:start])) for start in tails
@@ -105,14 +105,14 @@ def _places(stored: dict[str, Weights], own: dict[str, str]) -> Iterator[tuple[s
         yield max(stored, key=lambda place: len(stored[place])), ""
 
 
-def chosen_set(sets: dict[str, WeightSet], key: str | None) -> str:
+def _chosen_set(sets: dict[str, WeightSet], key: str | None) -> str:
     """Return the name of the set to load: `key`, or else the first that is no weight average."""
     if key is not None:
         check_choice("--weights-key", key, list(sets))
     return key or min(sets, key=lambda name: _AVERAGE.search(name) is not None)
 
 
-def check_is_only_choice(file: WeightsFile, sets: dict[str, WeightSet], chosen: str) -> None:
+def _check_is_only_choice(file: WeightsFile, sets: dict[str, WeightSet], chosen: str) -> None:
     """Raise if the file holds other weights that may be the real model's. An average is allowed."""
     ours, places = sets[chosen].weights, {found.place for found in sets.values()}
     rivals = [
@@ -141,13 +141,6 @@ def check_is_only_choice(file: WeightsFile, sets: dict[str, WeightSet], chosen: 
             f"do not use them, pass --weights-key {chosen}. If they do, build the whole model in "
             "a module:function of your own."
         )
-
-
-def set_notes(file: WeightsFile, sets: dict[str, WeightSet], chosen: str) -> list[str]:
-    """Return notes on the sets of weights and the keys that were not loaded."""
-    others = ", ".join(name for name in sets if name != chosen)
-    note = f"Weights: {chosen} in {file.path.name}. It also holds {others}; --weights-key chooses."
-    return [*([note] if others else []), *passed_over(sets[chosen].unread)]
 
 
 _ORDER = "normalize.order"  # `wrap` stores this buffer if it reverses the channels.
@@ -192,7 +185,7 @@ def fit_weights(
             if (network := build(name, (channels, *size), classes)) is None:
                 continue
             sets = weight_sets(file, network)
-            found = sets[chosen := chosen_set(sets, key)]
+            found = sets[_chosen_set(sets, key)]
             wanted = _wanted(network, found.weights, channels, classes)
             check_classes(wanted[1], file.path)
             if wanted != (channels, classes):
@@ -200,9 +193,7 @@ def fit_weights(
         if faults := _faults(network, found, _scaling_keys(found.extra)):
             failures.append(faults)
             continue
-        if key is None:
-            check_is_only_choice(file, sets, chosen)
-        _load(network, found)
+        notes = _load(file, network, sets, key)
         if (
             is_torchvision(network, "GoogLeNet", "Inception3")
             and ":" not in name
@@ -211,7 +202,6 @@ def fit_weights(
             network.transform_input = True  # type: ignore[assignment]
         statistics = list(statistics_in(found.extra).values())
         bgr = any(extra.endswith(_ORDER) for extra in found.extra)
-        notes = set_notes(file, sets, chosen)
         return Fitted(network, name, (wanted[0], *size), notes, statistics, bgr, bool(wrapped))
     faults = min(failures, key=lambda faults: sum(map(len, faults.values())))
     raise ValueError(_misfit(file, candidates[0][0], faults, _advice(faults)))
@@ -222,25 +212,31 @@ def fill_network(
 ) -> list[str]:
     """Load the file into a network that is already built, and return notes for the user."""
     sets = weight_sets(file, network)
-    chosen = chosen_set(sets, key)
-    if faults := _faults(network, sets[chosen], set()):
+    if faults := _faults(network, sets[_chosen_set(sets, key)], set()):
         raise ValueError(_misfit(file, name, faults, advice))
+    return _load(file, network, sets, key)
+
+
+def _load(
+    file: WeightsFile, network: nn.Module, sets: dict[str, WeightSet], key: str | None
+) -> list[str]:
+    """Load the chosen set, and return notes on the sets and the keys that were not loaded."""
+    chosen = _chosen_set(sets, key)
     if key is None:
-        check_is_only_choice(file, sets, chosen)
-    _load(network, sets[chosen])
-    return set_notes(file, sets, chosen)
-
-
-def _load(network: nn.Module, found: WeightSet) -> None:
+        _check_is_only_choice(file, sets, chosen)
+    found = sets[chosen]
     load_weights(network, network.state_dict() | found.weights)
     _keep_auxiliary_heads(network, found.auxiliary)
-    found.unread.extend(sorted(found.auxiliary.keys() - network.state_dict().keys()))
+    notes = passed_over(found.unread + sorted(found.auxiliary.keys() - network.state_dict().keys()))
+    others = ", ".join(name for name in sets if name != chosen)
+    note = f"Weights: {chosen} in {file.path.name}. It also holds {others}; --weights-key chooses."
+    return [note, *notes] if others else notes
 
 
 def _keep_auxiliary_heads(network: nn.Module, weights: Weights) -> None:
     """Give the auxiliary heads the file's shapes, so that a state dict has the user's own keys."""
     for name, head in list(network.named_modules()):
-        if not AUXILIARY.fullmatch(f"{name}."):
+        if not _AUXILIARY.fullmatch(f"{name}."):
             continue
         if any(key.startswith(f"{name}.") for key in weights):
             for key, tensor in head.state_dict(prefix=f"{name}.", keep_vars=True).items():
@@ -250,7 +246,7 @@ def _keep_auxiliary_heads(network: nn.Module, weights: Weights) -> None:
 
 
 def _is_from_wrap(weights: Weights) -> bool:
-    names = [*map(bare, weights), *map(bare, getattr(weights, "_metadata", None) or ())]
+    names = [*map(_bare, weights), *map(_bare, getattr(weights, "_metadata", None) or ())]
     has_normalize = any(f".{name}".endswith((".normalize", ".normalize.mean")) for name in names)
     has_targets = any(name.endswith(SETTINGS_KEYS) for name in names)
     return (has_normalize or has_targets) and any(".backbone." in f".{name}" for name in names)
@@ -303,7 +299,7 @@ def _faults(network: nn.Module, found: WeightSet, applied: set[str]) -> _Faults:
         "Missing": [
             key
             for key, built in state.items()
-            if not (key in weights or is_record(key) or AUXILIARY.match(key))
+            if not (key in weights or is_record(key) or _AUXILIARY.match(key))
             # safetensors stores a shared tensor once.
             and not any(_is_part_of(built, other) for other in given)
         ],

@@ -28,10 +28,10 @@ class _Block(nn.Module):
         super().__init__()
         self.activation = nn.Sequential(nn.BatchNorm2d(before), nn.ReLU(inplace=True))
         self.body = nn.Sequential(
-            nn.Conv2d(before, after, 3, stride, padding=1, bias=False),
+            _convolution(before, after, stride),
             nn.BatchNorm2d(after),
             nn.ReLU(inplace=True),
-            nn.Conv2d(after, after, 3, padding=1, bias=False),
+            _convolution(after, after),
         )
         keeps_shape = before == after and stride == 1
         self.shortcut = None if keeps_shape else nn.Conv2d(before, after, 1, stride, bias=False)
@@ -46,7 +46,7 @@ class PreActResNet(nn.Module):
 
     def __init__(
         self,
-        shape: tuple[int, int, int],
+        shape: Shape,
         num_classes: int,
         stem: int,
         widths: Sequence[int],
@@ -55,7 +55,7 @@ class PreActResNet(nn.Module):
         kaiming_normal: bool = False,
     ) -> None:
         super().__init__()
-        layers: list[nn.Module] = [nn.Conv2d(shape[0], stem, 3, padding=1, bias=False)]
+        layers: list[nn.Module] = [_convolution(shape[0], stem)]
         channels = stem
         for stage, width in enumerate(widths):
             for block in range(blocks):
@@ -75,7 +75,7 @@ class PreActResNet(nn.Module):
 class ShakeShake(nn.Module):
     """Implements the 26-layer Shake-Shake ResNet of Gastaldi (2017), for small images."""
 
-    def __init__(self, shape: tuple[int, int, int], num_classes: int, width: int) -> None:
+    def __init__(self, shape: Shape, num_classes: int, width: int) -> None:
         super().__init__()
         layers: list[nn.Module] = [_convolution(shape[0], 16), nn.BatchNorm2d(16)]
         channels = 16
@@ -145,7 +145,7 @@ class SmallNetwork(nn.Module):
         layers: list[nn.Module] = []
         for outputs in (16, 32, 64):
             layers += [
-                nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
+                _convolution(channels, outputs),
                 nn.MaxPool2d(2, ceil_mode=True),  # Pooling first quarters the next layers' work.
                 nn.BatchNorm2d(outputs),
                 nn.ReLU(inplace=True),
@@ -163,7 +163,7 @@ def _resnet18_small(shape: Shape, num_classes: int) -> nn.Module:
     from torchvision.models import resnet18
 
     network = resnet18(num_classes=num_classes)
-    network.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    network.conv1 = _convolution(shape[0], 64)
     network.maxpool = nn.Identity()
     return network
 

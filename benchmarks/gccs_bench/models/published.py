@@ -86,13 +86,6 @@ def read_hugging_face(name: str) -> tuple[nn.Module, list[str]]:
 IMAGENET_CLASSES = 1000
 
 
-def download_from_timm(name: str) -> nn.Module:
-    import timm
-
-    with failing_as(f"There is no checkpoint file at {name}, nor such a model"):
-        return timm.create_model(name.removeprefix("timm/"), pretrained=True)
-
-
 def usual_sizes(name: str) -> list[Size]:
     """Return the image sizes of a timm or torchvision network, without building it."""
     if config := timm_config(name):

@@ -25,7 +25,6 @@ from .networks import build_network, call_factory, networks_named, timm_config
 from .published import (
     IMAGENET_CLASSES,
     PeftAdapter,
-    download_from_timm,
     is_adapter,
     own_class_names,
     published_by_torchvision,
@@ -33,8 +32,8 @@ from .published import (
     usual_in_torchvision,
     usual_sizes,
 )
-from .stored import ClassNames, composed, statistics_in, stored_class_names, stored_preprocessing
-from .timm_files import TimmRun, is_timm_folder, read_timm_folder
+from .stored import ClassNames, chained, statistics_in, stored_class_names, stored_preprocessing
+from .timm_files import TimmRun, from_timm
 from .weights_file import WeightsFile, found_near
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
@@ -180,12 +179,6 @@ def _located(name: str) -> str:
     return str(path) if path.is_dir() else name
 
 
-def _from_timm(name: str, key: str | None) -> tuple[nn.Module, list[str]] | None:
-    if Path(name).is_dir():
-        return read_timm_folder(Path(name), key) if is_timm_folder(Path(name)) else None
-    return (download_from_timm(name), []) if timm_config(name) else None
-
-
 def _from_library(
     name: str, options: ModelOptions, shape: Shape, classes: int | None
 ) -> ModelSource:
@@ -197,8 +190,8 @@ def _from_library(
         unmerged = partial(_adapted, adapter, base, options.network, shape, classes)
         kind, network = Kind.ADAPTER, unmerged().merge_and_unload()
         notes = [f"The adapter's base model is {_shown(base)}."]
-    elif from_timm := _from_timm(name, options.weights_key):
-        kind, (network, notes) = Kind.TIMM, from_timm
+    elif opened := from_timm(name, options.weights_key):
+        kind, (network, notes) = Kind.TIMM, opened
     else:
         kind, (network, notes) = Kind.HUGGING_FACE, read_hugging_face(name)
     source = _built(name, network, options, is_published=True)
@@ -210,8 +203,8 @@ def _adapted(
 ) -> Any:
     if names_factory(base) and base == stated:  # A file must not name code to import.
         network = _called(base, shape, classes)
-    elif not adapter.base_name and (from_timm := _from_timm(base, None)):
-        network, _ = from_timm
+    elif not adapter.base_name and (opened := from_timm(base, None)):
+        network, _ = opened
         adapter.resize_timm_head(network)
     else:
         network = adapter.hugging_face_base(base)
@@ -265,18 +258,15 @@ def _own_unless_stated(network: nn.Module, options: ModelOptions) -> Preprocessi
 def _checkpoint(
     files: ModelFiles, options: ModelOptions, shape: Shape, classes: int
 ) -> ModelSource:
-    file, config, origin, backbone = files.file, files.config, files.origin, options.backbone
-    assert file and config and origin
+    file, origin, backbone = files.file, files.origin, options.backbone
+    assert file and origin
     if options.network and origin.needs_backbone:
-        backbone = build_network(options.network, origin.shape or shape, origin.classes or classes)
-    model = restore_checkpoint(
-        file.path, file.content, config, origin, backbone=backbone, transform=options.transform
-    )
+        outputs = len(origin.class_names) if origin.class_names else classes
+        backbone = build_network(options.network, origin.shape or shape, outputs)
+    model = restore_checkpoint(file, origin, backbone, options.transform)
     own = None
     if size := origin.probed_size:  # Its normalisation is inside it, so only the size is left.
-        usual = (
-            None if origin.needs_backbone else own_preprocessing(model.get_submodule("backbone"))
-        )
+        usual = None if origin.needs_backbone else own_preprocessing(without_normalisation(model))
         fits = usual and usual.resizing and usual.resizing.size == size
         own = Preprocessing(resizing=usual.resizing if usual and fits else Resizing(size))
     names = _listed(own_class_names(model))
@@ -340,25 +330,22 @@ def _sizes(name: str, size: Size, *, is_stated: bool) -> list[Size]:
     own = [size] if is_stated or max(size) <= MAX_SIDE or ":" in name else []
     if not (usual or own):
         raise ValueError(f"Images of {size} are past the limit of {MAX_SIDE}. Pass --image-size.")
-    return list(
-        dict.fromkeys(own + usual if is_stated or size < next(iter(usual), size) else usual + own)
-    )
+    is_own_likelier = is_stated or not usual or size < usual[0]
+    return list(dict.fromkeys(own + usual if is_own_likelier else usual + own))
 
 
 def _stored(
     file: WeightsFile, fitted: Fitted, loader: Preprocessing | None
 ) -> Preprocessing | None:
     """Return the normalisation that a file records. `loader` has that of timm's data loader."""
-    found = fitted.statistics
-    if not (found or fitted.is_from_wrap or loader):
-        found = [
-            pair for settings in file.settings.values() for pair in statistics_in(settings).values()
-        ]
-        # A network with such buffers of its own applies them itself.
-        found = [] if statistics_in(fitted.network.state_dict()) else found
+    found = list(fitted.statistics)
+    # A network with such buffers of its own applies them itself.
+    if not (found or fitted.is_from_wrap or loader or statistics_in(fitted.network.state_dict())):
+        for settings in file.settings.values():
+            found += statistics_in(settings).values()
     stored = stored_preprocessing(found, file.path)
     if loader and loader.statistics:
-        both = composed(loader.statistics, stored.statistics if stored else None)
+        both = chained(loader.statistics, stored.statistics if stored else None)
         stored = Preprocessing(both, source=f"as in the run of timm that wrote {file.path.name}")
     if stored:
         return replace(stored, bgr=fitted.bgr)

@@ -44,7 +44,7 @@ def stored_preprocessing(found: list[tuple[Numbers, Numbers]], path: Path) -> Pr
     return Preprocessing(checked_statistics((mean, std)), source=f"stored in {path.name}")
 
 
-def composed(
+def chained(
     first: tuple[Numbers, Numbers], second: tuple[Numbers, Numbers] | None
 ) -> tuple[Numbers, Numbers]:
     """Return the mean and std of one normalisation that does the work of two in a row."""

@@ -24,24 +24,25 @@ _USUAL_FILES = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "
 _SUFFIXES = (".safetensors", ".pth", ".tar", ".bin")
 
 
-def is_timm_folder(folder: Path) -> bool:
-    """Return whether a folder's config.json is timm's, and not that of transformers."""
-    config = folder_config(folder)
-    return "architecture" in config and "model_type" not in config
-
-
-def read_timm_folder(folder: Path, key: str | None = None) -> tuple[nn.Module, list[str]]:
-    """Let timm build the network, and load it strictly. timm would leave missing weights random."""
+def from_timm(name: str, key: str | None) -> tuple[nn.Module, list[str]] | None:
+    """Open a folder or a name of timm's, and return it with notes. For any other, return None."""
     import timm
 
+    if not (folder := Path(name)).is_dir():
+        if not timm_config(name):
+            return None
+        with failing_as(f"There is no checkpoint file at {name}, nor such a model"):
+            return timm.create_model(name.removeprefix("timm/"), pretrained=True), []
+    config = folder_config(folder)
+    if "architecture" not in config or "model_type" in config:  # The second is transformers' key.
+        return None
+    # timm only builds the network, since its own loading would leave missing weights random.
     file = read_weights(_weights_path(folder))
     build = partial(timm.create_model, f"local-dir:{folder}")
-    try:
+    with failing_as(f"timm cannot build the model in {folder}"):
         network = built_within(build, sum(map(stored_values, file.weights.values())))
         file = _renamed(file, network)
-    except Exception as error:  # Builders fail in many ways.
-        raise ValueError(f"timm cannot build the model in {folder}: {error}") from error
-    _check_pooling(folder, network)
+    _check_pooling(folder, config, network)
     advice = f"Correct architecture, num_classes or model_args in {folder / 'config.json'}."
     return network, fill_network(file, network, key, "the network in its config.json", advice)
 
@@ -78,9 +79,9 @@ def _renamed(file: WeightsFile, network: nn.Module) -> WeightsFile:
     return replace(file, weights={"": update(dict(file.weights[""]), network)})
 
 
-def _check_pooling(folder: Path, network: nn.Module) -> None:
+def _check_pooling(folder: Path, config: dict[str, Any], network: nn.Module) -> None:
     """Refuse an older export that records its pooling where timm does not read it."""
-    config, pool = folder_config(folder), getattr(network, "global_pool", None)
+    pool = getattr(network, "global_pool", None)
     stated, built = config.get("global_pool"), getattr(pool, "pool_type", pool)
     if "global_pool" in (config.get("model_args") or {}):
         return
@@ -145,25 +146,23 @@ class TimmRun:
 
     @property
     def image_size(self) -> Size:
-        return self._data_config({})["input_size"][1:]
+        return self._data_config({}, was_wrapped=False)["input_size"][1:]
 
     def describe(self, network: nn.Module, *, was_wrapped: bool) -> None:
         """Record the preprocessing of the run's validation in the network's `pretrained_cfg`."""
         declared = getattr(network, "pretrained_cfg", None) or {}
-        # A wrapped model normalises for itself, and tells timm's loader not to.
-        overrides = {"mean": (0.0,) * 3, "std": (1.0,) * 3} if was_wrapped else {}
-        config = self._data_config(declared, overrides)
+        config = self._data_config(declared, was_wrapped=was_wrapped)
         network.pretrained_cfg = declared | config  # type: ignore[assignment]
 
-    def _data_config(
-        self, declared: dict[str, Any], overrides: dict[str, Any] | None = None
-    ) -> dict[str, Any]:
+    def _data_config(self, declared: dict[str, Any], *, was_wrapped: bool) -> dict[str, Any]:
         from timm.data import resolve_data_config
 
         if self.network and (registered := timm_config(self.network)):
             declared = registered.to_dict()
+        if was_wrapped:  # It normalises for itself, and tells timm's loader not to.
+            declared = declared | {"mean": (0.0,) * 3, "std": (1.0,) * 3}
         with failing_as(f"{self.file.path} records image settings that timm cannot use"):
-            config = resolve_data_config(self.args, declared | (overrides or {}))
+            config = resolve_data_config(self.args, declared)
             channels, *sides = config["input_size"]
             check_image_shape([channels, *(side / config["crop_pct"] for side in sides)], "It")
         return config

@@ -17,7 +17,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from .checkpoints import METADATA_KEY
 from .stored import CLASS_KEYS
 
 
@@ -45,6 +44,7 @@ def found_near(name: str, folder: Path) -> str:
 
 
 Weights = dict[str, Tensor]
+METADATA_KEY = "gccs_hardening"  # Hardening stores its record under this key.
 
 _SAVE = "torch.save(model.state_dict(), 'weights.pth')"
 _MOST_NESTING = 4
@@ -89,24 +89,19 @@ _SKIPPED = [
     "datetime.datetime",
     "numpy.dtype",
     "numpy.ndarray",
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *(
-        f"{module}.{name}Path"
-        for module in ("pathlib", "pathlib._local")
-        for name in ("Posix", "Windows")
-    ),
+    "numpy.core.multiarray.scalar",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy._core.multiarray._reconstruct",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+    "pathlib._local.PosixPath",
+    "pathlib._local.WindowsPath",
 ]
 _SKIPPED_DICTS = [
-    f"{package}.utilities.{name}.AttributeDict"
-    for package, name in [
-        ("lightning.fabric", "data"),
-        ("lightning_fabric", "data"),
-        ("pytorch_lightning", "parsing"),
-    ]
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
 ]
 
 

@@ -61,8 +61,8 @@ def _write_as_given(
     given, place = source.location, folder / MODEL_FOLDER
     if source.kind == Kind.FUNCTION:
         return None
-    if source.kind == Kind.CHECKPOINT:
-        (folder / CHECKPOINT).write_bytes(hardened_checkpoint(Path(given), network, trained_on))
+    if source.origin:
+        (folder / CHECKPOINT).write_bytes(hardened_checkpoint(source.origin, network, trained_on))
         return CHECKPOINT
     place.mkdir()
     if source.kind == Kind.WEIGHTS:
