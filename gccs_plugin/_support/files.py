@@ -74,16 +74,6 @@ def parsed_checkpoint(content: bytes) -> tuple[dict[str, Tensor], dict[str, Any]
     return tensors, _parse_config("It", header.get("__metadata__", {}))
 
 
-def read_config(path: Path) -> dict[str, Any] | None:
-    """Return a checkpoint's config, or None if this package did not write the file."""
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-    except SafetensorError:
-        return None
-    return config_in(path, metadata)
-
-
 def config_in(path: Path, metadata: dict[str, str]) -> dict[str, Any] | None:
     """Return a checkpoint's config, or None if this package did not write the file."""
     return _parse_config(path, metadata) if _CONFIG_KEY in metadata else None
