@@ -1,4 +1,5 @@
 import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,3 +161,18 @@ def test_a_missing_data_set_with_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", offline)
     with pytest.raises(ValueError, match=r"Cannot read mnist.*--data-dir"):
         load_dataset("mnist", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "stored", "expected"),
+    [
+        ("mnist", "MNIST", torch.tensor(PIXELS[..., 0]), PIXELS[..., :1]),
+        ("cifar10", "CIFAR10", PIXELS, PIXELS),
+    ],
+)
+def test_torchvisions_other_layouts(monkeypatch, name, kind, stored, expected):
+    source = SimpleNamespace(data=stored, targets=LABELS)
+    monkeypatch.setattr(f"torchvision.datasets.{kind}", lambda *_, **__: source)
+    x, y = load_dataset(name).test.tensors()
+    assert torch.equal(x, torch.tensor(expected).permute(0, 3, 1, 2) / 255)
+    assert y.tolist() == LABELS.tolist()
