@@ -146,10 +146,7 @@ class PGD(StockAttack):
 
 @dataclass(frozen=True, kw_only=True)
 class TGSM(PGD):
-    """Runs iterative targeted FGSM (Kurakin et al.
-
-    2017), which is targeted PGD with no random start.
-    """
+    """Runs iterative targeted FGSM (Kurakin et al. 2017): targeted PGD with no random start."""
 
     name, title = "tgsm", "TGSM"
     targeted = True
@@ -169,10 +166,7 @@ class TGSM(PGD):
 
 @dataclass(frozen=True, kw_only=True)
 class JSMA(StockAttack):
-    """Runs the library's Jacobian-based saliency map attack (Papernot et al.
-
-    2016), an L0 attack.
-    """
+    """Runs the library's Jacobian-based saliency map attack (Papernot et al. 2016), in L0."""
 
     name, title = "jsma", "JSMA"
     targeted = has_own_budget = True
