@@ -127,7 +127,7 @@ def test_more_effort_costs_more_and_finds_no_less(trained, images):
         model = Then(trained("gccs"), before=lambda x, seen=seen: seen.append(len(x)) or x)
         left.append(audit(model, images[0][:40], images[1][:40], eps=0.1, effort=effort).robust)
         costs.append(sum(seen))
-    assert 3 * costs[0] < 2 * costs[1] and 3 * costs[1] < 2 * costs[2]
+    assert 3 * costs[0] < 2 * costs[1] < costs[2]
     assert left[0] >= left[1] >= left[2] > 0
 
 
