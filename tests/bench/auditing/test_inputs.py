@@ -66,8 +66,8 @@ def test_many_chunks_make_one_report(monkeypatch):
 def test_memory_does_not_grow_with_the_images():
     script = """
 import resource, torch, gccs_bench
-from gccs_bench.auditing import images_module
-images_module.CHUNK_BYTES = 40 * 2**20
+from gccs_bench.auditing import images
+images.CHUNK_BYTES = 40 * 2**20
 model = torch.nn.Sequential(torch.nn.AvgPool2d(128), torch.nn.Flatten(), torch.nn.Linear(4, 2))
 def peak(batches):
     stream = ((torch.rand(16, 1, 256, 256), torch.zeros(16).long()) for _ in range(batches))
