@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .attacks.gradient import GradientSource, ascend_margin, own_source
 from .attacks.gradient_free import enumerate_changes, is_affordable, settle, square_search
+from .attacks.minimum_norm import MinimumNormAttack
 from .attacks.model import ModelUnderAttack, Network
 from .attacks.restarts import GradientStages
 from .attacks.schedule import (
@@ -139,9 +140,13 @@ class ChunkAttack:
         norm = self.examination.norm
         nearest = NearestExamples(self.aimed, norm)
         diagnosis = self.examination.probed(self.audited, self.examination.budgets[0])
-        distances = DistanceSearch(nearest, diagnosis, self.surrogate)
+        own = MinimumNormAttack(nearest, own_source(self.aimed))
         for effort in filter(None, [self.effort.builds_on, self.effort]):
-            distances.run(effort, self._stages_of(effort, DISTANCES, WORK_OF_DISTANCES))
+            indirect = indirect_sources(
+                self.aimed, diagnosis, self.surrogate, norm, 0, effort.draws
+            )
+            stages = self._stages_of(effort, DISTANCES, WORK_OF_DISTANCES)
+            DistanceSearch(own, effort, diagnosis, indirect).run(stages)
         for search in searches:
             nearest.offer(search.adversarial, ~search.still_robust)
         nearest.confirm()
@@ -183,7 +188,7 @@ class Cascade:
     def __post_init__(self) -> None:
         self.own = GradientStages(self.search, own_source(self.search.model), self.effort)
         self.stages.resume(self.search, self.own)
-        self.diagnosis, self.reached = Diagnosis(), list[str]()
+        self.diagnosis = Diagnosis()
 
     def run_short_stages(self, examination: Examination, audited: ModelUnderAttack) -> None:
         """Run the stages before the long rounds, or all of them if those alone could mislead."""
@@ -219,19 +224,15 @@ class Cascade:
 
     def _run(self, names: list[str]) -> None:
         """Run those of these stages that have not run yet."""
-        # Without a gradient, another stage takes the time of the gradient stages.
-        other_share = (
-            1 - _SHARES_OF_WORK[GRADIENT_FREE] if self.search.model.gradient_failure else 0
-        )
-        for name in [name for name in names if name not in self.reached]:
-            self.reached.append(name)
-            share = _SHARES_OF_WORK.get(name, other_share)
-            if self.stages.skips(name, share):
-                continue
-            with self.stages.running(name, share):
-                if self.search.still_robust.any():
-                    self._attack(name)
-                self.search.finish(name, THOROUGH if self.effort.builds_on else name)
+        shares = _SHARES_OF_WORK
+        if self.search.model.gradient_failure:  # Another stage takes the gradient stages' time.
+            shares = dict.fromkeys(names, 1 - shares[GRADIENT_FREE]) | shares
+        self.stages.run(names, shares, self._run_stage)
+
+    def _run_stage(self, stage: str) -> None:
+        if self.search.still_robust.any():
+            self._attack(stage)
+        self.search.finish(stage, THOROUGH if self.effort.builds_on else stage)
 
     def _attack(self, stage: str) -> None:
         if stage in WHITE_BOX:

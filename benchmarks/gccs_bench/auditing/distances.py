@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from .attacks.gradient import GradientSource, own_source
 from .attacks.gradient_free import square_search
 from .attacks.minimum_norm import MinimumNormAttack
-from .attacks.model import Network
 from .attacks.schedule import BYPASS, EACH_CLASS, GRADIENT_FREE, REFINING, RESTARTS, Effort
 from .attacks.search import NearestExamples, Search
 from .diagnosis import Diagnosis
 from .stages import Stages
-from .surrogates import indirect_sources
 
 _SCALE, _BISECTION = "scale", "bisection"
 # The progress bar assumes that the stages take these shares of the time.
@@ -22,75 +20,65 @@ _BUDGETS = 9
 
 @dataclass
 class DistanceSearch:
-    """Gives every image short runs, and then ever longer rounds until its distance converges."""
+    """Gives every image short runs, and then ever longer rounds until its distance converges.
 
-    nearest: NearestExamples
+    Attributes:
+        own: The attack with the model's own gradient. A higher effort goes on with the same one.
+        indirect: The ways around that gradient, by the names of their stages.
+    """
+
+    own: MinimumNormAttack
+    effort: Effort
     diagnosis: Diagnosis
-    surrogate: Network | None
+    indirect: dict[str, list[GradientSource]]
 
-    def __post_init__(self) -> None:
-        self.own = MinimumNormAttack(self.nearest, own_source(self.nearest.model))
-
-    def run(self, effort: Effort, stages: Stages) -> None:
-        """Run one effort's stages. An effort that builds on another must be run after it."""
-        nearest, model = self.nearest, self.nearest.model
+    def run(self, stages: Stages) -> None:
+        """Run the effort's stages. An effort that builds on another must be run after it."""
+        nearest, model = self.own.nearest, self.own.model
         stages.resume(nearest, self.own)
-        if effort.builds_on:  # A higher effort gives its longer rounds to every image.
+        if self.effort.builds_on:  # A higher effort gives its longer rounds to every image.
             self.own.has_converged.fill_(value=False)
         if not model.gradient_failure:
-            first = [] if effort.builds_on else [_SCALE]
-            self._run([*first, EACH_CLASS, RESTARTS], effort, stages)
+            first = [] if self.effort.builds_on else [_SCALE]
+            stages.run([*first, EACH_CLASS, RESTARTS], _SHARES_OF_WORK, self._attack)
         has_all = nearest.distances[model.is_open].isfinite().all()
-        indirect = self._indirect(effort)
-        if effort.stops_early and has_all and not indirect:
+        if self.effort.stops_early and has_all and not self.indirect:
             return
         own = [] if model.gradient_failure else [REFINING]
-        self._run([*own, *indirect, GRADIENT_FREE, _BISECTION], effort, stages)
+        stages.run([*own, *self.indirect, GRADIENT_FREE, _BISECTION], _SHARES_OF_WORK, self._attack)
 
-    def _indirect(self, effort: Effort) -> dict[str, list[GradientSource]]:
-        model, norm = self.nearest.model, self.nearest.norm
-        return indirect_sources(model, self.diagnosis, self.surrogate, norm, 0, effort.draws)
-
-    def _run(self, names: list[str], effort: Effort, stages: Stages) -> None:
-        for name in names:
-            share = _SHARES_OF_WORK.get(name, 0)
-            if not stages.skips(name, share):
-                with stages.running(name, share):
-                    self._attack(name, effort)
-
-    def _attack(self, stage: str, effort: Effort) -> None:
-        nearest = self.nearest
+    def _attack(self, stage: str) -> None:
+        nearest, rounds = self.own.nearest, self.effort.distances
         if stage == _SCALE:
             self.own.estimate_scale()
-            if not self._indirect(effort):  # With a misleading gradient, agreement proves nothing.
+            if not self.indirect:  # With a misleading gradient, agreement proves nothing.
                 self.own.finish_small_distances()
-        elif stage in effort.distances:
-            self.own.run_round(stage, effort.distances[stage])
+        elif stage in rounds:
+            self.own.run_round(stage, rounds[stage])
         elif stage == GRADIENT_FREE:
-            self._search_without_gradients(effort)
+            self._search_without_gradients()
         elif stage == _BISECTION:
             nearest.tighten(self.own.rows())
-        elif stage == BYPASS:
-            self._attack_the_bypassed_copy(effort)
+        elif (
+            stage == BYPASS
+        ):  # The copy predicts the same, so it is attacked as a model of its own.
+            assert self.diagnosis.bypassed is not None
+            model = nearest.model.with_network(self.diagnosis.bypassed)
+            inner = NearestExamples(model, nearest.norm)
+            MinimumNormAttack(inner, own_source(model)).run_all(rounds)
+            nearest.offer(inner.points, inner.distances.isfinite())
         else:
-            for source in self._indirect(effort)[stage]:
-                MinimumNormAttack(nearest, source).run_all(effort.distances)
+            for source in self.indirect[stage]:
+                MinimumNormAttack(nearest, source).run_all(rounds)
 
-    def _attack_the_bypassed_copy(self, effort: Effort) -> None:
-        assert self.diagnosis.bypassed is not None
-        model = self.nearest.model.with_network(self.diagnosis.bypassed)
-        inner = NearestExamples(model, self.nearest.norm)
-        MinimumNormAttack(inner, own_source(model)).run_all(effort.distances)
-        self.nearest.offer(inner.points, inner.distances.isfinite())
-
-    def _search_without_gradients(self, effort: Effort) -> None:
+    def _search_without_gradients(self) -> None:
         """Search at doubling budgets, where gradients found no example or are misleading."""
-        nearest, model, norm = self.nearest, self.nearest.model, self.nearest.norm
+        nearest, model, norm = self.own.nearest, self.own.model, self.own.norm
         wanted = model.is_open & (nearest.distances.isinf() | self.diagnosis.is_misleading)
-        diameter = norm.diameter(model.x[0].numel())
-        for eps in sorted({norm.scaled(diameter, 2**-halvings) for halvings in range(_BUDGETS)}):
+        budgets = {norm.scaled(self.own.diameter, 2**-halvings) for halvings in range(_BUDGETS)}
+        for eps in sorted(budgets):
             if not (wanted := wanted & (nearest.distances > eps)).any():
                 return
             search = Search(model, eps, norm)
-            square_search(search, wanted.nonzero().squeeze(1), effort.masked_queries // 4)
+            square_search(search, wanted.nonzero().squeeze(1), self.effort.masked_queries // 4)
             nearest.offer(search.adversarial, ~search.still_robust)

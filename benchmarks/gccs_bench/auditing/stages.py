@@ -3,8 +3,8 @@
 import json
 import time
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,7 +41,7 @@ class Stages:
     SAVED = ("finished",)
 
     def __post_init__(self) -> None:
-        self.finished: list[str] = []
+        self.finished: dict[str, float] = {}  # It has each stage's share of `amount`.
         self.holders: Sequence[Any] = [self]
         self.saved_at = time.monotonic()
 
@@ -60,22 +60,22 @@ class Stages:
                 setattr(holder, name, state[key].to(now.device, copy=True))
             else:
                 setattr(holder, name, json.loads(as_bytes(state[key])))
+        self.meter.advance(sum(self.finished.values()) * self.amount, is_skipped=True)
 
-    def skips(self, name: str, share: float = 0) -> bool:
-        """Return whether an interrupted audit finished this stage, and if so count it as done."""
-        if is_finished := name in self.finished:
-            self.meter.advance(share * self.amount, is_skipped=True)
-        return is_finished
+    def run(
+        self, names: Sequence[str], shares: Mapping[str, float], attack: Callable[[str], None]
+    ) -> None:
+        """Call `attack` with the name of each unfinished stage, and save the state after each.
 
-    @contextmanager
-    def running(self, name: str, share: float = 0) -> Iterator[None]:
-        """Seed the block, and save the state after it. `share` is its usual part of the time."""
-        with seeded(zlib.crc32(f"{self.seed} {name}".encode()), self.device):
-            yield
-        self.finished.append(name)
-        if self.work:
-            self._save(self.work)
-        self.meter.advance(share * self.amount)
+        `shares` has the stages' usual parts of the time. A stage that it lacks counts for nothing.
+        """
+        for name in [name for name in names if name not in self.finished]:
+            with seeded(zlib.crc32(f"{self.seed} {name}".encode()), self.device):
+                attack(name)
+            self.finished[name] = shares.get(name, 0)
+            if self.work:
+                self._save(self.work)
+            self.meter.advance(self.finished[name] * self.amount)
 
     def _save(self, work: Work) -> None:
         state = {key: _tensor(getattr(*place)) for key, *place in self._attributes()}
