@@ -18,7 +18,7 @@ from gccs_plugin._support.preprocessing import Preprocessing, Statistics
 from ..storage.records import weights_digest
 from .attacks.schedule import DEFAULT_EFFORT
 from .audit import Audit
-from .images import Chunks, Targets
+from .images import Chunks, for_each_image
 from .input_check import StatedInput
 from .reports import AuditReport, DistanceReport, Provenance, preprocessing_record
 from .saving import Findings
@@ -70,10 +70,9 @@ def audit(
         effort: "quick" stops before the long runs of "standard", and "thorough" goes on from its
             end, at several times the cost. More effort is never weaker on any image.
     """
-    stated = StatedInput.checked(normalize, channel_order, classes)
-    plan = Audit([eps], norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
-    found = _findings(plan, stated, model, surrogate, x, y, already_normalized=already_normalized)
-    return found.reports[0]
+    stated = StatedInput(normalize, channel_order, classes, already_normalized)
+    plan = Audit([eps], norm, batch_size, seed, effort, targets, surrogate)
+    return _findings(plan, stated, model, x, y).reports[0]
 
 
 def curve(
@@ -97,10 +96,9 @@ def curve(
     budgets = eps.tolist() if isinstance(eps, Tensor) else eps
     if not isinstance(budgets, Iterable) or not (budgets := list(budgets)):
         raise ValueError(f"curve needs a list of budgets, such as eps=[0.01, 0.02]; got {eps!r}.")
-    stated = StatedInput.checked(normalize, channel_order, classes)
-    plan = Audit(budgets, norm, batch_size, seed, effort, targets=Targets.checked(targets, x))
-    found = _findings(plan, stated, model, surrogate, x, y, already_normalized=already_normalized)
-    return found.reports
+    stated = StatedInput(normalize, channel_order, classes, already_normalized)
+    plan = Audit(budgets, norm, batch_size, seed, effort, targets, surrogate)
+    return _findings(plan, stated, model, x, y).reports
 
 
 def distances(
@@ -123,10 +121,9 @@ def distances(
 
     The arguments are those of `audit`. A model whose outputs are random is refused.
     """
-    stated = StatedInput.checked(normalize, channel_order, classes)
-    wanted = Targets.checked(targets, x)
-    plan = Audit([], norm, batch_size, seed, effort, targets=wanted, finds_distances=True)
-    found = _findings(plan, stated, model, surrogate, x, y, already_normalized=already_normalized)
+    stated = StatedInput(normalize, channel_order, classes, already_normalized)
+    plan = Audit([], norm, batch_size, seed, effort, targets, surrogate, finds_distances=True)
+    found = _findings(plan, stated, model, x, y)
     assert found.distances is not None
     return found.distances
 
@@ -147,34 +144,22 @@ def audit_as_it_is(
     return plan.run(model, Chunks(x, y)).reports[0]
 
 
-def _findings(
-    plan: Audit,
-    stated: StatedInput,
-    model: nn.Module,
-    surrogate: nn.Module | None,
-    x: Any,
-    y: Any,
-    *,
-    already_normalized: bool,
-) -> Findings:
+def _findings(plan: Audit, stated: StatedInput, model: nn.Module, x: Any, y: Any) -> Findings:
     """Audit the model with the input that the user stated, and record what was audited."""
-    statistics = stated.preprocessing.statistics
-    if already_normalized and statistics is None:
-        raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
+    if plan.targets is not None and isinstance(x, Tensor) and x.ndim:
+        for_each_image(plan.targets, len(x))  # A wrong number should not wait for the attacks.
+    if plan.surrogate is not None:
+        plan.surrogate = stated.prepared(plan.surrogate)
     network = as_module(model)
-    findings = plan.run(
-        stated.prepared(network),
-        Chunks(x, y, statistics if already_normalized else None),
-        None if surrogate is None else stated.prepared(surrogate),
-        partial(stated.check, network),
-    )
+    chunks = Chunks(x, y, stated.preprocessing.statistics if stated.already_normalized else None)
+    findings = plan.run(stated.prepared(network), chunks, partial(stated.check, network))
     provenance = Provenance(
         type(model).__name__,
         weights_digest(network),
         preprocessing_record(network, stated.preprocessing, findings.every_report[0].image_shape),
         plan.effort,
         plan.seed,
-        outputs=stated.classes,
+        outputs=stated.outputs,
     )
     return findings.with_fields(provenance=provenance)
 
@@ -220,8 +205,7 @@ def as_torchattack(
             if self.targeted:
                 targets = self.get_target_label(images, labels)
                 labels = self.get_output_with_eval_nograd(images).argmax(dim=1)
-            wanted = Targets.checked(targets)
-            plan = Audit([self.eps], self.norm, batch_size, seed, self.effort, targets=wanted)
+            plan = Audit([self.eps], self.norm, batch_size, seed, self.effort, targets)
             self.report = plan.run(network, Chunks(images, labels)).reports[0]
             return self.report.adversarial
 
@@ -293,8 +277,7 @@ def as_art_attack(
 
         def _plan(self, targets: np.ndarray | None) -> Audit:
             budget = float(self.eps) / (1 if self.norm == "l0" else network.width)
-            wanted = Targets.checked(targets)
-            return Audit([budget], self.norm, batch_size, seed, self.effort, targets=wanted)
+            return Audit([budget], self.norm, batch_size, seed, self.effort, targets)
 
     return AuditAttack()
 

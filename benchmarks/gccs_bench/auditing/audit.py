@@ -26,17 +26,17 @@ from .attacks.gradient_free import chances, likeliest
 from .attacks.model import ModelUnderAttack
 from .attacks.schedule import DEFAULT_EFFORT, EFFORTS
 from .cascade import DISTANCES, WORK_OF_DISTANCES, ChunkAttack
-from .images import Chunks, Targets, chunk_size
-from .input_check import InputCheck
+from .diagnosis import Examination
+from .images import Chunks, chunk_size, for_each_image, target_tensor, targets_of
 from .reports import AuditReport, DistanceReport
 from .saving import Findings
 from .stages import Stages
 from .tally import AttackResult, AttackTally, CleanTally
 from .warnings import (
     Advice,
-    Examination,
     attack_warnings,
     clean_warnings,
+    model_warnings,
     roughness_warnings,
     spared_by_stock_pgd,
 )
@@ -56,14 +56,17 @@ class Audit:
     batch_size: int | None = None
     seed: int = 0
     effort: str = DEFAULT_EFFORT
+    targets: Any = None  # This is one class, or one for each image. It is kept as a tensor.
+    surrogate: nn.Module | None = None  # This is a smooth version of the model.
     examples: Mapping[float, Mapping[str, Tensor]] = field(default_factory=dict)
-    targets: Targets | None = None
     finds_distances: bool = False  # `run` switches it off for a random model.
     work: Work | None = None  # Its key must cover the model and the model's code.
     tries_stock_pgd: bool = True  # The libraries' usual PGD is run only for a warning.
     advice: Advice = field(default_factory=Advice)
 
     def __post_init__(self) -> None:
+        if self.targets is not None:
+            self.targets = target_tensor(self.targets)
         self.measure = NORMS[self.norm]()
         self.budgets = [self.measure.checked(budget) for budget in self.budgets]
         if self.batch_size is not None:
@@ -71,6 +74,7 @@ class Audit:
         self.seed = check_count("seed", self.seed, 0)
         check_choice("effort", self.effort, EFFORTS)
         self.schedule = EFFORTS[self.effort]
+        self.remedy = f" {self.advice.on_gradients}" if self.surrogate is None else ""
         self.chunk_size: int | None = None
         self.is_shared = False
 
@@ -78,22 +82,21 @@ class Audit:
         self,
         model: nn.Module,
         chunks: Chunks,
-        smooth_model: nn.Module | None = None,
-        input_check: Callable[[ModelUnderAttack], InputCheck] | None = None,
+        input_check: Callable[[ModelUnderAttack], list[WarningRecord]] | None = None,
     ) -> Findings:
-        """Audit `model`, which takes images in [0, 1]. `smooth_model` is its surrogate."""
+        """Audit `model`, which takes images in [0, 1]. `input_check` gets the first chunk."""
         clean, on_input = CleanTally(), list[WarningRecord]()
         tallies = defaultdict[float | str, AttackTally](AttackTally)
         left_to_attack = 0 if self.is_shared else chunks.count or 0
-        with self._started(model, smooth_model, left_to_attack):
+        with self._started(model, left_to_attack):
             for images, labels in chunks.of_size(self.chunk_size):
                 start = len(clean.labels)
                 with self._surveyed(images, labels, start) as audited:
                     if input_check and not start:
-                        on_input += input_check(audited).run(audited)
-                    chance = self._look_over(audited)
-                    results = self._results(audited, chance, start)
-                clean.add(audited, chance)
+                        on_input += input_check(audited)
+                    self._look_over(audited)
+                    results = self._results(audited, start)
+                clean.add(audited)
                 for key, result in results.items():
                     tallies[key].add(result, audited)
         on_input += clean_warnings(
@@ -102,9 +105,7 @@ class Audit:
         reports = {key: self._report(key, tally, clean, on_input) for key, tally in tallies.items()}
         return Findings.of([reports[key] for key in self._keys])
 
-    def share(
-        self, model: nn.Module, images: Split, smooth_model: nn.Module | None, workers: Workers
-    ) -> None:
+    def share(self, model: nn.Module, images: Split, workers: Workers) -> None:
         """Attack the images in all the processes, and leave the results in the work store.
 
         Every process calls this. `run` then only collects the results, in the main process. With
@@ -118,11 +119,12 @@ class Audit:
         def attack(start: int) -> None:
             ((x, y),) = Chunks(images[start : start + size].batches(self.batch_size), None)
             with self._surveyed(x, y, start) as audited:
-                self._results(audited, self._look_over(audited), start, stores=True)
+                self._look_over(audited)
+                self._results(audited, start, stores=True)
 
         tasks = [partial(attack, start) for start in range(0, len(images), size)]
         own_share = len(images) / min(workers.size, len(tasks))
-        with self._started(model, smooth_model, own_share if workers.is_main else 0):
+        with self._started(model, own_share if workers.is_main else 0):
             for _ in workers.run_each(tasks):
                 pass
         self.is_shared = True
@@ -151,20 +153,17 @@ class Audit:
         return len(set(self.budgets) - {0}) + (WORK_OF_DISTANCES if self.finds_distances else 0)
 
     @contextmanager
-    def _started(
-        self, model: nn.Module, smooth_model: nn.Module | None, images: float
-    ) -> Iterator[None]:
+    def _started(self, model: nn.Module, images: float) -> Iterator[None]:
         """Guard the models for the block, and show a progress bar for this number of images."""
-        scales, has_surrogate = self.budgets or [_UNKNOWN_SCALE], smooth_model is not None
-        self.examination = Examination(self.measure, scales, self.seed, has_surrogate, self.advice)
         self.previous_batch_size: int | None = None
         with ExitStack() as stack:
             self.meter = stack.enter_context(Meter("Audit", self._work_per_image * images))
             self.network = stack.enter_context(under_attack(model, self.seed))
             self.network.register_forward_pre_hook(tick)  # Other processes watch for progress.
-            self.surrogate = None
-            if smooth_model is not None:
-                self.surrogate = stack.enter_context(under_attack(smooth_model, self.seed))
+            surrogate, scales = None, self.budgets or [_UNKNOWN_SCALE]
+            if self.surrogate is not None:
+                surrogate = stack.enter_context(under_attack(self.surrogate, self.seed))
+            self.examination = Examination(self.measure, scales, self.seed, surrogate)
             yield
 
     @contextmanager
@@ -179,30 +178,28 @@ class Audit:
             yield audited
             self.previous_batch_size = audited.batch_size
 
-    def _look_over(self, audited: ModelUnderAttack) -> Tensor | None:
-        """Refuse what cannot be audited. For a random model, return each expected accuracy."""
+    def _look_over(self, audited: ModelUnderAttack) -> None:
+        """Refuse what cannot be audited, and measure a random model's expected accuracies."""
         if self.previous_batch_size is None:  # The first chunk is enough for these checks.
             self.measure.checked(max(self.budgets, default=0), audited.x[0].numel())
-            if self.surrogate is not None:
-                _check_surrogate(self.surrogate, audited)
-            self.examination.glance_at(audited)
+            if self.examination.surrogate:
+                _check_surrogate(self.examination.surrogate, audited)
             self.finds_distances &= not audited.is_random
         if not audited.is_random:
-            return None
-        if self.targets or not self.budgets:
+            return
+        if self.targets is not None or not self.budgets:
             raise ValueError(
                 "The model's outputs are random, so an image has no single prediction, and neither "
                 "a distance nor a target makes sense. Audit it at a budget, without targets."
             )
-        chance = chances(audited, audited.x)
-        audited.correct = likeliest(chance, torch.ones_like(audited.correct))
-        return chance
+        audited.chances = chances(audited, audited.x)
+        audited.correct = likeliest(audited.chances, torch.ones_like(audited.correct))
 
-    def _results(
-        self, audited: ModelUnderAttack, chance: Tensor | None, start: int, *, stores: bool = False
-    ) -> Results:
+    def _results(self, audited: ModelUnderAttack, start: int, *, stores: bool = False) -> Results:
         """Return a chunk's results from the work store, or else attack the chunk."""
-        aimed = audited.aimed_at(self.targets.of(audited, start)) if self.targets else audited
+        aimed = audited
+        if self.targets is not None:
+            aimed = audited.aimed_at(targets_of(audited, self.targets, start))
         work = self._work_for(aimed, start)
         if work and (stored := self._stored(work)):
             if not self.is_shared:
@@ -210,7 +207,7 @@ class Audit:
             self.meter.advance(self._work_per_image * len(audited.x), is_skipped=True)
             return stored
         stages = Stages(self.seed + start, audited.device, self.meter, len(audited.x), work)
-        results = self._attack(audited, aimed, chance, stages)
+        results = self._attack(audited, aimed, stages)
         if work and stores:
             for key, result in results.items():
                 result.store_in(work.under("result", key))
@@ -241,28 +238,20 @@ class Audit:
         return work.under(_checksum(margins))
 
     def _attack(
-        self,
-        audited: ModelUnderAttack,
-        aimed: ModelUnderAttack,
-        chance: Tensor | None,
-        stages: Stages,
+        self, audited: ModelUnderAttack, aimed: ModelUnderAttack, stages: Stages
     ) -> Results:
         """Run the attacks on one chunk. `aimed` is `audited` with the attacker's targets."""
-        attack = ChunkAttack(
-            audited, aimed, self.schedule, self.examination, self.surrogate, self.examples, stages
-        )
-        searches, chance_at, nearest = attack.run(
-            self.budgets, chance, finds_distances=self.finds_distances
-        )
         examination, results = self.examination, Results()
+        attack = ChunkAttack(audited, aimed, self.schedule, examination, self.examples, stages)
+        searches = attack.at_budgets(sorted(set(self.budgets)))
+        nearest = attack.smallest_perturbations(searches) if self.finds_distances else None
+        warnings = list(model_warnings(audited, examination, self.remedy))
         if nearest is not None:
-            results[DISTANCES] = AttackResult.of_distances(nearest, examination.warnings)
+            results[DISTANCES] = AttackResult.of_distances(nearest, warnings)
         for search in searches:
             spared = spared_by_stock_pgd(search) if self.tries_stock_pgd else 0
-            rough = roughness_warnings(search, examination.so_far(search.eps), examination.remedy)
-            results[search.eps] = AttackResult.at_budget(
-                search, chance_at.get(search.eps), [*examination.warnings, *rough], spared
-            )
+            rough = roughness_warnings(search, examination.so_far(search.eps), self.remedy)
+            results[search.eps] = AttackResult.at_budget(search, [*warnings, *rough], spared)
         return results
 
     def _report(
@@ -275,7 +264,7 @@ class Audit:
             "correct": clean.correct,
             "labels": clean.labels,
             "adversarial": result.adversarial,
-            "targets": self.targets.for_all(count) if self.targets else None,
+            "targets": None if self.targets is None else for_each_image(self.targets, count),
             "predictions": (clean.predictions, result.predictions),
             "shown_images": tally.shown_images,
         }
@@ -285,9 +274,9 @@ class Audit:
             eps=key,
             survived=result.survived,
             by_attack={name: left / count for name, left in result.counts.left_after.items()},
-            warnings=[*warnings, *attack_warnings(result, self.examination.remedy)],
+            warnings=[*warnings, *attack_warnings(result, self.remedy)],
             sizes=result.sizes,
-            chances=(torch.cat(clean.chances), result.chances) if clean.chances else None,
+            chances=(clean.chances, result.chances) if len(clean.chances) else None,
             images_sha256=clean.identity,
             **shared,
         )

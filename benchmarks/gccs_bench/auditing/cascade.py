@@ -10,7 +10,7 @@ from torch import Tensor
 from .attacks.gradient import GradientSource, ascend_margin, own_source
 from .attacks.gradient_free import enumerate_changes, is_affordable, settle, square_search
 from .attacks.minimum_norm import MinimumNormAttack
-from .attacks.model import ModelUnderAttack, Network
+from .attacks.model import ModelUnderAttack
 from .attacks.restarts import GradientStages
 from .attacks.schedule import (
     BYPASS,
@@ -27,11 +27,9 @@ from .attacks.schedule import (
     StepSchedule,
 )
 from .attacks.search import NearestExamples, Search
-from .diagnosis import Diagnosis
+from .diagnosis import Diagnosis, Examination
 from .distances import DistanceSearch
 from .stages import Stages
-from .surrogates import indirect_sources
-from .warnings import Examination
 
 DISTANCES = "distances"
 # On the progress bar, the search for smallest perturbations counts as this many budgets.
@@ -70,25 +68,25 @@ class ChunkAttack:
     aimed: ModelUnderAttack
     effort: Effort
     examination: Examination
-    surrogate: Network | None
     examples: Mapping[float, Mapping[str, Tensor]]
     stages: Stages
 
-    def run(
-        self, budgets: list[float], chance: Tensor | None, *, finds_distances: bool
-    ) -> tuple[list[Search], dict[float, Tensor], NearestExamples | None]:
-        """Return each budget's search, a random model's chances there, and the nearest examples.
+    def at_budgets(self, budgets: list[float]) -> list[Search]:
+        """Attack at each of the ascending budgets, and return the searches."""
+        if not self.aimed.is_random:
+            return self._searches(budgets)
+        searches: list[Search] = []
+        for budget in budgets:  # Each is settled before the next one starts from its examples.
+            (search,) = self._searches([budget], searches[-1] if searches else None)
+            diagnosis, draws = self.examination.probed(self.audited, budget), self.effort.draws
+            indirect = self.examination.indirect_sources(self.aimed, diagnosis, budget, draws)
+            own = [] if self.aimed.gradient_failure else [own_source(self.aimed)]
+            settle(search, [*own, *chain.from_iterable(indirect.values())])
+            searches.append(search)
+        return searches
 
-        For a random model, `chance` is each clean image's chance of being classified correctly.
-        """
-        budgets = sorted(set(budgets))
-        if chance is not None:
-            return *self._of_random_model(budgets, chance), None
-        searches = self._at_budgets(budgets)
-        return searches, {}, self._smallest_perturbations(searches) if finds_distances else None
-
-    def _at_budgets(self, budgets: list[float], smaller: Search | None = None) -> list[Search]:
-        """Attack at each of the ascending budgets, and return the searches.
+    def _searches(self, budgets: list[float], smaller: Search | None = None) -> list[Search]:
+        """Run the cascades at these budgets, which go on from the search at a `smaller` one.
 
         Each effort ends at all budgets before the next begins. So the work of a lower effort is
         exactly the beginning of a higher one's, however many budgets there are.
@@ -116,35 +114,14 @@ class ChunkAttack:
                 search.finish(name)
         return searches
 
-    def _of_random_model(
-        self, budgets: list[float], chance: Tensor
-    ) -> tuple[list[Search], dict[float, Tensor]]:
-        """Return each budget's search, and each image's chance of being classified correctly."""
-        searches, chances, norm = list[Search](), {}, self.examination.norm
-        for budget in budgets:
-            smaller = searches[-1] if searches else None
-            (search,) = self._at_budgets([budget], smaller)
-            diagnosis = self.examination.probed(self.audited, budget)
-            indirect = indirect_sources(
-                self.aimed, diagnosis, self.surrogate, norm, budget, self.effort.draws
-            )
-            own = [] if self.aimed.gradient_failure else [own_source(self.aimed)]
-            images = smaller.adversarial if smaller else self.aimed.x
-            sources = [*own, *chain.from_iterable(indirect.values())]
-            chances[budget] = chance = settle(search, sources, images, chance)
-            searches.append(search)
-        return searches, chances
-
-    def _smallest_perturbations(self, searches: list[Search]) -> NearestExamples:
+    def smallest_perturbations(self, searches: list[Search]) -> NearestExamples:
         """Find the nearest examples, and share them with the searches so that the figures agree."""
         norm = self.examination.norm
         nearest = NearestExamples(self.aimed, norm)
         diagnosis = self.examination.probed(self.audited, self.examination.budgets[0])
         own = MinimumNormAttack(nearest, own_source(self.aimed))
         for effort in filter(None, [self.effort.builds_on, self.effort]):
-            indirect = indirect_sources(
-                self.aimed, diagnosis, self.surrogate, norm, 0, effort.draws
-            )
+            indirect = self.examination.indirect_sources(self.aimed, diagnosis, 0, effort.draws)
             stages = self._stages_of(effort, DISTANCES, WORK_OF_DISTANCES)
             DistanceSearch(own, effort, diagnosis, indirect).run(stages)
         for search in searches:
@@ -158,7 +135,7 @@ class ChunkAttack:
 
     def _begun(self, search: Search, effort: Effort) -> "Cascade":
         """Return this effort's cascade, after its short stages."""
-        cascade = Cascade(search, effort, self._stages_of(effort, search.eps), self.surrogate)
+        cascade = Cascade(search, effort, self._stages_of(effort, search.eps))
         cascade.run_short_stages(self.examination, self.audited)
         return cascade
 
@@ -183,12 +160,12 @@ class Cascade:
     search: Search
     effort: Effort
     stages: Stages
-    surrogate: Network | None
 
     def __post_init__(self) -> None:
         self.own = GradientStages(self.search, own_source(self.search.model), self.effort)
         self.stages.resume(self.search, self.own)
         self.diagnosis = Diagnosis()
+        self.indirect: dict[str, list[GradientSource]] = {}
 
     def run_short_stages(self, examination: Examination, audited: ModelUnderAttack) -> None:
         """Run the stages before the long rounds, or all of them if those alone could mislead."""
@@ -199,9 +176,11 @@ class Cascade:
         left = search.left_after.get(THOROUGH if self.effort.builds_on else MARGIN)
         if left != 0 or model.gradient_failure or model.is_random:
             self.diagnosis = examination.probed(audited, search.eps)
+        draws = self.effort.draws
+        self.indirect = examination.indirect_sources(model, self.diagnosis, search.eps, draws)
         names = self._stage_names()
         is_blind = model.gradient_failure or (search.without_gradient & search.still_robust).any()
-        if is_blind or model.is_random or self._indirect():
+        if is_blind or model.is_random or self.indirect:
             self._run(names)
         else:
             self._run([name for name in names if name in (MARGIN, TARGETED, RESTARTS)])
@@ -209,18 +188,12 @@ class Cascade:
     def run_remaining_stages(self) -> None:
         self._run(self._stage_names())
 
-    def _indirect(self) -> dict[str, list[GradientSource]]:
-        search, draws = self.search, self.effort.draws
-        return indirect_sources(
-            search.model, self.diagnosis, self.surrogate, search.norm, search.eps, draws
-        )
-
     def _stage_names(self) -> list[str]:
         own = () if self.search.model.gradient_failure else WHITE_BOX
         if is_affordable(self.search, self.effort.enumerated_bytes):
             # It tries all that the gradient-free search would, and leaves restarts little to do.
-            return [*own[:2], EXHAUSTIVE, *self._indirect()]
-        return [*own, *self._indirect(), GRADIENT_FREE]
+            return [*own[:2], EXHAUSTIVE, *self.indirect]
+        return [*own, *self.indirect, GRADIENT_FREE]
 
     def _run(self, names: list[str]) -> None:
         """Run those of these stages that have not run yet."""
@@ -246,7 +219,7 @@ class Cascade:
         else:
             if stage == PATHS:
                 self._attack_each_path_alone()
-            for source in self._indirect()[stage]:
+            for source in self.indirect[stage]:
                 self._run_gradient_stages(self.search, source)
 
     def _run_gradient_stages(self, search: Search, source: GradientSource) -> None:

@@ -1,19 +1,23 @@
-"""Finding out whether a model's gradients can be trusted."""
+"""Finding out whether a model's gradient can be trusted, and what to follow if it cannot."""
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from gccs_adapters.guard import Guarded, seeded
 from gccs_plugin._support.devices import to_device
 from gccs_plugin.adversarial.ascent import margins
 from gccs_plugin.adversarial.norms import Linf, Norm
 
 from .attacks.bypass import bypassed, has_steps
+from .attacks.gradient import GradientSource, ascend_margin, own_source
 from .attacks.model import JITTER, ModelUnderAttack, Network
 from .attacks.paths import Path, other_paths
+from .attacks.schedule import AVERAGED, BYPASS, PATHS, TRANSFER, StepSchedule
+from .attacks.search import Search
 
 # Each step size is tried on this many images and directions, at two passes for each pair.
 _IMAGES, _DIRECTIONS = 12, 4
@@ -29,6 +33,13 @@ _LONGEST_STEP = 4 / 255
 _ROUNDING_STEPS = 4
 # A bypass has explained an error if it leaves less than this share of it.
 _MENDED = 0.75
+# This many images are attacked with no limit on the perturbation.
+_UNBOUNDED_IMAGES = 16
+# No one step size suits every model, so each of them gets up to three runs.
+_UNBOUNDED_RUNS = [StepSchedule(20, first_step) for first_step in (0.25, 1.0, 0.1)]
+# A rough gradient is averaged over points that differ by this share of what the budget allows each
+# pixel. A wider average cancels coarser ripples, but also blurs the true gradient.
+_BLUR = 0.25
 
 
 @dataclass(frozen=True)
@@ -66,9 +77,64 @@ class Diagnosis:
     def is_misleading(self) -> bool:
         return self.is_wrong or self.is_rough
 
-    @property
-    def needs_averaging(self) -> bool:
-        return self.is_rough or (self.is_wrong and not self.bypassed)
+
+@dataclass
+class Examination:
+    """Diagnoses a model's gradient once in an audit, when an attack first needs that.
+
+    Attributes:
+        surrogate: The user's smooth version of the model, if there is one.
+        withstood_any_change: For a few images, whether even an attack with no limit failed.
+    """
+
+    norm: Norm
+    budgets: list[float]
+    seed: int
+    surrogate: Guarded | None
+
+    def __post_init__(self) -> None:
+        self.diagnoses: dict[float, Diagnosis] = {}
+        self.withstood_any_change = torch.zeros(0, dtype=torch.bool)
+
+    def probed(self, model: ModelUnderAttack, budget: float) -> Diagnosis:
+        """Return the diagnosis at this budget. The first call probes the model for all of them."""
+        if not self.diagnoses:
+            with seeded(self.seed, model.device):
+                self.diagnoses = model.batch.retry(lambda: diagnose(model, self.norm, self.budgets))
+                if not model.gradient_failure:
+                    self.withstood_any_change = _withstand_any_change(model)
+        return self.diagnoses[budget]
+
+    def so_far(self, budget: float) -> Diagnosis:
+        """Return the diagnosis at this budget, or one with no fault if nothing was probed yet."""
+        return self.diagnoses.get(budget, Diagnosis())
+
+    def indirect_sources(
+        self, model: ModelUnderAttack, diagnosis: Diagnosis, eps: float, draws: int
+    ) -> dict[str, list[GradientSource]]:
+        """Return the ways around the model's own gradient, by the names of their stages."""
+        own, sources, copy = own_source(model), {}, diagnosis.bypassed
+        if self.surrogate:
+            sources[TRANSFER] = [replace(own, surrogate=self.surrogate)]
+        if copy:
+            sources[BYPASS] = [replace(own, surrogate=copy)]
+        if diagnosis.paths:
+            sources[PATHS] = [replace(own, surrogate=path) for path in diagnosis.paths]
+        if diagnosis.is_rough or (diagnosis.is_wrong and not copy):
+            blur = max(_BLUR * self.norm.spread_evenly(eps, model.x[0].numel()), diagnosis.step)
+            sources[AVERAGED] = [replace(own, surrogate=copy, draws=2 * draws, blur=blur)]
+        return sources
+
+
+def _withstand_any_change(model: ModelUnderAttack) -> Tensor:
+    """Run the sanity check of Carlini et al. (2019), and return which images it left robust."""
+    search = Search(model, Linf.largest_eps, Linf())
+    sample, source = search.rows()[:_UNBOUNDED_IMAGES], own_source(model)
+    for number, schedule in enumerate(_UNBOUNDED_RUNS):
+        if number == 1 and search.still_robust[sample].any():
+            source = source.smoothed_for(search.norm, search.eps)
+        ascend_margin(search, sample, schedule, source)
+    return search.still_robust[sample]
 
 
 def diagnose(

@@ -121,10 +121,10 @@ class AuditedModel:
             raise ValueError(f"{source.name}: {error}") from error
         return replace(self, warnings=[*self.warnings, *found])
 
-    def findings(self, plan: Audit, surrogate: nn.Module | None = None) -> Findings:
+    def findings(self, plan: Audit) -> Findings:
         """Run the audit, and add the class names, the provenance and the data's warnings."""
         chunks = Chunks(self.images.batches(plan.batch_size), None, count=len(self.images))
-        found = plan.run(self.opened.model, chunks, surrogate).with_fields(
+        found = plan.run(self.opened.model, chunks).with_fields(
             class_names=self.opened.class_names, provenance=self._provenance(plan)
         )
         reports = [

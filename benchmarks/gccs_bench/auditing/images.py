@@ -124,39 +124,29 @@ def _unpacked(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
-class Targets:
-    """Holds one target class, or one for each image."""
+def target_tensor(given: Any) -> Tensor:
+    """Return a copy of the user's targets, which are one class or one for each image."""
+    try:
+        return torch.as_tensor(given).detach().cpu().clone()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"targets must be one class index, or one for each image; got {describe(given)}."
+        ) from error
 
-    def __init__(self, given: Any) -> None:
-        try:
-            self.classes = torch.as_tensor(given).detach().cpu().clone()
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"targets must be one class index, or one for each image; got {describe(given)}."
-            ) from error
 
-    @classmethod
-    def checked(cls, given: Any, images: object = None) -> "Targets | None":
-        """Return the targets, if any. Their number is checked at once if `images` is a tensor."""
-        if given is None:
-            return None
-        targets = cls(given)
-        if isinstance(images, Tensor) and images.ndim:
-            targets.for_all(len(images))
-        return targets
+def targets_of(chunk: ModelUnderAttack, targets: Tensor, start: int) -> Tensor:
+    """Return the targets of a chunk that has `start` images before it."""
+    count = len(chunk.x)
+    if targets.ndim and len(targets) < start + count:
+        raise ValueError(f"There are {len(targets)} targets, but more images than that.")
+    classes = targets[start : start + count] if targets.ndim else targets.repeat(count)
+    return checked_labels(classes, count, chunk.num_classes, "targets")
 
-    def of(self, chunk: ModelUnderAttack, start: int) -> Tensor:
-        """Return the targets of a chunk that has `start` images before it."""
-        count = len(chunk.x)
-        if self.classes.ndim and len(self.classes) < start + count:
-            raise ValueError(f"There are {len(self.classes)} targets, but more images than that.")
-        classes = self.classes[start : start + count] if self.classes.ndim else self.for_all(count)
-        return checked_labels(classes, count, chunk.num_classes, "targets")
 
-    def for_all(self, count: int) -> Tensor:
-        """Return a target for each of `count` images, or raise if their numbers differ."""
-        if not self.classes.ndim:
-            return self.classes.repeat(count)
-        if len(self.classes) != count:
-            raise ValueError(f"There are {len(self.classes)} targets for {count} images.")
-        return self.classes.flatten().long()
+def for_each_image(targets: Tensor, count: int) -> Tensor:
+    """Return a target for each of `count` images, or raise if their numbers differ."""
+    if not targets.ndim:
+        return targets.repeat(count)
+    if len(targets) != count:
+        raise ValueError(f"There are {len(targets)} targets for {count} images.")
+    return targets.flatten().long()

@@ -15,14 +15,7 @@ import scipy
 import torch
 from torch import Tensor, nn
 
-from gccs_adapters.guard import (
-    SelectedOutputs,
-    abstains,
-    as_module,
-    normalises_itself,
-    preprocessed,
-    seeded,
-)
+from gccs_adapters.guard import SelectedOutputs, abstains, normalises_itself, preprocessed, seeded
 from gccs_plugin._support.checks import check_choice
 from gccs_plugin._support.networks import is_untrained
 from gccs_plugin._support.preprocessing import (
@@ -344,7 +337,7 @@ def _changes(old: Preprocessing, new: Preprocessing) -> tuple[str, ...]:
     return tuple(name for name in differs if differs[name])
 
 
-def text_orders(labels: int) -> list[Tensor]:
+def _text_orders(labels: int) -> list[Tensor]:
     """Return the orders that arise when the classes 0, 1, … 10 are sorted as text on one side."""
     as_text = torch.tensor(sorted(range(labels), key=str))
     return [as_text, as_text.argsort()] if labels > 10 else []
@@ -353,56 +346,51 @@ def text_orders(labels: int) -> list[Tensor]:
 _MOST_SHOWN = 100  # The advice for `classes=` lists at most this many outputs.
 
 
-@dataclass(frozen=True)
+@dataclass
 class StatedInput:
     """Holds the arguments of `audit` that describe the input. One that was left out is None."""
 
     normalize: Statistics | Literal[False] | None
     channel_order: str | None
-    classes: list[int] | None
+    classes: Iterable[int] | None
+    already_normalized: bool
 
-    @classmethod
-    def checked(
-        cls,
-        normalize: Statistics | Literal[False] | None,
-        channel_order: str | None,
-        classes: Iterable[int] | None,
-    ) -> "StatedInput":
-        if channel_order is not None:
-            check_choice("channel_order", channel_order, ("rgb", "bgr"))
-        return cls(normalize, channel_order, None if classes is None else _outputs(classes))
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        return replace(Preprocessing.given(self.normalize), bgr=self.channel_order == "bgr")
+    def __post_init__(self) -> None:
+        if self.channel_order is not None:
+            check_choice("channel_order", self.channel_order, ("rgb", "bgr"))
+        self.outputs = None if self.classes is None else _outputs(self.classes)
+        colours = Preprocessing.given(self.normalize)
+        self.preprocessing = replace(colours, bgr=self.channel_order == "bgr")
+        if self.already_normalized and colours.statistics is None:
+            raise ValueError("already_normalized=True needs normalize=(mean, std), to undo it.")
 
     def prepared(self, model: nn.Module) -> nn.Module:
         """Return the model with the stated preprocessing and choice of outputs."""
         model = preprocessed(model, self.preprocessing)
-        return model if self.classes is None else SelectedOutputs(model, self.classes)
+        return model if self.outputs is None else SelectedOutputs(model, self.outputs)
 
-    def check(self, model: nn.Module, audited: ModelUnderAttack) -> InputCheck:
-        """Return the check of this input, whose advice names the arguments of `audit`."""
+    def check(self, model: nn.Module, audited: ModelUnderAttack) -> list[WarningRecord]:
+        """Run the check of this input, with advice that names the arguments of `audit`."""
         values = {
             NORMALISATION: self.normalize,
             CHANNEL_ORDER: self.channel_order,
             CLASS_ORDER: self.classes,
         }
-        labels, is_inside = int(audited.y.max()) + 1, normalises_itself(as_module(model))
+        labels, is_inside = int(audited.y.max()) + 1, normalises_itself(model)
         return InputCheck(
             self.preprocessing,
             partial(self._arguments_for, labels, audited.num_classes),
             frozenset(name for name, value in values.items() if value is not None),
             recorded=frozenset({CHANNEL_ORDER} if is_inside else ()),
             normalises_itself=is_inside,
-            orders=text_orders(audited.num_classes),
-        )
+            orders=_text_orders(audited.num_classes),
+        ).run(audited)
 
     def _arguments_for(
         self, labels: int, outputs: int, chosen: Alternative, changes: Collection[str]
     ) -> str:
         """Return the arguments of `audit` that state these properties of the chosen input."""
-        steps, arguments, now = chosen.preprocessing, [], self.classes or range(outputs)
+        steps, arguments, now = chosen.preprocessing, [], self.outputs or range(outputs)
         if NORMALISATION in changes:
             arguments.append(_normalize_argument(steps))
         if CHANNEL_ORDER in changes:

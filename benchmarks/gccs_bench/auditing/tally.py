@@ -65,14 +65,14 @@ class CleanTally:
     predictions: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     correct: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
     top_gaps: Tensor = field(default_factory=lambda: torch.zeros(0))
-    chances: list[Tensor] = field(default_factory=list)  # Only a random model has these.
+    chances: Tensor = field(default_factory=lambda: torch.zeros(0))  # Only a random model has any.
     brightest: float = 0.0
     num_classes: int = 0
     abstains: bool = False
     _pixels: "hashlib._Hash" = field(default_factory=hashlib.sha256)
 
-    def add(self, model: ModelUnderAttack, chances: Tensor | None) -> None:
-        self.chances += [] if chances is None else [chances]
+    def add(self, model: ModelUnderAttack) -> None:
+        self.chances = torch.cat([self.chances, model.chances])
         self.correct = torch.cat([self.correct, model.correct])
         self.labels = torch.cat([self.labels, model.y])
         self.predictions = torch.cat([self.predictions, _reported(model.predictions, model)])
@@ -125,7 +125,7 @@ class AttackResult:
 
     @classmethod
     def at_budget(
-        cls, search: Search, chances: Tensor | None, warnings: list[WarningRecord], spared: int
+        cls, search: Search, warnings: list[WarningRecord], spared: int
     ) -> "AttackResult":
         """Return a search's result. `spared` counts the images on which only plain PGD failed."""
         sizes = torch.zeros(len(search.adversarial))
@@ -137,8 +137,7 @@ class AttackResult:
             warnings, search.left_after, search.broken_by, attacked, blind, spared
         )
         predictions = _reported(search.predictions, search.model)
-        chances = torch.zeros(0) if chances is None else chances
-        return cls(counts, search.adversarial, search.survived, predictions, sizes, chances)
+        return cls(counts, search.adversarial, search.survived, predictions, sizes, search.chances)
 
     @classmethod
     def of_distances(

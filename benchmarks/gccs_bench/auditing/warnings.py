@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gccs_adapters.guard import seeded
 from gccs_plugin._support.gradients import is_quantised
-from gccs_plugin.adversarial.norms import Linf, Norm
 
 from ..measures import WarningRecord
-from .attacks.gradient import ascend_margin, own_source, survivors_of_stock_pgd
+from .attacks.gradient import survivors_of_stock_pgd
 from .attacks.gradient_free import MEASURING_DRAWS
 from .attacks.model import JITTER, ModelUnderAttack
-from .attacks.schedule import INDIRECT, MARGIN, PATHS, WHITE_BOX, StepSchedule
+from .attacks.schedule import INDIRECT, MARGIN, PATHS, WHITE_BOX
 from .attacks.search import Search
-from .diagnosis import Diagnosis, diagnose
+from .diagnosis import Diagnosis, Examination
 from .tally import AttackResult, CleanTally
 
 # Each of these thresholds trades missed faults against false alarms on sound models.
@@ -36,17 +34,20 @@ _LEAST_IMAGES = 3
 # An accuracy is near chance within this share of the way from guessing to 100%. It takes this many
 # images to tell.
 _NEAR_CHANCE, _LEAST_FOR_CHANCE = 0.15, 8
+# Gradients mislead if more than this share of the images withstand an attack with no limit.
+_UNBOUNDED_SHARE = 0.1
 # The images are probably scaled wrongly if no pixel is brighter than this.
 _DARK = 0.25
 
 
 def model_warnings(
-    model: ModelUnderAttack, diagnosis: Diagnosis, advice: str, *, has_surrogate: bool
+    model: ModelUnderAttack, examination: Examination, advice: str
 ) -> Iterator[WarningRecord]:
-    """Yield the warnings about how the model works, which the first images are enough to show."""
+    """Yield the warnings about how the model works, which hold at every budget."""
+    diagnosis = examination.so_far(examination.budgets[0])
     if model.gradient_failure:
         ran = ""
-        if has_surrogate:
+        if examination.surrogate:
             ran += "the surrogate's gradients and "
         if diagnosis.bypassed:
             ran += "gradients that bypass the non-differentiable steps and "
@@ -87,6 +88,14 @@ def model_warnings(
             "random outputs",
             f"the same image's outputs moved by {model.jitter:.2%} of their size "
             f"(threshold {JITTER:.1%}) {consequence}{baked}",
+        )
+    withstood = examination.withstood_any_change
+    if int(withstood.sum()) > _UNBOUNDED_SHARE * len(withstood):
+        yield WarningRecord(
+            "unbounded eps",
+            f"{int(withstood.sum())} of {len(withstood)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
+            "withstood gradient attacks that could change every pixel at will. The gradients "
+            f"mislead.{advice}",
         )
 
 
@@ -222,69 +231,3 @@ TABLE_ADVICE = Advice(
     "of your own can count towards the robust accuracy, as --attacks module:function.",
     "more --epochs; a --checkpoint may need --mean and --std, or --classes",
 )
-
-
-# This many images are attacked with no limit on the perturbation. If more than this share of them
-# withstand that, the gradients mislead.
-_UNBOUNDED_IMAGES, _UNBOUNDED_SHARE = 16, 0.1
-# No one step size suits every model, so each image gets up to three runs.
-_UNBOUNDED_RUNS = [StepSchedule(20, first_step) for first_step in (0.25, 1.0, 0.1)]
-
-
-@dataclass
-class Examination:
-    """Diagnoses a model's gradient at each budget, and holds the warnings that follow."""
-
-    norm: Norm
-    budgets: list[float]
-    seed: int
-    has_surrogate: bool
-    advice: Advice
-
-    def __post_init__(self) -> None:
-        self.remedy = "" if self.has_surrogate else f" {self.advice.on_gradients}"
-        self.diagnoses: dict[float, Diagnosis] = {}
-        self.warnings: list[WarningRecord] = []
-
-    def glance_at(self, model: ModelUnderAttack) -> None:
-        """Collect the warnings that need no probe."""
-        self.warnings = list(
-            model_warnings(model, Diagnosis(), self.remedy, has_surrogate=self.has_surrogate)
-        )
-
-    def probed(self, model: ModelUnderAttack, budget: float) -> Diagnosis:
-        """Return the diagnosis at this budget. The first call probes the model for all of them."""
-        if not self.diagnoses:
-            with seeded(self.seed, model.device):
-                found = model.batch.retry(lambda: diagnose(model, self.norm, self.budgets))
-                self.warnings = [
-                    *model_warnings(
-                        model, found[self.budgets[0]], self.remedy, has_surrogate=self.has_surrogate
-                    ),
-                    *self._unbounded_warnings(model),
-                ]
-            self.diagnoses = found
-        return self.diagnoses[budget]
-
-    def so_far(self, budget: float) -> Diagnosis:
-        """Return the diagnosis at this budget, or one with no fault if nothing was probed yet."""
-        return self.diagnoses.get(budget, Diagnosis())
-
-    def _unbounded_warnings(self, model: ModelUnderAttack) -> Iterator[WarningRecord]:
-        """Run the sanity check of Carlini et al. (2019): an unbounded attack must succeed."""
-        if model.gradient_failure:
-            return
-        search = Search(model, Linf.largest_eps, Linf())
-        sample, source = search.rows()[:_UNBOUNDED_IMAGES], own_source(model)
-        for number, schedule in enumerate(_UNBOUNDED_RUNS):
-            if number == 1 and search.still_robust[sample].any():
-                source = source.smoothed_for(search.norm, search.eps)
-            ascend_margin(search, sample, schedule, source)
-        left = int(search.still_robust[sample].sum())
-        if left > _UNBOUNDED_SHARE * len(sample):
-            yield WarningRecord(
-                "unbounded eps",
-                f"{left} of {len(sample)} images (threshold {_UNBOUNDED_SHARE:.0%}) "
-                "withstood gradient attacks that could change every pixel at will. The gradients "
-                f"mislead.{self.remedy}",
-            )

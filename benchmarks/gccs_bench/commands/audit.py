@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gccs_adapters.attacks.base import perturb
@@ -21,7 +20,6 @@ from gccs_plugin.adversarial.norms import NORMS
 
 from ..auditing.audit import Audit
 from ..auditing.from_files import AuditedModel, audited_models
-from ..auditing.images import Targets
 from ..auditing.reports import COMPARISON_RECORD
 from ..auditing.saving import RECORDS, Findings, audit_names, earlier_audit, replace_audit
 from ..data.dataset import DataSplits, ImagesInMemory, Split
@@ -65,8 +63,8 @@ def run(options: AuditCommand, command_line: str) -> str:
             # A wrong input should not wait for the other models' audits.
             models = [audited.with_checked_input(options.batch_size) for audited in models]
         found = [
-            _findings(audited, plan, surrogate, options, workers)
-            for audited, (plan, surrogate) in zip(models, plans, strict=True)
+            _findings(audited, plan, options, workers)
+            for audited, plan in zip(models, plans, strict=True)
         ]
         if not workers.is_main:
             return ""
@@ -161,8 +159,8 @@ def _budgets(options: AuditCommand, data: DataSplits, baseline: Baseline | None)
 
 def _plan(
     options: AuditCommand, audited: AuditedModel, baseline: Baseline | None, work: Work | None
-) -> tuple[Audit, nn.Module | None]:
-    """Make the remaining checks, and return the model's planned audit and its surrogate model."""
+) -> Audit:
+    """Make the remaining checks, and return the model's planned audit."""
     opened = audited.opened
     budgets = _budgets(options, opened.data, baseline)
     target = None if options.target_class is None else audited.label_of(options.target_class)
@@ -171,33 +169,29 @@ def _plan(
     surrogate, identity = opened.surrogate(options.surrogate) if options.surrogate else (None, [])
     if options.attacks:
         AutoAttack().check(opened.outputs)
-    plan = Audit(
+    return Audit(
         budgets,
         options.norm,
         options.batch_size,
         options.seed,
         options.effort,
-        targets=Targets.checked(target),
+        targets=target,
+        surrogate=surrogate,
         finds_distances=not options.eps or bool(baseline and baseline.distances),
         work=work and work.under(opened.identity, identity, placement(opened.model)[0].type),
     )
-    return plan, surrogate
 
 
 def _findings(
-    audited: AuditedModel,
-    plan: Audit,
-    surrogate: nn.Module | None,
-    options: AuditCommand,
-    workers: Workers,
+    audited: AuditedModel, plan: Audit, options: AuditCommand, workers: Workers
 ) -> Findings:
     """Audit one model in all the processes. Only the main process gets any reports."""
-    plan.share(audited.opened.model, audited.images, surrogate, workers)
+    plan.share(audited.opened.model, audited.images, workers)
     budgets = [eps for eps in plan.budgets if eps and options.attacks]
     theirs = {eps: _survivors_of_autoattack(audited, plan, eps, workers) for eps in budgets}
     if not workers.is_main:
         return Findings([])
-    ours = audited.findings(plan, surrogate)
+    ours = audited.findings(plan)
     reports = [
         replace(report, survived_autoattack=report.correct & theirs[report.eps])
         if report.eps in theirs

@@ -157,16 +157,16 @@ def likeliest(chance: Tensor, among: Tensor) -> Tensor:
     return chosen
 
 
-def settle(search: Search, sources: list[GradientSource], images: Tensor, chance: Tensor) -> Tensor:
-    """Choose a random model's final examples, and return its expected accuracy on each.
+def settle(search: Search, sources: list[GradientSource]) -> None:
+    """Choose a random model's final examples, and measure its expected accuracy on each.
 
-    `images` are the examples from the smaller budget, and `chance` is the expected accuracy on each
-    of them. The cascade stops at the decision boundary of the mean outputs, where half the draws
-    are still correct, and skips the images that the mean misclassifies. So every example is pushed
-    on from there, by expectation over transformation (Athalye et al. 2018) as in AutoAttack's
-    `rand` version.
+    The cascade stops at the decision boundary of the mean outputs, where half the draws are still
+    correct, and skips the images that the mean misclassifies. So every example is pushed on from
+    there, by expectation over transformation (Athalye et al. 2018) as in AutoAttack's `rand`
+    version. An image keeps its example from the smaller budget if that one does more harm.
     """
     model = search.model
+    images = search.smaller.adversarial if search.smaller else model.x
     candidates = [images, search.adversarial]
     for source in sources if search.eps else ():
         candidates.append(_pushed(search, replace(source, allows_bf16=True), candidates[-1]))
@@ -176,16 +176,15 @@ def settle(search: Search, sources: list[GradientSource], images: Tensor, chance
     for number, points in enumerate(candidates):
         search.adversarial[choice == number] = points[choice == number]
     measured = chances(model, search.adversarial)
-    no_worse = measured > chance
-    search.adversarial[no_worse] = images[no_worse]
-    measured = measured.minimum(chance)
+    is_weaker = measured > search.chances
+    search.adversarial[is_weaker] = images[is_weaker]
+    search.chances = measured.minimum(search.chances)
 
-    search.still_robust = likeliest(measured, search.attacked)
+    search.still_robust = likeliest(search.chances, search.attacked)
     for rows in model.pools(torch.arange(len(measured))):
         points = model.on_device(search.adversarial, rows)
         search.predictions[rows] = model.scores(points).argmax(dim=1)
-    search.left_after, search.broken_by = {EXPECTED: float(measured.sum())}, {}
-    return measured
+    search.left_after, search.broken_by = {EXPECTED: float(search.chances.sum())}, {}
 
 
 def _pushed(search: Search, source: GradientSource, starts: Tensor) -> Tensor:

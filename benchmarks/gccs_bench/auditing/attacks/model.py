@@ -213,6 +213,7 @@ class ModelUnderAttack:
             torch.cat(parts) for parts in zip(*batches, strict=True)
         )
         self.correct = self.predictions == self.y
+        self.chances = torch.zeros(0)  # For a random model, the audit measures each image's.
         self.margin, self.aim = self.competitor_margins[:, 0], Aim(self.y)
 
     def logits(self, points: Tensor, shortcuts: Shortcuts = NO_SHORTCUTS) -> Tensor:

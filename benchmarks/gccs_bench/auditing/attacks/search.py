@@ -35,6 +35,7 @@ class Search:
     Attributes:
         adversarial: Each image's adversarial example, or else the point with the highest margin.
         without_gradient: Whether the gradient at each clean image is zero or not finite.
+        chances: For a random model, each example's chance of being classified correctly.
         left_after: The number of robust images after each stage.
         broken_by: The number of successful attacks in each stage.
     """
@@ -55,8 +56,9 @@ class Search:
         self.model, self.eps, self.norm, self.smaller = model, eps, norm, smaller
         self.still_robust = self.attacked.clone()
         self.adversarial = (smaller.adversarial if smaller else model.x).clone()
-        self.margin = (smaller.margin if smaller else model.margin).clone()
-        self.predictions = (smaller.predictions if smaller else model.predictions).clone()
+        self.margin = (smaller or model).margin.clone()
+        self.predictions = (smaller or model).predictions.clone()
+        self.chances: Tensor = (smaller or model).chances
         self.without_gradient = torch.zeros_like(self.still_robust)
         self.left_after: dict[str, float] = {}
         self.broken_by: dict[str, int] = {}
