@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -161,7 +162,7 @@ def _findings(plan: Audit, stated: StatedInput, model: nn.Module, x: Any, y: Any
         plan.seed,
         outputs=stated.outputs,
     )
-    return findings.with_fields(provenance=provenance)
+    return Findings([replace(report, provenance=provenance) for report in findings.every_report])
 
 
 def as_torchattack(

@@ -103,7 +103,7 @@ class Audit:
             clean, self.advice.on_input, seem_unnormalised=chunks.seem_unnormalised
         )
         reports = {key: self._report(key, tally, clean, on_input) for key, tally in tallies.items()}
-        return Findings.of([reports[key] for key in self._keys])
+        return Findings([reports[key] for key in self._keys])
 
     def share(self, model: nn.Module, images: Split, workers: Workers) -> None:
         """Attack the images in all the processes, and leave the results in the work store.
@@ -146,7 +146,7 @@ class Audit:
 
     @property
     def _keys(self) -> list[float | str]:
-        return [*self.budgets, DISTANCES] if self.finds_distances else [*self.budgets]
+        return [DISTANCES, *self.budgets] if self.finds_distances else [*self.budgets]
 
     @property
     def _work_per_image(self) -> int:

@@ -3,7 +3,7 @@
 import io
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +17,8 @@ from gccs_plugin.adversarial.norms import Norm
 from ..measures import LEVELS, eps_text
 from ..rendering.pages import encoded, styled
 
-# The printed curve has at most this many steps, which cover this share of the distances. Its bar
-# for 100% has this many characters.
-_MOST_STEPS, _COVERED, _BAR_WIDTH = 12, 0.95, 50
+# The printed curve has at most this many steps, which cover this share of the distances.
+_MOST_STEPS, _COVERED = 12, 0.95
 _MOST_LEVELS = 24  # An L∞ budget of up to 24/255 is written as such a fraction.
 _MOST_TICKS = 6  # More would collide on a phone.
 
@@ -37,7 +36,8 @@ class Axis:
         """Return an axis up to a budget at which nearly every image is misclassified."""
         found = distances[np.isfinite(distances) & (distances > 0)]
         end = float(np.quantile(found, _COVERED)) if len(found) else 1.0
-        return cls.up_to(end, norm, _MOST_STEPS, in_levels=_is_in_levels(end, norm))
+        in_levels = norm.has_usual_eps and end * LEVELS <= _MOST_LEVELS
+        return cls.up_to(end, norm, _MOST_STEPS, in_levels=in_levels)
 
     @classmethod
     def up_to(cls, end: float, norm: Norm, most_steps: int, *, in_levels: bool) -> "Axis":
@@ -51,22 +51,6 @@ class Axis:
 
     def text(self, eps: float) -> str:
         return f"{eps * LEVELS:.3g}/{LEVELS}" if self.in_levels and eps else f"{eps:.4g}"
-
-
-def _is_in_levels(eps: float, norm: Norm) -> bool:
-    return norm.has_usual_eps and eps * LEVELS <= _MOST_LEVELS
-
-
-def curve_text(
-    axis: Axis, robust_at: Callable[[float], float], measure: str
-) -> Iterator[tuple[str, str]]:
-    """Yield a text chart as rows of two columns: a header, then a bar for each budget."""
-    yield axis.symbol, measure
-    for eps in axis.budgets:
-        accuracy = robust_at(eps)
-        yield axis.text(eps), f"{accuracy:>6.1%}  {'█' * round(_BAR_WIDTH * accuracy)}".rstrip()
-        if not accuracy:
-            return
 
 
 def curve_png(

@@ -124,15 +124,14 @@ class AuditedModel:
     def findings(self, plan: Audit) -> Findings:
         """Run the audit, and add the class names, the provenance and the data's warnings."""
         chunks = Chunks(self.images.batches(plan.batch_size), None, count=len(self.images))
-        found = plan.run(self.opened.model, chunks).with_fields(
-            class_names=self.opened.class_names, provenance=self._provenance(plan)
-        )
-        reports = [
-            replace(report, warnings=self._with_own(report.warnings)) for report in found.reports
-        ]
-        if distances := found.distances:
-            distances = replace(distances, warnings=self._with_own(distances.warnings))
-        return Findings(reports, distances)
+        names, provenance, reports = self.opened.class_names, self._provenance(plan), []
+        for report in plan.run(self.opened.model, chunks).every_report:
+            # What the data set says of a fault is more exact than what the audit saw of it.
+            warnings = first_of_each_kind(reversed([*report.warnings, *self.warnings]))[::-1]
+            reports.append(
+                replace(report, class_names=names, provenance=provenance, warnings=warnings)
+            )
+        return Findings(reports)
 
     def label_of(self, name: str) -> int:
         """Return the label of the class with this name, or raise and suggest the nearest name."""
@@ -143,10 +142,6 @@ class AuditedModel:
                 f"{self.opened.data.name} has no class {name!r}. Did you mean {nearest!r}?"
             )
         return labels[name]
-
-    def _with_own(self, warnings: list[WarningRecord]) -> list[WarningRecord]:
-        # What the data set says of a fault is more exact than what the audit saw of it.
-        return first_of_each_kind([*reversed(self.warnings), *reversed(warnings)])[::-1]
 
     def _provenance(self, plan: Audit) -> Provenance:
         opened, source = self.opened, self.opened.source

@@ -27,7 +27,7 @@ from ..measures import (
     paired_difference,
 )
 from ..storage.records import Json, RecordFormat
-from .figures import Axis, ExamplePair, ShownImages, curve_text
+from .figures import Axis, ExamplePair, ShownImages
 
 if TYPE_CHECKING:
     from .saving import Findings
@@ -108,23 +108,22 @@ def preprocessing_record(
     return {"shape": list(shape), "resizing": resizing, **steps.to_dict()}
 
 
+def _read_as(dtype: torch.dtype) -> PlainValidator:
+    return PlainValidator(lambda values: torch.as_tensor(values, dtype=dtype))
+
+
 # With these annotations, `from_json` reads a report straight from the lists in audit.json.
-Mask = Annotated[Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.bool))]
-Classes = Annotated[
-    Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.long))
-]
-Sizes = Annotated[
-    Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.float32))
-]
-Chances = Annotated[
-    Tensor, PlainValidator(lambda values: torch.as_tensor(values, dtype=torch.float64))
-]
+Mask = Annotated[Tensor, _read_as(torch.bool)]
+Classes = Annotated[Tensor, _read_as(torch.long)]
+Sizes = Annotated[Tensor, _read_as(torch.float32)]
+Chances = Annotated[Tensor, _read_as(torch.float64)]
 
 SEE_DISTANCES = (
     "No image is robust at this budget. The smallest perturbations say how far the model is from "
     "it: run gccs audit without --eps, or call gccs_bench.distances."
 )
 _WEAKEST_PRINTED = 3
+_BAR_WIDTH = 50  # In a printed curve, the bar for 100% has this many characters.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -152,6 +151,11 @@ class Report:
         self._as_findings().save(Path(folder))
 
     @property
+    def clean(self) -> float:
+        """Return the accuracy with no attack."""
+        return int(self.correct.sum()) / len(self.correct)
+
+    @property
     def image_shape(self) -> tuple[int, ...]:
         """Return C×H×W. It is empty for a loaded audit that has neither examples nor a shape."""
         recorded = self.provenance.preprocessing.get("shape", ()) if self.provenance else ()
@@ -160,7 +164,7 @@ class Report:
     def _as_findings(self) -> "Findings":
         from .saving import Findings
 
-        return Findings.of([self])
+        return Findings([self])
 
     def _repr_html_(self) -> str:
         # The frame keeps the page's style out of the notebook.
@@ -397,11 +401,6 @@ class DistanceReport(Report):
         self._check_length(self.distances)
 
     @property
-    def clean(self) -> float:
-        """Return the accuracy with no attack."""
-        return int(self.correct.sum()) / len(self.correct)
-
-    @property
     def median(self) -> float:
         """Return the smallest budget at which half of all the images are misclassified."""
         return float(self.distances.median())
@@ -439,6 +438,12 @@ class DistanceReport(Report):
         lines = [
             f"{len(self.distances):,} images, smallest perturbations in {axis.symbol}",
             text_line("median", median),
-            *(text_line(*row) for row in curve_text(axis, self.robust_at, measure)),
+            text_line(axis.symbol, measure),
         ]
+        for eps in axis.budgets:
+            accuracy = self.robust_at(eps)
+            bar = "█" * round(_BAR_WIDTH * accuracy)
+            lines.append(text_line(axis.text(eps), f"{accuracy:>6.1%}  {bar}".rstrip()))
+            if not accuracy:
+                break
         return "\n".join([*lines, *self._caveats()])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import safetensors.torch
 import torch
@@ -117,14 +117,16 @@ _NEAREST = "nearest"  # The examples at the smallest distances are stored under 
 class Findings:
     """Holds one report for each budget, and the smallest perturbations if they were sought."""
 
-    reports: list[AuditReport]
-    distances: DistanceReport | None = None
+    every_report: Sequence[Report]
 
-    @classmethod
-    def of(cls, reports: Sequence[Report]) -> "Findings":
-        """Sort reports of either kind into their places."""
-        distances = next((report for report in reports if isinstance(report, DistanceReport)), None)
-        return cls([report for report in reports if isinstance(report, AuditReport)], distances)
+    @property
+    def reports(self) -> list[AuditReport]:
+        return [report for report in self.every_report if isinstance(report, AuditReport)]
+
+    @property
+    def distances(self) -> DistanceReport | None:
+        found = (report for report in self.every_report if isinstance(report, DistanceReport))
+        return next(found, None)
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str], *, with_examples: bool = True) -> "Findings":
@@ -148,19 +150,12 @@ class Findings:
             except (ValueError, LookupError, TypeError, RuntimeError) as error:
                 raise ValueError(f"{path} is damaged, or is not an audit's record.") from error
 
+        nearest = [report(DistanceReport, record.distances, _NEAREST)] if record.distances else []
         numbered = enumerate(record.reports)
-        return cls(
-            [report(AuditReport, stored, f"adversarial.{index}") for index, stored in numbered],
-            report(DistanceReport, record.distances, _NEAREST) if record.distances else None,
-        )
-
-    @property
-    def every_report(self) -> list[AuditReport | DistanceReport]:
-        return [self.distances, *self.reports] if self.distances else [*self.reports]
-
-    def with_fields(self, **fields: Any) -> "Findings":
-        """Return a copy in which every report has these values."""
-        return Findings.of([replace(report, **fields) for report in self.every_report])
+        reports = [
+            report(AuditReport, stored, f"adversarial.{index}") for index, stored in numbered
+        ]
+        return cls([*nearest, *reports])
 
     def page(self, others: Sequence[TextTable] = ()) -> bytes:
         """Return audit.html. The tables in `others` compare the model with other models."""

@@ -20,7 +20,7 @@ from gccs_plugin.adversarial.norms import NORMS
 
 from ..auditing.audit import Audit
 from ..auditing.from_files import AuditedModel, audited_models
-from ..auditing.reports import COMPARISON_RECORD
+from ..auditing.reports import COMPARISON_RECORD, AuditReport
 from ..auditing.saving import RECORDS, Findings, audit_names, earlier_audit, replace_audit
 from ..data.dataset import DataSplits, ImagesInMemory, Split
 from ..data.feed import correct
@@ -191,14 +191,12 @@ def _findings(
     theirs = {eps: _survivors_of_autoattack(audited, plan, eps, workers) for eps in budgets}
     if not workers.is_main:
         return Findings([])
-    ours = audited.findings(plan)
-    reports = [
-        replace(report, survived_autoattack=report.correct & theirs[report.eps])
-        if report.eps in theirs
-        else report
-        for report in ours.reports
-    ]
-    return Findings(reports, ours.distances)
+    reports = []
+    for report in audited.findings(plan).every_report:
+        if isinstance(report, AuditReport) and report.eps in theirs:
+            report = replace(report, survived_autoattack=report.correct & theirs[report.eps])
+        reports.append(report)
+    return Findings(reports)
 
 
 def _survivors_of_autoattack(

@@ -28,8 +28,8 @@ def audit(model=None, x=X, y=Y, eps=EPS, **options):
     return gccs_bench.audit(model or linear.trained(), x, y, eps=eps, effort="quick", **options)
 
 
-def page_of(*reports, distances=None):
-    return Findings(list(reports), distances).files()["audit.html"].decode()
+def page_of(*reports):
+    return Findings(reports).files()["audit.html"].decode()
 
 
 def words(page):
@@ -103,7 +103,7 @@ def test_a_robust_accuracy_of_zero_points_to_the_smallest_perturbations(report):
 
 def test_distances_alone_give_the_change_that_fells_half():
     model, x, y = optima.random_linear(10)
-    page = page_of(distances=gccs_bench.distances(model, x, y, norm="l2", effort="quick"))
+    page = page_of(gccs_bench.distances(model, x, y, norm="l2", effort="quick"))
     size, share = re.search(r"A change of size L2 ([\d.]+) .*? (\d+)%", conclusion(page)).groups()
     assert float(size) == pytest.approx(
         optima.to_any_class(model, x, "l2").median().item(), rel=0.02
@@ -201,6 +201,6 @@ def test_a_budget_reads_as_it_was_typed(typed):
 
 def test_the_distances_have_a_typical_pair_of_twins():
     report = gccs_bench.distances(linear.trained(), X, Y, effort="quick")
-    page = page_of(distances=report)
+    page = page_of(report)
     change = picture(page, "The attacked image") - picture(page, "The original image")
     assert change.abs().max().item() == pytest.approx(report.median, abs=0.02)
