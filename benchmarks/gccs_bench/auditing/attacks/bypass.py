@@ -5,18 +5,17 @@ automatically. The copy only guides the attack, and the real model judges every 
 """
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.memory import is_out_of_memory
 
-from .smoothing import Call
+from .model import may_fail
+from .smoothing import Call, Intercepted
 
 _CUTS = {"detach", "data"}
 _LEAVING_TORCH = {"numpy", "array", "dlpack"}
@@ -44,25 +43,23 @@ class _Bypassed(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         is_differentiated = x.requires_grad and torch.is_grad_enabled()
+        reconnection = _Reconnection()
         with torch.enable_grad():  # What is replaced is found by following the gradient.
             start = x if is_differentiated else x.detach().requires_grad_()
-            with _Reconnected() as mode:
+            with Intercepted(reconnection.run):
                 z = self.network(start)
-        self.mended |= mode.mended
+        self.mended |= reconnection.mended
         return z if is_differentiated else z.detach()
 
 
 def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
     """Return a differentiable copy, or None if it is not needed or the model fails that way."""
-    try:
+    copied = None
+    with may_fail():  # The user's code was not written to run in this way.
         copied = _Bypassed(network)
         copied(images.clone().requires_grad_())
-    except Exception as error:  # The user's code was not written to run in this way.
-        if is_out_of_memory(error):
-            raise
-        return None
     try:
-        return copied if copied.mended and not gradient_failure(copied, images) else None
+        return copied if copied and copied.mended and not gradient_failure(copied, images) else None
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):  # That is harmless behind a cut.
             raise
@@ -71,9 +68,15 @@ def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
 
 def has_steps(network: nn.Module, images: Tensor) -> bool:
     """Return whether the network rounds or compares something that depends on the images."""
-    with _Steps() as steps:
+    are_steps = []
+
+    def watch(call: Call) -> Any:
+        are_steps.append(call.is_differentiated and _soft_form(call) is not None)
+        return call.run()
+
+    with Intercepted(watch):
         network(images.clone().requires_grad_())
-    return steps.found
+    return any(are_steps)
 
 
 def _with_gradient_of(soft: Tensor, hard: Tensor) -> Tensor:
@@ -110,34 +113,17 @@ def _is_label_of(logits: Tensor, output: Tensor) -> bool:
     return is_varied and torch.equal(output, high.where(top & answered, low))
 
 
-class _Steps(TorchFunctionMode):
-    """Notes whether a forward pass rounds or compares a tensor that has a gradient."""
-
-    found = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        call = Call(func, args, kwargs or {})
-        self.found |= call.is_differentiated and _soft_form(call) is not None
-        return call.run()
-
-
-class _Reconnected(TorchFunctionMode):
+class _Reconnection:
     """Gives a surrogate gradient to each operation of a forward pass that would have none."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.mended = False
         # Integers and booleans carry no gradient, so theirs waits here until they are floats again.
         self.soft_forms = WeakIdKeyDictionary()
         # For each shape, this holds the last images or logits that had a gradient.
         self.latest: dict[torch.Size, Tensor] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        call = Call(func, args, kwargs or {})
+    def run(self, call: Call) -> Any:
         if call.name == "set_grad_enabled":
             return call.run()
         was_enabled = torch.is_grad_enabled()

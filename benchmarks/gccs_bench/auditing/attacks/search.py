@@ -1,19 +1,17 @@
 """The state of the attacks: each image's best example within a budget, or its nearest one."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gccs_adapters.checks import Threat
 from gccs_plugin._support.devices import rows_of, to_device
 from gccs_plugin.adversarial.norms import Ball, Norm
 
 from .model import ModelUnderAttack, has_convolutions
-from .smoothing import Call
+from .smoothing import Call, Intercepted
 
 
 def best_of_each(rows: Tensor, chosen: Tensor, score: Tensor) -> Tensor:
@@ -148,26 +146,22 @@ _DROPPED_BITS = 13
 def tf32_error(model: ModelUnderAttack) -> float:
     """Estimate how far TF32 rounding can move a margin, as a share of the outputs' size."""
     images = model.images(torch.arange(min(_IMAGES, len(model.x))))
-    with _InTF32() as mode:
+    convolutions = []
+
+    def in_tf32(call: Call) -> Any:
+        """Round the input and the weights of a convolution, as a GPU may."""
+        if call.name.startswith("conv") and len(call.args) >= 2:
+            convolutions.append(call.name)
+            call.args = [*map(_rounded, call.args[:2]), *call.args[2:]]
+        return call.run()
+
+    with Intercepted(in_tf32):
         rounded = model.scores(images)
-    if not mode.has_rounded:
+    if not convolutions:
         return _UNSEEN_ERROR if has_convolutions(model.network) else 0.0
     change = rounded - (z := model.scores(images))
     shares = (change.amax(dim=1) - change.amin(dim=1)) / z.abs().amax(dim=1).clamp_min(1e-30)
     return _SAFETY * float(shares.median())
-
-
-class _InTF32(TorchFunctionMode):
-    """Rounds the inputs and weights of convolutions to TF32, as a GPU may."""
-
-    has_rounded = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if Call(func, args, {}).name.startswith("conv") and len(args) >= 2:
-            self.has_rounded, args = True, [*map(_rounded, args[:2]), *args[2:]]
-        return func(*args, **kwargs or {})
 
 
 def _rounded(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ The nearest relatives are BPDA (Athalye et al. 2018) and LinBP (Guo et al. 2020)
 only the backward pass. Here the width is measured for each layer, and shrinks to zero during a run.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -63,6 +63,24 @@ class Call:
         return self.function(**self.kwargs | {"input": other_input})
 
 
+class Intercepted(TorchFunctionMode):
+    """Lets `handle` run each torch call in the block, or only the calls that have these `names`.
+
+    It sees modules, functions and methods alike, but nothing inside TorchScript.
+    """
+
+    def __init__(self, handle: Callable[[Call], Any], names: Collection[str] = ()) -> None:
+        super().__init__()
+        self.handle, self.names = handle, names
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self.names and plain_name(getattr(func, "__name__", "")) not in self.names:
+            return func(*args, **kwargs or {})
+        return self.handle(Call(func, args, kwargs or {}))
+
+
 _RELU, _MAX_POOL = "relu", "max_pool2d"
 # These elementwise functions have kinks, flat stretches or ripples.
 _OTHERS = {
@@ -114,60 +132,41 @@ def _distance(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _inputs(network: Network, points: Tensor) -> list[Tensor]:
-    with _Recorded() as recorded:
-        network(points.detach().requires_grad_())
-    return recorded.inputs
+    """Return the input of each activation."""
+    inputs = []
 
-
-class _Activations(TorchFunctionMode):
-    """Intercepts activations as modules, functions and methods, but not inside TorchScript."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if plain_name(getattr(func, "__name__", "")) not in _SMOOTHED:
-            return func(*args, **kwargs or {})
-        call = Call(func, args, kwargs or {})
-        return self.activate(call) if call.is_differentiated else call.run()
-
-    def activate(self, call: Call) -> Any:
-        raise NotImplementedError
-
-
-class _Recorded(_Activations):
-    """Records the input of each activation."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.inputs: list[Tensor] = []
-
-    def activate(self, call: Call) -> Any:
-        self.inputs.append(call.input.detach().clone())
+    def record(call: Call) -> Any:
+        if call.is_differentiated:
+            inputs.append(call.input.detach().clone())
         return call.run()
 
+    with Intercepted(record, _SMOOTHED):
+        network(points.detach().requires_grad_())
+    return inputs
 
-class _Smoothed(_Activations):
+
+class _Smoothed(Intercepted):
     """Replaces each activation's gradient with one that is smoothed over the next of `widths`."""
 
     def __init__(self, widths: list[float]) -> None:
-        super().__init__()
+        super().__init__(self._activate, _SMOOTHED)
         self.widths, self.in_forward = iter(widths), True
 
     def __exit__(self, *error: Any) -> None:
         self.in_forward = False
         super().__exit__(*error)
 
-    def activate(self, call: Call) -> Any:
-        x, width = call.input.detach(), next(self.widths, 0)
+    def _activate(self, call: Call) -> Any:
+        width = next(self.widths, 0) if call.is_differentiated else 0
         if not width:
             return call.run()
         if call.name == _MAX_POOL:
             result = call.run()
             backward = _pool_backward(call, result, width)
         else:
-            derivative = _derivative(call, x, width)  # The call itself may overwrite x.
+            derivative = _derivative(call, width)  # The call itself may overwrite its input.
             result = call.run()
-            backward = partial(_times, derivative) if derivative.shape == x.shape else None
+            backward = partial(_times, derivative) if derivative.shape == call.input.shape else None
         # A view that was changed in place has its base's node, whose gradient has another shape.
         if backward and not result._is_view() and result.grad_fn:
             result.grad_fn.register_hook(partial(self._replace, backward))
@@ -186,7 +185,8 @@ def _times(derivative: Tensor, gradient: Tensor) -> Tensor:
     return derivative * gradient if is_reused else derivative.mul_(gradient)
 
 
-def _derivative(call: Call, x: Tensor, width: float) -> Tensor:
+def _derivative(call: Call, width: float) -> Tensor:
+    x = call.input.detach()
     if call.name == _RELU:
         return x.mul(1 / width).clamp_min_(_LEAST_EXPONENT).sigmoid_()
     reach = _SECANT_REACH * width
