@@ -1,7 +1,6 @@
 """The audit's gradient attacks at a fixed budget, and the gradients that they follow."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import scipy
@@ -11,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from gccs_adapters.gradients import gradient_of
 from gccs_adapters.guard import seeded
-from gccs_plugin._support.devices import rows_of, to_device
+from gccs_plugin._support.devices import rows_of
 from gccs_plugin.adversarial.ascent import running_mean
 from gccs_plugin.adversarial.norms import Ball, Linf, Norm
 
@@ -234,20 +233,27 @@ def _ascend_together(
     return reached
 
 
+class _CrossEntropy(Aim):
+    """Raises cross-entropy in place of the margin, so its gradient can underflow."""
+
+    def margins(self, z: Tensor) -> Tensor:
+        return cross_entropy(z, self.classes, reduction="none")
+
+
 def survivors_of_stock_pgd(search: Search, rows: Tensor, least: float) -> int:
     """Count the images that withstand PGD as libraries run it, on cross-entropy with fixed steps.
 
     It stops and returns zero as soon as no more than `least` images are left.
     """
     model, left = search.model, len(rows)
+    # As in a library, probabilities count as logits.
+    source = GradientSource(model, lambda x: model.network(model.shortcuts.exact.laid_out(x)))
     for pool in model.pools(rows):
         ball, labels = search.ball(pool), model.y[pool]
         ascent = Ascent(ball, ball.random_point())
         for _ in range(_LIBRARY_STEPS):
-            batch_gradient = partial(_cross_entropy_gradient, model, ascent.points, labels)
-            batches = model.batch.map(batch_gradient, len(labels))
-            gradient, predictions = map(torch.cat, zip(*batches, strict=True))
-            is_correct = predictions.cpu() == labels
+            gradient, z = source.gradient(ascent.points, _CrossEntropy(labels))
+            is_correct = z.argmax(dim=1) == labels
             left -= int((~is_correct).sum())
             if left <= least:
                 return 0
@@ -257,16 +263,6 @@ def survivors_of_stock_pgd(search: Search, rows: Tensor, least: float) -> int:
         else:
             left -= int((model.predict(ascent.points) != labels).sum())
     return left if left > least else 0
-
-
-def _cross_entropy_gradient(
-    model: ModelUnderAttack, points: Tensor, labels: Tensor, rows: slice
-) -> tuple[Tensor, Tensor]:
-    """Return the gradient and the predictions. As in a library, probabilities count as logits."""
-    batch = points[rows].requires_grad_()
-    z = model.network(model.shortcuts.exact.laid_out(batch))
-    loss = cross_entropy(z, to_device(labels[rows], z.device), reduction="sum")
-    return torch.autograd.grad(loss, batch)[0].contiguous(), z.argmax(dim=1)
 
 
 # Each round costs three passes and a linear program, and brings the mixture nearer the optimum.

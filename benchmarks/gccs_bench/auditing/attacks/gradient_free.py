@@ -115,10 +115,8 @@ def _tried(search: Search, row: Tensor, places: Tensor, levels: Tensor) -> Tenso
     model, margins = search.model, torch.zeros(len(places))
     clean = model.images(row)
     for part in model.pools(torch.arange(len(places))):
-        where, values = (
-            to_device(places[part], model.device),
-            to_device(levels[part].float(), model.device),
-        )
+        where = to_device(places[part], model.device)
+        values = to_device(levels[part].float(), model.device)
         points = clean.flatten(1).expand(len(part), -1).scatter(1, where, values)
         points, rows = points.view(-1, *clean.shape[1:]), row.expand(len(part))
         margins[part] = model.aim[rows].margins(z := model.scores(points))

@@ -66,7 +66,8 @@ class Aim:
             None if tensor is None else change(tensor)
             for tensor in (self.competitors, self.dual_weights)
         )
-        return Aim(change(self.classes), self.is_targeted, competitors, weights, self.softness)
+        classes = change(self.classes)
+        return replace(self, classes=classes, competitors=competitors, dual_weights=weights)
 
 
 # A batch of up to this many images is taken to fit, without a look at its activations.
@@ -129,9 +130,6 @@ class Shortcuts:
         if self.channels_last and (points.is_cpu or self.bf16):
             return points.to(memory_format=torch.channels_last)
         return points
-
-    def precision(self, device: torch.device) -> AbstractContextManager[object]:
-        return torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext()
 
 
 NO_SHORTCUTS = Shortcuts()
@@ -218,7 +216,8 @@ class ModelUnderAttack:
 
     def logits(self, points: Tensor, shortcuts: Shortcuts = NO_SHORTCUTS) -> Tensor:
         """Run the model once on one batch, and return its logits without checking them."""
-        with shortcuts.precision(points.device):
+        kind = points.device.type
+        with torch.autocast(kind, torch.bfloat16) if shortcuts.bf16 else nullcontext():
             z = self.network(shortcuts.laid_out(points))
         if self.gives_probabilities:
             return z.clamp_min(torch.finfo(z.dtype).tiny).log()
