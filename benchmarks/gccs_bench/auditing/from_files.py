@@ -1,14 +1,14 @@
 """Auditing models that a command has opened, and transferring examples between them."""
 
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gccs_adapters.guard import under_attack
 from gccs_plugin._support.preprocessing import Preprocessing, Resizing, numbers_text
@@ -260,23 +260,20 @@ def _classes_flag(mapping: ClassMapping) -> str:
 # run pushes them further, with momentum, which also helps transfer (Dong et al. 2018).
 _PUSH = StepSchedule(20, first_step=0.5, momentum=0.8)
 
-Batches = Iterable[tuple[Tensor, Tensor]]
-
 
 def transfer_matrix(
-    models: Sequence[nn.Module],
-    batches: Sequence[Batches],
-    reports: Sequence[AuditReport],
-    seed: int,
+    models: Sequence[AuditedModel], reports: Sequence[AuditReport], options: AuditCommand
 ) -> list[list[float | None]]:
     """Return each column's accuracy on the adversarial examples made for each row's model.
 
-    An entry is None on the diagonal, and where two models take different pixels.
+    The diagonal has the robust accuracies. An entry is None where two models take different pixels.
     """
-    norm, eps, count = NORMS[reports[0].norm](), reports[0].eps, len(models)
+    norm, eps, count = NORMS[options.norm](), reports[0].eps, len(models)
     correct, start = torch.zeros(count, count, dtype=torch.float64), 0
+    batches = [model.images.batches(options.batch_size) for model in models]
     with ExitStack() as stack:
-        networks = [stack.enter_context(under_attack(model, seed)) for model in models]
+        guards = (under_attack(model.opened.model, options.seed) for model in models)
+        networks = [stack.enter_context(guard) for guard in guards]
         for batch in zip(*batches, strict=True):
             rows, audited = torch.arange(len(batch[0][1])), []
             for network, (x, y), report in zip(networks, batch, reports, strict=True):
@@ -294,7 +291,10 @@ def transfer_matrix(
                         _count_robust(other, points) if is_comparable else torch.nan
                     )
             start += len(rows)
-    return [[None if total.isnan() else float(total) / start for total in row] for row in correct]
+    matrix = [[None if total.isnan() else float(total) / start for total in row] for row in correct]
+    for index, report in enumerate(reports):
+        matrix[index][index] = report.robust
+    return matrix
 
 
 def _count_robust(model: ModelUnderAttack, points: Tensor) -> int:

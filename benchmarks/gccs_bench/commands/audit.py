@@ -177,7 +177,7 @@ def _plan(
         options.effort,
         targets=target,
         surrogate=surrogate,
-        finds_distances=not options.eps or bool(baseline and baseline.distances),
+        finds_distances=not options.eps or bool(baseline and baseline.saved.distances),
         work=work and work.under(opened.identity, identity, placement(opened.model)[0].type),
     )
 

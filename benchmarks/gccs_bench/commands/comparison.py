@@ -11,13 +11,7 @@ import scipy
 from torch import Tensor
 
 from ..auditing.from_files import AuditedModel, transfer_matrix
-from ..auditing.reports import (
-    AuditReport,
-    ComparisonAtBudget,
-    Difference,
-    DistanceReport,
-    ModelComparison,
-)
+from ..auditing.reports import AuditReport, ComparisonAtBudget, Difference, ModelComparison
 from ..auditing.saving import Findings
 from ..measures import Comparison, budget_text, eps_text, in_points, paired_difference
 from ..options.commands import AuditCommand
@@ -56,31 +50,17 @@ def compared(
     models: list[AuditedModel], found: list[Findings], options: AuditCommand
 ) -> ModelComparison:
     """Pair the models' results, and try each model's adversarial examples on the others."""
-    by_budget = zip(*(findings.reports for findings in found), strict=True)
-    budgets = [_at_budget(models, list(reports), options) for reports in by_budget]
+    budgets = []
+    for reports in zip(*(findings.reports for findings in found), strict=True):
+        differences = []
+        for (first, earlier), (second, later) in combinations(enumerate(reports, 1), 2):
+            clean = paired_difference(later.correct, earlier.correct)
+            robust = paired_difference(later.survived, earlier.survived)
+            differences.append(Difference(first, second, clean, robust))
+        transfer = transfer_matrix(models, reports, options)
+        budgets.append(ComparisonAtBudget(options.norm, reports[0].eps, differences, transfer))
     names = [audited.opened.source.name for audited in models]
     return ModelComparison(names, folder_names(models), budgets)
-
-
-def _at_budget(
-    models: list[AuditedModel], reports: list[AuditReport], options: AuditCommand
-) -> ComparisonAtBudget:
-    differences = [
-        Difference(
-            first,
-            second,
-            paired_difference(later.correct, earlier.correct),
-            paired_difference(later.survived, earlier.survived),
-        )
-        for (first, earlier), (second, later) in combinations(enumerate(reports, 1), 2)
-    ]
-    batches = [model.images.batches(options.batch_size) for model in models]
-    transfer = transfer_matrix(
-        [model.opened.model for model in models], batches, reports, options.seed
-    )
-    for index, report in enumerate(reports):
-        transfer[index][index] = report.robust
-    return ComparisonAtBudget(reports[0].norm, reports[0].eps, differences, transfer)
 
 
 def comparison_text(comparison: ModelComparison) -> str:
@@ -114,8 +94,7 @@ class Baseline:
     """Holds a saved audit of the same images, with which a new audit is compared."""
 
     folder: Path
-    reports: dict[float, AuditReport]
-    distances: DistanceReport | None
+    saved: Findings
 
     @classmethod
     def read(cls, options: AuditCommand) -> "Baseline | None":
@@ -129,12 +108,11 @@ class Baseline:
             raise ValueError(f"The audit in {path} is not in --norm {options.norm}.")
         if not saved.reports and (options.min_robust is not None or options.attacks):
             raise ValueError(f"--min-robust and --attacks need a budget, and {path} has none.")
-        reports = {report.eps: report for report in saved.reports}
-        return cls(path.parent if path.is_file() else path, reports, saved.distances)
+        return cls(path.parent if path.is_file() else path, saved)
 
     @property
-    def _first(self) -> AuditReport | DistanceReport:
-        return self.distances or next(iter(self.reports.values()))
+    def reports(self) -> dict[float, AuditReport]:
+        return {report.eps: report for report in self.saved.reports}
 
     def check(self, audited: AuditedModel, budgets: list[float], target: int | None) -> None:
         """Refuse an audit that has other budgets, images or targets."""
@@ -144,7 +122,7 @@ class Baseline:
                 f"The audit in {self.folder} has no eps of exactly {eps_text(missing[0])} (it has "
                 f"{saved}). Leave --eps out to repeat what it measured."
             )
-        first = self._first
+        first = self.saved.every_report[0]
         sources = first.provenance and first.provenance.sources
         if sources:
             is_same = sources == audited.sources
@@ -162,8 +140,8 @@ class Baseline:
 
     def accuracy_changes(self, findings: Findings) -> dict[str, Comparison]:
         """Return the paired change of each accuracy, by its name."""
-        clean = paired_difference(findings.every_report[0].correct, self._first.correct)
-        changes = {"clean accuracy": clean}
+        first, first_saved = findings.every_report[0], self.saved.every_report[0]
+        changes = {"clean accuracy": paired_difference(first.correct, first_saved.correct)}
         for report in findings.reports:
             name = f"robust accuracy at {budget_text(report.norm, report.eps)}"
             before = _survivors(self.reports[report.eps])
@@ -176,9 +154,9 @@ class Baseline:
         It covers the images that needed a perturbation in both audits, since the clean accuracy
         covers the rest. With fewer than two of those, it is None.
         """
-        if self.distances is None or findings.distances is None:
+        if self.saved.distances is None or findings.distances is None:
             return None
-        now, before = findings.distances.distances.double(), self.distances.distances.double()
+        now, before = findings.distances.distances.double(), self.saved.distances.distances.double()
         is_paired = (now > 0) & (before > 0) & (now.isfinite() | before.isfinite())
         logs = (now / before)[is_paired].clamp(1 / _LARGEST_RATIO, _LARGEST_RATIO).log()
         if (count := len(logs)) < 2:
@@ -193,12 +171,11 @@ class Baseline:
         lines = [f"Change from {self.folder}, with 95% intervals"]
         for name, change in self.accuracy_changes(findings).items():
             lines.append(f"{name}  {in_points(change)} points")
+        has_robustness = any(report.robust for report in self.saved.reports if report.eps)
         if distance := self.distance_change(findings):
             text = "smallest perturbations  {:+.1%} ({:+.1%} to {:+.1%})"
             lines.append(text.format(distance.difference, *distance.interval))
-        elif not self.distances and not any(
-            report.robust for report in self.reports.values() if report.eps
-        ):
+        elif not self.saved.distances and not has_robustness:
             lines.append(
                 "The baseline has no robust accuracy to lose. Save it without --eps, so that the "
                 "smallest perturbations are compared too."
@@ -223,13 +200,9 @@ def reasons_to_fail(
     if options.min_clean is not None and clean < options.min_clean:
         yield f"clean accuracy, {clean:.1%}, is below {options.min_clean:.1%}"
     if options.min_robust is not None:
-        lowest, budget = min(
-            (
-                int(_survivors(report).sum()) / len(report.survived),
-                budget_text(report.norm, report.eps),
-            )
-            for report in findings.reports
-        )
+        weakest = min(findings.reports, key=lambda report: int(_survivors(report).sum()))
+        lowest = int(_survivors(weakest).sum()) / len(weakest.survived)
+        budget = budget_text(weakest.norm, weakest.eps)
         if lowest < options.min_robust:
             yield f"robust accuracy at {budget}, {lowest:.1%}, is below {options.min_robust:.1%}"
     if baseline:
