@@ -38,11 +38,9 @@ class Stages:
     amount: float
     work: Work | None = None
 
-    SAVED = ("finished",)
-
     def __post_init__(self) -> None:
         self.finished: dict[str, float] = {}  # It has each stage's share of `amount`.
-        self.holders: Sequence[Any] = [self]
+        self.holders: dict[str, Any] = {}  # It gives the object that has each saved attribute.
         self.saved_at = time.monotonic()
 
     def under(self, key: object, weight: float = 1) -> "Stages":
@@ -51,15 +49,16 @@ class Stages:
 
     def resume(self, *holders: Any) -> None:
         """Restore the attributes that each holder lists in `SAVED`, and save them from now on."""
-        self.holders = [self, *holders]
+        self.holders = {name: holder for holder in holders for name in holder.SAVED}
         if not self.work or not (state := self.work.tensors()):
             return
         note("Going on where an interrupted audit stopped.")
-        for key, holder, name in self._attributes():
+        for name, holder in self.holders.items():
             if isinstance(now := getattr(holder, name), Tensor):
-                setattr(holder, name, state[key].to(now.device, copy=True))
+                setattr(holder, name, state[name].to(now.device, copy=True))
             else:
-                setattr(holder, name, json.loads(as_bytes(state[key])))
+                setattr(holder, name, json.loads(as_bytes(state[name])))
+        self.finished = json.loads(as_bytes(state["finished"]))
         self.meter.advance(sum(self.finished.values()) * self.amount, is_skipped=True)
 
     def run(
@@ -78,19 +77,13 @@ class Stages:
             self.meter.advance(self.finished[name] * self.amount)
 
     def _save(self, work: Work) -> None:
-        state = {key: _tensor(getattr(*place)) for key, *place in self._attributes()}
+        state = {name: _tensor(getattr(holder, name)) for name, holder in self.holders.items()}
+        state["finished"] = _tensor(self.finished)
         is_small = sum(tensor.nbytes for tensor in state.values()) <= _LARGE_STATE
         if is_small or time.monotonic() - self.saved_at >= _SECONDS_BETWEEN_SAVES:
             with suppress(OSError):  # A full disk should not cost the audit itself.
                 work.write(state)
             self.saved_at = time.monotonic()
-
-    def _attributes(self) -> list[tuple[str, Any, str]]:
-        return [
-            (f"{number}.{name}", holder, name)
-            for number, holder in enumerate(self.holders)
-            for name in holder.SAVED
-        ]
 
 
 def _tensor(value: object) -> Tensor:

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -146,6 +149,17 @@ def test_an_interrupt_leaves_no_trace(trained, images, call):
         audit(model, *images, eps=0.1)
     assert everything_about(model) == before
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_the_attacks_images_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        report = audit(linear.trained(), linear.X, linear.Y, eps=linear.EPS, effort="quick")
+        examples = weakref.ref(report.adversarial)
+        del report
+        assert examples() is None
+    finally:
+        gc.enable()
 
 
 def refusal_of_the_cpu():

@@ -55,7 +55,7 @@ class _Bypassed(nn.Module):
 def bypassed(network: nn.Module, images: Tensor) -> nn.Module | None:
     """Return a differentiable copy, or None if it is not needed or the model fails that way."""
     copied = None
-    with may_fail():  # The user's code was not written to run in this way.
+    with may_fail():  # The user's code may fail in this mode, and then nothing is mended.
         copied = _Bypassed(network)
         copied(images.clone().requires_grad_())
     try:
