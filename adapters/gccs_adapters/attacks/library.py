@@ -22,7 +22,7 @@ from .base import Attack, perturb
 TOOLKITS = {"art": "ART", "torchattacks": "torchattacks"}
 # torchattacks' JSMA holds several matrices with an entry for each pair of an image's values.
 # They take 4.6 GB at this size.
-MAX_TORCHATTACKS_JSMA_VALUES = 3 * 64 * 64
+_MOST_JSMA_VALUES = 3 * 64 * 64
 
 _TORCHATTACKS_PGD = {Linf.name: "PGD", L2.name: "PGDL2"}
 _JSMA_CURVE_FACTORS = (0.2, 0.5)
@@ -30,7 +30,7 @@ _TARGETS = "targets drawn at random from the other classes"
 
 
 @dataclass(frozen=True, kw_only=True)
-class StockAttack(Attack):
+class LibraryAttack(Attack):
     """Runs an attack that both ART and torchattacks have."""
 
     toolkit: str = "art"
@@ -82,7 +82,7 @@ class StockAttack(Attack):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(StockAttack):
+class PGD(LibraryAttack):
     """Runs the library's projected gradient descent (Madry et al. 2018) on cross-entropy."""
 
     name, title = "pgd", "PGD"
@@ -165,7 +165,7 @@ class TGSM(PGD):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JSMA(StockAttack):
+class JSMA(LibraryAttack):
     """Runs the library's Jacobian-based saliency map attack (Papernot et al. 2016), in L0."""
 
     name, title = "jsma", "JSMA"
@@ -175,10 +175,10 @@ class JSMA(StockAttack):
     pixel_budget: float | None = None
 
     def threat(self, asked: Threat, values: int) -> Threat:
-        if not self.in_art and values > MAX_TORCHATTACKS_JSMA_VALUES:
+        if not self.in_art and values > _MOST_JSMA_VALUES:
             raise ValueError(
                 f"torchattacks' JSMA needs memory quadratic in an image's {values:,} values; the "
-                f"limit is {MAX_TORCHATTACKS_JSMA_VALUES:,}. Use ART's."
+                f"limit is {_MOST_JSMA_VALUES:,}. Use ART's."
             )
         given = self.pixel_budget is not None
         usual = asked.eps / values if isinstance(asked.norm, L0) else 0.05
@@ -219,7 +219,7 @@ def _gamma(x: Tensor, threat: Threat) -> float:
     return (threat.eps - 1.5) / x[0].numel()
 
 
-STOCK_ATTACKS: dict[str, type[StockAttack]] = {kind.name: kind for kind in (PGD, TGSM, JSMA)}
+_BY_NAME: dict[str, type[LibraryAttack]] = {kind.name: kind for kind in (PGD, TGSM, JSMA)}
 
 
 @dataclass(frozen=True)
@@ -313,8 +313,8 @@ def attack(
         batch_size: The most images that are attacked at once.
         seed: Fixes the random start and the drawn targets.
     """
-    check_choice("attack", name, STOCK_ATTACKS)
-    kind = STOCK_ATTACKS[name]
+    check_choice("attack", name, _BY_NAME)
+    kind = _BY_NAME[name]
     options = {
         "steps": steps,
         "step_size": step_size,

@@ -208,10 +208,7 @@ class _Probe:
         return torch.autograd.grad(values.sum(), points)[0].nan_to_num(0, 0, 0), largest
 
     def _margins(self, points: Tensor, network: Network | None = None) -> tuple[Tensor, Tensor]:
-        with self.model.same_draw(self.seed):
-            z = (
-                network(points)
-                if network
-                else self.model.logits(points, self.model.shortcuts.exact)
-            )
+        model = self.model
+        with model.same_draw(self.seed):
+            z = network(points) if network else model.logits(points, model.shortcuts.exact)
         return margins(z, self.labels, self.competitors), z.detach().abs().amax(dim=1)
