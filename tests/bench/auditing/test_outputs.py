@@ -108,3 +108,15 @@ def test_a_model_may_first_abstain_under_attack():
     rows = model(X) == Y
     report = audit(model, X[rows], Y[rows], surrogate=linear.trained())
     assert report.clean == 1 and (model(report.adversarial) == -1).any()
+
+
+def test_a_convolutional_model_that_returns_labels_has_the_distances_of_its_logits():
+    layer = linear.trained()[1]
+    convolution = nn.Conv2d(1, 10, 8)
+    convolution.weight.data, convolution.bias.data = layer.weight.view(10, 1, 8, 8), layer.bias.data
+    model = nn.Sequential(convolution, nn.Flatten())
+    of_logits, of_labels = (
+        gccs_bench.distances(given, X[:4], Y[:4], effort="quick", normalize=False).distances
+        for given in (model, Then(model, lambda z: z.argmax(dim=1)))
+    )
+    assert torch.allclose(of_labels, of_logits, rtol=0.02)

@@ -165,10 +165,12 @@ def tf32_error(model: ModelUnderAttack) -> float:
 
 
 def _rounded(values: Tensor) -> Tensor:
+    """Round to TF32. The gradient is kept, since a bypass follows it to find a label's logits."""
     if values.dtype != torch.float32:
         return values
     bits = values.view(torch.int32) + 2 ** (_DROPPED_BITS - 1)
-    return (bits & -(2**_DROPPED_BITS)).view(torch.float32)
+    rounded = (bits & -(2**_DROPPED_BITS)).view(torch.float32)
+    return values + (rounded - values).detach()
 
 
 # An example must win by this share of the outputs' size, or another batch could round it back.
