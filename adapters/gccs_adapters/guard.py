@@ -178,13 +178,15 @@ class Guarded(nn.Module):
         return z
 
 
-def abstains(model: nn.Module) -> bool:
-    """Return whether a guarded model's last output column stands for abstention.
+def label_outputs(model: nn.Module) -> list[LabelOutput]:
+    """Describe each guarded part that returns labels. This is known only after a first call."""
+    guards = (part for part in model.modules() if isinstance(part, Guarded))
+    return [guard.label_output for guard in guards if guard.label_output]
 
-    This is known only after the model has been called.
-    """
-    outputs = (part.label_output for part in model.modules() if isinstance(part, Guarded))
-    return any(output and output.abstains for output in outputs)
+
+def abstains(model: nn.Module) -> bool:
+    """Return whether a guarded model's last output column stands for abstention."""
+    return any(output.abstains for output in label_outputs(model))
 
 
 def _is_masked(z: Tensor) -> Tensor:

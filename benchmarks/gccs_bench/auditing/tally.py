@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gccs_adapters.guard import abstains
+from gccs_adapters.guard import abstains, label_outputs
 
 from ..measures import WarningRecord, first_of_each_kind
 from ..storage.work import Work
@@ -76,7 +76,8 @@ class CleanTally:
         self.correct = torch.cat([self.correct, model.correct])
         self.labels = torch.cat([self.labels, model.y])
         self.predictions = torch.cat([self.predictions, _reported(model.predictions, model)])
-        self.top_gaps = torch.cat([self.top_gaps, model.top_gap])
+        if not label_outputs(model.network):  # A model that returns labels has no softmax.
+            self.top_gaps = torch.cat([self.top_gaps, model.top_gap])
         self.brightest = max(self.brightest, float(model.x.max()))
         self.abstains = abstains(model.network)
         self.num_classes = model.num_classes - 1 if self.abstains else model.num_classes

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gccs_adapters.guard import label_outputs
 from gccs_plugin._support.gradients import is_quantised
 
 from ..measures import WarningRecord
@@ -70,7 +71,7 @@ def model_warnings(
             "detached, under no_grad, outside autograd or rounded. The audit tried ways around "
             f"that, but the figure may be too high.{advice}",
         )
-    if model.gives_probabilities:
+    if model.gives_probabilities and not label_outputs(model.network):
         yield WarningRecord(
             "probabilities",
             "the outputs are non-negative and sum to 1 (within 0.001). The audit "
@@ -110,7 +111,7 @@ def clean_warnings(
             "images. An abstention counts as an error, so an untargeted attack succeeds as soon "
             "as it forces one.",
         )
-    saturated = float((tally.top_gaps > _SATURATED_GAP).float().mean())
+    saturated = int((tally.top_gaps > _SATURATED_GAP).sum()) / len(tally.labels)
     if saturated > _SATURATED_SHARE:
         yield WarningRecord(
             "saturated softmax",

@@ -120,3 +120,8 @@ def test_a_convolutional_model_that_returns_labels_has_the_distances_of_its_logi
         for given in (model, Then(model, lambda z: z.argmax(dim=1)))
     )
     assert torch.allclose(of_labels, of_logits, rtol=0.02)
+
+
+def test_a_model_that_returns_labels_draws_no_warning_about_its_softmax():
+    report = audit(Then(linear.trained(), lambda z: z.argmax(dim=1)))
+    assert [warning.kind for warning in report.warnings] == ["no gradient"]
