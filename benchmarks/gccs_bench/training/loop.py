@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -80,10 +81,6 @@ class Average:
             share = 1 / max(1, min(step, self.span))
             torch._foreach_lerp_(list(self.values.values()), list(self._live.values()), share)
 
-    def restore(self, values: dict[str, Tensor]) -> None:
-        for name, value in self.values.items():
-            value.copy_(values.get(name, value))
-
     def apply(self, batches: Iterable[Tensor]) -> None:
         """Give the model the averaged weights, and measure batch norm afresh on `batches`.
 
@@ -149,14 +146,19 @@ class State:
         self.model, self.average = model, Average(model, average_span)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizers = build_optimizers(self.weights, schedule, capturable=capturable)
-        self.epochs_done, self.best_epoch, self.best_accuracy = 0, 0, -1.0
         self.best: dict[str, Tensor] = {}
         self.history: list[EpochRecord] = []
         self._next_write = 0.0
 
-    def keep_if_best(self, accuracy: float) -> None:
-        if accuracy >= self.best_accuracy:
-            self.best_epoch, self.best_accuracy = self.epochs_done, accuracy
+    @property
+    def best_epoch(self) -> int:
+        """The number of the epoch with the best validation score. A tie goes to the later one."""
+        return max((record.validation, epoch) for epoch, record in enumerate(self.history, 1))[1]
+
+    def note_score(self, score: float) -> None:
+        """Record the latest epoch's validation score, and keep the weights if it is the best."""
+        self.history[-1] = self.history[-1]._replace(validation=score)
+        if self.best_epoch == len(self.history):
             self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
     def write(self, work: Work, *, is_last: bool) -> None:
@@ -172,8 +174,6 @@ class State:
         for number, optimizer in enumerate(self.optimizers):
             for key, moments in optimizer.state_dict()["state"].items():
                 groups[f"{number}.{key}"] = moments
-        counters = [self.epochs_done, self.best_epoch, self.best_accuracy]
-        groups["counters"] = {"all": torch.tensor(counters, dtype=torch.float64)}
         tensors = {
             f"{group}/{name}": value
             for group, values in groups.items()
@@ -184,21 +184,20 @@ class State:
             self._next_write = began + seconds / _WRITING_SHARE
 
     def restore(self, snapshot: dict[str, Tensor]) -> None:
-        groups: dict[str, dict[str, Tensor]] = {"best": {}, "average": {}}
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, value in snapshot.items():
             group, name = key.split("/", 1)
-            groups.setdefault(group, {})[name] = value
-        load_weights(self.model, groups.pop("model"))
-        self.best = groups.pop("best")
-        self.average.restore(groups.pop("average"))
-        done, best, self.best_accuracy = groups.pop("counters")["all"].tolist()
-        self.epochs_done, self.best_epoch = int(done), int(best)
-        self.history = [EpochRecord(*row) for row in groups.pop("history")["all"].tolist()]
+            groups[group][name] = value
+        load_weights(self.model, groups["model"])
+        self.best = groups["best"]
+        for name, value in groups["average"].items():
+            self.average.values[name].copy_(value)
+        self.history = [EpochRecord(*row) for row in groups["history"]["all"].tolist()]
         for number, optimizer in enumerate(self.optimizers):
             moments = {
                 index: {name: _laid_out(value, weight) for name, value in stored.items()}
                 for index, weight in enumerate(optimizer.param_groups[0]["params"])
-                if (stored := groups.get(f"{number}.{index}"))
+                if (stored := groups[f"{number}.{index}"])
             }
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
 
@@ -255,7 +254,7 @@ def train(
     if work and (snapshot := work.tensors() if replica.is_alone else work.tensors_on_main()):
         state.restore(snapshot)
     epochs = math.ceil(length)
-    steps_left = steps - state.epochs_done * schedule.steps_per_epoch(len(split))
+    steps_left = steps - len(state.history) * schedule.steps_per_epoch(len(split))
     with ExitStack() as stack:
         feed = stack.enter_context(Feed(split, placement(model)[0], replica.decoders))
         if length > 1:
@@ -264,20 +263,18 @@ def train(
         meter = stack.enter_context(Meter(label, max(0, steps_left) if is_main else 0))
         run = _Run(state, step, feed, schedule, length, replica, layout, before_step, meter)
         stack.callback(run.close)
-        for epoch in range(state.epochs_done, epochs):
+        for epoch in range(len(state.history), epochs):
             # An epoch depends on nothing but the weights, the optimiser and this seed.
             record = run.epoch(epoch, replica.seed_epoch(seed, epoch))
+            state.history.append(record)
             if not math.isfinite(record.loss):
                 model.eval()
-                return TrainingOutcome(epoch + 1, diverged=True, history=(*state.history, record))
-            state.epochs_done = epoch + 1
+                return TrainingOutcome(epoch + 1, diverged=True, history=tuple(state.history))
             if score:
                 # Every process does this, since a synchronised batch norm waits for them all.
                 with state.average.applied(run.sample()):
                     if is_main:
-                        record = record._replace(validation=score(model))
-                        state.keep_if_best(record.validation)
-            state.history.append(record)
+                        state.note_score(score(model))
             if after_epoch:
                 after_epoch(model, epoch + 1)
             if is_main and work:
