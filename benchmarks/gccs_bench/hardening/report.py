@@ -23,7 +23,7 @@ from ..measures import (
 )
 from ..rendering.pages import page
 from ..rendering.tables import BLANK, TextTable, columns_from
-from ..storage.records import RecordFormat
+from ..storage.records import Json, RecordFormat
 from ..training.history import History
 from .search import ENOUGH_IMAGES, ROUNDING, Candidate, Selection
 
@@ -63,29 +63,7 @@ class ClassChange:
     worst_case: Change | None  # This is None if none of its images was attacked.
 
 
-@dataclass(frozen=True)
-class HardeningRecord:
-    """Holds the contents of hardening.json."""
-
-    version: str  # This is the release that wrote the file.
-    model: str
-    norm: str
-    eps: float
-    max_clean_drop: float
-    failure: str | None
-    test: dict[str, Change | None]
-    validation: Selection
-    settings: dict[str, Any]
-    notes: list[str]
-    classes: list[ClassChange] = field(default_factory=list)
-    dropped: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
-    uncertainty: str | None = None
-
-
-HARDENING_RECORD = RecordFormat("hardening.json", "gccs-hardening", 4, HardeningRecord)
-
-
+HARDENING_RECORD = RecordFormat("hardening.json", "gccs-hardening", 4, Json)
 _CLASSES_PRINTED = 20
 
 
@@ -204,7 +182,7 @@ class HardeningReport:
             remarks = [f"WARNING {warning}" for warning in (*self.warnings, *self.after.warnings)]
             if self.dropped:
                 remarks.append(f"The model never predicts its {len(self.dropped):,} other classes.")
-            texts.append(str(self._class_table(_CLASSES_PRINTED)))
+            texts.append(str(self._class_table()))
             texts.append("\n".join([str(self._test_table()), *remarks]))
         return "\n\n".join([*texts, *self._assumptions])
 
@@ -235,23 +213,24 @@ class HardeningReport:
     def _by_loss(self) -> list[ClassChange]:
         return sorted(self.classes, key=lambda row: row.clean.change.difference)
 
-    def _record(self) -> HardeningRecord:
-        return HardeningRecord(
-            __version__,
-            self.name,
-            self.before.norm,
-            self.before.eps,
-            self.max_clean_drop,
-            self.failure,
-            {"clean": self.clean, "balanced": self.balanced, "worst_case": self.worst_case},
-            self.selection,
-            self.settings,
-            [*self.notes, *self._assumptions],
-            self.classes,
-            self.dropped,
-            self.files,
-            self.uncertainty,
-        )
+    def _record(self) -> Json:
+        """Return the contents of hardening.json."""
+        return {
+            "version": __version__,
+            "model": self.name,
+            "norm": self.before.norm,
+            "eps": self.before.eps,
+            "max_clean_drop": self.max_clean_drop,
+            "failure": self.failure,
+            "test": {"clean": self.clean, "balanced": self.balanced, "worst_case": self.worst_case},
+            "validation": self.selection,
+            "settings": self.settings,
+            "notes": [*self.notes, *self._assumptions],
+            "classes": self.classes,
+            "dropped": self.dropped,
+            "files": self.files,
+            "uncertainty": self.uncertainty,
+        }
 
     def _test_table(self) -> TextTable:
         changes = {"Clean": self.clean, "Balanced": self.balanced, "Robust": self.worst_case}
@@ -263,8 +242,8 @@ class HardeningReport:
         header = ["", "Images", "Before", "After", "Change in points, with its 95% interval"]
         return TextTable(f"Test images, at {self._budget}", columns_from(header, rows))
 
-    def _class_table(self, most: int | None = None) -> TextTable:
-        shown, title = self._by_loss()[:most], "Each class, with the largest loss first"
+    def _class_table(self) -> TextTable:
+        shown, title = self._by_loss()[:_CLASSES_PRINTED], "Each class, with the largest loss first"
         if len(shown) < len(self.classes):
             title = f"The {len(shown)} classes that lost most, of {len(self.classes):,}"
         rows = [
@@ -394,10 +373,8 @@ def _moved(accuracy: Change) -> str:
 
 
 def _cost(report: HardeningReport, clean: Change) -> str:
-    sentences, hardest_hit = (
-        [f"With no attack, its accuracy {_moved(clean)}."],
-        report._by_loss()[0],
-    )
+    sentences = [f"With no attack, its accuracy {_moved(clean)}."]
+    hardest_hit = report._by_loss()[0]
     if hardest_hit.clean.after < hardest_hit.clean.before:
         sentences.append(
             f"The class that lost most is “{hardest_hit.name}”, which {_moved(hardest_hit.clean)}."

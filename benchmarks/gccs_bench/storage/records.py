@@ -57,7 +57,8 @@ class RecordFormat(Generic[T]):
 
         Ordinary indentation would give every number a line of its own.
         """
-        fields = {"format": self.name, "format_version": self.version, **vars(record)}
+        fields = {"format": self.name, "format_version": self.version}
+        fields |= record if isinstance(record, dict) else vars(record)
         lines = (f"  {to_json(key)}: {_field_text(value)}" for key, value in fields.items())
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
