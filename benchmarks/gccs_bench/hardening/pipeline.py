@@ -41,7 +41,7 @@ from ..storage.work import Work
 from ..training.history import history_figure, history_table
 from ..workers import Workers, chosen_device, chosen_kernels
 from .model import TrainableCopy
-from .recipe import Ingredients, recipe_for
+from .recipe import Ingredients, Recipe
 from .report import HARDENING_RECORD, HardeningReport, hardening_page
 from .search import FineTuning, InterpolationSearch
 from .sources import FromFlags, FromMemory, split_images
@@ -136,8 +136,8 @@ def run_hardening(
         device = chosen_device(options.device)
         opened = given.open(device)
         trainable = TrainableCopy(opened, split_images(opened, options), device)
-        recipe = recipe_for(trainable, options, ingredients or Ingredients())
-        fine_tuning = FineTuning(trainable, recipe, options, output.work)
+        recipe = Recipe(trainable, options, ingredients or Ingredients())
+        fine_tuning = FineTuning(recipe, options, output.work)
         if not workers.is_main:
             fine_tuning.run()
             return None

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gccs_plugin.adversarial.methods import pgd_at, pgd_examples, plain_step
-from gccs_plugin.adversarial.norms import NORMS, Ball, Norm
+from gccs_plugin.adversarial.methods import pgd_examples
+from gccs_plugin.adversarial.norms import NORMS, Ball
 
 from ..data.dataset import ImagesInMemory, Split
 from ..data.feed import correct
@@ -118,19 +118,28 @@ class Ingredients:
     warps: bool = True
 
 
-@dataclass
 class Recipe:
-    """Holds a training schedule and a loss. A table's `defense` replaces the recipe's own loss."""
+    """Holds a training schedule and a loss, which are fitted to the model and its images.
 
-    name: str
-    schedule: Schedule
-    eps: float
-    norm: Norm
-    attack_steps: int
-    ingredients: Ingredients
-    head: str | None  # The input of this layer stays close to the original model's.
-    defense: Defense | None = None
-    _done: float = 0.0
+    Any flag that was given overrides the schedule, and `--defense` replaces the loss.
+    """
+
+    def __init__(
+        self, trainable: TrainableCopy, options: HardenOptions, ingredients: Ingredients
+    ) -> None:
+        self.trainable, self.ingredients = trainable, ingredients
+        self.schedule = _fitted_schedule(trainable, options, ingredients)
+        self.eps = options.eps or trainable.opened.data.usual_eps
+        self.norm = NORMS[options.norm]()
+        # The input of this layer stays close to the original model's.
+        self.head = trainable.head if ingredients.feature_weight else None
+        self.defense = _checked_defense(options.defense, options) if options.defense else None
+        self.name, usual_steps = "default", ATTACK_STEPS
+        if self.defense:
+            self.name, usual_steps = self.defense.name, Training().train_attack_steps
+            self.schedule = row_schedule(self.schedule, self.defense)
+        self.attack_steps = options.train_attack_steps or usual_steps
+        self._done = 0.0
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -157,12 +166,12 @@ class Recipe:
         return None
 
     @contextmanager
-    def prepared_loss(self, trainable: TrainableCopy, replica: Replica) -> Iterator[Loss]:
+    def prepared_loss(self, replica: Replica) -> Iterator[Loss]:
         """Yield the loss. The copy must have its original weights, since those are distilled."""
         if self.defense:
-            yield self.defense.loss(self._context(trainable, replica))
+            yield self.defense.loss(self._context(replica))
             return
-        distillation = FeatureDistillation(trainable.model, self.head) if self.head else None
+        distillation = FeatureDistillation(self.trainable.model, self.head) if self.head else None
         with distillation.listening() if distillation else nullcontext():
             yield partial(self._loss, distillation)
 
@@ -172,10 +181,11 @@ class Recipe:
         parts = self.ingredients
         eps_factor = min(1, self._done / parts.ramp) if parts.ramp else 1
         ball = Ball(x, self.norm.scaled(self.eps, eps_factor), self.norm)
-        adversary = partial(pgd_examples, steps=self.attack_steps, in_eval_mode=False)
         if parts.overreaches:
-            adversary = partial(overreaching_examples, steps=self.attack_steps)
-        loss = pgd_at(model, ball, y, plain_step(cross_entropy), adversary).loss
+            attacked = overreaching_examples(model, ball, y, self.attack_steps)
+        else:
+            attacked = pgd_examples(model, ball, y, self.attack_steps, in_eval_mode=False)
+        loss = cross_entropy(model(attacked), y)
         if distillation:
             loss = loss + parts.feature_weight * distillation.distance(x)
         return loss
@@ -184,8 +194,8 @@ class Recipe:
         """Note the share of the run that is done, which sets the present budget."""
         self._done = done
 
-    def _context(self, trainable: TrainableCopy, replica: Replica) -> Context:
-        counts = trainable.train.labels.bincount().to(trainable.device)
+    def _context(self, replica: Replica) -> Context:
+        counts = self.trainable.train.labels.bincount().to(self.trainable.device)
         weight = None if replica.is_alone else lambda: replica.weight
         context = Context(self.eps, self.norm, self.attack_steps, class_counts=counts)
         return replace(context, part_weight=weight)
@@ -196,36 +206,14 @@ class Recipe:
         return f"{self.schedule}, and an adversary of {steps} steps"
 
 
-def recipe_for(
-    trainable: TrainableCopy, options: HardenOptions, ingredients: Ingredients
-) -> Recipe:
-    """Fit the recipe to the model and its images. Any flag that was given overrides it."""
-    recipe = Recipe(
-        name="default",
-        schedule=Schedule.of(_with_defaults(trainable, options, ingredients)),
-        eps=options.eps or trainable.opened.data.usual_eps,
-        norm=NORMS[options.norm](),
-        attack_steps=options.train_attack_steps or ATTACK_STEPS,
-        ingredients=ingredients,
-        head=trainable.head if ingredients.feature_weight else None,
-    )
-    return _with_defense(recipe, options.defense, options) if options.defense else recipe
-
-
-def _with_defense(recipe: Recipe, name: str, options: HardenOptions) -> Recipe:
+def _checked_defense(name: str, options: HardenOptions) -> Defense:
     (defense,) = configured_rows([name], options)
     defense.refuse_options(("grid", "title", "model", "normalization", "transform"), "gccs harden")
     has_adversary = defense.has_own_loss or any(part.is_adversarial for part in defense.parts)
     refuse_unmet_needs(
         options, [Need(["train_attack_steps"], has_adversary, f"{name} has no attack")]
     )
-    return replace(
-        recipe,
-        name=defense.name,
-        schedule=row_schedule(recipe.schedule, defense),
-        attack_steps=options.train_attack_steps or Training().train_attack_steps,
-        defense=defense,
-    )
+    return defense
 
 
 def hardening_epochs(images: int) -> int:
@@ -233,11 +221,11 @@ def hardening_epochs(images: int) -> int:
     return min(max(round(_IMAGES_SEEN / images), _LEAST_EPOCHS), _MOST_EPOCHS)
 
 
-def _with_defaults(
+def _fitted_schedule(
     trainable: TrainableCopy, options: HardenOptions, parts: Ingredients
-) -> HardenOptions:
+) -> Schedule:
     images, network = trainable.train, without_normalisation(trainable.opened.source.network)
-    return options.with_defaults(
+    fitted = options.with_defaults(
         epochs=hardening_epochs(len(images)),
         batch_size=fitted_batch_size(len(images)),
         learning_rate=parts.rate_factor * fine_tuning_rate(network, options.optimizer),
@@ -245,6 +233,7 @@ def _with_defaults(
         augmentation=_augmentation(trainable) if parts.warps else safe_augmentation(images),
         precision=usual_precision(images.shape, trainable.device, options.model),
     )
+    return Schedule.of(fitted)
 
 
 def _augmentation(trainable: TrainableCopy) -> str:

@@ -232,11 +232,9 @@ _ATTACKED_IMAGES = 200
 class FineTuning:
     """Trains a copy of the model with a recipe, and keeps the result in the work store."""
 
-    def __init__(
-        self, trainable: TrainableCopy, recipe: Recipe, options: HardenOptions, work: Work
-    ) -> None:
-        self.trainable, self.recipe, self.options = trainable, recipe, options
-        key = trainable.identity(), options.norm, recipe.eps, options.seed, recipe.settings
+    def __init__(self, recipe: Recipe, options: HardenOptions, work: Work) -> None:
+        self.trainable, self.recipe, self.options = recipe.trainable, recipe, options
+        key = self.trainable.identity(), options.norm, recipe.eps, options.seed, recipe.settings
         self.work = work.under(*key)
 
     @property
@@ -291,11 +289,10 @@ class FineTuning:
         label: str,
         work: Work | None = None,
     ) -> TrainingOutcome:
-        trainable = self.trainable
-        trainable.restore(trainable.original)
-        with self.recipe.prepared_loss(trainable, replica) as loss:
+        self.trainable.restore(self.trainable.original)
+        with self.recipe.prepared_loss(replica) as loss:
             return train(
-                trainable.model,
+                self.trainable.model,
                 loss,
                 images,
                 schedule,
