@@ -109,7 +109,7 @@ def rebuild(
 def reassembled(
     normalize: nn.Module, backbone: nn.Module, config: dict[str, Any]
 ) -> GCCSClassifier:
-    """Join the parts of a model that was loaded with this config, so that it can be saved."""
+    """Join a normalisation and a network into the model that a checkpoint's config describes."""
     model = GCCSClassifier(backbone, Simplex(**config["simplex"]))
     model.normalize, model._surgery = normalize, config["surgery"]
     model.normalization_is_stated = config.get("normalization_is_stated", False)
@@ -176,11 +176,10 @@ def _restore(
         network = copy.deepcopy(backbone)
     else:
         network = with_head(backbone, simplex.num_classes, **surgery)
-    model = GCCSClassifier(network, simplex)
-    model.normalize = Normalize.stored_in(tensors, "normalize.") or model.normalize
+    model = reassembled(
+        Normalize.stored_in(tensors, "normalize.") or nn.Identity(), network, config
+    )
     model.to("cpu", getattr(torch, config["dtype"])).eval()
-    model._surgery = surgery
-    model.normalization_is_stated = config.get("normalization_is_stated", False)
     if calibration := config.get("calibration"):
         model._calibration = Calibration(**calibration)
 
@@ -191,8 +190,6 @@ def _restore(
     for name, tensor in state.items():
         tensor.data = stored[name].detach().cpu()  # This keeps the stored dtype, and any ties.
 
-    if config["input_shape"] is not None:
-        model._input_shape = tuple(config["input_shape"])
     if outputs_differ(model, tensors, config):
         raise ValueError(
             "The weights fit, but the outputs differ from the saved model's. Either the "
