@@ -176,9 +176,8 @@ def _restore(
         network = copy.deepcopy(backbone)
     else:
         network = with_head(backbone, simplex.num_classes, **surgery)
-    model = reassembled(
-        Normalize.stored_in(tensors, "normalize.") or nn.Identity(), network, config
-    )
+    normalize = Normalize.stored_in(tensors, "normalize.") or nn.Identity()
+    model = reassembled(normalize, network, config)
     model.to("cpu", getattr(torch, config["dtype"])).eval()
     if calibration := config.get("calibration"):
         model._calibration = Calibration(**calibration)

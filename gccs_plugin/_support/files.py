@@ -114,19 +114,13 @@ def check_image_shape(shape: Sequence[int], source: object) -> None:
         )
 
 
-def outline(build: Callable[[], nn.Module]) -> nn.Module | None:
-    """Build the network with shapes but no memory, or return None if it needs real values."""
-    try:
-        with torch.device("meta"):
-            return build()
-    except (RuntimeError, NotImplementedError):  # RegNet computes its widths with tensors.
-        return None
-
-
 def built_within(build: Callable[[], nn.Module], stored_values: int) -> nn.Module:
     """Build a network that a file names, unless it is far larger than the file's weights."""
-    shapes = outline(build)
-    size = 0 if shapes is None else sum(weight.numel() for weight in shapes.parameters())
+    try:
+        with torch.device("meta"):
+            size = sum(weight.numel() for weight in build().parameters())
+    except (RuntimeError, NotImplementedError):  # RegNet computes its widths with tensors.
+        size = 0
     if size > 2 * stored_values + _SPARE_WEIGHTS:
         raise ValueError(
             f"It asks for a network of {size:,} weights, past the limit for a file that holds "

@@ -7,14 +7,13 @@ reverse the channels, shift the values or scale them twice.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .networks import (
     first_convolution,
@@ -27,6 +26,7 @@ from .networks import (
     stock_networks,
 )
 from .preprocessing import Normalize, Preprocessing, ResizeMode, Resizing
+from .recipes import torchvision_family, variant_shapes, weight_shapes
 
 Pipeline = Callable[[Image.Image], Tensor]  # It returns a network's input, of shape C×H×W.
 
@@ -223,44 +223,19 @@ def _from_torchvision(network: nn.Module) -> Preprocessing | None:
     # transform_input starts by undoing the published normalisation.
     if is_untrained(network) and not getattr(network, "transform_input", False):
         return None
-    modules = {kind.__module__ for kind in type(network).__mro__}
-    family = [
-        name
-        for name in models.list_models(models)
-        if models.get_model_builder(name).__module__ in modules
-    ]
+    family = torchvision_family(network)
     if len(family) > 1:
-        # A network does not know its name. A new head changes a few shapes, another variant many.
-        ours = _layer_shapes(network)
-        family.sort(key=lambda name: ((ours - _stock(name)) + (_stock(name) - ours)).total())
+        family.sort(key=partial(_shapes_differing, network))
     if not family:
         return None
     published = models.get_model_weights(family[0])
     return torchvision_preprocessing(for_own_size([published.DEFAULT, *published], network))
 
 
-def _layer_shapes(network: nn.Module) -> Counter[torch.Size]:
-    known = (weight for weight in network.parameters() if not nn.parameter.is_lazy(weight))
-    return Counter(weight.shape for weight in known)
-
-
-@cache
-def _stock(name: str) -> Counter[torch.Size]:
-    """Count the shapes of the parameters of torchvision's network of this name."""
-    from torchvision import models
-
-    with torch.random.fork_rng(devices=[]), _WithoutWeights():
-        return _layer_shapes(models.get_model(name))
-
-
-class _WithoutWeights(TorchFunctionMode):
-    """Builds layers without memory. On the meta device, RegNet cannot compute its widths."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        return func(*args, **(kwargs | {"device": "meta"} if func is torch.empty else kwargs))
+def _shapes_differing(network: nn.Module, name: str) -> int:
+    """Count the weights that tell `network` from a variant. A new head changes only a few."""
+    ours, theirs = Counter(weight_shapes(network)), Counter(variant_shapes(name))
+    return (ours - theirs).total() + (theirs - ours).total()
 
 
 def _left_to_do(

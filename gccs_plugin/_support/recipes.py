@@ -1,12 +1,15 @@
 """Recipes: a name and a few arguments that rebuild a timm or torchvision backbone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import product
 from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from .files import check_classes, check_image_shape, outline
+from .files import check_classes, check_image_shape
 from .networks import fixed_size, is_timm, is_torchvision, likely_shape
 
 Recipe = dict[str, Any]
@@ -49,7 +52,7 @@ def candidates(network: nn.Module) -> Iterator[Recipe]:
         yield from _timm_candidates(network.get_submodule("features"), {"num_classes": 0})
     elif is_timm(network):
         yield from _timm_candidates(network, {"num_classes": 2})
-    elif is_torchvision(network):
+    elif type(network).__module__.startswith("torchvision.models."):  # A subclass may differ.
         yield from _torchvision_candidates(network)
 
 
@@ -69,8 +72,6 @@ def _timm_candidates(network: nn.Module, base: dict[str, Any]) -> Iterator[Recip
 
 
 def _torchvision_candidates(network: nn.Module) -> Iterator[Recipe]:
-    from torchvision import models
-
     arguments: dict[str, Any] = {}
     if is_torchvision(network, "GoogLeNet", "Inception3"):
         arguments = {
@@ -80,18 +81,45 @@ def _torchvision_candidates(network: nn.Module) -> Iterator[Recipe]:
         }
     if is_torchvision(network, "VisionTransformer"):
         arguments = {"image_size": network.image_size}
-    # A torchvision model does not know its own name, so try its siblings.
-    for name in models.list_models(models):
-        if models.get_model_builder(name).__module__ == type(network).__module__:
-            yield {"library": "torchvision", "name": name, "arguments": arguments}
+    for name in torchvision_family(network):
+        yield {"library": "torchvision", "name": name, "arguments": arguments}
 
 
 def may_fit(recipe: Recipe, network: nn.Module) -> bool:
     """Return whether the shapes agree, which spares building gigabytes of other variants."""
     if recipe["library"] != "torchvision":
         return True
-    sibling = outline(lambda: build(recipe))
-    if sibling is None:
-        return True
-    ours, theirs = ([weight.shape for weight in net.parameters()] for net in (network, sibling))
-    return len(ours) == len(theirs) and ours[:-2] == theirs[:-2]  # All but the head.
+    theirs = variant_shapes(recipe["name"], **recipe["arguments"])
+    return weight_shapes(network)[:-2] == theirs[:-2]  # The last two are the head's.
+
+
+def torchvision_family(network: nn.Module) -> list[str]:
+    """Return the names that a torchvision network may have, since it does not know its own."""
+    from torchvision import models
+
+    modules = {kind.__module__ for kind in type(network).__mro__}
+    names = models.list_models(models)
+    return [name for name in names if models.get_model_builder(name).__module__ in modules]
+
+
+def weight_shapes(network: nn.Module) -> list[torch.Size]:
+    return [weight.shape for weight in network.parameters() if not nn.parameter.is_lazy(weight)]
+
+
+@cache
+def variant_shapes(name: str, **arguments: Any) -> list[torch.Size]:
+    """Return the shapes of the weights of torchvision's network of this name."""
+    from torchvision import models
+
+    with torch.random.fork_rng(devices=[]), _WithoutWeights():
+        return weight_shapes(models.get_model(name, **arguments))
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Builds layers without memory. On the meta device, RegNet cannot compute its widths."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **(kwargs | {"device": "meta"} if func is torch.empty else kwargs))

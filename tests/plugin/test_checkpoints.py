@@ -11,6 +11,7 @@ from torch import nn
 
 import gccs_bench
 from gccs_plugin import Simplex, load, save, wrap
+from gccs_plugin._support import recipes
 from support import ROOT, tiny_network
 
 DATA = ROOT / "tests" / "data"
@@ -165,3 +166,15 @@ def test_a_state_dict_without_targets_keeps_the_models_own(images):
     model.load_state_dict(old)
     assert model.simplex.target_mean == 30 and len(old) == len(network.state_dict())
     assert torch.equal(model.eval()(images[0]), network.eval()(images[0]))
+
+
+def test_saving_a_regnet_builds_no_other_variant(path, monkeypatch):
+    built, build = [], recipes.build
+
+    def noted(recipe):
+        built.append(recipe["name"])
+        return build(recipe)
+
+    monkeypatch.setattr(recipes, "build", noted)
+    save(wrap(torchvision.models.regnet_x_400mf(), 3, input_shape=(3, 32, 32)), path)
+    assert built == ["regnet_x_400mf"]
