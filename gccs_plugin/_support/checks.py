@@ -97,6 +97,3 @@ class Registry(Generic[T]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.classes)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.classes

@@ -5,7 +5,7 @@ is run again as ordinary operations, and those outputs are used in its place. Th
 calling thread only, and torch itself is left as it is.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
+
+from .networks import tensors_in
 
 _CHECKPOINT_NODE = CheckpointFunction._backward_cls
 _checkpointed: WeakSet[nn.Module] = WeakSet()
@@ -37,7 +39,7 @@ def call_without_checkpoints(model: Callable[..., Any], x: Tensor) -> Any:
 
 def has_reentrant_checkpoint(output: Any) -> bool:
     """Return whether the autograd graph of `output` has a reentrant activation checkpoint."""
-    waiting = [tensor.grad_fn for tensor in _tensors_in(getattr(output, "logits", output))]
+    waiting = [tensor.grad_fn for tensor in tensors_in(getattr(output, "logits", output))]
     seen = set()
     while waiting:
         node = waiting.pop()
@@ -47,14 +49,6 @@ def has_reentrant_checkpoint(output: Any) -> bool:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return False
-
-
-def _tensors_in(values: Any) -> Iterator[Tensor]:
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, Mapping | list | tuple):
-        for value in values.values() if isinstance(values, Mapping) else values:
-            yield from _tensors_in(value)
 
 
 class _Inlined(TorchFunctionMode):
@@ -72,7 +66,7 @@ class _Inlined(TorchFunctionMode):
     def replaced(self, values: Any) -> Any:
         if isinstance(values, Tensor):
             return self._plain(values)
-        if all(self._plain(tensor) is tensor for tensor in _tensors_in(values)):
+        if all(self._plain(tensor) is tensor for tensor in tensors_in(values)):
             return values
         if isinstance(values, Mapping):
             return {key: self.replaced(value) for key, value in values.items()}

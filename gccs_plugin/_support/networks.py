@@ -25,14 +25,14 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     # A frozen TorchScript module has no mode.
     modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     if any(mode != training for _, mode in modes):
-        _set_mode(module, training=training)
+        set_mode(module, training=training)
     try:
         yield
     finally:
         # This goes through train(), parents first, since some layers clear their caches there.
         for part, mode in modes:
             if part.training != mode:
-                _set_mode(part, training=mode)
+                set_mode(part, training=mode)
 
 
 @contextmanager
@@ -48,13 +48,14 @@ def frozen(module: nn.Module) -> Iterator[None]:
             weight.requires_grad = True
 
 
-def _set_mode(module: nn.Module, *, training: bool) -> None:
+def set_mode(module: nn.Module, *, training: bool) -> None:
+    """Switch to train or eval mode, even if a part of the module refuses to."""
     try:
         module.train(training)
     except NotImplementedError:  # A graph from torch.export has one fixed mode.
         module.training = training
         for child in module.children():
-            _set_mode(child, training=training)
+            set_mode(child, training=training)
 
 
 def first_convolution(module: nn.Module) -> nn.Conv2d | None:
@@ -91,6 +92,15 @@ def stock_networks(module: nn.Module) -> list[nn.Module]:
         return [module]
     inside = (network for child in module.children() for network in stock_networks(child))
     return list(dict.fromkeys(inside))
+
+
+def tensors_in(values: object) -> Iterator[Tensor]:
+    """Yield the tensors in any nesting of dicts, lists and tuples."""
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, Mapping | list | tuple):
+        for value in values.values() if isinstance(values, Mapping) else values:
+            yield from tensors_in(value)
 
 
 _USUAL_KEYS = ("logits", "logit", "out", "output", "scores")

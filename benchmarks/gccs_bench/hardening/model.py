@@ -16,7 +16,7 @@ from gccs_adapters.gradients import gradient_failure
 from gccs_adapters.guard import Guarded, preprocessed, seeded
 from gccs_adapters.memory import BatchSize, is_out_of_memory
 from gccs_plugin._support.gradients import call_without_checkpoints, is_quantised
-from gccs_plugin._support.networks import in_mode, logits_in
+from gccs_plugin._support.networks import in_mode, logits_in, set_mode
 
 from ..data.dataset import Split
 from ..data.image_record import ImageRecord, write_sketches
@@ -115,10 +115,8 @@ class Logits(nn.Module):
 
     @override
     def train(self, mode: bool = True) -> Self:
-        try:
-            super().train(mode)
-        except NotImplementedError:  # An exported graph has one mode for good.
-            self.training = mode
+        self.training = mode
+        set_mode(self.model, training=mode)
         for part in self.modules() if self.keeps_statistics else ():
             if getattr(part, "running_mean", None) is not None:
                 part.eval()

@@ -3,7 +3,7 @@
 import inspect
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from torch.utils import data as torch_data
 from gccs_adapters.guard import as_module, seeded, under_attack
 from gccs_adapters.memory import batch_limit
 from gccs_plugin._support.devices import uncompiled
-from gccs_plugin._support.networks import placement
+from gccs_plugin._support.networks import placement, set_mode
 from gccs_plugin.adversarial.norms import NORMS
 
 from ..auditing.audit import Audit
@@ -306,8 +306,7 @@ def harden(
             report = run_hardening(FromMemory(options, model, sets), out, Workers())
     assert report is not None
     if report.model is not None:
-        with suppress(NotImplementedError):  # An exported graph has one mode for good.
-            report.model.to(home).eval()
+        set_mode(report.model.to(home), training=False)
     return report
 
 

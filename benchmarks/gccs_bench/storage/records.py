@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
@@ -14,7 +14,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from pydantic import BaseModel, TypeAdapter
-from torch import Tensor, nn
+from torch import nn
+
+from gccs_plugin._support.networks import tensors_in
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -127,16 +129,8 @@ def _public_word(word: str) -> str:
 
 def weights_digest(network: nn.Module) -> str | None:
     """Return the SHA-256 of the state dict's tensors in order, or None if there are none."""
-    digest, tensors = hashlib.sha256(), list(_tensors(list(network.state_dict().values())))
+    digest, tensors = hashlib.sha256(), list(tensors_in(network.state_dict()))
     for tensor in tensors:
         plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
         digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest() if tensors else None
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):  # A quantised layer packs its weights so.
-        for part in value:
-            yield from _tensors(part)
