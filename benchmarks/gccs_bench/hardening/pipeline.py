@@ -31,7 +31,7 @@ from ..measures import check_budgets
 from ..models.checkpoints import CHECKPOINT, MODEL_FOLDER, WEIGHTS
 from ..models.opening import OpenedModel
 from ..models.writing import write_hardened
-from ..options.commands import HardenOptions
+from ..options.commands import HardenCommand, HardenOptions
 from ..options.parsing import check_own_options, read_options
 from ..options.sections import FileFormat
 from ..options.user_code import reload_edited_modules
@@ -132,7 +132,7 @@ def run_hardening(
         ) as output,
     ):
         if workers.is_main:
-            _claim(output, given.inputs)
+            _claim(output, options)
         device = chosen_device(options.device)
         opened = given.open(device)
         trainable = TrainableCopy(opened, split_images(opened, options), device)
@@ -188,10 +188,11 @@ def _check_options(options: HardenOptions) -> None:
     refuse_unmet_needs(options, [need])
 
 
-def _claim(output: OutputFolder, inputs: list[str]) -> None:
+def _claim(output: OutputFolder, options: HardenOptions) -> None:
     """Refuse, before any work, an output folder in which a file of the user's would be replaced."""
     places = [(output.path / name).resolve() for name in (*_FILES, MODEL_FOLDER, _BEFORE, _AFTER)]
-    for name in inputs:
+    inputs = [options.target, options.model] if isinstance(options, HardenCommand) else []
+    for name in filter(None, inputs):
         path = Path(name).expanduser().resolve()
         is_the_folder = path == output.path.resolve() and (path / WEIGHTS).exists()
         if path.exists() and (is_the_folder or any(map(path.is_relative_to, places))):
@@ -297,12 +298,9 @@ def harden(
     with _folder(options.out) as out, torch.inference_mode(mode=False), torch.enable_grad():
         reload_edited_modules()
         with seeded(options.seed, chosen_device(options.device)):
-            named = {"train": train, "test": test, "validation": validation}
-            sets = {
-                name: _data_set(images, name)
-                for name, images in named.items()
-                if images is not None or name != "validation"
-            }
+            sets = {"train": _data_set(train, "train"), "test": _data_set(test, "test")}
+            if validation is not None:
+                sets["validation"] = _data_set(validation, "validation")
             report = run_hardening(FromMemory(options, model, sets), out, Workers())
     assert report is not None
     if report.model is not None:

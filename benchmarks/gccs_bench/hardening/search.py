@@ -1,7 +1,6 @@
 """Fine-tuning, and choosing the best weight interpolation within the limit on clean accuracy."""
 
 import json
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle, islice
@@ -23,7 +22,7 @@ from ..rendering.progress import note, track
 from ..storage.records import from_json, to_json
 from ..storage.work import Work
 from ..training.history import RobustScore
-from ..training.loop import TrainingOutcome, measure_batch_norm, train
+from ..training.loop import TrainingOutcome, even_batches, measure_batch_norm, train
 from ..training.step import Replica
 from .model import TrainableCopy
 from .recipe import Recipe
@@ -45,8 +44,7 @@ def interpolate(trainable: TrainableCopy, hardened: dict[str, Tensor], coefficie
     }
     trainable.restore(original | interpolated)
     if not trainable.is_adapter:
-        order = torch.randperm(len(trainable.train), generator=torch.Generator().manual_seed(0))
-        images = trainable.train[order[:_STATISTICS_IMAGES]]
+        images = trainable.train.sample(_STATISTICS_IMAGES)
         batch = BatchSize.for_images(images.shape, _STATISTICS_BATCH)
         batch.retry(
             lambda: _measure_statistics(trainable.model, images, batch.size, trainable.device)
@@ -58,9 +56,7 @@ def interpolate(trainable: TrainableCopy, hardened: dict[str, Tensor], coefficie
 def _measure_statistics(
     model: nn.Module, images: Split, batch_size: int, device: torch.device
 ) -> None:
-    count = min(math.ceil(len(images) / batch_size), len(images) // 2)  # Batch norm needs two.
-    parts = torch.arange(len(images)).tensor_split(count)
-    batches = (images[rows].tensors()[0].to(device) for rows in parts)
+    batches = (part.tensors()[0].to(device) for part in even_batches(images, batch_size))
     torch.manual_seed(0)  # Dropout must give the same statistics in every run.
     scripted = (part for part in model.modules() if isinstance(part, torch.jit.ScriptModule))
     if not any(hasattr(part, "running_mean") for part in scripted):

@@ -27,11 +27,6 @@ class FromFlags:
 
     options: HardenCommand
 
-    @property
-    def inputs(self) -> list[str]:
-        """The names that may be the user's files, which the output must not replace."""
-        return list(filter(None, [self.options.target, self.options.model]))
-
     def open(self, device: torch.device) -> OpenedModel:
         options, stated = self.options, _stated(self.options)
         files = ModelFiles.read(options.target)
@@ -67,10 +62,6 @@ class FromMemory:
     options: HardenOptions
     model: nn.Module
     sets: dict[str, Any]
-
-    @property
-    def inputs(self) -> list[str]:
-        return []
 
     def open(self, device: torch.device) -> OpenedModel:
         data = dataset_in_memory(self.sets)

@@ -128,6 +128,12 @@ def measure_batch_norm(model: nn.Module, batches: Iterable[Tensor]) -> None:
                 value.copy_(value.where(has_measured, old))
 
 
+def even_batches(images: Split, size: int) -> list[Split]:
+    """Cut the images into batches of about this size, each with the two that batch norm needs."""
+    count = min(math.ceil(len(images) / size), len(images) // 2)
+    return [images[rows] for rows in torch.arange(len(images)).tensor_split(count)]
+
+
 def _counts_batches(layer: nn.Module) -> bool:
     return "num_batches_tracked" in dict(layer.named_buffers(recurse=False))
 
@@ -292,7 +298,7 @@ class _Run:
     """Takes the steps of one training run."""
 
     state: State
-    step: Update  # It returns a batch's loss, and how many of its images were classified right.
+    step: Update
     feed: Feed
     schedule: Schedule
     length: float  # The run lasts this many epochs.

@@ -15,6 +15,9 @@ from gccs_adapters.memory import is_out_of_memory
 from ..defenses.parts import Loss
 from ..workers import Workers
 
+# It takes images and labels, and returns their loss and how many were classified correctly.
+Update = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
 _LEAST_PART = 2  # Batch norm fails on one image.
 
 
@@ -60,9 +63,7 @@ class Replica:
     def is_alone(self) -> bool:
         return self.workers.size == 1
 
-    def step(
-        self, model: nn.Module, loss: Loss
-    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    def step(self, model: nn.Module, loss: Loss) -> Update:
         """Return a function from a batch to its loss and its number of correct predictions."""
         if self.compile:
             torch.compiler.reset()  # Otherwise a table's models share one limit on recompiling.
@@ -110,8 +111,6 @@ class Replica:
 def _mixed(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
-
-Update = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # This many warm-up steps precede a capture, so that kernels are chosen and optimiser state exists.
 _PLAIN_STEPS = 3

@@ -37,7 +37,7 @@ from ..workers import chosen_device
 from .building import Blueprint
 from .defaults import fastest_precision, fitted_schedule
 from .history import RobustScore, accuracy
-from .loop import TrainingOutcome, fastest_layout, measure_batch_norm, train
+from .loop import TrainingOutcome, even_batches, fastest_layout, measure_batch_norm, train
 from .step import Replica
 
 VALIDATION_SHARE = 0.1
@@ -164,9 +164,7 @@ class Trainer:
         sample, batch = images.sample(_SOLVED_IMAGES), BatchSize(_SOLVING_BATCH)
 
         def solve() -> None:
-            # Batch norm needs at least two images in each batch.
-            count = min(math.ceil(len(sample) / batch.size), len(sample) // 2)
-            batches = [sample[rows] for rows in torch.arange(len(sample)).tensor_split(count)]
+            batches = even_batches(sample, batch.size)
             first = batches[:_STATISTICS_BATCHES]
             measure_batch_norm(model, (part.tensors()[0].to(self.device) for part in first))
             model.solve_head(part.tensors() for part in track(batches, "Solving the head"))
