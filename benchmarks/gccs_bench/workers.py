@@ -55,7 +55,7 @@ def run_forked(tasks: Sequence[Callable[[], T]], processes: int) -> Generator[T,
     except BrokenProcessPool as error:
         raise ChildProcessError(
             "A process was killed, as happens when memory runs out. With OMP_NUM_THREADS=1, the "
-            "rows run one at a time."
+            "defenses run one at a time."
         ) from error
     finally:
         os.close(kept_open)

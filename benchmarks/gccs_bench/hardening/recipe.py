@@ -22,9 +22,14 @@ from ..models.checkpoints import without_normalisation
 from ..options.commands import HardenOptions
 from ..options.sections import OPTIMIZERS, Schedule, Training
 from ..training.augmentation import augment
-from ..training.defaults import fine_tuning_rate, fitted_batch_size, safe_augmentation
+from ..training.defaults import (
+    fine_tuning_rate,
+    fitted_batch_size,
+    safe_augmentation,
+    usual_precision,
+)
 from ..training.step import Replica
-from ..training.trainer import configured_rows, row_schedule, usual_precision
+from ..training.trainer import configured_rows, defense_schedule
 from .model import TrainableCopy
 from .sources import copied
 
@@ -137,7 +142,7 @@ class Recipe:
         self.name, usual_steps = "default", ATTACK_STEPS
         if self.defense:
             self.name, usual_steps = self.defense.name, Training().train_attack_steps
-            self.schedule = row_schedule(self.schedule, self.defense)
+            self.schedule = defense_schedule(self.schedule, self.defense)
         self.attack_steps = options.train_attack_steps or usual_steps
         self._done = 0.0
 
@@ -148,11 +153,11 @@ class Recipe:
         if defense := self.defense:
             own = {"options": defense.options, "settings": defense.settings_texts}
             return shared | {"defense": defense.identity} | own
-        parts = self.ingredients
+        ingredients = self.ingredients
         return shared | {
-            "feature_weight": parts.feature_weight if self.head else 0,
-            "overreaches": parts.overreaches and self.attack_steps > 1,
-            "ramp": parts.ramp,
+            "feature_weight": ingredients.feature_weight if self.head else 0,
+            "overreaches": ingredients.overreaches and self.attack_steps > 1,
+            "ramp": ingredients.ramp,
         }
 
     @property
@@ -178,16 +183,16 @@ class Recipe:
     def _loss(
         self, distillation: FeatureDistillation | None, model: nn.Module, x: Tensor, y: Tensor
     ) -> Tensor:
-        parts = self.ingredients
-        eps_factor = min(1, self._done / parts.ramp) if parts.ramp else 1
+        ingredients = self.ingredients
+        eps_factor = min(1, self._done / ingredients.ramp) if ingredients.ramp else 1
         ball = Ball(x, self.norm.scaled(self.eps, eps_factor), self.norm)
-        if parts.overreaches:
+        if ingredients.overreaches:
             attacked = overreaching_examples(model, ball, y, self.attack_steps)
         else:
             attacked = pgd_examples(model, ball, y, self.attack_steps, in_eval_mode=False)
         loss = cross_entropy(model(attacked), y)
         if distillation:
-            loss = loss + parts.feature_weight * distillation.distance(x)
+            loss = loss + ingredients.feature_weight * distillation.distance(x)
         return loss
 
     def advance(self, done: float) -> None:
@@ -222,15 +227,15 @@ def hardening_epochs(images: int) -> int:
 
 
 def _fitted_schedule(
-    trainable: TrainableCopy, options: HardenOptions, parts: Ingredients
+    trainable: TrainableCopy, options: HardenOptions, ingredients: Ingredients
 ) -> Schedule:
     images, network = trainable.train, without_normalisation(trainable.opened.source.network)
     fitted = options.with_defaults(
         epochs=hardening_epochs(len(images)),
         batch_size=fitted_batch_size(len(images)),
-        learning_rate=parts.rate_factor * fine_tuning_rate(network, options.optimizer),
+        learning_rate=ingredients.rate_factor * fine_tuning_rate(network, options.optimizer),
         weight_decay=OPTIMIZERS[options.optimizer][1],
-        augmentation=_augmentation(trainable) if parts.warps else safe_augmentation(images),
+        augmentation=_augmentation(trainable) if ingredients.warps else safe_augmentation(images),
         precision=usual_precision(images.shape, trainable.device, options.model),
     )
     return Schedule.of(fitted)

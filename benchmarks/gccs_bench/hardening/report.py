@@ -107,10 +107,10 @@ class HardeningReport:
         """Add the audit of the hardened model, and its outcomes on all the test images."""
 
         def of_class(label: int) -> ClassChange:
-            rows, attacked = labels == label, after.labels == label
+            in_class, attacked = labels == label, after.labels == label
             survived = self.before.survived[attacked], after.survived[attacked]
             worst_case = Change.of(*survived) if attacked.any() else None
-            clean = Change.of(was_right[rows], is_right[rows])
+            clean = Change.of(was_right[in_class], is_right[in_class])
             return ClassChange(after.class_names[label], clean, worst_case)
 
         return replace(

@@ -27,7 +27,7 @@ class Blueprint:
     head: str | None
     normalization: str | None  # None leaves it to the network.
     transform: str | None = None
-    is_the_rows: bool = False  # The defense's options describe the network, and no flag does.
+    is_own: bool = False  # The defense has its own network, to which no flag applies.
 
     @classmethod
     def of(cls, setup: Training, own: RowNetwork) -> "Blueprint":
@@ -35,9 +35,7 @@ class Blueprint:
             normalization = own.normalization or setup.normalization
             return cls(setup.model, setup.pretrained, setup.head, normalization, own.transform)
         pretrained = setup.pretrained and ":" not in own.model
-        return cls(
-            own.model, pretrained, own.head, own.normalization, own.transform, is_the_rows=True
-        )
+        return cls(own.model, pretrained, own.head, own.normalization, own.transform, is_own=True)
 
     def built(self, data: DataSplits, *, keeps_head: bool) -> GCCSClassifier:
         """Build the wrapped model for this data, with its normalisation and any transform."""
@@ -106,7 +104,7 @@ class Blueprint:
         return f"{cause} {self._advice('head', 'NAME')}. {candidates}"
 
     def _advice(self, option: str, value: str) -> str:
-        if self.is_the_rows:
+        if self.is_own:
             return f'Give its row the option {option} = "{value}"'
         return f"Pass --{option} {value}"
 

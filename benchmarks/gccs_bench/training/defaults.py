@@ -4,6 +4,7 @@ docs/train.md gives the rules.
 """
 
 import math
+from collections.abc import Sequence
 from statistics import median
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ..data.dataset import Split
 from ..data.functions import TorchImages
+from ..models.networks import BUILT_IN
 from ..options.sections import OPTIMIZERS, Schedule
 from ..workers import has_native_bf16
 
@@ -92,11 +94,24 @@ def _nearest_other(queries: Tensor, images: Tensor) -> Tensor:
     return distances.fill_diagonal_(torch.inf).argmin(dim=1)
 
 
-_WARM_UP_SHARE = 0.1
+_LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
+# Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
+# in the weights that only ever meet padding.
+_LEAST_SIDE_FOR_DEEP_BF16 = 64
 
 
 def fastest_precision(device: torch.device) -> Literal["fp32", "bf16"]:
     return "bf16" if has_native_bf16(device) else "fp32"
+
+
+def usual_precision(shape: Sequence[int], device: torch.device, model: str | None) -> str:
+    """Return the faster precision for this device, or fp32 if the images are too small."""
+    may_shrink_to_a_pixel = device.type == "cpu" and model not in BUILT_IN
+    least = _LEAST_SIDE_FOR_DEEP_BF16 if may_shrink_to_a_pixel else _LEAST_SIDE_FOR_BF16
+    return fastest_precision(device) if min(shape[1:]) >= least else "fp32"
+
+
+_WARM_UP_SHARE = 0.1
 
 
 def rate_factor(progress: float, kind: str = "cosine") -> float:

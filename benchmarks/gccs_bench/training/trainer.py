@@ -26,7 +26,7 @@ from ..defenses.parts import Context, Loss
 from ..measures import check_budgets
 from ..models.checkpoints import trained_checkpoint
 from ..models.files import listed_classes
-from ..models.networks import BUILT_IN, without_transform
+from ..models.networks import without_transform
 from ..options.commands import Experiment, TrainingCommand
 from ..options.sections import Command, FileFormat, Schedule, Training
 from ..options.user_code import source_digest
@@ -35,7 +35,7 @@ from ..storage.records import weights_digest
 from ..storage.work import Work
 from ..workers import chosen_device
 from .building import Blueprint
-from .defaults import fastest_precision, fitted_schedule
+from .defaults import fastest_precision, fitted_schedule, usual_precision
 from .history import RobustScore, accuracy
 from .loop import TrainingOutcome, even_batches, fastest_layout, measure_batch_norm, train
 from .step import Replica
@@ -196,7 +196,7 @@ class Trainer:
 
     def schedule(self, defense: Defense) -> Schedule:
         """Return the shared schedule, with the values that the defense has of its own."""
-        own = row_schedule(Schedule.of(self.setup), defense)
+        own = defense_schedule(Schedule.of(self.setup), defense)
         return own.but(epochs=self.setup.fine_tune_epochs) if defense.fine_tuned else own
 
     def describe(self) -> str:
@@ -215,8 +215,8 @@ class Trainer:
         shared, own = Schedule.of(self.setup), self.schedule(defense)
         texts = defense.settings_texts
         if own.learning_rate != shared.learning_rate:
-            texts.append(_over("rate", own.learning_rate, shared.learning_rate))
-        return ", ".join([*texts, _over("decay", own.weight_decay, shared.weight_decay)])
+            texts.append(_relative_text("rate", own.learning_rate, shared.learning_rate))
+        return ", ".join([*texts, _relative_text("decay", own.weight_decay, shared.weight_decay)])
 
     def loss(self, defense: Defense, images: Split) -> Loss:
         setup, replica = self.setup, self.replica
@@ -273,7 +273,7 @@ class Trainer:
         return model, outcome
 
 
-def row_schedule(shared: Schedule, defense: Defense) -> Schedule:
+def defense_schedule(shared: Schedule, defense: Defense) -> Schedule:
     """Return `shared` with the defense's own learning rate and weight decay."""
     if (decay := defense.weight_decay) is None:
         decay = shared.weight_decay * (1 if defense.decay_factor is None else defense.decay_factor)
@@ -281,33 +281,29 @@ def row_schedule(shared: Schedule, defense: Defense) -> Schedule:
     return shared.but(learning_rate=rate, weight_decay=decay)
 
 
-def _over(name: str, value: float, shared: float) -> str:
+def _relative_text(name: str, value: float, shared: float) -> str:
     return f"{name} × {value / shared:g}" if shared else f"{name} {value:g}"
 
 
-_LEAST_SIDE_FOR_BF16 = 16  # On smaller images the casts cost more than they save.
-# Below this, the usual stride of 32 leaves maps of one pixel. There a CPU's bf16 kernel can put NaN
-# in the weights that only ever meet padding.
-_LEAST_SIDE_FOR_DEEP_BF16 = 64
 # These flags override a defense's options. No flag overrides a defense's own network.
-_FLAGS_OF_ROWS = {"weight_decay": "weight_decay", "learning_rate": "learning_rate"}
-_FLAGS_OF_PARTS = {"steps": "train_attack_steps"}
+_SCHEDULE_FLAGS = {"weight_decay": "weight_decay", "learning_rate": "learning_rate"}
+_PART_FLAGS = {"steps": "train_attack_steps"}
 
 
 def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
     """Return the defenses with their options. A flag overrides a value in a config file."""
-    rows = []
+    defenses = []
     for text in texts:
-        row = Defense.parse(text)
-        own = options.options.get(text, options.options.get(row.name, {}))
-        flags = _FLAGS_OF_ROWS if row.has_own_loss else _FLAGS_OF_ROWS | _FLAGS_OF_PARTS
+        defense = Defense.parse(text)
+        own = options.options.get(text, options.options.get(defense.name, {}))
+        flags = _SCHEDULE_FLAGS if defense.has_own_loss else _SCHEDULE_FLAGS | _PART_FLAGS
         kept = {
             key: value for key, value in own.items() if flags.get(key) not in options.overriding
         }
         if "model" in kept and "normalization" in options.model_fields_set:
             kept.setdefault("normalization", vars(options)["normalization"])
-        rows.append(row.configured(kept))
-    return rows
+        defenses.append(defense.configured(kept))
+    return defenses
 
 
 def build_trainer(options: TrainingCommand) -> Trainer:
@@ -347,13 +343,6 @@ def build_trainer(options: TrainingCommand) -> Trainer:
     )
     start_weights = None if pretrained is None else weights_digest(pretrained)
     return Trainer(data, setup, device, replica, start_weights)
-
-
-def usual_precision(shape: Sequence[int], device: torch.device, model: str | None) -> str:
-    """Return the faster precision for this device, or fp32 if the images are too small."""
-    may_shrink_to_a_pixel = device.type == "cpu" and model not in BUILT_IN
-    least = _LEAST_SIDE_FOR_DEEP_BF16 if may_shrink_to_a_pixel else _LEAST_SIDE_FOR_BF16
-    return fastest_precision(device) if min(shape[1:]) >= least else "fp32"
 
 
 def _with_fitted_defaults(

@@ -21,8 +21,8 @@ from gccs_bench.training.defaults import (
     fitted_schedule,
     rate_factor,
     safe_augmentation,
+    usual_precision,
 )
-from gccs_bench.training.trainer import usual_precision
 from support import save_images
 
 
