@@ -26,7 +26,7 @@ def checked_images(x: Tensor, undone: Statistics | None = None) -> Tensor:
     x = x.detach().float().contiguous()
     if undone is not None:
         x = Preprocessing.given(undone).normalize().to(x.device).undo(x)
-    low, high = (float(bound) for bound in x.aminmax())
+    low, high = torch.stack(x.aminmax()).tolist()
     if -rounding <= low <= high <= 1 + rounding:
         return x if 0 <= low <= high <= 1 else x.clamp(0, 1)
     if undone is not None:

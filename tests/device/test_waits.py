@@ -101,4 +101,5 @@ def test_the_audit_waits_at_most_twice_for_each_call(device, toy, trained, image
     toy.WAITS.clear()
     gccs_bench.audit(model, x, y, eps=eps, norm=norm)
     print(f"{len(toy.WAITS) / len(calls):.2f} waits for each call")
-    assert len(toy.WAITS) <= 2 * len(calls) + 40, Counter(toy.WAITS).most_common(5)
+    for_the_digest = len(model.state_dict())  # The report's digest reads each weight once.
+    assert len(toy.WAITS) <= 2 * len(calls) + for_the_digest, Counter(toy.WAITS).most_common(5)
