@@ -1,6 +1,5 @@
 """Hardening from start to end: audit, train, choose an interpolation, export and audit again."""
 
-import inspect
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -32,7 +31,7 @@ from ..models.checkpoints import CHECKPOINT, MODEL_FOLDER, WEIGHTS
 from ..models.opening import OpenedModel
 from ..models.writing import write_hardened
 from ..options.commands import HardenCommand, HardenOptions
-from ..options.parsing import check_own_options, read_options
+from ..options.parsing import check_own_options, read_options, show_options
 from ..options.sections import FileFormat
 from ..options.user_code import reload_edited_modules
 from ..rendering.progress import note
@@ -363,15 +362,4 @@ def _has_pairs(items: Any) -> bool:
     return isinstance(first, tuple | list) and len(first) == 2 and getattr(first[0], "ndim", 3) != 4
 
 
-# Without this, help() and editors would show only **arguments.
-_signature = inspect.signature(harden)
-harden.__signature__ = _signature.replace(  # type: ignore[attr-defined]
-    parameters=[
-        *list(_signature.parameters.values())[:-1],
-        *(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-            for name in HardenOptions.model_fields
-            if name not in _COMMAND_ONLY
-        ),
-    ]
-)
+show_options(harden, (name for name in HardenOptions.model_fields if name not in _COMMAND_ONLY))

@@ -1,10 +1,11 @@
 """Turning flags, Python arguments and a config file into a command's checked options."""
 
 import argparse
+import inspect
 import json
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -58,6 +59,15 @@ def read_options(schema: type[C], arguments: Mapping[str, Any]) -> C:
             name for key in _NAMING_OPTIONS for name in names(from_file.get(key, ()))
         )
     return options
+
+
+def show_options(function: Callable[..., object], options: Iterable[str]) -> None:
+    """Let help() and editors list these options in place of the function's `**arguments`."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    for name in options:
+        named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None))
+    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
 
 
 def check_own_options(options: Command, used: Collection[str]) -> None:

@@ -1,6 +1,5 @@
 """A table from start to end: tune, train, attack, report."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from gccs_adapters.memory import batch_limit
 
 from ..data.image_record import write_sketches
 from ..options.commands import Experiment
-from ..options.parsing import read_options
+from ..options.parsing import read_options, show_options
 from ..options.user_code import reload_edited_modules
 from ..rendering.progress import note
 from ..storage.output import output_folder
@@ -150,10 +149,4 @@ def table(**arguments: Any) -> TableReport:
         return run_table(experiment, call, workers)
 
 
-# Without this, help() and editors would show only **arguments.
-table.__signature__ = inspect.signature(table).replace(  # type: ignore[attr-defined]
-    parameters=[
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-        for name in Experiment.model_fields
-    ]
-)
+show_options(table, Experiment.model_fields)
