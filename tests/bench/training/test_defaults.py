@@ -86,7 +86,7 @@ def test_what_was_chosen_is_printed_and_flags_win(in_tmp, capsys):
 def test_a_factorys_trained_network_starts_from_the_solved_head(in_tmp, trained):
     torch.save(trained("gccs").backbone.features.state_dict(), "features.pth")
     Path("pretrained_net.py").write_text(
-        "import torch\nfrom gccs_bench.models import build_network\n"
+        "import torch\nfrom gccs_bench.models.networks import build_network\n"
         "def build():\n"
         "    network = build_network('small', (1, 8, 8), 10)\n"
         "    network.features.load_state_dict(torch.load('features.pth'))\n"
