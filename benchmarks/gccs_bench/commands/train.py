@@ -21,7 +21,7 @@ from ..training.history import (
     history_names,
     is_history,
 )
-from ..training.trainer import build_trainer, configured_rows
+from ..training.trainer import build_trainer, configured_defenses
 from ..workers import Workers, chosen_kernels, training_workers
 
 _FITTED = 0.8  # Above this training accuracy, a model counts as fitting its training images.
@@ -30,7 +30,7 @@ _FITTED = 0.8  # Above this training accuracy, a model counts as fitting its tra
 def run(options: TrainCommand, command_line: str) -> str:
     """Train one defense, write its checkpoint and history, and return the summary to print."""
     options = options.with_preset()
-    defense, baseline = configured_rows([options.defense, BASELINE], options)
+    defense, baseline = configured_defenses([options.defense, BASELINE], options)
     stages = [baseline, defense.started_from(baseline)] if defense.fine_tuned else [defense]
     for stage in stages:
         stage.refuse_options(("grid", "title"), "gccs train")

@@ -29,7 +29,7 @@ from ..training.defaults import (
     usual_precision,
 )
 from ..training.step import Replica
-from ..training.trainer import configured_rows, defense_schedule
+from ..training.trainer import configured_defenses, defense_schedule
 from .model import TrainableCopy
 from .sources import copied
 
@@ -212,7 +212,7 @@ class Recipe:
 
 
 def _checked_defense(name: str, options: HardenOptions) -> Defense:
-    (defense,) = configured_rows([name], options)
+    (defense,) = configured_defenses([name], options)
     defense.refuse_options(("grid", "title", "model", "normalization", "transform"), "gccs harden")
     has_adversary = defense.has_own_loss or any(part.is_adversarial for part in defense.parts)
     refuse_unmet_needs(

@@ -35,7 +35,7 @@ from ..options.parsing import check_own_options, flag_name
 from ..options.sections import Settings, Training, TuningPlan
 from ..rendering.progress import note
 from ..storage.records import digest, public_command
-from ..training.trainer import Trainer, build_trainer, configured_rows
+from ..training.trainer import Trainer, build_trainer, configured_defenses
 from ..workers import Workers, can_fork
 from .attacks import DEFAULT_ATTACKS, OwnAttack, build_attack
 from .probes import Prober
@@ -199,7 +199,7 @@ class TablePlan:
         """Build the plan: read the data, and resolve each defense, attack and given model."""
         experiment = experiment.with_preset()
         written = _expanded(experiment.defenses)
-        baseline, *rows = configured_rows([BASELINE, *written], experiment)
+        baseline, *rows = configured_defenses([BASELINE, *written], experiment)
         defenses = list({row.name: row for row in rows}.values())
         named = DEFAULT_ATTACKS if experiment.attacks is None else experiment.attacks
         known = [BASELINE, *written, *(row.name for row in rows), *named]

@@ -290,7 +290,7 @@ _SCHEDULE_FLAGS = {"weight_decay": "weight_decay", "learning_rate": "learning_ra
 _PART_FLAGS = {"steps": "train_attack_steps"}
 
 
-def configured_rows(texts: Sequence[str], options: Command) -> list[Defense]:
+def configured_defenses(texts: Sequence[str], options: Command) -> list[Defense]:
     """Return the defenses with their options. A flag overrides a value in a config file."""
     defenses = []
     for text in texts:
