@@ -13,6 +13,7 @@ from support import results_in
 
 pytestmark = pytest.mark.usefixtures("own_code")
 
+# The variable `fault` is in lower case, since one in capitals would count as part of the code.
 NETWORK = """
 import os, pathlib, signal, time
 from torch import nn
@@ -22,8 +23,8 @@ class Network(nn.Sequential):
 
     def forward(self, x):
         Network.steps += self.training
-        if Network.steps == 25 and os.environ.get("RANK") == "1" and "FAULT" in os.environ:
-            exec(os.environ["FAULT"])
+        if Network.steps == 25 and os.environ.get("RANK") == "1" and "fault" in os.environ:
+            exec(os.environ["fault"])
         pathlib.Path(f"steps{os.environ.get('RANK')}").write_text(str(Network.steps))
         return super().forward(x)
 
@@ -59,9 +60,9 @@ sys.exit(main())
 """
 IMPATIENT = """
 from gccs_bench.cli import main
-from gccs_bench.workers import _watch
+from gccs_bench import workers
 
-_watch._LONGEST_SILENCE = 4
+workers._LONGEST_SILENCE = 4
 raise SystemExit(main())
 """
 SHARED = ["--model=own_network:build", "--train-images=305", "--epochs=4", "--batch-size=31"]
@@ -92,7 +93,7 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
     """The batches have 30 or 31 images, so some are split unevenly. It trains two losses."""
     command = [*TRAIN, "--defense=gccs:fine-tuned"]
     kill = "os.kill(os.getpid(), signal.SIGKILL)"
-    statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True, FAULT=kill)
+    statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True, fault=kill)
     assert all(statuses) and "run the same command" in errors[0]
     assert list(Path(".two.work").iterdir())
     statuses, errors = two_ranks("gccs_bench", *command, "--out=two", agents=True)
@@ -106,7 +107,7 @@ def test_two_hosts_train_resume_and_end_with_one_processs_weights():
 @pytest.mark.slow
 def test_a_hang_in_training_ends_both():
     command = [*TRAIN, "--timeout=8", "--out=two"]
-    statuses, errors = two_ranks("gccs_bench", *command, FAULT="time.sleep(1000)")
+    statuses, errors = two_ranks("gccs_bench", *command, fault="time.sleep(1000)")
     assert statuses == [2, 2] and all("no progress for 8 s" in text for text in errors)
     assert Path("steps1").read_text() == "24"
 
@@ -118,7 +119,7 @@ def test_a_table_survives_each_fault_in_turn():
         ("raise OSError('Disk full')", "process 1 failed (Disk full)"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "process 1 gave no sign of life"),
     ]:
-        statuses, errors = two_ranks("impatient", *command, f"--out={message[-4:]}", FAULT=fault)
+        statuses, errors = two_ranks("impatient", *command, f"--out={message[-4:]}", fault=fault)
         assert statuses[0] == 2 and statuses[1] and message in errors[0], errors
     assert main([*command, "--out=life"]) == main([*command, "--out=unbroken"]) == 0
     assert outcomes("life") == outcomes("unbroken")
