@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gccs_adapters.memory import batch_limit
 
-from ..data.feed import outputs
+from ..data.feed import correct_outputs, outputs
 from ..data.image_record import write_sketches
 from ..defenses.defense import BASELINE, Defense
 from ..defenses.fingerprints import UserCode
@@ -97,7 +97,7 @@ def _train(
     write_sketches(out, trainer.data, trainer.data.train)
     test = trainer.data.test
     logits = outputs(model, test, options.workers)
-    is_correct = (logits.argmax(dim=1) == test.labels) & logits.isfinite().all(dim=1)
+    is_correct = correct_outputs(logits, test.labels)
     lines = [f"Test accuracy {is_correct.double().mean():.2%}. Wrote {out}"]
     lines.append("Each epoch's loss and accuracy are in {} and {}".format(*history_names(str(out))))
     if reason := collapse(logits, test.labels, diverged=False):

@@ -167,6 +167,10 @@ def outputs(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
 
 
 def correct(model: nn.Module, split: Split, decoders: int | None = 0) -> Tensor:
-    """Return whether each image is classified correctly. Non-finite outputs count as wrong."""
-    z = outputs(model, split, decoders)
-    return (z.argmax(dim=1) == split.labels) & z.isfinite().all(dim=1)
+    """Return whether the model classifies each image correctly."""
+    return correct_outputs(outputs(model, split, decoders), split.labels)
+
+
+def correct_outputs(z: Tensor, labels: Tensor) -> Tensor:
+    """Return whether each row of outputs predicts its label. Non-finite outputs count as wrong."""
+    return (z.argmax(dim=1) == labels) & z.isfinite().all(dim=1)

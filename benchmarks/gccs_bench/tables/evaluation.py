@@ -23,7 +23,7 @@ from ..auditing.images import Chunks
 from ..auditing.reports import AuditReport
 from ..auditing.warnings import TABLE_ADVICE
 from ..data.dataset import ImagesInMemory, Split
-from ..data.feed import correct, outputs
+from ..data.feed import correct, correct_outputs, outputs
 from ..measures import WarningRecord, first_of_each_kind
 from ..rendering.progress import track
 from ..storage.work import Work
@@ -136,8 +136,7 @@ class Evaluation:
         """Return the run with all its figures. A model that has collapsed is not attacked."""
         run = run.unattacked()
         z = outputs(self.model, self.test)
-        right = (z.argmax(dim=1) == self.test.labels) & z.isfinite().all(dim=1)
-        outcomes = {CLEAN: Outcomes.of(right)}
+        outcomes = {CLEAN: Outcomes.of(correct_outputs(z, self.test.labels))}
         if collapsed := collapse(z, self.test.labels, diverged=run.diverged):
             return replace(run, outcomes=outcomes, collapsed=collapsed)
         for attack in track(self.plan.attacks, "Attacks"):

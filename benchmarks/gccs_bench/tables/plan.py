@@ -286,14 +286,12 @@ class TablePlan:
 
     def empty_results(self, command: str) -> Results:
         """Return the table's results as they are before any tuning or run."""
-        data, settings = self.trainer.data, self.protocol.settings
+        data, protocol, settings = self.trainer.data, self.protocol, self.protocol.settings
         sampling = sample_warnings(data.test, settings.attack_images, settings.sample)
         return Results(
-            self.protocol,
+            protocol,
             commands=[public_command(command)],
-            columns=[
-                Column.of(attack, self.protocol.threat_for(attack)) for attack in self.attacks
-            ],
+            columns=[Column.of(attack, protocol.threat_for(attack)) for attack in self.attacks],
             tuning={},
             runs=[],
             labels=self.test_split.labels.tolist(),

@@ -56,9 +56,9 @@ class Prober:
         return self._agreed(self.code.fingerprint([reference], options=options))
 
     def identified(self, row: Defense, baseline: Defense | None = None) -> Defense:
-        """Return the row with its fingerprint, and with the value of its loss if that is a user's.
+        """Return the defense with its fingerprint, and the value of its loss if that is a user's.
 
-        A fine-tuned row also depends on the code of the `baseline` that it starts from.
+        A fine-tuned defense also depends on the code of the `baseline` that it starts from.
         """
         inherited = baseline.fingerprint if baseline and row.fine_tuned else None
         if not row.user_code:

@@ -71,7 +71,7 @@ class RunStages:
     results: Results  # The table so far, which has no runs.
 
     def train(self) -> None:
-        """Train the missing models in two rounds, since fine-tuned rows start from the baseline."""
+        """Train the missing models in two rounds, as fine-tuning starts from the baseline."""
         new = [job for job in self.jobs if job.stored is None and isinstance(job.row, Defense)]
         fine_tuned = [job for job in new if job.name.endswith(FINE_TUNED)]
         starts = {
