@@ -30,7 +30,7 @@ from gccs_adapters.guard import seeded
 
 from ..options.user_code import file_digest, import_object, is_library, source_digest
 from ..rendering.progress import note
-from ..storage.records import digest
+from ..storage.records import digest, tensor_bytes
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -223,9 +223,7 @@ def _existing(folders: Iterable[Path], names: Iterable[str]) -> Iterator[Path]:
 def _state(value: Any) -> Iterable[object]:
     """Return the state of an instance: what pickle would store, where no case below applies."""
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-        plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
-        content = plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data
-        return str(value.dtype), tuple(value.shape), content
+        return str(value.dtype), tuple(value.shape), tensor_bytes(value)
     if isinstance(value, _GRAPHS):  # TorchScript numbers the classes that it has compiled so far.
         code = re.sub(r"___torch_mangle_\d+\.", "", getattr(value, "code", ""))
         if isinstance(value, nn.Module):

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from pydantic import BaseModel, TypeAdapter
-from torch import nn
+from torch import Tensor, nn
 
 from gccs_plugin._support.networks import tensors_in
 
@@ -127,10 +127,15 @@ def _public_word(word: str) -> str:
     return flag + ",".join(str(public_argument(part)) for part in value.split(","))
 
 
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    """Return the bytes of a tensor's values, even if it is quantised or sparse."""
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
 def weights_digest(network: nn.Module) -> str | None:
     """Return the SHA-256 of the state dict's tensors in order, or None if there are none."""
     digest, tensors = hashlib.sha256(), list(tensors_in(network.state_dict()))
     for tensor in tensors:
-        plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-        digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(tensor))
     return digest.hexdigest() if tensors else None
