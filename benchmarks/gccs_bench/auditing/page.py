@@ -21,7 +21,7 @@ from .reports import (
     Provenance,
     Report,
     class_means,
-    twins_of,
+    example_pair,
 )
 from .wording import Doubt, PlainWarning, change_in_words, plain_warnings, visibility, wipes_out
 
@@ -107,7 +107,7 @@ class Conclusion:
     headline: str
     figures: dict[str, str]  # These are shown in large type. The keys are their captions.
     answers: dict[str, str]  # The keys are the questions.
-    twins: ExamplePair | None
+    pair: ExamplePair | None
 
 
 def audit_conclusion(
@@ -131,7 +131,7 @@ def audit_conclusion(
     headline = _headline(lead)
     if _casts_doubt(lead, warnings):
         headline += " Read the warnings before you rely on this."
-    return Conclusion(headline, figures, answers, twins_of(lead.report))
+    return Conclusion(headline, figures, answers, example_pair(lead.report))
 
 
 def interval_text(scores: Tensor) -> str:
@@ -314,7 +314,7 @@ def audit_page(
         lead=lead,
         summary=summary,
         # Where no attack succeeded within the budget, the page shows what it takes.
-        beyond=twins_of(distances) if distances and not summary.twins else None,
+        beyond=example_pair(distances) if distances and not summary.pair else None,
         curve=_curve(lead, budgets, distances),
         shares=[(name, float(safe.mean()), interval_text(safe)) for name, safe in rows.items()],
         others=others,

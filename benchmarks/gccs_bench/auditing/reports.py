@@ -345,7 +345,7 @@ def class_means(labels: Tensor, scores: Tensor) -> dict[int, float]:
     return {label: sums[label] / count for label, count in enumerate(counts) if count}
 
 
-def twins_of(report: Report) -> ExamplePair | None:
+def example_pair(report: Report) -> ExamplePair | None:
     """Return the image and adversarial example that open a page. A loaded report has none."""
     return ExamplePair.leading(report.shown_images, report.class_names)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gccs_plugin import __version__
 
 from ..auditing.page import Conclusion
-from ..auditing.reports import AuditReport, twins_of
+from ..auditing.reports import AuditReport, example_pair
 from ..auditing.wording import change_in_words, plain_warnings, visibility
 from ..measures import (
     Comparison,
@@ -317,8 +317,8 @@ def _conclusion(report: HardeningReport) -> Conclusion:
     )
     if report.warnings or report.after.warnings:
         headline += " Read the warnings before you rely on this."
-    twins = twins_of(report.after)
-    still = " The pair above is one on which it is still fooled." if twins else ""
+    pair = example_pair(report.after)
+    still = " The pair above is one on which it is still fooled." if pair else ""
     low, high = accuracy_interval(report.after.survived.numpy())
     answers = {
         "What was gained?": (
@@ -334,7 +334,7 @@ def _conclusion(report: HardeningReport) -> Conclusion:
         f"accuracy with no attack, from {clean.before:.1%}": f"{clean.after:.1%}",
         f"under attack at {report._budget}, from {robust.before:.1%}": f"{robust.after:.1%}",
     }
-    return Conclusion(headline, figures, answers, twins)
+    return Conclusion(headline, figures, answers, pair)
 
 
 def _without_a_model(report: HardeningReport, seen: str) -> Conclusion:
@@ -359,7 +359,7 @@ def _without_a_model(report: HardeningReport, seen: str) -> Conclusion:
         ),
     }
     headline = f"Hardening found no better model within its limit of {report._limit} of accuracy."
-    return Conclusion(headline, figures, answers, twins_of(before))
+    return Conclusion(headline, figures, answers, example_pair(before))
 
 
 def _moved(accuracy: Change) -> str:

@@ -62,7 +62,7 @@ def test_it_opens_with_the_conclusion_and_ends_with_the_stages(report):
     assert "SHA" not in top and not re.search(r'(src|href)="(?!data:)', page)
 
 
-def test_the_twins_are_the_pixels_that_the_model_saw():
+def test_the_pictured_images_are_the_pixels_that_the_model_saw():
     model = nn.Sequential(nn.AvgPool2d(20), linear.trained())
     large = nn.functional.interpolate(X[:12], scale_factor=20)
     report = audit(model, large, Y[:12], eps=0.2)
@@ -199,7 +199,7 @@ def test_a_budget_reads_as_it_was_typed(typed):
     assert budget_text("l2", torch.tensor(eps).item()) == f"L2 {typed}"
 
 
-def test_the_distances_have_a_typical_pair_of_twins():
+def test_the_distances_have_a_typical_pair_of_images():
     report = gccs_bench.distances(linear.trained(), X, Y, effort="quick")
     page = page_of(report)
     change = picture(page, "The attacked image") - picture(page, "The original image")
