@@ -23,7 +23,7 @@ from ..data.split_names import split_kind
 from ..data.unseen import fifth_held_out_for
 from ..measures import WarningRecord
 from ..options.sections import FileFormat
-from ..options.user_code import file_digest, source_digest
+from ..options.user_code import file_digest, is_library, source_digest
 from .checkpoints import PlainClassifier
 from .files import Kind, ModelFiles, ModelOptions, ModelSource
 from .inputs import ClassMapping, InputFormat, colour_steps, fitting_format, match_classes
@@ -297,9 +297,13 @@ def _colour_note(opened: OpenedModel) -> str:
 
 
 def _code_digests(target: str, network_name: str | None, network: nn.Module) -> list[object]:
-    """Return digests of the user's modules that build the network, and of its layers' files."""
+    """Return digests of the user's modules that build the network or define its layers.
+
+    Libraries are left out, so that an upgrade does not make a stored model look like another.
+    """
     names = [name for name in (target, network_name) if name and names_factory(name)]
-    modules = {sys.modules.get(type(layer).__module__) for layer in network.modules()}
+    homes = {type(layer).__module__ for layer in network.modules()}
+    modules = (sys.modules.get(home) for home in homes if not is_library(home))
     files = (Path(getattr(module, "__file__", None) or "") for module in modules)
     layers = sorted(file_digest(file) for file in files if file.is_file())
     return [list(map(source_digest, names)), layers]

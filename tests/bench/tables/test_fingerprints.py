@@ -184,6 +184,14 @@ def test_a_change_to_a_network(name, use):
     assert_only_the_change_counts(prepare, **use)
 
 
+def test_an_upgraded_library_leaves_a_given_model_the_same(monkeypatch):
+    define(BUILDERS.format(NETWORKS["activation"].replace("@", "1")))
+    before = key(row="none", checkpoint="cell:network")
+    Path("upgraded.py").write_text("# The next release of torch's linear layers.")
+    monkeypatch.setattr(nn.modules.linear, "__file__", str(Path("upgraded.py").resolve()))
+    assert key(row="none", checkpoint="cell:network") == before
+
+
 @pytest.mark.parametrize(
     ("code", "use"),
     [
