@@ -109,4 +109,4 @@ def _outcomes(records: list[Record], column: str) -> np.ndarray:
 def _cell(value: object) -> str:
     if isinstance(value, list):
         return "; ".join(map(_cell, value))
-    return f"{value:.5g}" if isinstance(value, float) else str(value)
+    return str(float(f"{value:.5g}") if isinstance(value, float) else value)
