@@ -36,6 +36,7 @@ def build():
 # Like an NFS client, it believes that a file is absent until it writes it or opens its folder.
 FORGETFUL = """
 import os, sys
+from pathlib import Path
 from gccs_bench.cli import main
 
 absent, stat, scandir, replace, mkdir = set(), os.stat, os.scandir, os.replace, os.mkdir
@@ -53,8 +54,11 @@ def fresh_scandir(folder):
     absent.difference_update([one for one in absent if os.path.dirname(one) == str(folder)])
     return scandir(folder)
 
-os.stat, os.scandir = cached_stat, fresh_scandir
-os.rename = os.replace = lambda old, new: replace(old, new) or absent.discard(str(new))
+def own_replace(old, new):
+    replace(old, new)
+    absent.difference_update([one for one in absent if Path(one).is_relative_to(new)])
+
+os.stat, os.scandir, os.rename, os.replace = cached_stat, fresh_scandir, own_replace, own_replace
 os.mkdir = lambda path, *mode: mkdir(path, *mode) or absent.discard(str(path))
 sys.exit(main())
 """
