@@ -201,6 +201,16 @@ def test_a_log_gets_the_time_left_of_every_running_stage(monkeypatch, capsys):
     ]
 
 
+def test_a_log_gets_no_line_about_a_stage_that_takes_a_moment(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    with showing_progress():
+        now[0] += 60
+        for _ in track(range(2), "Scoring"):
+            now[0] += 1
+    assert not capsys.readouterr().err
+
+
 def test_training_logs_the_time_left_of_the_whole_run(digits, monkeypatch, capsys):
     seconds = itertools.count()
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(seconds)}))

@@ -18,6 +18,7 @@ from .tables import wrapped
 T = TypeVar("T")
 
 _LOG_SECONDS = 20
+_BRIEF_SECONDS = 5  # A stage that is expected to take less is not worth a line in a log.
 
 
 @dataclass
@@ -34,8 +35,7 @@ class _Display:
         texts = [
             f"{meter.text} ({meter.done / meter.total:.0%} done)"
             for meter in self.meters
-            # A stage that has only just begun has no progress to report.
-            if meter.done < meter.total and (meter.done or now - meter.began >= _LOG_SECONDS)
+            if meter.done < meter.total and now - meter.began + meter.seconds_left >= _BRIEF_SECONDS
         ]
         if texts:
             self.logged = now
@@ -133,11 +133,18 @@ class Meter:
             self.display.progress.remove_task(self.task)
 
     @property
+    def seconds_left(self) -> int:
+        """Return the expected time left, or 0 if no work has been timed or the end is overdue."""
+        timed, left = self.done - self.skipped, self.total - self.done
+        if not timed:
+            return 0
+        expected_end = self.advanced + (self.advanced - self.began) * left / timed
+        return max(0, round(expected_end - time.monotonic()))
+
+    @property
     def text(self) -> str:
         """Return the description, with the time left once some work has been timed."""
-        timed, left = self.done - self.skipped, self.total - self.done
-        expected_end = self.advanced + (self.advanced - self.began) * left / timed if timed else 0
-        if (seconds := round(expected_end - time.monotonic())) <= 0:
+        if not (seconds := self.seconds_left):
             return self.description
         return f"{self.description}, about {timedelta(seconds=seconds)} left"
 
