@@ -2,7 +2,7 @@
 
 It audits a published, adversarially trained ResNet-20 on CIFAR-10, first in one process and then
 under torchrun. Each process has one device: one thread of the CPU, or one GPU. Run it on an idle
-machine. With the defaults it takes about two minutes on two cores.
+machine. With the defaults it takes about five minutes on two cores.
 """
 
 import argparse
