@@ -53,15 +53,14 @@ def measure(case: Case, known_peers: Record | None = None) -> Record:
     return record | {"source": {key: case.entry[key] for key in credit if key in case.entry}}
 
 
-def measure_efforts(case: Case) -> Record:
+def measure_efforts(case: Published) -> Record:
     """Measure the other efforts, and the standard one on the images that a verifier has decided."""
     contest = _contest(case)
     record = {effort: _without_time(contest.audit(effort)) for effort in ("quick", "thorough")}
-    if isinstance(case, Published):
-        for key in filter(case.knows, ("broken_by_solver", "proved_robust")):
-            x, y = case.images(key)
-            broken = len(replace(contest, x=x, y=y).audit()["fallen"])
-            record[key] = {"images": len(x), "broken": broken}
+    for key in filter(case.knows, ("broken_by_solver", "proved_robust")):
+        x, y = case.images(key)
+        broken = len(replace(contest, x=x, y=y).audit()["fallen"])
+        record[key] = {"images": len(x), "broken": broken}
     return record
 
 
@@ -118,7 +117,9 @@ def main() -> None:
         key = {"model": case.name, "norm": norm}
         if "peers" in options.parts:
             options.records.once(key | {"eps": case.eps}, measured, case)
-        if "efforts" in options.parts and not (NORMS[norm].is_sparse or case.is_random):
+        # Our own models differ each time they are trained, so two records of one need not match.
+        is_fixed = isinstance(case, Published) and not case.is_random
+        if "efforts" in options.parts and is_fixed and not NORMS[norm].is_sparse:
             efforts.once(key, measure_efforts, case)
         has_peers = case.name not in _WITHOUT_GRADIENTS and not isinstance(case, PublishedResNet)
         if "distances" in options.parts and has_peers:
