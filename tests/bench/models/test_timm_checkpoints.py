@@ -7,8 +7,11 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from timm.data import create_transform, resolve_data_config
+from timm.data import ImageDataset, create_transform, resolve_data_config
+from timm.optim import create_optimizer_v2
 from timm.utils import CheckpointSaver
+from torch import nn
+from torch.utils.data import DataLoader
 
 import gccs_bench
 import gccs_plugin
@@ -17,6 +20,7 @@ from gccs_bench.data.loading import load_dataset
 from gccs_bench.models.files import ModelOptions
 from gccs_bench.models.opening import open_model
 from gccs_bench.models.writing import write_hardened
+from support import save_images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -107,3 +111,40 @@ def test_a_hardened_copy_opens_as_the_run_did(gccs_audit, run):
     done = gccs_audit("hard", "--dataset=data", "--eps=0")
     assert done.status == 0 and done.report["clean"] == 1, done.text
     assert gccs_bench.load("hard").input_shape == (3, 32, 32)
+
+
+def test_a_wrapped_model_trains_and_resumes_in_timms_task(gccs_audit, digits):
+    """These are the steps of train.py, with the two lines that docs/drop-in.md adds."""
+    tasks = pytest.importorskip("timm.task")
+    for name, split in (("train", digits.train[:600]), ("val", digits.test[:100])):
+        x, y = split.tensors()
+        save_images(name, x.expand(-1, 3, -1, -1), y)
+    args = argparse.Namespace(**DEFAULTS | {"crop_pct": 1.0})
+
+    def new_task():
+        model = gccs_plugin.wrap(timm.create_model(args.model, num_classes=10), num_classes=10)
+        task = tasks.ClassificationTask(model, nn.CrossEntropyLoss())
+        task.criterion = gccs_plugin.GCCSLoss(label_smoothing=0.1)
+        task.setup_ema(decay=0.5)
+        return model, task, create_optimizer_v2(model, "adamw", lr=0.01)
+
+    def batches(name):
+        config = resolve_data_config(vars(args), model=model)
+        images = ImageDataset(name, transform=create_transform(**config))
+        return list(DataLoader(images, batch_size=50, shuffle=True))
+
+    model, task, optimizer = new_task()
+    for x, y in batches("train") * 5:
+        optimizer.zero_grad()
+        task(x, y)["loss"].backward()
+        optimizer.step()
+        task.update_ema()
+    CheckpointSaver(model, optimizer, args=args, task=task).save_checkpoint(0, metric=1)
+
+    resumed, task, optimizer = new_task()
+    assert tasks.resume_task_checkpoint(task, "last.pth.tar", optimizer) == 1
+    correct = sum((resumed.eval()(x).argmax(dim=1) == y).sum().item() for x, y in batches("val"))
+    assert correct > 80
+    done = gccs_audit("last.pth.tar", "--dataset=val", "--eps=0")
+    assert done.status == 0, done.text
+    assert done.report["clean"] == pytest.approx(correct / 100)
