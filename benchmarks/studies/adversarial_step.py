@@ -15,12 +15,12 @@ from torch.nn.functional import cross_entropy
 from gccs_bench.data.dataset import ImagesInMemory, Split
 from gccs_bench.defenses.defense import Defense
 from gccs_bench.defenses.parts import Context
+from gccs_bench.devices import chosen_device, device_name
 from gccs_bench.models.networks import build_network
 from gccs_bench.options.sections import Schedule
 from gccs_bench.training.defaults import fastest_precision
 from gccs_bench.training.loop import train
 from gccs_bench.training.step import Replica
-from gccs_bench.workers import chosen_device, device_name
 
 from .records import Record, print_table, study_parser
 

@@ -11,7 +11,7 @@ import gccs_bench
 from gccs_bench.cli import main as gccs
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
-from gccs_bench.workers import chosen_device, device_name
+from gccs_bench.devices import chosen_device, device_name
 
 from .audit.measuring import Contest, audit_beside_autoattack
 from .records import Record, print_table, study_parser

@@ -26,9 +26,9 @@ import gccs_plugin
 from gccs_bench.data.dataset import DataSplits
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
+from gccs_bench.devices import device_name
 from gccs_bench.models.networks import build_network
 from gccs_bench.storage.work import installed_version
-from gccs_bench.workers import device_name
 
 from . import adversarial_step, step_cost
 from .audit.measuring import Contest, audit_beside_autoattack

@@ -17,13 +17,13 @@ from gccs_bench.data.dataset import DataSplits
 from gccs_bench.data.feed import outputs
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.defenses.defense import BASELINE, Defense
+from gccs_bench.devices import chosen_device, device_name
 from gccs_bench.options.sections import Training
 from gccs_bench.rendering.pages import STYLE, encoded
 from gccs_bench.tables.evaluation import describe_outputs
 from gccs_bench.tables.records import Outcomes
 from gccs_bench.training.defaults import fastest_precision
 from gccs_bench.training.trainer import Trainer
-from gccs_bench.workers import chosen_device, device_name
 from gccs_plugin.adversarial.ascent import competing_outputs
 
 from .records import Record, Records, lead, percent, print_table, study_parser

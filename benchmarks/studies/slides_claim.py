@@ -14,11 +14,11 @@ from torch import nn
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
 from gccs_bench.defenses.defense import BASELINE, FINE_TUNED, Defense
+from gccs_bench.devices import device_name
 from gccs_bench.options.sections import OPTIMIZERS, Training
 from gccs_bench.tables.records import Outcomes
 from gccs_bench.training.defaults import fastest_precision
 from gccs_bench.training.trainer import Trainer
-from gccs_bench.workers import device_name
 from gccs_plugin import GCCSClassifier
 
 from .records import Record, Records, lead, percent, print_table, study_parser

@@ -12,7 +12,7 @@ from gccs_adapters import attack
 from gccs_bench import audit
 from gccs_bench.defenses.defense import Defense
 from gccs_bench.defenses.parts import Context
-from gccs_bench.workers import deterministic
+from gccs_bench.devices import deterministic
 from gccs_plugin._support.devices import is_recurrent, to_device
 from linear import X, Y
 from processes import python

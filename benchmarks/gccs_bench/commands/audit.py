@@ -25,13 +25,14 @@ from ..auditing.saving import RECORDS, Findings, audit_names, earlier_audit, rep
 from ..data.dataset import DataSplits, ImagesInMemory, Split
 from ..data.feed import correct
 from ..defenses.unused_options import Need, needs_of_data, refuse_unmet_needs
+from ..devices import chosen_device, chosen_kernels
 from ..measures import check_budgets
 from ..options.commands import AuditCommand
 from ..options.parsing import check_own_options
 from ..rendering.progress import tick
 from ..storage.output import Content, OutputFolder, cached_work, output_folder
 from ..storage.work import Work
-from ..workers import Workers, chosen_device, chosen_kernels, joined_workers
+from ..workers import Workers, joined_workers
 from .comparison import (
     Baseline,
     beside_the_others,

@@ -9,6 +9,7 @@ from ..data.image_record import write_sketches
 from ..defenses.defense import BASELINE, Defense
 from ..defenses.fingerprints import UserCode
 from ..defenses.unused_options import refuse_moot_training
+from ..devices import chosen_kernels
 from ..options.commands import TrainCommand
 from ..options.parsing import check_own_options
 from ..rendering.progress import note
@@ -22,7 +23,7 @@ from ..training.history import (
     is_history,
 )
 from ..training.trainer import build_trainer, configured_defenses
-from ..workers import Workers, chosen_kernels, training_workers
+from ..workers import Workers, training_workers
 
 _FITTED = 0.8  # Above this training accuracy, a model counts as fitting its training images.
 

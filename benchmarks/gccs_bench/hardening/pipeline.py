@@ -26,6 +26,7 @@ from ..auditing.reports import AUDIT_RECORD, AuditReport
 from ..auditing.saving import Findings, audit_names
 from ..data.feed import correct
 from ..defenses.unused_options import Need, refuse_unmet_needs
+from ..devices import chosen_device, chosen_kernels
 from ..measures import check_budgets
 from ..models.checkpoints import CHECKPOINT, MODEL_FOLDER, WEIGHTS
 from ..models.opening import OpenedModel
@@ -38,7 +39,7 @@ from ..rendering.progress import note
 from ..storage.output import Content, OutputFolder, output_folder
 from ..storage.work import Work
 from ..training.history import history_figure, history_table
-from ..workers import Workers, chosen_device, chosen_kernels
+from ..workers import Workers
 from .model import TrainableCopy
 from .recipe import Ingredients, Recipe
 from .report import HARDENING_RECORD, HardeningReport, hardening_page

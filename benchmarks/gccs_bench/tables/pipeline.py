@@ -10,13 +10,14 @@ from typing import Any
 from gccs_adapters.memory import batch_limit
 
 from ..data.image_record import write_sketches
+from ..devices import chosen_kernels
 from ..options.commands import Experiment
 from ..options.parsing import read_options, show_options
 from ..options.user_code import reload_edited_modules
 from ..rendering.progress import note
 from ..storage.output import output_folder
 from ..storage.records import public_argument
-from ..workers import Workers, chosen_kernels, joined_workers
+from ..workers import Workers, joined_workers
 from .folder import TableFolder, default_folder
 from .plan import TablePlan
 from .records import Results, Tuning

@@ -13,13 +13,14 @@ from gccs_plugin import GCCSClassifier, Simplex, __version__
 
 from ..data.dataset import Split
 from ..defenses.defense import BASELINE, FINE_TUNED, Defense, RowNetwork
+from ..devices import device_name
 from ..models.files import ModelOptions
 from ..options.user_code import file_digest
 from ..rendering.progress import note, tick
 from ..storage.output import Content, OutputFolder
 from ..storage.work import Work, as_bytes, as_tensor, installed_version
 from ..training.history import EpochRecord, history_files, history_names, parsed_history
-from ..workers import Task, device_name
+from ..workers import Task
 from .evaluation import Evaluation
 from .plan import GivenRow, TablePlan
 from .records import CLEAN, WORST_CASE, Outcomes, Results, Run, checkpoint_name

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ..data.dataset import Split
 from ..data.functions import TorchImages
+from ..devices import has_native_bf16
 from ..models.networks import BUILT_IN
 from ..options.sections import OPTIMIZERS, Schedule
-from ..workers import has_native_bf16
 
 # The default number of epochs shows the network about this many images, within the bounds below.
 # More would fit a small data set better, and take longer.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
+from ..devices import has_native_bf16
 from ..options.sections import Schedule
-from ..workers import has_native_bf16
 
 _MOMENTUM = 0.9
 # Five steps of Jordan et al.'s quintic take all but the smallest singular values to about one.

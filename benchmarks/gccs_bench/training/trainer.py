@@ -23,6 +23,7 @@ from ..data.loading import load_dataset, with_validation
 from ..data.names import with_class_order
 from ..defenses.defense import BASELINE, Defense, RowNetwork
 from ..defenses.parts import Context, Loss
+from ..devices import chosen_device
 from ..measures import check_budgets
 from ..models.checkpoints import trained_checkpoint
 from ..models.files import listed_classes
@@ -33,7 +34,6 @@ from ..options.user_code import source_digest
 from ..rendering.progress import note, track
 from ..storage.records import weights_digest
 from ..storage.work import Work
-from ..workers import chosen_device
 from .building import Blueprint
 from .defaults import fastest_precision, fitted_schedule, usual_precision
 from .history import RobustScore, accuracy

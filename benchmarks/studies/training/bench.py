@@ -13,10 +13,10 @@ from PIL import Image
 
 from gccs_bench.data.dataset import ImagesInMemory, Split
 from gccs_bench.data.loading import load_dataset
+from gccs_bench.devices import chosen_device, device_name
 from gccs_bench.options.commands import TrainCommand
 from gccs_bench.options.parsing import read_options
 from gccs_bench.training.trainer import Trainer, build_trainer
-from gccs_bench.workers import chosen_device, device_name
 
 from ..records import Record, Records
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gccs_bench.data.feed import correct
 from gccs_bench.defenses.defense import BASELINE, Defense
+from gccs_bench.devices import chosen_device
 from gccs_bench.hardening.pipeline import run_hardening
 from gccs_bench.hardening.recipe import ATTACK_STEPS, Ingredients, hardening_epochs
 from gccs_bench.hardening.report import Change, HardeningReport
@@ -19,7 +20,7 @@ from gccs_bench.options.commands import HardenCommand
 from gccs_bench.options.parsing import read_options
 from gccs_bench.tables.records import Outcomes
 from gccs_bench.training.trainer import Trainer
-from gccs_bench.workers import Workers, chosen_device
+from gccs_bench.workers import Workers
 
 from ..records import Record, Records, fair_clock, print_table, signed
 from .bench import Bench, Photographs, trainer_for

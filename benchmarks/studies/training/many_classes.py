@@ -9,11 +9,11 @@ import gccs_plugin
 from gccs_bench.data.dataset import ImagesInMemory, Split
 from gccs_bench.data.feed import correct
 from gccs_bench.data.loading import load_dataset
+from gccs_bench.devices import chosen_device
 from gccs_bench.models.networks import build_network
 from gccs_bench.options.sections import OPTIMIZERS, Schedule
 from gccs_bench.tables.records import Outcomes
 from gccs_bench.training.loop import train
-from gccs_bench.workers import chosen_device
 from gccs_plugin._support.preprocessing import Preprocessing
 
 from ..records import Record, Records, lead, percent, print_table

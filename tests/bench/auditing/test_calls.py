@@ -8,7 +8,7 @@ import linear
 from gccs_bench import audit, distances
 from gccs_bench.auditing.attacks import model as shortcuts
 from gccs_bench.auditing.attacks import model as under_audit
-from gccs_bench.workers import deterministic
+from gccs_bench.devices import deterministic
 from linear import EPS, X, Y
 from support import Then, kinds
 

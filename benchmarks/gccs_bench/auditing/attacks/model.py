@@ -17,7 +17,7 @@ from gccs_plugin._support.devices import rows_of, to_device
 from gccs_plugin._support.networks import placement
 from gccs_plugin.adversarial.ascent import competing_outputs, margins
 
-from ...workers import has_native_bf16
+from ...devices import has_native_bf16
 from .schedule import MOST_COMPETITORS
 
 
